@@ -1,0 +1,1 @@
+"""Torch calls to records."""

@@ -1,0 +1,185 @@
+"""Collects a call's gradients from hooks on autograd nodes, and makes a record for each backward pass."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from probe import torch_internals
+from probe.capture.calls import Call, Reading
+from probe.capture.graph import Tap, Wiring
+from probe.records import Flag
+
+if TYPE_CHECKING:
+    from probe.capture.recorder import Recorder
+
+Gradients = Sequence["torch.Tensor | None"]
+
+
+class BackwardHooks:
+    """Owns every autograd hook of one step."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._handles: list[Any] = []
+        self._prune_at = 4096
+        self._unfinished: dict[int, dict[object, Callable[[], None]]] = {}
+
+    def attach(self, call: Call, wiring: Wiring, input_order: list[str], output_order: list[str]) -> None:
+        if wiring.shares_input:
+            call.flags |= Flag.SHARED_INPUT.value
+        collector = _Collector(self, call, wiring, input_order, output_order)
+        early = call.flags & Flag.CONTAINER.value or wiring.handed_back
+        for node, taps in wiring.arriving.items():
+            if early:  # its backward pass begins before that of any call inside it
+                self.keep(node.register_prehook(functools.partial(collector.before_node, taps)))
+            else:
+                self.keep(node.register_hook(functools.partial(collector.after_node, taps, wiring.leaving.pop(node, ()))))
+        for node, taps in wiring.leaving.items():
+            self.keep(node.register_hook(functools.partial(collector.after_node, (), taps)))
+
+    def keep(self, handle: Any) -> None:
+        self._handles.append(handle)
+        if len(self._handles) >= self._prune_at:
+            self._handles = list(filter(torch_internals.hook_is_alive, self._handles))
+            self._prune_at = max(4096, 2 * len(self._handles))
+
+    def finish_later(self, backward_pass: int, key: object, finish: Callable[[], None]) -> None:
+        """A pass may skip some of a call's nodes. What has not been withdrawn by its end is finished then."""
+        if backward_pass not in self._unfinished:
+            self._unfinished[backward_pass] = {}
+            torch_internals.at_end_of_backward(functools.partial(self._finish_pass, backward_pass))
+        self._unfinished[backward_pass][key] = finish
+
+    def withdraw(self, backward_pass: int, key: object) -> None:
+        self._unfinished.get(backward_pass, {}).pop(key, None)
+
+    def close(self) -> None:
+        for backward_pass in list(self._unfinished):  # an exception cut these short
+            self._finish_pass(backward_pass)
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _finish_pass(self, backward_pass: int) -> None:
+        finishers = list(self._unfinished.pop(backward_pass, {}).values())
+        for finish in reversed(finishers):  # inner calls began later, and come first
+            with self.recorder.guard():
+                finish()
+
+
+class _Pass:
+    __slots__ = ("hooks_left", "inputs", "outputs", "parts", "parts_left", "repeat", "wanted")
+
+    def __init__(self, repeat: int, wanted: bool, hooks_left: int, parts_left: dict[str, int]) -> None:
+        self.repeat, self.wanted, self.hooks_left, self.parts_left = repeat, wanted, hooks_left, parts_left
+        self.inputs: dict[str, Reading] = {}
+        self.outputs: dict[str, Reading] = {}
+        self.parts: dict[str, torch.Tensor] = {}  # sums that await more terms
+
+
+class _Collector:
+    """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
+
+    __slots__ = ("_begun", "_call", "_handed_back", "_hook_count", "_hooks", "_orders", "_part_counts", "_passes", "_waits")
+
+    def __init__(self, hooks: BackwardHooks, call: Call, wiring: Wiring, inputs: list[str], outputs: list[str]) -> None:
+        self._hooks, self._call, self._handed_back, self._orders = hooks, call, wiring.handed_back, (outputs, inputs)
+        self._hook_count = len(wiring.arriving) + len(wiring.leaving)
+        slots = [tap.slot for taps in wiring.leaving.values() for tap in taps]
+        self._part_counts = collections.Counter(slots) if len(slots) > len(set(slots)) else None
+        # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
+        self._waits = bool(call.flags & Flag.CONTAINER.value and not wiring.leaving and not wiring.handed_back)
+        self._passes: dict[int, _Pass] = {}
+        self._begun = 0
+
+    def before_node(self, arriving: Iterable[Tap], received: Gradients) -> None:
+        self._hooks.recorder.resume(self._call)
+        self._collect(arriving, (), (), received)
+
+    def after_node(self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+        self._collect(arriving, leaving, computed, received)
+
+    def _collect(self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+        recorder, call = self._hooks.recorder, self._call
+        with recorder.guard():
+            key = torch_internals.backward_pass_id()
+            state = self._passes.get(key)
+            if is_new := state is None:
+                wanted = recorder.begin_backward(call, self._begun)
+                state = _Pass(self._begun, wanted, self._hook_count, dict(self._part_counts or ()))
+                self._begun += 1
+            assert state is not None
+            state.hooks_left -= bool(arriving) + bool(leaving)
+            if state.wanted:
+                self._read(state, arriving, leaving, computed, received)
+            if not state.hooks_left and not self._waits:
+                self._hooks.withdraw(key, self)
+                self._finish(key, state)
+            elif is_new:
+                self._passes[key] = state
+                self._hooks.finish_later(key, self, functools.partial(self._finish, key, state))
+
+    def _read(self, state: _Pass, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+        recorder, call = self._hooks.recorder, self._call
+        for tap in arriving:
+            if (gradient := _gradient_at(tap, received)) is not None:
+                state.inputs[tap.slot] = recorder.read_gradient(call, gradient)
+                if tap.slot in self._handed_back:
+                    state.outputs[self._handed_back[tap.slot]] = state.inputs[tap.slot]
+        for tap in leaving:
+            gradient = _gradient_at(tap, computed)
+            if self._part_counts is not None:
+                gradient = _add_part(state, tap.slot, gradient)
+            if gradient is not None:
+                state.outputs[tap.slot] = recorder.read_gradient(call, gradient)
+
+    def _finish(self, key: int, state: _Pass) -> None:
+        self._passes.pop(key, None)
+        recorder = self._hooks.recorder
+        while state.parts:
+            slot, partial_sum = state.parts.popitem()
+            state.outputs[slot] = recorder.read_gradient(self._call, partial_sum)
+        inputs, outputs = (
+            [(slot, readings[slot]) for slot in order if slot in readings]
+            for order, readings in zip(self._orders, (state.inputs, state.outputs), strict=True)
+        )
+        recorder.finish_backward(self._call, state.repeat, inputs, outputs)
+
+
+def _gradient_at(tap: Tap, gradients: Gradients) -> torch.Tensor | None:
+    gradient = gradients[tap.position]
+    if gradient is None or (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
+        return gradient
+    with torch_internals.unobserved():
+        gradient = gradient.detach()
+        return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
+
+
+def _add_part(state: _Pass, slot: str, part: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns the sum once it is whole."""
+    if part is not None and slot in state.parts:
+        state.parts[slot] = _sum(state.parts[slot], part)
+    elif part is not None:
+        state.parts[slot] = part
+    state.parts_left[slot] -= 1
+    return None if state.parts_left[slot] else state.parts.pop(slot, None)
+
+
+def _sum(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if not (_is_plain(first) and _is_plain(second)):
+        with torch.no_grad():  # only its own class or transform can add it
+            return first + second
+    with torch_internals.unobserved():
+        return second + first if first.is_sparse else first + second
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return not (
+        torch_internals.is_transformed(tensor)
+        or torch_internals.intercepts_dispatch(tensor)
+        or torch_internals.is_legacy_batched(tensor)
+    )

@@ -1,0 +1,92 @@
+"""What the recorder knows about a call, and what it asks of the thing that is called."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from probe.capture.scopes import Choice
+from probe.capture.slots import Slots, flatten, numbered
+from probe.capture.stacks import Site
+from probe.records import Flag
+
+
+class Arguments(NamedTuple):
+    slots: Slots
+    changed: Collection[str] = ()  # top-level slots that the call writes to
+    detail: Mapping[str, Any] | None = None
+    result_is_pending: bool = False  # the changed tensors are still being written when the call returns
+
+
+class Subject:
+    """Something whose calls are recorded: an op, a module, an optimizer."""
+
+    kind = "op"
+    module: str | None = None  # None: that of the caller
+    flags = 0
+    hides_contents = False
+
+    def __init__(self, op: str, flags: int = 0) -> None:
+        self.op = self.stem = op
+        self.flags = int(flags)
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(flatten([*numbered(args), *kwargs.items()]))
+
+    def differentiable(self, slots: Slots) -> Slots:
+        """The inputs whose gradients belong in the backward record."""
+        return slots
+
+
+class Boundary(Subject):
+    """Code that cannot be seen into."""
+
+    def __init__(self, op: str) -> None:
+        super().__init__(op, Flag.OPAQUE | Flag.CONTAINER)
+
+
+class Reading(NamedTuple):
+    """One tensor, as it was at one moment."""
+
+    layout: str  # JSON
+    summary: int
+    blob: int
+    storage: Any  # with `place`, which memory it was; None if that is unknown
+    place: tuple[int, Any]
+
+
+class Side(NamedTuple):
+    """A record's inputs or outputs, ready to be written."""
+
+    form: tuple[tuple[str, str], ...] = ()
+    rows: Sequence[tuple[int, int, int, bool]] = ()
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """Autograd hooks keep this alive, so once the call has returned it must hold no tensor and no node."""
+
+    subject: Subject
+    number: int
+    count: int
+    parent: int
+    module: str
+    flags: int
+    choice: Choice
+    site: Site | None = None
+    detail: Mapping[str, Any] | None = None
+    running: "Running | None" = None
+    held: Any = None  # belongs to the recorder's `Keeper`
+
+
+@dataclass(slots=True, eq=False)
+class Running:
+    """What is needed only until a call returns."""
+
+    frame: FrameType
+    arguments: Arguments | None = None
+    inputs: Side | None = None
+    edges: Any = None
+    versions: Sequence[tuple[str, torch.Tensor, int]] = ()

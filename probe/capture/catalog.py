@@ -1,0 +1,118 @@
+"""Which functions are recorded, and under what names."""
+
+import functools
+import inspect
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from probe import op_facts, torch_internals
+from probe.capture.hook_module import CollectiveHOOKModule, HOOKModule
+from probe.config import Config
+from probe.errors import ProbeError, suggest
+
+Function = Callable[..., Any]
+
+_NAMESPACES: dict[str, Any] = {
+    "Functional": torch.nn.functional,
+    "VF": torch_internals.VF,
+    "Torch": torch,
+    "Tensor": torch.Tensor,
+    "Distributed": torch.distributed,
+}
+_MAX_REMEMBERED = 20_000
+
+
+class Catalog(dict[Function, "HOOKModule | None"]):
+    """Maps what a function mode is handed to its template, or to None. Each function is looked into once."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self._risk_level = config.risk_level
+        self._added: dict[Function, str] = {}
+        self.own_functions: list[tuple[Any, str, str]] = []  # owner, attribute, op: these need wrapping
+        for name in config.add_ops:
+            self._add(name)
+        self._dropped = {op_facts.respell_operators(name).rstrip(".") for name in config.drop_ops}
+        for name in self._dropped - op_facts.listed_ops() - set(config.add_ops):
+            if not name.startswith(("Aten.", "NPU.", "Function.", "Optimizer.")):
+                raise ProbeError(f"drop_ops names {name!r}, which is not listed. {suggest(name, op_facts.listed_ops())}")
+
+    def __missing__(self, function: Function) -> HOOKModule | None:
+        op = self._added.get(function) or _name_of(function)
+        template = _template(op, function) if op and self.admits(op) else None
+        if len(self) < _MAX_REMEMBERED:
+            self[function] = template
+        return template
+
+    def admits(self, op: str) -> bool:
+        traits = op_facts.traits(op)
+        if op in self._dropped or (self._risk_level == "FOCUS" and traits & {"view", "index", "cast"}):
+            return False
+        is_users_own = op_facts.base_name(op) == op  # nothing says that it is light
+        return self._risk_level != "CORE" or is_users_own or bool(traits & {"core", "collective"})
+
+    def _add(self, name: str) -> None:
+        prefix, _, rest = name.partition(".")
+        owner_name, _, attribute = name.rpartition(".")
+        if prefix in ("Aten", "NPU"):
+            return  # every op of torch.ops that touches a tensor is recorded already
+        try:
+            if prefix in _NAMESPACES:
+                self._added[operator.attrgetter(rest)(_NAMESPACES[prefix])] = name
+            elif callable(getattr(owner := pkgutil.resolve_name(owner_name), attribute)):
+                self.own_functions.append((owner, attribute, name))
+            else:
+                raise AttributeError("it is not a function")
+        except (AttributeError, ImportError, ValueError) as error:
+            raise ProbeError(
+                f"add_ops names {name!r}, which was not found ({error}). Give a name such as 'Torch.foo', "
+                "or the import path of a function, such as 'my_package.kernels.fused_add'."
+            ) from None
+
+
+@functools.cache
+def _template(op: str, function: Function) -> HOOKModule:
+    return (CollectiveHOOKModule if "collective" in op_facts.traits(op) else HOOKModule)(op, function)
+
+
+def _name_of(function: Function) -> str | None:
+    if not isinstance(function, torch_internals.OP_TYPES):
+        if function is getattr(torch.Tensor, "npu", None):  # appears whenever the backend is imported
+            return "Tensor.npu"
+        return _listed_functions().get(function)
+    namespace, name = torch_internals.qualified_name(function)
+    if namespace == "aten":
+        return op if (op := f"Aten.{name}") in op_facts.listed_ops() else None
+    schemas = torch_internals.schemas_of(function)
+    if namespace == "prim" or not any("Tensor" in str(item.type) for s in schemas for item in (*s.arguments, *s.returns)):
+        return None
+    return f"NPU.{name}" if namespace == "npu" else f"Aten.{namespace}.{name}"
+
+
+@functools.cache
+def _listed_functions() -> dict[Function, str]:
+    names: dict[Function, str] = {}
+    for function, op in _listed():
+        # `seed_all` may have wrapped it, and a mode can be handed either.
+        for key in (function, inspect.unwrap(function)):
+            names.setdefault(key, op)
+    return names
+
+
+def _listed() -> Iterator[tuple[Function, str]]:
+    for family, prefix in op_facts.FAMILIES.items():
+        for name in op_facts.table(family) if prefix in _NAMESPACES else ():
+            try:
+                yield operator.attrgetter(name)(_NAMESPACES[prefix]), f"{prefix}.{name}"
+            except AttributeError:
+                continue  # not in this release of torch
+    operators = op_facts.table("operators")
+    for dunder, name in ({name: name for name in operators["kept"]} | operators["renamed"]).items():
+        if hasattr(torch.Tensor, dunder):
+            yield getattr(torch.Tensor, dunder), f"Tensor.{name}"
+    for name in operators["properties"]:
+        yield getattr(torch.Tensor, name).__get__, f"Tensor.{name}"

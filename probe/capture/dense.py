@@ -1,0 +1,60 @@
+"""Turns any tensor into a plain strided one that can be summarised, or says why there is none."""
+
+from typing import Any
+
+import torch
+
+from probe import torch_internals
+from probe.records import Layout
+
+_MAX_DENSE_ELEMENTS = 1 << 24
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def densify(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Layout]:
+    fields: dict[str, Any] = {"requires_grad": tensor.requires_grad}
+    if shard := torch_internals.local_shard(tensor):
+        tensor, fields["sharding"] = shard
+    with torch_internals.unobserved():
+        tensor = torch_internals.without_transforms(tensor)
+        dense, storage = _dense_form(tensor)
+        shape = None if tensor.is_nested or not all(type(size) is int for size in tensor.shape) else tuple(tensor.shape)
+        fields |= {"dtype": dtype_name(tensor.dtype), "device": str(tensor.device), "storage": storage}
+        if isinstance(dense, str):
+            return None, Layout(shape=shape or (), unreadable=dense, **fields)
+        if dense.dtype != tensor.dtype:
+            fields["dense_dtype"] = dtype_name(dense.dtype)
+        if shape not in (None, dense.shape):
+            fields["dense_shape"] = tuple(dense.shape)
+        return dense, Layout(shape=tuple(dense.shape) if shape is None else shape, **fields)
+
+
+def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
+    if tensor.is_meta or torch_internals.is_legacy_batched(tensor):
+        return "it is on the meta device" if tensor.is_meta else "it is batched by autograd", "strided"
+    if torch_internals.intercepts_dispatch(tensor):
+        return _unwrap_subclass(tensor), "nested" if tensor.is_nested else "strided"
+    if tensor.is_nested:
+        return torch.cat([part.reshape(-1) for part in tensor.unbind()]), "nested"
+    if tensor.is_quantized:
+        return tensor.dequantize(), "quantized"
+    if tensor.layout is not torch.strided:
+        storage = str(tensor.layout).removeprefix("torch.").lstrip("_")
+        if tensor.is_mkldnn or tensor.numel() <= _MAX_DENSE_ELEMENTS:
+            return tensor.detach().to_dense(), storage
+        return torch_internals.sparse_values(tensor.detach()), storage
+    if torch_internals.is_zero_placeholder(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), "strided"
+    return torch.Tensor.detach(tensor).resolve_conj().resolve_neg(), "strided"
+
+
+def _unwrap_subclass(tensor: torch.Tensor) -> torch.Tensor | str:
+    if torch_internals.awaits_collective(tensor):
+        return "a collective is still writing it"
+    inner = torch_internals.inner_tensors(tensor)
+    if len(inner) == 1 and (tensor.is_nested or (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype)):
+        return _dense_form(inner[0])[0]
+    return f"it is a {type(tensor).__name__}, whose elements only its own class can read"

@@ -1,0 +1,141 @@
+"""Finds, among the autograd nodes that a call made, where its gradients come in and where they go out.
+
+Nothing is added to the graph: an extra node changes the order in which gradients are summed, and so their bits.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from probe import torch_internals
+from probe.capture.slots import Slots
+from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, sequence_number
+
+
+class Window(NamedTuple):
+    """Where a view lies in its base, to cut the view's gradient out of the base's."""
+
+    base_shape: torch.Size
+    base_stride: tuple[int, ...]
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, view: torch.Tensor, base: torch.Tensor) -> "Window | None":
+        if view.dtype != base.dtype or view.is_nested or base.is_nested or torch_internals.intercepts_dispatch(view):
+            return None
+        return cls(base.shape, base.stride(), view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+
+    def cut(self, gradient: torch.Tensor) -> torch.Tensor:
+        if gradient.shape != self.base_shape or gradient.layout is not torch.strided:
+            return gradient
+        if gradient.stride() != self.base_stride:
+            gradient = gradient.new_empty_strided(self.base_shape, self.base_stride).copy_(gradient)
+        return gradient.as_strided(self.shape, self.stride, gradient.storage_offset() + self.offset)
+
+
+class Tap(NamedTuple):
+    """A gradient that passes a node: which of its inputs or outputs, and whose gradient it is."""
+
+    position: int
+    slot: str
+    window: Window | None = None
+    dtype: torch.dtype | None = None  # of the input, where autocast gave the op a cast of it
+
+
+@dataclass(slots=True)
+class Wiring:
+    arriving: dict[Node, list[Tap]] = field(default_factory=dict)  # gradients of the call's outputs
+    leaving: dict[Node, list[Tap]] = field(default_factory=dict)  # gradients of its inputs, or parts of them
+    handed_back: dict[str, str] = field(default_factory=dict)  # output slot to input slot, for an untouched input
+    shares_input: bool = False
+
+
+class InputEdges:
+    """Where a call's inputs hung in the graph before it ran."""
+
+    __slots__ = ("_bases", "_first_node", "_slots", "order")
+
+    def __init__(self, inputs: Slots) -> None:
+        self._slots: dict[Any, list[str]] = {}  # by edge, or by id for a leaf
+        self._bases: dict[Any, tuple[str, torch.Tensor, torch.Tensor]] = {}
+        self.order: list[str] = []
+        for slot, tensor in inputs:
+            if isinstance(tensor, str) or not tensor.requires_grad:
+                continue
+            node = tensor.grad_fn
+            self._slots.setdefault(id(tensor) if node is None else (node, tensor.output_nr), []).append(slot)
+            self.order.append(slot)
+            base = torch_internals.view_base(tensor)
+            if base is not None and base.grad_fn is not None:
+                self._bases.setdefault((base.grad_fn, base.output_nr), (slot, tensor, base))
+        self._first_node = torch_internals.next_sequence_number()
+
+    def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
+        """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
+        wiring, made = Wiring(), range(self._first_node, torch_internals.next_sequence_number())
+        for slot, tensor in outputs:
+            if isinstance(tensor, str) or (node := tensor.grad_fn) is None:
+                continue
+            tap = Tap(tensor.output_nr, slot)
+            if input_slots := self._slots.get((node, tap.position)):
+                wiring.handed_back[slot] = input_slots[0]
+            elif (base := torch_internals.view_base(tensor)) is not None:
+                node, tap = _through_base(node, tap, tensor, base, made)
+            wiring.arriving.setdefault(node, []).append(tap)
+        if self._slots:
+            self._find_exits(wiring, made, by_position)
+        return wiring
+
+    def _find_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
+        exits: dict[Any, list[tuple[Node, int, torch.dtype | None]]] = {}
+        pending = [node for node in wiring.arriving if sequence_number(node) in made]
+        seen, autocast = set(pending), torch_internals.any_autocast()
+        while pending:
+            node = pending.pop()
+            for position, edge in enumerate(node.next_functions):
+                following = edge[0]
+                if following is None:
+                    continue
+                number = sequence_number(following)
+                key = id(following.variable) if number == LEAF_SEQUENCE_NUMBER else edge
+                if key in self._slots:
+                    exits.setdefault(key, []).append((node, position, None))
+                elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in self._slots:
+                    # Autocast shares one cast of a weight among all its uses, so stop short of it.
+                    exits.setdefault(id(leaf), []).append((node, position, leaf.dtype))
+                elif number in made:
+                    if following not in seen:
+                        seen.add(following)
+                        pending.append(following)
+                elif position == 0 and key in self._bases and torch_internals.is_view_write(node):
+                    slot, view, base = self._bases[key]
+                    wiring.leaving.setdefault(node, []).append(Tap(0, slot, Window.of(view, base)))
+        for key, found in exits.items():
+            slots = self._slots[key]
+            if slots[0] in wiring.handed_back.values():
+                continue  # what arrives for the output includes these
+            one_each = len(slots) > 1 and by_position and len(slots) == len(found)
+            if one_each:
+                found.sort(key=lambda exit: (sequence_number(exit[0]), exit[1]))
+            wiring.shares_input |= len(slots) > 1
+            for index, (node, position, dtype) in enumerate(found):
+                for slot in [slots[index]] if one_each else slots:
+                    wiring.leaving.setdefault(node, []).append(Tap(position, slot, None, dtype))
+
+
+def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, made: range) -> tuple[Node, Tap]:
+    """A later in-place change of a view bypasses the view's own node, but never its base's."""
+    base_node = base.grad_fn
+    if base_node is None or sequence_number(base_node) not in made:
+        return node, tap
+    is_whole = view.numel() == base.numel()
+    if (is_whole or torch_internals.is_view_write(base_node)) and (window := Window.of(view, base)):
+        return base_node, Tap(base.output_nr, tap.slot, window)
+    return node, tap
+
+
+def _cast_leaf(node: Node) -> torch.Tensor | None:
+    return getattr(node.next_functions[0][0], "variable", None) if torch_internals.is_cast(node) else None

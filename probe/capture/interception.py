@@ -1,0 +1,79 @@
+"""Switches interception on and off. With no capture and no watcher, torch is as it was."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from probe.capture import module_calls, op_mode, opaque, own_functions
+from probe.capture.patches import Patches, Undo
+from probe.capture.step import StepCapture
+from probe.capture.switchboard import Watcher, board
+
+_never_lifted = Patches()
+
+
+def attach(capture: StepCapture) -> None:
+    _install_shared()
+    board.capture = capture
+    capture.on_new_class = functools.partial(module_calls.watch_direct_calls, board.for_capture)
+    if capture.config.force_eager:
+        board.for_capture.add(_force_eager)
+    if capture.records_ops:
+        op_mode.switch_on()
+        op_mode.extend_reach(board.for_capture)
+        opaque.record_script_functions(board.for_capture)
+        own_functions.record_autograd_functions(board.for_capture)
+        for owner, attribute, op in capture.catalog.own_functions:
+            own_functions.record_function(board.for_capture, owner, attribute, op)
+
+
+def detach() -> None:
+    if board.capture is not None:
+        board.capture.on_new_class = lambda _: None
+    board.capture = None
+    board.for_capture.clear()
+    op_mode.switch_off()
+    _remove_shared()
+
+
+def set_watcher(watcher: Watcher | None) -> None:
+    _install_shared()
+    board.watcher = watcher
+    _remove_shared()
+
+
+def _install_shared() -> None:
+    if board.capture is None and board.watcher is None:
+        module_calls.watch_calls(board.for_anyone)
+        board.for_anyone.add(lambda: register_optimizer_step_pre_hook(_before_optimizer).remove)
+        board.for_anyone.add(lambda: register_optimizer_step_post_hook(_after_optimizer).remove)
+        opaque.protect_compilers(board.for_anyone)
+        opaque.watch_compiled_calls(_never_lifted)
+
+
+def _remove_shared() -> None:
+    if board.capture is None and board.watcher is None:
+        board.for_anyone.clear()
+        _never_lifted.clear()
+
+
+def _force_eager() -> Undo:
+    stance = torch.compiler.set_stance("force_eager")  # takes effect at once
+    return lambda: stance.__exit__(None, None, None)
+
+
+def _before_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if board.watcher is not None:
+        board.watcher.optimizer_began()
+    if board.capture is not None:
+        board.capture.before_optimizer(optimizer, sys._getframe(1))
+
+
+def _after_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if board.capture is not None:
+        board.capture.after_optimizer(optimizer, sys._getframe(1))
+    if board.watcher is not None:
+        board.watcher.optimizer_stepped()

@@ -1,0 +1,130 @@
+"""Names the modules of a model, without storing anything on them."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe import torch_internals
+from probe.capture.calls import Arguments, Subject
+from probe.capture.slots import Slots, flatten, numbered, tensors_in
+from probe.records import Flag
+
+
+class ModuleSubject(Subject):
+    kind = "module"
+
+    def __init__(self, module: nn.Module, path: str, *, name: str | None = None) -> None:
+        """`name` is one given to `module_dump`."""
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        shown = torch_internals.compiled_module_inside(module) or module
+        class_name = getattr(module, "original_name", "ScriptModule") if is_script else type(shown).__name__
+        super().__init__(class_name, Flag.CONTAINER | (Flag.OPAQUE if is_script else 0))
+        self.module = path
+        self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
+        self.hides_contents = name is not None
+        self.instance = weakref.ref(module)
+        self.gradients: Any = None  # its ParameterGradients
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        slots = flatten([*numbered(args), *kwargs.items()])
+        slots += [(f"parameters.{name}" if name in kwargs else name, value) for name, value in self._parameters()]
+        return Arguments(slots)
+
+    def differentiable(self, slots: Slots) -> Slots:
+        """Its parameters' gradients have a record of their own."""
+        return slots[: len(slots) - sum(1 for _ in self._parameters())]
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        module = self.instance()
+        for name, parameter in torch_internals.own_parameters(module).items() if module is not None else ():
+            if parameter is not None:
+                yield name, parameter
+
+
+class OptimizerSubject(Subject):
+    """Slots are `param.<name>`, `grad.<name>`, `<state>.<name>` and `group<N>.<setting>`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
+        super().__init__(f"Optimizer.{type(optimizer).__name__}.step", Flag.CONTAINER)
+        self.optimizer, self._names = optimizer, names
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        settings = [
+            (f"group{index}.{key}", value)
+            for index, group in enumerate(self.optimizer.param_groups)
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        ]
+        gradients = [(f"grad.{name}", p.grad) for name, p in self._parameters() if p.grad is not None]
+        return Arguments(flatten([*self.state().items(), *gradients, *settings]))
+
+    def differentiable(self, slots: Slots) -> Slots:
+        return []
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """All that a step changes."""
+        slots = []
+        for name, parameter in self._parameters():
+            state = self.optimizer.state.get(parameter, {})
+            slots += [(f"param.{name}", parameter), *((f"{key}.{name}", value) for key, value in state.items())]
+        return dict(tensors_in(flatten(slots)))
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        parameters = (p for group in self.optimizer.param_groups for p in group["params"])
+        for index, parameter in enumerate(parameters):
+            if parameter.requires_grad or parameter.grad is not None:
+                yield self._names.get(id(parameter), str(index)), parameter
+
+
+class ModuleNames:
+    """Paths come from the models given to `start`, or else from the outermost module that is called."""
+
+    def __init__(self) -> None:
+        self._subjects: dict[int, ModuleSubject] = {}
+        self._given: set[int] = set()
+
+    def get(self, module: nn.Module) -> ModuleSubject | None:
+        return self._subjects.get(id(module))
+
+    def adopt(self, root: nn.Module, prefix: str = "", *, given: bool = False) -> list[tuple[nn.Module, ModuleSubject]]:
+        """Returns the modules that got a new name."""
+        inner = torch_internals.compiled_module_inside(root)
+        if inner is not None and not given and (known := self.get(inner)):
+            return [(root, self._name(root, known.module or "", given))]
+        return [
+            (module, self._name(module, path, given))
+            for path, module in root.named_modules(prefix=prefix)
+            if id(module) not in self._given
+        ]
+
+    def parameter_names(self) -> dict[int, str]:
+        """Unique, even where two models have modules of the same path."""
+        names: dict[int, str] = {}
+        taken: set[str] = set()
+        for subject in list(self._subjects.values()):
+            for name, parameter in subject._parameters():
+                full_name = f"{subject.module}.{name}" if subject.module else name
+                if id(parameter) not in names and full_name not in taken:
+                    names[id(parameter)] = full_name
+                    taken.add(full_name)
+        return names
+
+    def subjects(self) -> list[ModuleSubject]:
+        return list(self._subjects.values())
+
+    def _name(self, module: nn.Module, path: str, given: bool) -> ModuleSubject:
+        subject, earlier = ModuleSubject(module, path), self.get(module)
+        subject.instance = weakref.ref(module, functools.partial(self._forget, id(module)))
+        subject.gradients = earlier and earlier.gradients
+        self._subjects[id(module)] = subject
+        if given:
+            self._given.add(id(module))
+        return subject
+
+    def _forget(self, key: int, _: object) -> None:
+        self._subjects.pop(key, None)
+        self._given.discard(key)

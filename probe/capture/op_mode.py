@@ -1,0 +1,138 @@
+"""Routes calls of torch functions to their templates, through a `TorchFunctionMode`.
+
+A mode sees functions however they were imported and leaves their identity alone. The rest of this file deals
+with its side effects: it is per thread, it is off inside whatever it handles, and torch.nn can tell that it is on.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from probe import torch_internals
+from probe.capture.patches import Patches
+from probe.capture.signatures import with_dropped_arguments
+from probe.capture.switchboard import board
+
+Function = Callable[..., Any]
+
+
+class _OpMode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        capture, kwargs = board.capture, kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if type(func) is FunctionType:
+            kwargs = with_dropped_arguments(func, args, kwargs)
+        template = None if capture is None else capture.catalog[func]
+        if capture is None or template is None:
+            return func(*args, **kwargs)
+        if template.is_composite and not types:
+            func = functools.partial(_run_inside, func)
+        return capture.recorder.observe(template, func, args, kwargs)
+
+
+_MODE = _OpMode()
+_holders: set[int] = set()  # threads that have it, not counting the autograd engine's
+
+
+def switch_on() -> bool:
+    """For this thread. Returns whether it was off."""
+    if not _holders:
+        board.for_mode.wrap(torch.overrides, "has_torch_function", _ignoring_the_mode)
+    _holders.add(threading.get_ident())
+    return torch_internals.insert_mode(_MODE)
+
+
+def switch_off() -> None:
+    torch_internals.remove_mode(_MODE)
+    _holders.discard(threading.get_ident())
+    if not _holders:
+        board.for_mode.clear()
+
+
+def forget_other_threads() -> None:
+    """After a fork."""
+    _holders.intersection_update({threading.get_ident()})
+
+
+@contextlib.contextmanager
+def switched_on() -> Iterator[None]:
+    was_holder, was_off = threading.get_ident() in _holders, switch_on()
+    try:
+        yield
+    finally:
+        if was_off:
+            torch_internals.remove_mode(_MODE)
+        if not was_holder:
+            _holders.discard(threading.get_ident())
+        if not _holders:
+            board.for_mode.clear()
+
+
+def suspend() -> Callable[[], object]:
+    """Take the mode off this thread's stack. Returns the way back."""
+    was_on = torch_internals.remove_mode(_MODE)
+    return lambda: was_on and threading.get_ident() in _holders and torch_internals.insert_mode(_MODE)
+
+
+def extend_reach(patches: Patches) -> None:
+    """Carry the mode into backward passes, and into the threads that the program starts."""
+    patches.wrap(*torch_internals.ENGINE_RUN, _with_the_mode)
+    patches.wrap(threading.Thread, "start", _passing_the_mode_on)
+
+
+def _with_the_mode(function: Function) -> Function:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with switched_on():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def _passing_the_mode_on(start: Function) -> Function:
+    @functools.wraps(start)
+    def start_thread(thread: threading.Thread) -> None:
+        # Daemons do housekeeping, such as pinning memory, at times that differ from run to run.
+        if not thread.daemon and board.capture is not None and "run" not in vars(thread):
+            vars(thread)["run"] = functools.partial(_run_thread, thread)
+        start(thread)
+
+    return start_thread
+
+
+def _run_thread(thread: threading.Thread) -> None:
+    del vars(thread)["run"]
+    with switched_on():
+        thread.run()
+
+
+def _ignoring_the_mode(has_torch_function: Function) -> Function:
+    """Attention and transformer layers leave their fused path if this is true, which changes their output."""
+
+    def check(arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not torch_internals.remove_mode(_MODE):
+            return has_torch_function(arguments)
+        try:
+            return has_torch_function(arguments)
+        finally:
+            torch_internals.insert_mode(_MODE)
+
+    return check
+
+
+def _run_inside(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a Python function of torch with the mode on, through a copy that does not hand the call back to it."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    with switched_on():
+        return copy(*args, **kwargs)

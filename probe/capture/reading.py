@@ -1,0 +1,126 @@
+"""Reads a tensor as it is now: its layout, its summary and, if wanted, its values.
+
+Nothing is remembered about elements. Writes through `.data`, NumPy, fused optimizers and collectives leave no
+trace on a tensor, so only reading it again is never stale.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from probe import torch_internals
+from probe.capture.calls import Reading
+from probe.capture.dense import densify, dtype_name
+from probe.records import Array, Layout
+from probe.store.forms import encode_layout
+from probe.store.schema import NONE
+from probe.store.writer import StepWriter
+from probe.summary import host
+from probe.summary.device import DeviceSummariser
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NOWHERE = (0, None)
+
+
+class _Kind(NamedTuple):
+    """What all tensors of one dtype, shape, stride and device have in common."""
+
+    layout: Layout
+    text: str
+    geometry: host.Geometry
+    item_size: int
+    on_host: bool
+    needs_care: bool  # its memory may not be what it shows
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> _Kind:
+    name = dtype_name(dtype)
+    layout = Layout(name, tuple(shape), str(device), stride, grad)
+    needs_care = device.type == "meta" or dtype.is_complex or name.startswith("q")
+    geometry = _geometry(name, dtype.itemsize, tuple(shape), stride)
+    return _Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
+
+
+_geometry = functools.lru_cache(maxsize=4096)(host.Geometry.of)
+
+
+def _kind_of(tensor: torch.Tensor) -> _Kind:
+    return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
+
+
+class TensorReader:
+    """Call it with torch functions disabled."""
+
+    def __init__(self, writer: StepWriter, on_error: Callable[[Exception], None], *, summarise: bool) -> None:
+        self._writer, self._on_error, self._summarise = writer, on_error, summarise
+        self._devices: DeviceSummariser | None = None
+
+    def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+        try:
+            if (
+                type(tensor) in _PLAIN_TYPES
+                and tensor.layout is torch.strided
+                and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_transformed(tensor))
+                and not (kind := _kind_of(tensor)).needs_care
+                and not torch_internals.lacks_storage(tensor)
+            ):
+                return self._read_plain(tensor, kind, kind.layout, kind.text, with_values)
+            dense, layout = densify(tensor)
+            if dense is None:
+                return Reading(encode_layout(layout), NONE, NONE, None, _NOWHERE)
+            return self._read_plain(dense, _kind_of(dense), layout, encode_layout(layout), with_values)
+        except Exception as error:
+            self._on_error(error)
+            return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
+
+    def skip(self, tensor: torch.Tensor, reason: str) -> Reading:
+        return _unread(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device)), reason)
+
+    def drain(self, timeout: float | None = None) -> None:
+        if self._devices is not None:
+            self._devices.drain(timeout)
+
+    def close(self) -> None:
+        if self._devices is not None:
+            self._devices.close()
+
+    def _read_plain(self, tensor: torch.Tensor, kind: _Kind, layout: Layout, text: str, with_values: bool) -> Reading:
+        storage, offset, geometry = tensor.untyped_storage(), tensor.storage_offset(), kind.geometry
+        if not self._summarise:
+            return _unread(layout, 'the task is "structure"')
+        if geometry.span and storage.nbytes() < offset * kind.item_size + geometry.span:
+            return _unread(layout, "its memory had been freed")
+        if kind.on_host or not geometry.span:
+            address = tensor.data_ptr()
+            summary = self._writer.summary(host.summarise(address, geometry))
+            blob = self._writer.blob(geometry.view(address)) if with_values else NONE
+        elif tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return _unread(layout, "a CUDA graph was being captured")
+        else:
+            summary, blob = self._read_on_device(tensor, with_values)
+        return Reading(text, summary, blob, storage, (offset, geometry))
+
+    def _read_on_device(self, tensor: torch.Tensor, with_values: bool) -> tuple[int, int]:
+        if self._devices is None:
+            self._devices = DeviceSummariser(self._on_error, functools.partial(self._writer.note, "device"))
+        tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE
+        self._devices.submit(tensor, with_values, functools.partial(self._deliver, *tickets))
+        return tickets
+
+    def _deliver(self, summary_ticket: int, blob_ticket: int, summary: bytes, values: Array | None) -> None:
+        self._writer.redeem(summary_ticket, self._writer.summary(summary))
+        if values is not None and blob_ticket != NONE:
+            self._writer.redeem(blob_ticket, self._writer.blob(values))
+
+
+def _unread(layout: Layout, reason: str) -> Reading:
+    return Reading(_unread_text(layout, reason), NONE, NONE, None, _NOWHERE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unread_text(layout: Any, reason: str) -> str:
+    return encode_layout(dataclasses.replace(layout, unreadable=reason))

@@ -1,0 +1,335 @@
+"""Turns the calls of one step into records. No error of its own ever reaches the program."""
+
+import functools
+import itertools
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+
+from probe import torch_internals
+from probe.capture.backward import BackwardHooks
+from probe.capture.calls import Call, Reading, Running, Side, Subject
+from probe.capture.graph import InputEdges
+from probe.capture.provenance import Provenance
+from probe.capture.reading import TensorReader
+from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
+from probe.capture.slots import Slots, flatten_result, tensors_in
+from probe.capture.stacks import Stacks
+from probe.config import Config
+from probe.errors import warn
+from probe.records import KINDS, Flag, record_name
+from probe.store.schema import NONE
+from probe.store.writer import StepWriter
+
+_CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
+_KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
+_NO_SIDE = Side()
+_logged_errors: set[str] = set()
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.open_calls: list[Call] = []  # containers only
+        self.resumed: tuple[int, Call] | None = None  # the call whose backward code runs, and in which pass
+        self.blindness = 0
+
+
+class _Guard:
+    """For the probe's own code: its calls on tensors are not intercepted, and its errors are only noted."""
+
+    __slots__ = ("_on_error", "_unseen")
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error, self._unseen = on_error, torch_internals.no_torch_function()
+
+    def __enter__(self) -> None:
+        self._unseen.__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        self._unseen.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self._on_error(error)
+            return True
+        return False
+
+
+class Recorder:
+    def __init__(self, config: Config, writer: StepWriter) -> None:
+        self.writer = writer
+        self.selection = Selection(config)
+        self.hooks = BackwardHooks(self)
+        self.thread = _ThreadState()
+        self.guard = functools.partial(_Guard, self.note_error)
+        self.muted = False  # calls are counted, but not recorded
+        self._reader = TensorReader(writer, self.note_error, summarise=config.task != "structure")
+        self._stacks = Stacks(writer) if config.extra_info else None
+        self._provenance = Provenance()
+        self._numbers = itertools.count()
+        self._counts: dict[tuple[str, str], itertools.count[int]] = {}
+        self._noted: set[str] = set()
+        self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
+        self._side_flags = int(Flag.NO_INPUTS * (not self._wants_inputs) | Flag.NO_OUTPUTS * (not self._wants_outputs))
+
+    # ---- forward ----
+
+    def observe(self, subject: Subject, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a call and record it."""
+        call = self.enter(subject, args, kwargs, sys._getframe())
+        if call is None:
+            return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            self.leave(call, None, error)
+            raise
+        self.leave(call, result)
+        return result
+
+    def enter(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
+        """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
+        thread, backward_pass = self.thread, torch_internals.backward_pass_id()
+        if thread.blindness or not self.writer.is_open or (backward_pass >= 0 and torch_internals.in_compiled_backward()):
+            return None
+        call = None
+        with self.guard():
+            enclosing = outer = thread.open_calls[-1] if thread.open_calls else None
+            if outer is None and thread.resumed and thread.resumed[0] == backward_pass:
+                outer = thread.resumed[1]
+            call = self.new_call(subject, outer, outer.choice if outer else self.selection.outermost)
+            call.running = Running(frame)
+            if self._stacks is not None and (call.choice.wanted or call.flags & _CONTAINER):
+                known_frame = enclosing.running.frame if enclosing and enclosing.running else None
+                call.site = self._stacks.locate(frame, known_frame, enclosing.site if enclosing else None)
+            if backward_pass >= 0:
+                call.flags |= int(Flag.DURING_BACKWARD | Flag.RECOMPUTED * bool(call.site and call.site.in_recomputation))
+            if call.flags & _CONTAINER:
+                thread.open_calls.append(call)
+                thread.blindness += subject.hides_contents
+            self._before(call, call.running, args, kwargs)
+        return call
+
+    def leave(self, call: Call, result: Any, error: BaseException | None = None) -> None:
+        running, call.running = call.running, None
+        if running is None:
+            return
+        with self.guard():
+            if call.flags & _CONTAINER:
+                self._pop(call)
+            if error is not None:
+                _mark_failed(call, error)
+            self._after(call, running, flatten_result(result), returned=error is None and result is not ...)
+
+    def new_call(self, subject: Subject, outer: Call | None, outer_choice: Choice) -> Call:
+        key = (subject.kind, subject.stem)
+        count = next(self._counts.get(key) or self._counts.setdefault(key, itertools.count()))
+        forced = subject.hides_contents or subject.kind == "saved"
+        choice = self.selection.choose(subject.kind, subject.stem, count, outer_choice, forced=forced)
+        module = subject.module if subject.module is not None else outer.module if outer else ""
+        return Call(
+            subject,
+            next(self._numbers),
+            count,
+            outer.number if outer else NONE,
+            module,
+            subject.flags | self._side_flags,
+            choice._replace(wanted=0) if self.muted else choice,
+        )
+
+    def _before(self, call: Call, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        selection, wanted = self.selection, call.choice.wanted
+        if selection.has_range and not selection.scope.begin(_name(call, "forward")):
+            wanted &= ~FORWARD
+        slots, _, call.detail, _ = running.arguments = call.subject.arguments(args, kwargs)
+        if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
+            _note_context(call, slots)
+        if wanted & FORWARD:
+            running.inputs = self._read_side(call, slots)[0] if self._wants_inputs else _NO_SIDE
+            if call.flags & _CONTAINER:  # no list says what these change
+                running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
+        if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
+            running.edges = InputEdges(call.subject.differentiable(slots))
+
+    def _after(self, call: Call, running: Running, outputs: Slots, *, returned: bool) -> None:
+        if running.arguments is None:
+            return
+        in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
+        changed = _changed_inputs(running) if returned else []
+        outputs = outputs if returned else []
+        returned_ids = {id(value) for _, value in outputs} if changed else ()
+        outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
+        if running.inputs is not None and in_range:
+            self._write_forward(call, running, outputs, {id(tensor) for _, tensor in changed})
+        else:
+            for _, tensor in changed:
+                self._provenance.overwritten(torch_internals.storage_of(tensor))
+        if running.edges is not None:
+            wiring = running.edges.wire(outputs, by_position=not call.flags & _CONTAINER)
+            if wiring.arriving:
+                self.hooks.attach(call, wiring, running.edges.order, [slot for slot, _ in outputs])
+
+    def _write_forward(self, call: Call, running: Running, outputs: Slots, changed_ids: set[int]) -> None:
+        assert running.inputs is not None and running.arguments is not None
+        if call.flags & _OPAQUE:
+            self.note("opaque", f"{call.subject.stem} was compiled or scripted, so only its inputs and outputs are recorded")
+        if not self._wants_outputs:
+            self._write(call, 0, 0, running.inputs, _NO_SIDE)
+            return
+        side, readings = self._read_side(call, outputs, pending=running.arguments.result_is_pending)
+        row = self._write(call, 0, 0, running.inputs, side)
+        # A container's changes were made by the calls inside it, unless those went unseen.
+        writes = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
+        for offset, (tensor, reading) in enumerate(readings):
+            wrote = bool(writes) and id(tensor) in changed_ids
+            self._provenance.produced(reading.storage, reading.place, row + offset, wrote=wrote)
+
+    def _read_side(self, call: Call, slots: Slots, *, pending: bool = False) -> tuple[Side, list[tuple[torch.Tensor, Reading]]]:
+        form, rows, readings = [], [], []
+        with_values = bool(call.choice.keeps_values & FORWARD)
+        for slot, value in slots:
+            if isinstance(value, str):
+                form.append((slot, value))
+                continue
+            if pending:
+                reading = self._reader.skip(value, "an asynchronous collective was still writing it")
+            else:
+                reading = self._reader.read(value, with_values)
+            form.append((slot, reading.layout))
+            rows.append((reading.summary, reading.blob, *self._provenance.origin(reading.storage, reading.place)))
+            readings.append((value, reading))
+        return Side(tuple(form), rows), readings
+
+    def _pop(self, call: Call) -> None:
+        open_calls = self.thread.open_calls
+        if call in open_calls:
+            while open_calls[-1] is not call:  # an exception skipped the hook that ends an optimizer's step
+                self.abandon(open_calls[-1])
+            open_calls.pop()
+            self.thread.blindness -= call.subject.hides_contents
+
+    def abandon(self, call: Call) -> None:
+        """Record a call whose end will not be seen."""
+        call.flags |= Flag.UNFINISHED.value
+        self.leave(call, ...)
+
+    # ---- backward ----
+
+    def resume(self, call: Call) -> None:
+        """Calls made from now on in this backward pass, outside any module, belong to `call`."""
+        self.thread.resumed = (torch_internals.backward_pass_id(), call)
+
+    def begin_backward(self, call: Call, repeat: int) -> bool:
+        """Returns whether this pass of the call is to be recorded."""
+        scope = self.selection.scope
+        scope.began |= call.choice.starts_range
+        in_range = not self.selection.has_range or scope.begin(_name(call, "backward", repeat))
+        return in_range and bool(call.choice.wanted & BACKWARD) and self.writer.is_open
+
+    def read_gradient(self, call: Call, gradient: torch.Tensor) -> Reading:
+        return self._reader.read(gradient, bool(call.choice.keeps_values & BACKWARD))
+
+    def finish_backward(
+        self, call: Call, repeat: int, inputs: Sequence[tuple[str, Reading]], outputs: Sequence[tuple[str, Reading]]
+    ) -> None:
+        in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
+        if in_range and (inputs or outputs):
+            sides = _side(inputs if self._wants_inputs else ()), _side(outputs if self._wants_outputs else ())
+            self._write(call, 1, repeat, *sides)
+
+    # ---- the file ----
+
+    def _write(self, call: Call, phase: int, repeat: int, inputs: Side, outputs: Side) -> int:
+        writer, subject = self.writer, call.subject
+        columns = (
+            call.number,
+            call.parent,
+            _KIND_CODES[subject.kind],
+            phase,
+            call.flags,
+            call.count,
+            repeat,
+            writer.string(subject.stem),
+            writer.string(subject.op),
+            writer.string(call.module),
+            NONE if self._stacks is None else self._stacks.store(call.site),
+            writer.string(json.dumps(call.detail)) if call.detail else NONE,
+            writer.form(inputs.form),
+            writer.form(outputs.form),
+        )
+        return writer.record(columns, inputs.rows, outputs.rows)
+
+    def note(self, kind: str, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self.writer.note(kind, message)
+
+    def note_error(self, error: Exception) -> None:
+        """Once for each line that fails."""
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(origin.filename).name}:{origin.lineno}"
+        message = f"the probe failed at {place}, so records may be missing: {type(error).__name__}: {error!s:.300}"
+        if place not in self._noted:
+            self._noted.add(place)
+            self.writer.note("error", message)
+        if place not in _logged_errors:
+            _logged_errors.add(place)
+            warn(f"{message}. Your program is not affected.")
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Wait for the summaries that are still on a device."""
+        self._reader.drain(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        while self.thread.open_calls:
+            call = self.thread.open_calls[-1]
+            self.abandon(call)
+            self._pop(call)
+        self.hooks.close()
+        self._provenance.clear()
+        self.drain(timeout)
+        self._reader.close()
+
+
+def _name(call: Call, phase: str, repeat: int = 0) -> str:
+    return record_name(call.subject.kind, call.subject.stem, call.count, phase, repeat)
+
+
+def _side(readings: Sequence[tuple[str, Reading]]) -> Side:
+    return Side(
+        tuple([(slot, reading.layout) for slot, reading in readings]),
+        [(reading.summary, reading.blob, NONE, False) for _, reading in readings],
+    )
+
+
+def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:
+    assert running.arguments is not None
+    slots, changed, _, _ = running.arguments
+    if changed:
+        return [(slot, tensor) for slot, tensor in tensors_in(slots) if slot.partition(".")[0] in changed]
+    return [(slot, tensor) for slot, tensor, version in running.versions if torch_internals.version(tensor) != version]
+
+
+def _add_detail(call: Call, extra: Mapping[str, Any]) -> None:
+    call.detail = {**(call.detail or {}), **extra}
+
+
+def _note_context(call: Call, slots: Slots) -> None:
+    if torch_internals.transforms_active():
+        call.flags |= Flag.TRANSFORMED.value
+    for device_type in {tensor.device.type for _, tensor in tensors_in(slots)}:
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            _add_detail(call, {"autocast": str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")})
+
+
+def _mark_failed(call: Call, error: BaseException) -> None:
+    if torch_internals.ends_recomputation(error):
+        call.flags |= Flag.UNFINISHED.value
+    else:
+        call.flags |= Flag.RAISED.value
+        _add_detail(call, {"error": f"{type(error).__name__}: {error!s:.500}"})

@@ -1,0 +1,191 @@
+"""One step's view of the program: its models, their parameters, its optimizers and what it saves by hand."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe import torch_internals
+from probe.capture.calls import Arguments, Call, Subject
+from probe.capture.catalog import Catalog
+from probe.capture.modules import ModuleNames, ModuleSubject, OptimizerSubject
+from probe.capture.recorder import Recorder
+from probe.capture.slots import flatten_result, tensors_in
+from probe.capture.tensor_gradients import TensorGradients
+from probe.config import Config
+from probe.store.writer import StepWriter
+
+
+class _Saved(Subject):
+    kind = "saved"
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(flatten_result(args[0]))
+
+
+class _ParameterWatch(Subject):
+    """The subject of one module's `parameters_grad` records."""
+
+    kind = "parameter_grad"
+
+    def __init__(self, recorder: Recorder, owner: ModuleSubject) -> None:
+        super().__init__(owner.op)
+        self.owner = owner
+        self.last_call: Call | None = None  # of the module
+        self._recorder = recorder
+        self._gradients = TensorGradients(recorder, self._begin)
+
+    def refresh(self, module: nn.Module) -> None:
+        """Lazy modules and wrappers replace their parameters."""
+        for name, parameter in torch_internals.own_parameters(module).items():
+            if parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.is_leaf:
+                self._gradients.watch(name, parameter)
+
+    def _begin(self) -> tuple[Call, int]:
+        self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
+        call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
+        call.site = last and last.site
+        return call, 0
+
+
+class StepCapture:
+    def __init__(self, config: Config, catalog: Catalog, writer: StepWriter) -> None:
+        self.config, self.catalog = config, catalog
+        self.recorder = Recorder(config, writer)
+        self.records_ops = "op" in self.recorder.selection.scope.kinds
+        self.on_new_class: Callable[[type], None] = lambda _: None
+        self.renamed: dict[int, str] = {}  # by module_dump
+        self._names = ModuleNames()
+        self._watches_parameters = "parameter_grad" in self.recorder.selection.scope.kinds and config.includes(
+            "backward", "forward"
+        )
+        self._token_range: Sequence[int] | None = None
+        self._model_calls = itertools.count()
+        self._roots: set[int] = set()
+        self._last_token: int | None = None  # the model's id, while it makes the last call of token_range
+
+    def begin(self, models: Sequence[tuple[str, nn.Module]], token_range: Sequence[int] | None) -> None:
+        """For each `start`. `models` are pairs of a path prefix and a module."""
+        self._token_range, self._model_calls = token_range, itertools.count()
+        self.recorder.muted = token_range is not None
+        self._roots = {id(torch_internals.compiled_module_inside(model) or model) for _, model in models}
+        with self.recorder.guard():
+            for subject in self._names.subjects():
+                self.on_new_class(type(subject.instance()))
+            for prefix, model in models:
+                self._adopt(model, prefix, given=True)
+
+    def call_module(self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self.enter_module(module, args, kwargs, sys._getframe())
+        if call is None:
+            return function(module, *args, **kwargs)
+        try:
+            result = function(module, *args, **kwargs)
+        except BaseException as error:
+            self.leave_module(module, call, None, error)
+            raise
+        self.leave_module(module, call, result)
+        return result
+
+    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
+        recorder = self.recorder
+        if recorder.thread.blindness:
+            return None
+        subject = self._names.get(module)
+        if subject is None or self.renamed or self._token_range is not None:
+            with recorder.guard():
+                subject = self._prepare(module, subject)
+        return recorder.enter(subject, args, kwargs, frame) if subject else None
+
+    def leave_module(self, module: nn.Module, call: Call, result: Any, error: BaseException | None = None) -> None:
+        self.recorder.leave(call, result, error)
+        subject = self._names.get(module)
+        if subject is not None and subject.gradients is not None:
+            with self.recorder.guard():
+                subject.gradients.last_call = call
+                subject.gradients.refresh(module)
+        if self._last_token == id(module):
+            self.recorder.muted, self._last_token = True, None
+
+    def is_running(self, module: nn.Module) -> bool:
+        """Whether the innermost open call is this module's."""
+        return self.innermost_module() is module
+
+    def innermost_module(self) -> nn.Module | None:
+        calls = self.recorder.thread.open_calls
+        subject = calls[-1].subject if calls else None
+        return subject.instance() if isinstance(subject, ModuleSubject) else None
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+        if not self.records_ops or not self.catalog.admits(f"Optimizer.{type(optimizer).__name__}.step"):
+            return
+        earlier = self._open_step(optimizer)
+        if earlier is not None and earlier.running and _is_caller(earlier.running.frame, frame):
+            return  # `super().step()`
+        if earlier is not None:
+            self.recorder.abandon(earlier)
+        with self.recorder.guard():
+            subject = OptimizerSubject(optimizer, self._names.parameter_names())
+            self.recorder.enter(subject, (), {}, frame)
+
+    def after_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+        call = self._open_step(optimizer)
+        if call is not None and call.running and call.running.frame is frame:
+            assert isinstance(call.subject, OptimizerSubject)
+            with self.recorder.guard():
+                self.recorder.leave(call, call.subject.state())
+
+    def save(self, value: Any, name: str, with_gradient: bool) -> None:
+        recorder = self.recorder
+        with torch.no_grad():
+            call = recorder.enter(_Saved(name), (value,), {}, sys._getframe())
+        if call is None:
+            return
+        recorder.leave(call, value)
+        if with_gradient:
+            repeats = itertools.count()
+            gradients = TensorGradients(recorder, lambda: (call, next(repeats)), as_inputs_too=True)
+            with recorder.guard():
+                for slot, tensor in tensors_in(flatten_result(value)):
+                    gradients.watch(slot, tensor)
+
+    def _open_step(self, optimizer: torch.optim.Optimizer) -> Call | None:
+        calls = self.recorder.thread.open_calls
+        return next((call for call in calls if getattr(call.subject, "optimizer", None) is optimizer), None)
+
+    def _prepare(self, module: nn.Module, subject: ModuleSubject | None) -> ModuleSubject | None:
+        calls = self.recorder.thread.open_calls
+        is_nested = any(call.subject.kind == "module" for call in calls)
+        in_backward = torch_internals.backward_pass_id() >= 0
+        if subject is None and (is_nested or in_backward):  # made on the fly, or held in a plain list
+            subject = ModuleSubject(module, calls[-1].module if calls else "")
+        elif subject is None:
+            self._adopt(module, "", given=False)
+            subject = self._names.get(module)
+        inner = torch_internals.compiled_module_inside(module)
+        is_model = id(inner or module) in self._roots if self._roots else True
+        if self._token_range is not None and is_model and not is_nested and not in_backward:
+            number, (first, last) = next(self._model_calls), self._token_range
+            self.recorder.muted = not first <= number <= last
+            self._last_token = id(module) if number == last else None
+        if subject is not None and id(module) in self.renamed:
+            return ModuleSubject(module, subject.module or "", name=self.renamed[id(module)])
+        return subject
+
+    def _adopt(self, root: nn.Module, prefix: str, *, given: bool) -> None:
+        for module, subject in self._names.adopt(root, prefix, given=given):
+            self.on_new_class(type(module))
+            if self._watches_parameters and any(p is not None for p in torch_internals.own_parameters(module).values()):
+                subject.gradients = subject.gradients or _ParameterWatch(self.recorder, subject)
+                subject.gradients.owner = subject
+                subject.gradients.refresh(module)
+
+
+def _is_caller(outer: FrameType, frame: FrameType | None) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None

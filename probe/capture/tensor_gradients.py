@@ -1,0 +1,50 @@
+"""Records the gradients that a backward pass delivers to a few named tensors: a module's parameters, or saved ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from probe import torch_internals
+from probe.capture.calls import Call, Reading
+from probe.capture.recorder import Recorder
+
+
+class TensorGradients:
+    def __init__(self, recorder: Recorder, begin: Callable[[], tuple[Call, int]], *, as_inputs_too: bool = False) -> None:
+        """`begin` gives the call and the repeat number for the record of each new pass."""
+        self._recorder, self._begin, self._as_inputs_too = recorder, begin, as_inputs_too
+        self._watched: dict[str, tuple[int, Any]] = {}  # the tensor's id, and the hook's handle
+        self._passes: dict[int, tuple[Call, int, bool, dict[str, Reading]]] = {}
+
+    def watch(self, slot: str, tensor: torch.Tensor) -> None:
+        """Safe to repeat."""
+        identity, handle = self._watched.get(slot, (None, None))
+        if identity == id(tensor) and torch_internals.hook_is_alive(handle):
+            return
+        if tensor.requires_grad and not torch_internals.is_transformed(tensor):
+            handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(functools.partial(self._receive, slot)))
+            self._watched[slot] = (id(tensor), handle)
+            self._recorder.hooks.keep(handle)
+
+    def _receive(self, slot: str, gradient: torch.Tensor | None) -> None:
+        recorder, key = self._recorder, torch_internals.backward_pass_id()
+        if gradient is None or key < 0:
+            return
+        with recorder.guard():
+            if key not in self._passes:
+                call, repeat = self._begin()
+                self._passes[key] = (call, repeat, recorder.begin_backward(call, repeat), {})
+                recorder.hooks.finish_later(key, self, functools.partial(self._finish, key))
+            call, _, wanted, readings = self._passes[key]
+            if wanted:
+                readings[slot] = recorder.read_gradient(call, gradient)
+            if len(readings) == len(self._watched):
+                recorder.hooks.withdraw(key, self)
+                self._finish(key)
+
+    def _finish(self, key: int) -> None:
+        call, repeat, _, readings = self._passes.pop(key)
+        ordered = [(slot, readings[slot]) for slot in self._watched if slot in readings]
+        self._recorder.finish_backward(call, repeat, ordered if self._as_inputs_too else [], ordered)

@@ -1,0 +1,261 @@
+"""The settings of a recording, from a file, a dict or keywords. mindstudio-probe's files load as they are."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probe.config_file import read_mapping
+from probe.errors import ProbeError, suggest, warn
+
+MAX_LIST_LENGTH = 10_000
+MAX_NUMBER = 10**12
+
+TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
+_BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Steps or ranks, as inclusive ranges that are never expanded. No range at all means every number."""
+
+    ranges: tuple[tuple[int, int], ...] = ()
+
+    def __contains__(self, number: int) -> bool:
+        return not self.ranges or any(low <= number <= high for low, high in self.ranges)
+
+    def first_from(self, number: int) -> int | None:
+        if not self.ranges:
+            return number
+        return min((max(low, number) for low, high in self.ranges if high >= number), default=None)
+
+    def __str__(self) -> str:
+        return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in self.ranges) or "all"
+
+
+Parser = Callable[[Any], Any]
+
+
+def _wrong(expected: str, value: Any) -> ValueError:
+    shown = f"a {type(value).__name__}" if isinstance(value, list | tuple | Mapping) else f"{value!r:.60}"
+    return ValueError(f"must be {expected}, not {shown}.")
+
+
+def _items(value: Any) -> list[Any]:
+    """A single value stands for a list of one."""
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        return [value]
+    if len(value) > MAX_LIST_LENGTH:
+        raise ValueError(f'has over {MAX_LIST_LENGTH:,} entries. Shorten it; numbers can be ranges such as "0-99".')
+    return list(value)
+
+
+def _choice(*choices: str, refused: Mapping[str, str] | None = None) -> Parser:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str):
+            raise _wrong(f"one of {', '.join(choices)}", value)
+        word = value.strip().lower()
+        if refused and word in refused:
+            raise ValueError(refused[word])
+        for choice in choices:
+            if word == choice.lower():
+                return choice
+        raise ValueError(f"cannot be {value!r:.60}. {suggest(word, choices)}")
+
+    return parse
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower() if isinstance(value, str | int) else None
+    if word not in ("true", "false", "yes", "no", "on", "off", "1", "0"):
+        raise _wrong("true or false", value)
+    return word in ("true", "yes", "on", "1")
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise _wrong("a path", value)
+    return Path(value).expanduser().absolute()  # the program may change its directory later
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    items = _items(value) if value != "" else []
+    for item in items:
+        if not isinstance(item, str) or not item.strip():
+            raise _wrong("a list of names in quotes", item)
+    return tuple(item.strip() for item in items)
+
+
+def _scope(value: Any) -> tuple[str, ...]:
+    names = _texts(value)
+    if len(names) > 2:
+        raise ValueError(f"takes the first and the last record's name, not {len(names)} names. Use 'list' for more.")
+    return names * 2 if len(names) == 1 else names
+
+
+def _numbers(value: Any) -> Numbers:
+    if isinstance(value, range) and value and value.step == 1:
+        value = f"{value[0]}-{value[-1]}"
+    expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
+    ranges = []
+    for item in _items(value) if value != "" else []:
+        if isinstance(item, bool) or not (isinstance(item, str) or hasattr(item, "__index__")):
+            raise _wrong(expected, item)
+        for part in str(item).split(","):
+            match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:-\s*([0-9]{1,13})\s*)?", part)
+            if not match or int(match[2] or match[1]) > MAX_NUMBER:
+                raise _wrong(expected, item)
+            low, high = int(match[1]), int(match[2] or match[1])
+            if low > high:
+                raise ValueError(f'has the range {low}-{high}, which runs backward. Write "{high}-{low}".')
+            ranges.append((low, high))
+    return Numbers(tuple(sorted(set(ranges))))
+
+
+def _data_mode(value: Any) -> tuple[str, ...]:
+    parse = _choice("all", "forward", "backward", "input", "output")
+    return tuple(sorted({parse(item) for item in _items(value)})) or ("all",)
+
+
+def _limit(value: Any) -> int:
+    if not isinstance(value, int | str) or not re.fullmatch(r"-1|[1-9][0-9]{0,11}", str(value).strip()):
+        raise _wrong("a positive whole number, or -1 for no limit", value)
+    return int(value)
+
+
+def _byte_count(value: Any) -> int:
+    text = str(value).strip().lower() if isinstance(value, int | float | str) else ""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*([kmgt]?|[kmg]i)b?", text)
+    if not match or (count := int(float(match[1]) * _BYTE_UNITS[match[2]])) < 1:
+        raise _wrong('a positive number of bytes, such as 500000000 or "500 MB"', value)
+    return count
+
+
+def _setting(default: Any, parse: Parser) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
+_LEVEL = _choice(
+    "L0",
+    "L1",
+    "mix",
+    "debug",
+    refused={"l2": "cannot be L2: Ascend kernel-level dumps are not supported. Use L1 or mix to record each op."},
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """docs/config.md explains each key."""
+
+    task: str = _setting("statistics", _choice(*TASKS))
+    level: str = _setting("mix", _LEVEL)
+    dump_path: Path = _setting(Path("dump"), _path)  # noqa: RUF009
+    step: Numbers = _setting(Numbers(), _numbers)  # noqa: RUF009
+    rank: Numbers = _setting(Numbers(), _numbers)  # noqa: RUF009
+    scope: tuple[str, ...] = _setting((), _scope)
+    list: tuple[str, ...] = _setting((), _texts)
+    tensor_list: tuple[str, ...] = _setting((), _texts)
+    data_mode: tuple[str, ...] = _setting(("all",), _data_mode)
+    risk_level: str = _setting("ALL", _choice("ALL", "FOCUS", "CORE"))
+    add_ops: tuple[str, ...] = _setting((), _texts)
+    drop_ops: tuple[str, ...] = _setting((), _texts)
+    auto_step: bool | None = _setting(None, _flag)
+    overwrite: bool = _setting(False, _flag)
+    max_bytes: int | None = _setting(None, _byte_count)
+    compress: bool = _setting(False, _flag)
+    force_eager: bool = _setting(False, _flag)
+    extra_info: bool = _setting(True, _flag)
+    dump_enable: bool | None = _setting(None, _flag)
+    overflow_nums: int = _setting(1, _limit)
+    bench_path: Path | None = _setting(None, _path)  # noqa: RUF009
+    diff_nums: int = _setting(1, _limit)
+    white_list: tuple[str, ...] = _setting((), _texts)
+    black_list: tuple[str, ...] = _setting((), _texts)
+
+    def includes(self, word: str, opposite: str) -> bool:
+        """Whether `data_mode` keeps a phase or a side. Naming neither of a pair keeps both."""
+        return "all" in self.data_mode or word in self.data_mode or opposite not in self.data_mode
+
+    def as_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
+
+
+_PARSERS: dict[str, Parser] = {field.name: field.metadata["parse"] for field in dataclasses.fields(Config)}
+
+# Keys of mindstudio-probe that change nothing here: how each is checked, the values that ask for what is done
+# anyway, and what to say of the others.
+_INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
+    "async_dump": (_flag, (True, False), ""),
+    "precision": (_choice("high", "low"), ("high",), "statistics are always taken in float32 or better"),
+    "summary_mode": (_choice("statistics", "md5", "xor"), ("statistics", "md5", "xor"), ""),
+    "error_data_path": (_path, (), "the tensors of failing ops are kept in the dump itself"),
+}
+
+
+def load_config(source: Any = None, **keywords: Any) -> Config:
+    """Keywords beat the source. None stands for "not given"."""
+    if source is None or isinstance(source, Mapping):
+        origin, given = "the config", source or {}
+    elif isinstance(source, str | os.PathLike):
+        origin, given = str(source), read_mapping(Path(source).expanduser())
+    else:
+        raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
+    top, blocks = _parse_with_blocks(given, origin)
+    overrides, more_blocks = _parse_with_blocks(keywords, "the arguments")
+    task = overrides.get("task") or top.get("task") or Config.task
+    settings = {"dump_path": _path(Config.dump_path), **top}
+    settings |= _parse_block(blocks.get(task), task, origin)
+    settings |= _parse_block(more_blocks.get(task), task, "the arguments") | overrides
+    return Config(**settings)
+
+
+def _parse_with_blocks(given: Mapping[Any, Any], origin: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    plain = _normalise_keys(given, origin)
+    blocks = {task: plain.pop(task) for task in TASKS if task in plain}
+    return _parse(plain, origin), blocks
+
+
+def _parse_block(block: Any, task: str, origin: str) -> dict[str, Any]:
+    if block is None:
+        return {}
+    if not isinstance(block, Mapping):
+        raise ProbeError(f"In {origin}, {task!r} {_wrong('a block of keys and values', block)}")
+    where = f"the {task!r} block of {origin}"
+    settings = _parse(_normalise_keys(block, where), where)
+    if "task" in settings:
+        raise ProbeError(f"In {where}, 'task' is out of place. Move it to the top level.")
+    return settings
+
+
+def _normalise_keys(given: Mapping[Any, Any], origin: str) -> dict[str, Any]:
+    normal: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).strip().lower()
+        if name in normal:
+            raise ProbeError(f"In {origin}, the key {name!r} is given twice. Remove one.")
+        normal[name] = value
+    return normal
+
+
+def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    settings = {}
+    for key, value in given.items():
+        if key not in _PARSERS and key not in _INERT:
+            raise ProbeError(f"Unknown key {key!r:.60} in {origin}. {suggest(key, [*_PARSERS, *_INERT, *TASKS])}")
+        if value is None or (value == "" and key in ("bench_path", "error_data_path")):
+            continue
+        try:
+            if key in _PARSERS:
+                settings[key] = _PARSERS[key](value)
+                continue
+            parse, harmless, reason = _INERT[key]
+            if parse(value) not in harmless:
+                warn(f"{key!r} in {origin} has no effect: {reason}.")
+        except ValueError as error:
+            raise ProbeError(f"In {origin}, {key!r} {error}") from None
+    return settings

@@ -1,0 +1,95 @@
+"""Reads a JSON or YAML file that a person wrote, however their editor saved it."""
+
+import codecs
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from probe.errors import ProbeError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    text = _read_text(path)
+    try:
+        content = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text.expandtabs(4))
+    except RecursionError:
+        raise ProbeError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+    except json.JSONDecodeError as error:
+        raise ProbeError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. Mend that line.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ProbeError(f"Cannot read {path}: {' '.join(str(error).split())}. Mend the file.") from None
+    if content is not None and not isinstance(content, dict):
+        raise ProbeError(f"{path} must hold keys and values, not a {type(content).__name__}.")
+    return content or {}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise ProbeError(f"{path} does not exist. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise ProbeError(f"Cannot read {path}: {error}. Give the path of a JSON or YAML file.") from None
+    if len(data) > MAX_BYTES:
+        raise ProbeError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Check that it is the right file.")
+    try:
+        return data.decode(json.detect_encoding(data)).removeprefix(codecs.BOM_UTF8.decode())
+    except UnicodeDecodeError:
+        raise ProbeError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+
+
+def _parse_json(text: str) -> Any:
+    if not text.strip():
+        return None
+    content = json.loads(text, object_pairs_hook=_without_repeats)
+    level = [content]
+    for _ in range(MAX_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [child for group in children for child in group]
+    if level:
+        raise RecursionError
+    return content
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """Limits depth, refuses repeated keys, and leaves out merge keys, whose expansion has no bound."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise RecursionError
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= MAX_DEPTH:  # the scanner looks far ahead of `compose_node`, in quadratic time
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        if not all(isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge") for key, _ in node.value):
+            raise ValueError("keys must be plain names, and `<<` is not supported")
+        return _without_repeats((key.value, self.construct_object(value, deep=True)) for key, value in node.value)
+
+
+def _parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)

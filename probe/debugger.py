@@ -1,0 +1,278 @@
+"""`PrecisionDebugger`: when recording starts and stops, and where one step ends."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from probe import shutdown
+from probe.capture import environment, interception, op_mode, own_functions
+from probe.capture.patches import Patches
+from probe.capture.step import StepCapture
+from probe.config import load_config
+from probe.errors import ProbeError, warn
+from probe.run import Run
+from probe.store.schema import Status
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+Model = nn.Module | Sequence[nn.Module] | None
+
+_current: "PrecisionDebugger | None" = None
+_unfinished: list["PrecisionDebugger"] = []  # so that a debugger lives on without a reference to it
+_exit_hook_pid: int | None = None
+_custom_apis: dict[tuple[int, str], Patches] = {}
+_dumped_modules: dict[int, str] = {}
+_dumped_module_stack: list[nn.Module] = []
+
+
+class _AlsoOnClass(Generic[_P, _R]):
+    """A method that, called on the class, means the current debugger."""
+
+    def __init__(self, method: Callable[Concatenate["PrecisionDebugger", _P], _R]) -> None:
+        self._method = method
+
+    def __get__(self, debugger: "PrecisionDebugger | None", owner: type) -> Callable[_P, _R]:
+        @functools.wraps(self._method)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            chosen = debugger or _current
+            if chosen is None:
+                raise ProbeError(f"There is no debugger yet. Make a PrecisionDebugger before {self._method.__name__}().")
+            return self._method(chosen, *args, **kwargs)
+
+        return call
+
+
+class PrecisionDebugger:
+    """Records the ops and modules that run between `start()` and `stop()`, one file for each `step()`.
+
+    `config_path` is a JSON or YAML file, or a dict. Any key of the config may also be given as a keyword, and
+    then beats the file.
+    """
+
+    _on_creation: Callable[["PrecisionDebugger"], None] | None = None  # lets `msprobe dump` step aside
+
+    def __init__(
+        self,
+        config_path: "str | os.PathLike[str] | Mapping[str, Any] | None" = None,
+        task: str | None = None,
+        dump_path: "str | os.PathLike[str] | None" = None,
+        level: str | None = None,
+        step: Any = None,
+        **settings: Any,
+    ) -> None:
+        global _current
+        source = settings.pop("config", config_path)
+        self._run = Run(load_config(source, task=task, dump_path=dump_path, level=level, step=step, **settings))
+        self._step = 0
+        self._rank: int | None = None
+        self._recording = self._started = self._optimizer_has_stepped = False
+        self._guesses_steps = self._run.config.auto_step is None
+        self._optimizer_hook = Patches()
+        if PrecisionDebugger._on_creation is not None:
+            PrecisionDebugger._on_creation(self)
+        _current = self
+        _finish_at_exit(self)
+
+    @_AlsoOnClass
+    def start(
+        self, model: Model = None, token_range: Sequence[int] | None = None, rank_id: int | None = None
+    ) -> "PrecisionDebugger":
+        """Begin to record.
+
+        `model` gives modules their names; a list is a pipeline's stages. `token_range=[a, b]` keeps the a-th to
+        the b-th call of the model, from 0. `rank_id` overrides the rank.
+        """
+        global _current
+        models = _named_models(model)
+        _check_token_range(token_range)
+        if rank_id is not None:
+            self._rank = _whole_number(rank_id, "rank_id")
+        for other in [debugger for debugger in _unfinished if debugger is not self and debugger._started]:
+            other._end_step()
+        _current = self
+        if self._optimizer_has_stepped and self._guesses_steps:
+            self._end_step()
+        self._detach()
+        capture = self._open_step()
+        if self._guesses_steps and not self._started:
+            self._optimizer_hook.add(lambda: register_optimizer_step_post_hook(self._note_optimizer_step).remove)
+        self._started = True
+        if capture is not None:
+            capture.renamed = _dumped_modules
+            capture.recorder.writer.mark_stopped(False)
+            if self._run.config.level != "debug":
+                self._recording = True
+                with capture.recorder.guard():
+                    interception.attach(capture)
+                capture.begin(models, token_range)
+        return self
+
+    @_AlsoOnClass
+    def stop(self) -> None:
+        """Intercept no more calls. A backward pass before `step()` is still recorded, for the calls that were."""
+        self._detach()
+        if self._run.config.auto_step and self._started:
+            self._end_step()
+        else:
+            self._run.pause()
+
+    @_AlsoOnClass
+    def step(self) -> None:
+        """Finish this step's file, and go on to the next step."""
+        self._guesses_steps = False
+        if self._started or not self._run.config.auto_step:  # else `stop()` has just done it
+            self._end_step()
+
+    @contextlib.contextmanager
+    def record(
+        self, model: Model = None, token_range: Sequence[int] | None = None, rank_id: int | None = None
+    ) -> Iterator["PrecisionDebugger"]:
+        """`start()`, `stop()` and `step()` around a block."""
+        self._guesses_steps = False
+        self.start(model, token_range, rank_id)
+        try:
+            yield self
+        except BaseException:
+            self._end_step(Status.INTERRUPTED)
+            raise
+        self._end_step()
+
+    @_AlsoOnClass
+    def save(self, variable: Any, name: str, save_backward: bool = True) -> None:
+        """Record a tensor, a plain value or a container of them, and the gradients that later reach it."""
+        if not isinstance(name, str) or not name:
+            raise ProbeError(f"save() takes the variable first and then its name as text, not {type(name).__name__}.")
+        if (capture := self._open_step()) is not None:
+            self._started = True
+            capture.save(variable, name, save_backward)
+
+    @_AlsoOnClass
+    def set_init_step(self, step: int) -> None:
+        """Number the current step, as a resumed run needs to."""
+        if _whole_number(step, "The step") != self._step and self._run.capture is not None:
+            raise ProbeError(f"Step {self._step} is being recorded. Call set_init_step() before start(), or after step().")
+        self._step = step
+
+    @staticmethod
+    def register_custom_api(module: Any, api: str, api_prefix: str | None = None) -> None:
+        """Record calls of `module.<api>` as the op `<api_prefix>.<api>`. The prefix defaults to the module's name."""
+        if not isinstance(api, str) or not callable(getattr(module, api, None)):
+            raise ProbeError(f"{getattr(module, '__name__', 'The object')} has no function {api!r}. Give its name as text.")
+        patches = _custom_apis.setdefault((id(module), api), Patches())
+        patches.clear()
+        own_functions.record_function(patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}")
+
+    @staticmethod
+    def restore_custom_api(module: Any, api: str) -> None:
+        """Undo `register_custom_api`."""
+        if (id(module), api) not in _custom_apis:
+            raise ProbeError(f"{api!r} is not registered. Give the same module and name as to register_custom_api().")
+        _custom_apis.pop((id(module), api)).clear()
+
+    def _open_step(self) -> StepCapture | None:
+        if self._run.config.dump_enable is False:
+            return None
+        _finish_at_exit(self)
+        return self._run.open_step(self._step, environment.current_rank() if self._rank is None else self._rank)
+
+    def _detach(self) -> None:
+        if self._recording:
+            self._recording = False
+            interception.detach()
+
+    def _end_step(self, status: Status = Status.COMPLETE) -> None:
+        self._detach()
+        self._optimizer_hook.clear()
+        self._run.end_step(status)
+        self._step += 1
+        self._started = self._optimizer_has_stepped = False
+        if self._run.files and self in _unfinished:
+            _unfinished.remove(self)
+
+    def _note_optimizer_step(self, *_: Any) -> None:
+        self._optimizer_has_stepped = True
+
+    def _finish(self, status: Status) -> None:
+        last_step = self._step if self._started else max(self._step - 1, 0)
+        self._end_step(status)
+        if self in _unfinished:
+            _unfinished.remove(self)
+        if reason := "dump_enable is false" if self._run.config.dump_enable is False else self._run.why_empty(last_step):
+            warn(f"nothing was recorded in {self._run.config.dump_path}: {reason}.")
+
+    def __repr__(self) -> str:
+        config = self._run.config
+        return f"<PrecisionDebugger {config.task} at level {config.level}, step {self._step}, in {config.dump_path}>"
+
+
+def module_dump(module: nn.Module, name: str) -> None:
+    """Until `module_dump_end()`, record this module under `name` at any level, and nothing inside it."""
+    if not isinstance(module, nn.Module) or not isinstance(name, str) or not name:
+        raise ProbeError("module_dump() takes a torch.nn.Module and then a name as text.")
+    _dumped_module_stack.append(module)
+    _dumped_modules[id(module)] = name
+
+
+def module_dump_end() -> None:
+    """End the latest `module_dump()`."""
+    if _dumped_module_stack:
+        _dumped_modules.pop(id(_dumped_module_stack.pop()), None)
+
+
+def _named_models(model: Model) -> list[tuple[str, nn.Module]]:
+    if model is None or isinstance(model, nn.Module):
+        return [] if model is None else [("", model)]
+    if not isinstance(model, list | tuple) or not all(isinstance(stage, nn.Module) for stage in model):
+        raise ProbeError(f"model must be a torch.nn.Module, a list of them, or None, not this {type(model).__name__}.")
+    return [(str(index), stage) for index, stage in enumerate(model)]
+
+
+def _check_token_range(token_range: Sequence[int] | None) -> None:
+    match token_range:
+        case None:
+            pass
+        case [int(first), int(last)] if 0 <= first <= last:
+            pass
+        case _:
+            raise ProbeError(f"token_range must be [first, last] with 0 <= first <= last, not {token_range!r:.60}.")
+
+
+def _whole_number(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise ProbeError(f"{what} must be a whole number from 0, not {value!r:.60}.")
+    return value
+
+
+def _finish_at_exit(debugger: PrecisionDebugger) -> None:
+    global _exit_hook_pid
+    if debugger not in _unfinished:
+        _unfinished.append(debugger)
+    if _exit_hook_pid != os.getpid():
+        _exit_hook_pid = os.getpid()
+        shutdown.at_exit(_finish_all)
+
+
+def _finish_all() -> None:
+    crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
+    for debugger in list(_unfinished):
+        debugger._finish(Status.INTERRUPTED if crashed else Status.COMPLETE)
+
+
+def _disown_after_fork() -> None:
+    """A DataLoader worker, say, inherits the patches and the open file, but is not the run."""
+    op_mode.forget_other_threads()
+    for debugger in _unfinished:
+        debugger._detach()
+        debugger._run.disown()
+    _unfinished.clear()
+    interception.set_watcher(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,58 @@
+"""Reads support_ops/, the one place for facts about particular ops. Does not import torch."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+FAMILIES = {
+    "functional": "Functional",
+    "vf": "VF",
+    "torch": "Torch",
+    "tensor": "Tensor",
+    "distributed": "Distributed",
+    "npu": "NPU",
+    "aten": "Aten",
+}  # file name to record prefix; a function that two families share is named by the earlier one
+
+_INSTALLED = Path(__file__).parent / "support_ops"
+_FOLDER = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "support_ops"
+
+
+@functools.cache
+def table(name: str) -> Any:
+    return yaml.load((_FOLDER / f"{name}.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+@functools.cache
+def listed_ops() -> frozenset[str]:
+    """Full names, such as "Functional.linear"."""
+    names = {f"{prefix}.{name}" for family, prefix in FAMILIES.items() for name in table(family)}
+    operators = table("operators")
+    return frozenset(names | {f"Tensor.{name}" for name in (*operators["kept"], *operators["properties"])})
+
+
+@functools.cache
+def base_name(op: str) -> str:
+    """What an op does, however it was called: "Tensor.add_" and "Torch._foreach_add" are both "add"."""
+    prefix, _, name = op.partition(".")
+    if prefix not in FAMILIES.values() or (prefix == "Aten" and "." in name):
+        return op  # the user's own: nothing is known about it
+    name = name.removeprefix("special.").removeprefix("special_").replace(".", "_").removeprefix("_foreach_")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return str(table("operators")["synonyms"].get(name, name))
+
+
+@functools.cache
+def traits(op: str) -> frozenset[str]:
+    """The headings of traits.yaml under which an op stands."""
+    found = {trait for trait, names in table("traits").items() if base_name(op) in names}
+    return frozenset(found | {"collective"} if op.startswith("Distributed.") else found)
+
+
+def respell_operators(text: str) -> str:
+    """Accept `Tensor.__add__` for `Tensor.add` in a record name or a part of one."""
+    renamed = table("operators")["renamed"]
+    return re.sub(r"\.?(__[a-z]+__)\.?", lambda m: f".{renamed[m[1]]}." if m[1] in renamed else m[0], text)

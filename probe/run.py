@@ -1,0 +1,171 @@
+"""The files of one run: which steps get one, and what happens when one cannot be written."""
+
+import datetime
+import importlib.metadata
+import os
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from probe import seeding
+from probe.capture import environment
+from probe.capture.catalog import Catalog
+from probe.capture.scopes import Selection
+from probe.capture.step import StepCapture
+from probe.config import Config
+from probe.errors import ProbeError, warn
+from probe.shutdown import TerminationGuard
+from probe.store.dump import step_path
+from probe.store.schema import Status
+from probe.store.writer import StepWriter
+
+_STUCK_DEVICE_SECONDS = 3.0
+
+
+class Run:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.capture: StepCapture | None = None
+        self.command: list[str] | None = None  # what `msprobe dump` ran
+        self.files: list[Path] = []
+        self.halted = False
+        self.never_started = "start() was never called"
+        self._catalog = Catalog(config)
+        self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
+        self._identity = uuid.uuid4().hex
+        self._guard: TerminationGuard | None = None
+        self._bytes_written = 0
+        self._checked_folder = self._opened_a_step = False
+        self._rank: int | None = None
+
+    def open_step(self, step: int, rank: int) -> StepCapture | None:
+        """The step's capture, or None if it is not to be recorded."""
+        if self.capture is not None:
+            return None if self.halted else self.capture
+        self._rank, config = rank, self.config
+        if self.halted or rank not in config.rank:
+            return None
+        if not self._checked_folder:
+            self._check_folder(step, rank)
+        if step not in config.step or not self._make_way(path := step_path(config.dump_path, step, rank)):
+            return None
+        budget = None if config.max_bytes is None else config.max_bytes - self._bytes_written
+        writer = StepWriter(path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress)
+        self.capture = StepCapture(config, self._catalog, writer)
+        self._scope, self._opened_a_step = self.capture.recorder.selection.scope, True
+        self._guard = TerminationGuard(self._save_before_dying)
+        return self.capture
+
+    def pause(self) -> None:
+        """Make all that was recorded readable."""
+        if self.capture is not None:
+            self.capture.recorder.drain()
+            self.capture.recorder.writer.mark_stopped(True)
+
+    def end_step(self, status: Status = Status.COMPLETE) -> None:
+        if self.capture is None:
+            return
+        recorder = self.capture.recorder
+        with recorder.guard():
+            recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
+            if recorder.writer.record_count and self._scope.last and not self._scope.ended:
+                recorder.note("scope", f"the scope's last record, {self._scope.last}, never came, so it ran to the step's end")
+        self._close_file(recorder.writer, status)
+        self.capture = None
+        if self._guard is not None:
+            self._guard.release()
+
+    def disown(self) -> None:
+        """In a forked child, which must leave the parent's step alone."""
+        if self.capture is not None:
+            self.capture.recorder.writer.disown()
+            self.capture, self.halted = None, True
+        if self._guard is not None:
+            self._guard.release()
+
+    def why_empty(self, last_step: int) -> str | None:
+        config = self.config
+        if self.files or self.halted:
+            return None
+        if self._rank is None:
+            return self.never_started
+        if self._rank not in config.rank:
+            first_wanted, size = config.rank.first_from(0) or 0, environment.world_size()
+            absent = first_wanted >= size and (self._rank == 0 or size == 1)
+            return f"rank is {config.rank}, but this is rank {self._rank} of {size}" if absent else None
+        if not self._opened_a_step:
+            return f"step is {config.step}, but the run ended at step {last_step} without starting any of them"
+        if not self._scope.began:
+            return f"the scope never matched: no record is named {self._scope.first}"
+        if config.list:
+            return f"list never matched: no record's name contains {' or '.join(map(repr, config.list))}"
+        if config.level == "debug":
+            return 'the level is "debug", and save() was never called'
+        return f"nothing that level {config.level} records ran between start() and stop()"
+
+    def _check_folder(self, step: int, rank: int) -> None:
+        folder, first = self.config.dump_path, self.config.step.first_from(step)
+        if first is not None and not self.config.overwrite:
+            refuse_existing(step_path(folder, first, rank))
+        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise ProbeError(f"Cannot write to {folder}: {existing} is not a writable folder. Change dump_path.")
+        self._checked_folder = True
+
+    def _make_way(self, path: Path) -> bool:
+        try:
+            if self.config.overwrite:
+                path.unlink(missing_ok=True)
+            elif path.exists():
+                self._halt(f"{path} exists already; set overwrite to replace it, or use another dump_path")
+        except OSError as error:
+            self._halt(f"cannot write {path} ({error.strerror}); change dump_path")
+        return not self.halted
+
+    def _header(self, step: int, rank: int) -> dict[str, Any]:
+        return {
+            "step": step,
+            "rank": rank,
+            "world_size": environment.world_size(),
+            "run": self._identity,
+            "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+            "writer": _VERSION,
+            "command": self.command,
+            "script": Path(sys.argv[0]).name if sys.argv else "",
+            "config": self.config.as_json(),
+            "settings": environment.numerics_settings() | seeding.settings(),
+        }
+
+    def _halt(self, reason: str) -> None:
+        self.halted = True
+        warn(f"recording has ended, and the program goes on: {reason}.")
+
+    def _close_file(self, writer: StepWriter, status: Status) -> None:
+        try:
+            size = writer.close(status)
+        except Exception as error:
+            self._halt(f"cannot finish {writer.path} ({error})")
+            return
+        if size:
+            self._bytes_written += size
+            self.files.append(writer.path)
+
+    def _save_before_dying(self) -> None:
+        if (capture := self.capture) is not None:
+            capture.recorder.drain(_STUCK_DEVICE_SECONDS)
+            self._close_file(capture.recorder.writer, Status.INTERRUPTED)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise ProbeError(
+            f"{path} exists already. Use another dump_path, or set overwrite (`--overwrite` for `msprobe dump`) "
+            "to replace it."
+        )
+
+
+try:
+    _VERSION = importlib.metadata.version("precision-probe")
+except importlib.metadata.PackageNotFoundError:
+    _VERSION = "unknown"

@@ -1,0 +1,87 @@
+"""Gets a step's records to disk however the process ends."""
+
+import atexit
+import contextlib
+import ctypes
+import multiprocessing.util
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+_GRACE_SECONDS = 2.0
+
+
+def at_exit(callback: Callable[[], None]) -> None:
+    """Also in a forked `multiprocessing` worker, which skips `atexit`. The callback may run twice."""
+    atexit.register(callback)
+    multiprocessing.util.Finalize(None, callback, exitpriority=0)
+
+
+class TerminationGuard:
+    """Saves, then lets SIGTERM kill the process as it would have. A handler of the program's is left alone.
+
+    Python runs handlers only between bytecodes, so a main thread that hangs in a collective would ignore the
+    signal. A second thread therefore hears of it too, and takes over after a short wait.
+    """
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save = save
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._handling = False
+        if not _on_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+            return
+        listener, bell = socket.socketpair()
+        bell.setblocking(False)
+        if (programs_own := signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(programs_own)
+            listener.close()
+            bell.close()
+            return
+        self._sockets = listener, bell
+        signal.signal(signal.SIGTERM, self._handle)
+        threading.Thread(target=self._stand_by, args=(listener,), name="probe-sigterm", daemon=True).start()
+
+    def release(self) -> None:
+        if self._sockets is None or not _on_main_thread():
+            return
+        (_, bell), self._sockets = self._sockets, None
+        if self._is_installed():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if (current := signal.set_wakeup_fd(-1)) != bell.fileno():
+            signal.set_wakeup_fd(current)
+        bell.close()
+
+    def _is_installed(self) -> bool:
+        return bool(signal.getsignal(signal.SIGTERM) == self._handle)
+
+    def _handle(self, *_: Any) -> None:
+        self._handling = True
+        # On a thread of its own, in case the signal arrived while this one was in the middle of a write.
+        saver = threading.Thread(target=self._save, daemon=True)
+        saver.start()
+        saver.join(5 * _GRACE_SECONDS)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    def _stand_by(self, listener: socket.socket) -> None:
+        with listener, contextlib.suppress(OSError):
+            while received := listener.recv(64):
+                if signal.SIGTERM in received and self._is_installed():
+                    time.sleep(_GRACE_SECONDS)
+                    if not self._handling:
+                        self._save_and_die()
+
+    def _save_and_die(self) -> None:
+        try:
+            self._save()
+        finally:
+            ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(0))  # `signal` serves only the main thread
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,1 @@
+"""Records to HDF5 and back. Imports neither capture nor analysis, and no torch."""

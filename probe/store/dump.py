@@ -1,0 +1,106 @@
+"""A dump folder: `step<N>/rank<R>.h5`."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from probe.errors import ProbeError, warn
+from probe.records import Record
+from probe.store.reader import StepReader
+from probe.store.schema import Status
+from probe.store.trace import Trace
+
+
+def step_path(folder: Path, step: int, rank: int) -> Path:
+    return folder / f"step{step}" / f"rank{rank}.h5"
+
+
+class Dump:
+    """The step files under one path. Each is read when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._readers: dict[tuple[int, int], StepReader] = {}
+        for file in _step_files(path):
+            reader = StepReader(file)
+            if (other := self._readers.setdefault((reader.step, reader.rank), reader)) is not reader:
+                raise ProbeError(f"{other.path} and {file} hold the same step and rank. Move one of them away.")
+        self._readers = dict(sorted(self._readers.items()))
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({step for step, _ in self._readers})
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({rank for _, rank in self._readers})
+
+    @property
+    def complete(self) -> bool:
+        """Whether every step was recorded to its end."""
+        return all(reader.status is Status.COMPLETE for reader in self._readers.values())
+
+    @property
+    def notes(self) -> list[str]:
+        """What limits this dump: incomplete steps, opaque regions, errors of the probe, mixed runs."""
+        return self._mixed_runs() + [note for trace in self._traces() for note in located_notes(trace)]
+
+    def records(self, step: int | None = None, rank: int | None = None) -> Iterator[Record]:
+        """By step, then rank, then in execution order. A module's record follows those of its contents."""
+        for trace in self._traces(step, rank):
+            yield from trace
+
+    def _traces(self, step: int | None = None, rank: int | None = None) -> Iterator[Trace]:
+        for reader in self._readers.values():
+            if step in (None, reader.step) and rank in (None, reader.rank):
+                yield Trace(reader)
+
+    def _mixed_runs(self) -> list[str]:
+        runs: dict[int, dict[str, list[int]]] = {}
+        for (step, rank), reader in self._readers.items():
+            runs.setdefault(rank, {}).setdefault(reader.run, []).append(step)
+        for rank, steps_by_run in runs.items():
+            if len(steps_by_run) > 1:
+                parts = "; ".join(f"steps {', '.join(map(str, steps))}" for steps in steps_by_run.values())
+                return [f"{self.path} holds several runs ({len(steps_by_run)} for rank {rank}: {parts})"]
+        return []
+
+    def __repr__(self) -> str:
+        return f"<Dump {self.path}: steps {self.steps}, ranks {self.ranks}>"
+
+
+def open_dump(path: "str | os.PathLike[str]") -> Dump:
+    """Open a dump folder, one step's folder or one file."""
+    dump = as_dump(path)
+    for message in dump._mixed_runs():
+        warn(message)
+    return dump
+
+
+def as_dump(source: "Dump | str | os.PathLike[str]") -> Dump:
+    if isinstance(source, Dump):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise ProbeError(f"A dump is a path or the result of open_dump(), not {type(source).__name__}.")
+    return Dump(Path(source).expanduser())
+
+
+def located_notes(trace: Trace) -> list[str]:
+    return [f"step {trace.step}, rank {trace.rank}: {note['message']}" for note in trace.notes]
+
+
+def _step_files(path: Path) -> list[Path]:
+    try:
+        if path.is_file():
+            return [path]
+        if not path.is_dir():
+            raise ProbeError(f"{path} does not exist. Give a dump folder, one step's folder or one .h5 file.")
+        files = [*path.glob("rank*.h5"), *path.glob("step*/rank*.h5")]
+    except OSError as error:
+        raise ProbeError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if files := sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name)):
+        return files
+    inner = sorted({str(file.parent.parent) for file in path.glob("*/step*/rank*.h5")})
+    remedy = f"Did you mean {' or '.join(inner[:4])}?" if inner else "Give the folder that `msprobe dump -o` wrote."
+    raise ProbeError(f"{path} holds no dump (no step<N>/rank<R>.h5). {remedy}")

@@ -1,0 +1,101 @@
+"""Opens one step file, finished or not, and says clearly what is wrong with one that cannot be read."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xxhash
+
+from probe.errors import ProbeError
+from probe.records import Array
+from probe.store import codec
+from probe.store.schema import FORMAT, STATE, TABLES, VERSION, Status
+
+
+class StepReader:
+    """The file as it was when this was made. It is held open only inside `opened`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file: h5py.File | None = None
+        self._heap: h5py.Dataset | None = None
+        with self.opened() as file, self.explaining_damage():
+            self._check_format(file)
+            self.header: dict[str, Any] = json.loads(file["header"][:].tobytes())
+            self.step, self.rank, self.run = int(self.header["step"]), int(self.header["rank"]), self.header["run"]
+            self._state = file["state"][:].astype(STATE)[0]
+            self.status = Status(self._state["status"])
+            if path.stat().st_size < self._state["file_size"]:
+                raise OSError("truncated file")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[h5py.File]:
+        """Keep the file open across many reads."""
+        if self._file is not None:
+            yield self._file
+            return
+        with self.explaining_damage():
+            self._file = _open(self.path)
+        try:
+            yield self._file
+        finally:
+            self._file.close()
+            self._file = self._heap = None
+
+    @contextlib.contextmanager
+    def explaining_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            raise ProbeError(f"Cannot read {self.path}: permission denied. Change its permissions.") from error
+        except (OSError, LookupError, ValueError, TypeError, RuntimeError, zlib.error) as error:
+            if "signature not found" in str(error) and self.path.stat().st_size:
+                raise self._foreign() from error
+            cause = "truncated" if "truncated" in str(error) or "signature" in str(error) else f"damaged ({error})"
+            raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error
+
+    def length(self, table: str) -> int:
+        return int(self._state[table])
+
+    def table(self, name: str) -> Array:
+        with self.opened() as file, self.explaining_damage():
+            rows: Array = file[name][: self.length(name)]
+            if len(rows) != self.length(name) or rows.dtype != TABLES[name]:
+                raise ValueError(f"table {name} is not as its state says")
+            return rows
+
+    def blob(self, row: np.void) -> Array:
+        """The bytes that a row of `blobs` points to."""
+        with self.opened() as file, self.explaining_damage():
+            if self._heap is None:
+                self._heap = file["heap"]
+            start = int(row["offset"])
+            data = codec.decompress(self._heap[start : start + int(row["size"])], int(row["codec"]))
+            if xxhash.xxh3_128_digest(data.data) != row["hash"].tobytes():
+                raise ValueError("a tensor does not match its hash")
+            return data
+
+    def _check_format(self, file: h5py.File) -> None:
+        name = file.attrs.get("format")
+        if not isinstance(name, bytes) or name != FORMAT.encode():
+            raise self._foreign()
+        if (version := int(file.attrs["version"])) > VERSION:
+            raise ProbeError(
+                f"{self.path} has format version {version}, newer than this release reads ({VERSION}). "
+                "Upgrade precision-probe."
+            )
+
+    def _foreign(self) -> ProbeError:
+        return ProbeError(f"{self.path} is not a precision-probe dump. Give the folder that `msprobe dump` wrote.")
+
+
+def _open(path: Path) -> h5py.File:
+    """Plainly if possible: HDF5 wants all handles on a file in one process to be opened alike."""
+    with contextlib.suppress(OSError):
+        return h5py.File(path, "r", rdcc_nbytes=0)
+    return h5py.File(path, "r", swmr=True, locking=False, rdcc_nbytes=0)

@@ -1,0 +1,75 @@
+"""The tables of a step file. docs/format.md explains them; a change here needs a new VERSION."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from probe.records import SUMMARY
+
+FORMAT = "precision-probe"
+VERSION = 1
+
+NONE = -1  # in any column that refers to another table
+FIRST_TICKET = -2  # and below: the value came later, and stands in `late` under this number
+
+RECORD = np.dtype(
+    [
+        ("call", "<i4"),  # shared by a call's forward and backward records
+        ("parent", "<i4"),  # the enclosing call
+        ("kind", "u1"),
+        ("phase", "u1"),
+        ("flags", "<u2"),
+        ("count", "<i4"),
+        ("repeat", "<i4"),
+        ("stem", "<i4"),  # this column and the next six are strings
+        ("op", "<i4"),
+        ("module", "<i4"),
+        ("stack", "<i4"),
+        ("detail", "<i4"),
+        ("inputs", "<i4"),
+        ("outputs", "<i4"),
+        ("first_input", "<i4"),  # rows of `tensors`
+        ("first_output", "<i4"),
+        ("end", "<i4"),
+    ]
+)
+TENSOR = np.dtype([("summary", "<i4"), ("blob", "<i4"), ("origin", "<i4"), ("exact_origin", "u1")])
+BLOB = np.dtype([("hash", "u1", (16,)), ("offset", "<i8"), ("size", "<i8"), ("codec", "u1")])
+LATE = np.dtype([("ticket", "<i4"), ("value", "<i4")])
+
+# A table refers only to itself and to those above it, so that they can be written in this order.
+TABLES: dict[str, np.dtype[Any]] = {
+    "heap": np.dtype("u1"),
+    "blobs": BLOB,
+    "text": np.dtype("u1"),
+    "strings": np.dtype("<i8"),  # where each string ends in `text`
+    "summaries": SUMMARY,
+    "late": LATE,
+    "tensors": TENSOR,
+    "records": RECORD,
+    "notes": np.dtype("<i4"),
+}
+
+# Rewritten in place after each batch. Rows beyond its counts do not exist for a reader.
+STATE = np.dtype([("status", "<i8"), ("file_size", "<i8"), *((name, "<i8") for name in TABLES)])
+
+
+class Status(enum.IntEnum):
+    IN_FLIGHT = 0  # being written, or killed
+    STOPPED = 1
+    COMPLETE = 2
+    INTERRUPTED = 3
+    OVER_BUDGET = 4
+    WRITE_FAILED = 5
+
+    @property
+    def explanation(self) -> str:
+        return {
+            Status.IN_FLIGHT: "it is still being written, or the program was killed",
+            Status.STOPPED: "recording was stopped, but the step has not been ended",
+            Status.COMPLETE: "it is complete",
+            Status.INTERRUPTED: "the program was ended by a signal or an exception",
+            Status.OVER_BUDGET: "recording reached max_bytes",
+            Status.WRITE_FAILED: "the disk was full or could not be written",
+        }[self]

@@ -1,0 +1,177 @@
+"""One step of one rank in memory: columns for analysis, and `Record`s made on demand."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
+from probe.store.forms import decode_form
+from probe.store.reader import StepReader
+from probe.store.schema import FIRST_TICKET, NONE, Status
+
+
+@dataclass(frozen=True)
+class Stack:
+    frames: tuple[str, ...] = ()  # outermost first
+    source: str = ""  # "file.py:183"
+    code: str = ""  # the text of that line
+
+
+class Trace:
+    def __init__(self, reader: StepReader) -> None:
+        self.reader = reader
+        self.step, self.rank, self.header = reader.step, reader.rank, reader.header
+        with reader.opened():
+            self.records, self.tensors = reader.table("records"), reader.table("tensors")
+            self.summaries, self._blobs = reader.table("summaries"), reader.table("blobs")
+            self._text, self._ends = reader.table("text").tobytes(), reader.table("strings")
+            self._notes, late = reader.table("notes"), reader.table("late")
+        self._strings: dict[int, str] = {}
+        self._forms: dict[int, dict[str, Any]] = {}
+        self._details: dict[int, dict[str, Any]] = {NONE: {}}
+        self._stacks: dict[int, Stack] = {NONE: Stack()}
+        with reader.explaining_damage():
+            self._redeem_tickets(late)
+            self._check_references()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.record, range(len(self)))
+
+    @property
+    def notes(self) -> list[dict[str, str]]:
+        """What the run wanted its readers to know, as `kind` and `message`."""
+        notes = [self.detail(index) for index in self._notes.tolist()]
+        if self.reader.status is not Status.COMPLETE:
+            notes.append({"kind": "incomplete", "message": f"incomplete: {self.reader.status.explanation}"})
+        return notes
+
+    def string(self, index: int) -> str:
+        text = self._strings.get(index)
+        if text is None:
+            start = self._ends[index - 1] if index else 0
+            text = self._strings[index] = self._text[start : self._ends[index]].decode(errors="replace")
+        return text
+
+    def form(self, index: int) -> dict[str, Any]:
+        """Slots to plain values and layouts. The layouts stand for consecutive rows of `tensors`."""
+        if index not in self._forms:
+            with self.reader.explaining_damage():
+                self._forms[index] = decode_form(self.string(index))
+        return self._forms[index]
+
+    def detail(self, index: int) -> dict[str, Any]:
+        if index not in self._details:
+            with self.reader.explaining_damage():
+                self._details[index] = json.loads(self.string(index))
+        return self._details[index]
+
+    def stack(self, index: int) -> Stack:
+        if index not in self._stacks:
+            entry = self.detail(index)
+            outer = self.stack(entry["outer"]) if entry["outer"] < index else Stack()
+            frames = outer.frames + tuple(f"{file}:{line} in {name}" for file, line, name in entry["frames"])
+            if "source" in entry:
+                file, line, code = entry["source"]
+                self._stacks[index] = Stack(frames, f"{PurePath(file).name}:{line}", code)
+            else:
+                self._stacks[index] = Stack(frames, outer.source, outer.code)
+        return self._stacks[index]
+
+    def name(self, index: int) -> str:
+        _, _, kind, phase, _, count, repeat, stem, *_ = self.records[index].item()
+        return record_name(KINDS[kind], self.string(stem), count, PHASES[phase], repeat)
+
+    def record(self, index: int) -> Record:
+        row = self.records[index].item()
+        _, _, kind, phase, flags, _, _, _, op, module, stack, detail, inputs, outputs, first, middle, _ = row
+        return Record(
+            name=self.name(index),
+            kind=KINDS[kind],
+            op=self.string(op),
+            module=self.string(module),
+            phase=PHASES[phase],
+            step=self.step,
+            rank=self.rank,
+            source=self.stack(stack).source,
+            inputs=self._side(inputs, first),
+            outputs=self._side(outputs, middle),
+            stack=self.stack(stack).frames,
+            _flags=flags,
+            _detail=self.detail(detail),
+        )
+
+    def tensor(self, row: int, layout: Layout) -> TensorInfo:
+        summary, blob, _, _ = self.tensors[row].item()
+        return TensorInfo(
+            layout,
+            None if summary == NONE else self.summaries[summary],
+            None if blob == NONE else functools.partial(self.values, blob, layout),
+        )
+
+    def values(self, blob: int, layout: Layout) -> Array:
+        data, dtype = self.reader.blob(self._blobs[blob]), numpy_dtype(layout.value_dtype)
+        if dtype is None:  # NumPy lacks it: hand over the bits
+            dtype = np.dtype(f"u{data.size // max(math.prod(layout.value_shape), 1) or 1}")
+        with self.reader.explaining_damage():
+            return data.view(dtype).reshape(layout.value_shape)
+
+    def content_hash(self, blob: int) -> bytes:
+        return bytes(self._blobs["hash"][blob])
+
+    @functools.cached_property
+    def owners(self) -> Array:
+        """For each row of `tensors`, the record that holds it."""
+        return np.repeat(np.arange(len(self), dtype=np.int32), self.records["end"] - self.records["first_input"])
+
+    @functools.cached_property
+    def forward_of_call(self) -> Array:
+        """For each call number, its forward record or NONE. Indexing with NONE gives NONE."""
+        calls = self.records["call"]
+        last = max(calls.max(initial=0), self.records["parent"].max(initial=0))
+        rows = np.full(last + 2, NONE, np.int32)
+        forward = np.flatnonzero(self.records["phase"] == 0)
+        rows[calls[forward]] = forward
+        return rows
+
+    def _side(self, form: int, row: int) -> dict[str, Any]:
+        side = dict(self.form(form))
+        with self.reader.explaining_damage():
+            for slot, value in side.items():
+                if isinstance(value, Layout):
+                    side[slot] = self.tensor(row, value)
+                    row += 1
+        return side
+
+    def _redeem_tickets(self, late: Array) -> None:
+        self.tensors = self.tensors[: self.records["end"][-1] if len(self) else 0]
+        for column in (self.tensors["summary"], self.tensors["blob"]):
+            waiting = column <= FIRST_TICKET
+            if waiting.any():
+                values = np.full(-min(column.min(), late["ticket"].min(initial=0)) + 1, NONE, np.int32)
+                values[-late["ticket"]] = late["value"]
+                column[waiting] = values[-column[waiting]]
+
+    def _check_references(self) -> None:
+        strings = ("stem", "op", "module", "stack", "detail", "inputs", "outputs")
+        limits = [(self.records[name], len(self._ends)) for name in strings] + [
+            (self.records["kind"], len(KINDS)),
+            (self.records["phase"], len(PHASES)),
+            (self.records["end"], len(self.tensors) + 1),
+            (self.tensors["summary"], len(self.summaries)),
+            (self.tensors["blob"], len(self._blobs)),
+            (self.tensors["origin"], len(self.tensors)),
+        ]
+        for column, limit in limits:
+            if len(column) and not NONE <= int(column.min()) <= int(column.max()) < limit:
+                raise ValueError("a row points outside the file")
+        if not np.array_equal(self.records["first_input"][1:], self.records["end"][:-1]):
+            raise ValueError("its records and tensors do not line up")

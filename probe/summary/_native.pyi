@@ -1,0 +1,4 @@
+def summarise(
+    address: int, dtype_code: int, shape: tuple[int, ...], stride: tuple[int, ...], without_avx2: bool = ..., /
+) -> bytes | None:
+    """A row of `records.SUMMARY`, or None for float64 values whose squares do not fit float64."""

@@ -1,0 +1,80 @@
+"""Summarises memory of the host where it lies. No torch op runs, so no mode, transform or profiler sees it."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from probe.records import Array, numpy_dtype
+from probe.summary import portable
+
+try:
+    from probe.summary._native import summarise as _summarise_natively
+except ImportError:
+    HAS_NATIVE = False
+else:
+    HAS_NATIVE = os.environ.get("PROBE_PORTABLE") != "1"
+
+_NATIVE_CODES = {
+    "float32": 0,
+    "bfloat16": 1,
+    "float16": 2,
+    "float64": 3,
+    "int64": 4,
+    "int32": 5,
+    "uint8": 6,
+    "bool": 6,
+}
+_portable_results: dict[tuple[bytes, str], bytes] = {}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Geometry:
+    """How a strided tensor lies in memory. Worked out once for all tensors that lie alike."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    element: np.dtype[Any]  # unsigned integers stand in for a dtype that NumPy lacks
+    span: int  # bytes from the first element to the end of the last
+    native_code: int | None
+
+    @classmethod
+    def of(cls, dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
+        element = numpy_dtype(dtype)
+        span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
+        code = _NATIVE_CODES.get(dtype) if HAS_NATIVE else None
+        return cls(dtype, shape, stride, np.dtype(f"u{item_size}") if element is None else element, span, code)
+
+    def view(self, address: int) -> Array:
+        """Valid only while the caller keeps the tensor alive."""
+        if not self.span:
+            return np.empty(self.shape, self.element)
+        memory = np.frombuffer(_Bytes.from_address(address), np.uint8, self.span)
+        return np.ndarray(self.shape, self.element, memory, 0, [step * self.element.itemsize for step in self.stride])
+
+
+_Bytes = ctypes.c_char * (1 << 46)  # one type for all sizes, since ctypes keeps every array type that it makes
+
+
+def summarise(address: int, geometry: Geometry) -> bytes:
+    """A row of `records.SUMMARY`."""
+    if geometry.native_code is not None:
+        row = _summarise_natively(address, geometry.native_code, geometry.shape, geometry.stride)
+        if row is not None:
+            return row
+    return _summarise_portably(np.ascontiguousarray(geometry.view(address)), geometry.dtype)
+
+
+def _summarise_portably(values: Array, dtype: str) -> bytes:
+    """Most tensors are read more than once in a step, and hashing is far cheaper than NumPy's several passes."""
+    key = (xxhash.xxh3_128_digest(values.reshape(-1).view(np.uint8).data), dtype)
+    row = _portable_results.get(key)
+    if row is None:
+        if len(_portable_results) >= 1024:
+            _portable_results.clear()
+        row = _portable_results[key] = portable.summarise(values, dtype)
+    return row

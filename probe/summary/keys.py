@@ -1,0 +1,44 @@
+"""The fixed pseudo-random numbers behind the sketch and the digest. They are part of the file format.
+
+Element i, in logical order, has the odd 32-bit key `position_key[i % TILE] * tile_key[i // TILE]`. The product
+wraps, so its sign does not factor into a row sign and a column sign. The digest is the sum of bits times keys.
+For the sketch, elements take their key's sign and are summed into WIDTH columns, which 64 fixed sign patterns
+then mix. WIDTH is prime, so that one channel of a tensor spreads over all columns.
+"""
+
+import numpy as np
+
+from probe.records import SKETCH_SIZE, Array
+
+WIDTH = 509
+TILE = 8 * WIDTH
+HIGH_WORD_FACTOR = 0x9E3779B97F4A7C15  # folds the upper half of a 64-bit element into its word
+
+
+def _splitmix64(start: int, count: int) -> Array:
+    state = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = state ^ (state >> np.uint64(31))
+    return mixed
+
+
+def _odd_keys(start: int, count: int) -> Array:
+    keys: Array = ((_splitmix64(start, count) >> np.uint64(32)) | np.uint64(1)).astype(np.uint32).view(np.int32)
+    return keys
+
+
+def tile_keys(first_tile: int, count: int) -> Array:
+    return _odd_keys((1 << 32) + first_tile, count)
+
+
+def extreme_limit(dtype: str) -> float:
+    """From this magnitude on a value stands for infinity, and stays out of the sketch.
+
+    Below 2**56, squares sum safely in float32. float16's limit leaves room for a score added to its minimum.
+    """
+    return 61440.0 if dtype == "float16" else 2.0**56
+
+
+POSITION_KEYS = _odd_keys(0, TILE)
+MIXER = 1.0 - 2.0 * ((_splitmix64(1 << 31, WIDTH)[:, None] >> np.arange(SKETCH_SIZE, dtype=np.uint64)) & np.uint64(1))

@@ -1,0 +1,86 @@
+"""Summaries in NumPy: for every dtype, and for all tensors where the C extension could not be built."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from probe.records import Array
+from probe.summary.keys import HIGH_WORD_FACTOR, POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
+from probe.summary.totals import Totals
+
+_CHUNK = 16 * TILE  # its float64 temporaries stay in cache
+
+
+def summarise(values: Array, dtype: str) -> bytes:
+    """A complex element counts as two real ones."""
+    totals = Totals()
+    add(totals, values, dtype)
+    with np.errstate(all="ignore"):
+        return totals.summary()
+
+
+def add(totals: Totals, values: Array, dtype: str) -> None:
+    """Continue with a tensor's next elements. All parts but the last must be whole tiles."""
+    limit = extreme_limit(dtype)
+    if values.dtype.kind == "c":
+        values = values[..., None].view(values.real.dtype)
+    with np.errstate(all="ignore"):
+        for chunk in _chunks(values):
+            keys, signs = _keys(totals.count // TILE)
+            totals.digest += int(np.einsum("i,i->", _words(chunk), keys[: chunk.size]))
+            totals.count += chunk.size
+            _add_numbers(totals, chunk.astype(np.float64), signs, limit)
+
+
+def _chunks(values: Array) -> Iterator[Array]:
+    flat = values.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, values.size, _CHUNK))
+
+
+@functools.lru_cache(maxsize=16)
+def _keys(first_tile: int) -> tuple[Array, Array]:
+    keys = (tile_keys(first_tile, _CHUNK // TILE)[:, None] * POSITION_KEYS).reshape(-1)
+    return keys.astype(np.int64), np.sign(keys).astype(np.float64)
+
+
+def _words(chunk: Array) -> Array:
+    if chunk.itemsize < 8:
+        return chunk.view(f"i{chunk.itemsize}").astype(np.int64)
+    halves = chunk.view(np.int32).astype(np.int64)
+    words: Array = halves[::2] + halves[1::2] * (HIGH_WORD_FACTOR - 2**64)
+    return words
+
+
+def _add_numbers(totals: Totals, numbers: Array, signs: Array, limit: float) -> None:
+    """`numbers` is a private copy."""
+    high, low = float(numbers.max()), float(numbers.min())
+    if not -limit < low <= high < limit:
+        finite = np.isfinite(numbers)
+        extreme = numbers[finite & (np.abs(numbers) >= limit)]
+        nans = int(np.count_nonzero(np.isnan(numbers)))
+        totals.nan_count += nans
+        totals.inf_count += numbers.size - int(np.count_nonzero(finite)) - nans
+        totals.extreme_count += extreme.size
+        totals.extreme_norm = math.hypot(totals.extreme_norm, _scaled_norm(extreme))
+        totals.sum += float(extreme.sum())
+        high = float(numbers.max(where=finite, initial=-math.inf))
+        low = float(numbers.min(where=finite, initial=math.inf))
+        numbers[~(np.abs(numbers) < limit)] = 0.0
+    totals.max, totals.min = max(totals.max, high), min(totals.min, low)
+    totals.sum += float(numbers.sum())
+    squares = float(np.einsum("i,i->", numbers, numbers))
+    norm = math.sqrt(squares) if squares > 1e-250 or high == low == 0 else _scaled_norm(numbers)
+    totals.sketched_norm = math.hypot(totals.sketched_norm, norm)
+
+    numbers *= signs[: numbers.size]
+    whole = numbers.size - numbers.size % WIDTH
+    totals.columns += numbers[:whole].reshape(-1, WIDTH).sum(axis=0)
+    totals.columns[: numbers.size - whole] += numbers[whole:]
+
+
+def _scaled_norm(numbers: Array) -> float:
+    """For values whose squares do not fit float64."""
+    scale = float(np.abs(numbers).max(initial=0.0))
+    return scale and scale * math.sqrt(float(np.square(numbers / scale).sum()))

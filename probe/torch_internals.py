@@ -1,0 +1,265 @@
+"""Every use of torch's private API, so that an upgrade of torch can break one file only."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame
+import torch._dynamo.utils
+import torch.utils._device
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode
+
+_C: Any = torch._C
+Node = Any  # an autograd node
+Schema = Any
+Attribute = tuple[Any, str]  # an owner and a name, for patching
+
+# ---- staying unseen ----
+
+no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For the probe's own tensor ops: no gradients, autocast, transforms, or modes of the user's."""
+    with (
+        _C._InferenceMode(False),
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
+        _C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+# ---- the stack of function modes ----
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def insert_mode(mode: TorchFunctionMode) -> bool:
+    """Put a mode beneath the user's, whose `with` blocks may end while it stays. False if it was there.
+
+    The default-device mode insists on the very bottom.
+    """
+    modes = function_modes()
+    if mode in modes:
+        return False
+    modes.insert(1 if modes and isinstance(modes[0], torch.utils._device.DeviceContext) else 0, mode)
+    _set_function_modes(modes)
+    return True
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    modes = function_modes()
+    if mode not in modes:
+        return False
+    _set_function_modes([other for other in modes if other is not mode])
+    return True
+
+
+# ---- ops and their schemas ----
+
+OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+VF: Any = torch._VF
+
+
+def qualified_name(op: Any) -> tuple[str, str]:
+    """The namespace and name of an op of `torch.ops`, without its overload."""
+    namespace, _, name = getattr(op, "overloadpacket", op)._qualified_op_name.partition("::")
+    return namespace, name
+
+
+def schemas_of(op: Any) -> list[Schema]:
+    return [op._schema] if isinstance(op, torch._ops.OpOverload) else schemas_named(op._qualified_op_name)
+
+
+def schemas_named(qualified: str) -> list[Schema]:
+    return list(_C._jit_get_schemas_for_operator(qualified))
+
+
+def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Let TorchScript, which knows builtins by identity, compile a wrapper as the op that it wraps."""
+    builtins = torch.jit._builtins
+    if name := builtins._find_builtin(original):
+        builtins._register_builtin(function, name)
+
+
+# ---- tensors ----
+
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_legacy_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The data inside `torch.func`'s wrappers, batch axes first. Call it under `unobserved`."""
+    batch_axes = []
+    while is_transformed(tensor):
+        if _C._functorch.is_batchedtensor(tensor):
+            batch_axes.append(_C._functorch.maybe_get_bdim(tensor))
+        tensor = _C._functorch.get_unwrapped(tensor)
+    for moved, axis in enumerate(reversed(batch_axes)):
+        tensor = tensor.movedim(moved + axis, moved)
+    return tensor
+
+
+def intercepts_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def local_shard(tensor: Any) -> tuple[torch.Tensor, dict[str, Any]] | None:
+    """A DTensor's part on this rank, and where that part lies in the whole."""
+    if not hasattr(tensor, "_local_tensor") or not hasattr(tensor, "placements"):
+        return None
+    sharding = {
+        "global_shape": list(tensor.shape),
+        "placements": [repr(placement) for placement in tensor.placements],
+        "mesh_shape": list(tensor.device_mesh.shape),
+        "coordinate": list(tensor.device_mesh.get_coordinate() or ()),
+    }
+    return tensor._local_tensor, sharding
+
+
+def awaits_collective(tensor: Any) -> bool:
+    return type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """What a wrapper subclass says it is made of."""
+    if tensor.is_nested:
+        return [tensor._values]
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if hasattr(tensor, "__tensor_flatten__") else []
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.coalesce()._values() if tensor.layout is torch.sparse_coo else tensor.values()
+
+
+def is_zero_placeholder(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def lacks_storage(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor() or not _C._has_storage(tensor)
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if _C._has_storage(tensor) and not is_transformed(tensor) else None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Moves with most in-place changes. Never enough to prove that a tensor is unchanged."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Cheaper than `named_parameters`, and includes the plain tensors that `functional_call` puts there."""
+    return module._parameters
+
+
+# ---- autograd ----
+
+LEAF_SEQUENCE_NUMBER = 2**64 - 1
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+
+
+def sequence_number(node: Node) -> int:
+    """Nodes are numbered as their thread makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_view_write(node: Node) -> bool:
+    """The node that an in-place change of a view gives to the view's base."""
+    return type(node).__name__ == "CopySlices"
+
+
+def is_cast(node: Node) -> bool:
+    return type(node).__name__ == "ToCopyBackward0"
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_compiled_backward() -> bool:
+    return type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+
+
+def is_recomputation(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("recompute_fn", "backward") and frame.f_globals is vars(torch.utils.checkpoint)
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """A checkpoint leaves its function by exception, as soon as it has what it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def hook_is_alive(handle: Any) -> bool:
+    return handle.hooks_dict_ref() is not None
+
+
+def in_nested_optimizer_step() -> bool:
+    """From a hook: whether this `step` was called by another, as a subclass's or a wrapper's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(f.f_code.co_name == "wrapper" and f.f_globals.get("__name__") == "torch.optim.optimizer" for f in frames) > 1
+
+
+# ---- places to patch ----
+
+MODULE_CALL: Attribute = (torch.nn.Module, "_call_impl")
+ENGINE_RUN: Attribute = (torch.autograd, "_engine_run_backward")
+SCRIPT_FUNCTION_CALL: Attribute = (_C.ScriptFunction, "__call__")
+SET_EVAL_FRAME: Attribute = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
+# Beneath `Function.apply`, so that it also serves an `apply` that was bound long ago.
+FUNCTION_APPLY: Attribute = (torch.autograd.function._SingleLevelFunction, "apply")
+# These read or keep the functions that they find, so they must find torch's own.
+COMPILERS: list[Attribute] = [
+    (torch.jit._script, "_script_impl"),
+    (torch.jit._trace, "_trace_impl"),
+    (torch.nn.Module, "compile"),
+]
+
+# ---- torch.compile ----
+
+
+def compiled_module_inside(module: torch.nn.Module) -> torch.nn.Module | None:
+    return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else None
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The function and arguments of the `torch.compile` wrapper that runs in a frame."""
+    if frame.f_code.co_name not in ("compile_wrapper", "_fn"):
+        return None
+    names = frame.f_locals
+    return (names["fn"], names["args"], names["kwargs"]) if {"fn", "args", "kwargs"} <= names.keys() else None
+
+
+def compiled_result(frame: FrameType) -> Any:
+    """Raises KeyError if the call failed, and in the older releases that keep no such variable."""
+    return frame.f_locals["result"]
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    torch._dynamo.eval_frame.skip_code(function.__code__)
