@@ -99,7 +99,10 @@ class Autopilot:
         if not self._reported and hasattr(self, "_run") and self._run.files:
             self._reported = True
             count = len(self._run.files)
-            print(f"precision-probe: wrote {count} step{'s' * (count > 1)} to {self._run.config.dump_path}", file=sys.stderr)
+            print(
+                f"precision-probe: wrote {count} step{'s' * (count > 1)} to {self._run.config.dump_path}",
+                file=sys.stderr,
+            )
 
 
 @contextlib.contextmanager

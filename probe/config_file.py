@@ -51,7 +51,9 @@ def _parse_json(text: str) -> Any:
     content = json.loads(text, object_pairs_hook=_without_repeats)
     level = [content]
     for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
         level = [child for group in children for child in group]
     if level:
         raise RecursionError

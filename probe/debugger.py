@@ -42,7 +42,9 @@ class _AlsoOnClass(Generic[_P, _R]):
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             chosen = debugger or _current
             if chosen is None:
-                raise ProbeError(f"There is no debugger yet. Make a PrecisionDebugger before {self._method.__name__}().")
+                raise ProbeError(
+                    f"There is no debugger yet. Make a PrecisionDebugger before {self._method.__name__}()."
+                )
             return self._method(chosen, *args, **kwargs)
 
         return call
@@ -156,17 +158,23 @@ class PrecisionDebugger:
     def set_init_step(self, step: int) -> None:
         """Number the current step, as a resumed run needs to."""
         if _whole_number(step, "The step") != self._step and self._run.capture is not None:
-            raise ProbeError(f"Step {self._step} is being recorded. Call set_init_step() before start(), or after step().")
+            raise ProbeError(
+                f"Step {self._step} is being recorded. Call set_init_step() before start(), or after step()."
+            )
         self._step = step
 
     @staticmethod
     def register_custom_api(module: Any, api: str, api_prefix: str | None = None) -> None:
         """Record calls of `module.<api>` as the op `<api_prefix>.<api>`. The prefix defaults to the module's name."""
         if not isinstance(api, str) or not callable(getattr(module, api, None)):
-            raise ProbeError(f"{getattr(module, '__name__', 'The object')} has no function {api!r}. Give its name as text.")
+            raise ProbeError(
+                f"{getattr(module, '__name__', 'The object')} has no function {api!r}. Give its name as text."
+            )
         patches = _custom_apis.setdefault((id(module), api), Patches())
         patches.clear()
-        own_functions.record_function(patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}")
+        own_functions.record_function(
+            patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"
+        )
 
     @staticmethod
     def restore_custom_api(module: Any, api: str) -> None:
@@ -203,7 +211,11 @@ class PrecisionDebugger:
         self._end_step(status)
         if self in _unfinished:
             _unfinished.remove(self)
-        if reason := "dump_enable is false" if self._run.config.dump_enable is False else self._run.why_empty(last_step):
+        if (
+            reason := "dump_enable is false"
+            if self._run.config.dump_enable is False
+            else self._run.why_empty(last_step)
+        ):
             warn(f"nothing was recorded in {self._run.config.dump_path}: {reason}.")
 
     def __repr__(self) -> str:

@@ -11,10 +11,12 @@ from typing import Any
 from probe import seeding
 from probe.capture import environment
 from probe.capture.catalog import Catalog
+from probe.capture.keeping import Keeper
 from probe.capture.scopes import Selection
 from probe.capture.step import StepCapture
 from probe.config import Config
 from probe.errors import ProbeError, warn
+from probe.inspectors import inspector_for
 from probe.shutdown import TerminationGuard
 from probe.store.dump import step_path
 from probe.store.schema import Status
@@ -32,6 +34,7 @@ class Run:
         self.halted = False
         self.never_started = "start() was never called"
         self._catalog = Catalog(config)
+        self._inspector = inspector_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
         self._identity = uuid.uuid4().hex
         self._guard: TerminationGuard | None = None
@@ -51,8 +54,12 @@ class Run:
         if step not in config.step or not self._make_way(path := step_path(config.dump_path, step, rank)):
             return None
         budget = None if config.max_bytes is None else config.max_bytes - self._bytes_written
-        writer = StepWriter(path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress)
-        self.capture = StepCapture(config, self._catalog, writer)
+        writer = StepWriter(
+            path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress
+        )
+        inspector = self._inspector
+        keeper = Keeper(inspector, writer, step, rank) if inspector and inspector.begin_step(step, rank) else None
+        self.capture = StepCapture(config, self._catalog, writer, keeper)
         self._scope, self._opened_a_step = self.capture.recorder.selection.scope, True
         self._guard = TerminationGuard(self._save_before_dying)
         return self.capture
@@ -70,7 +77,9 @@ class Run:
         with recorder.guard():
             recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
             if recorder.writer.record_count and self._scope.last and not self._scope.ended:
-                recorder.note("scope", f"the scope's last record, {self._scope.last}, never came, so it ran to the step's end")
+                recorder.note(
+                    "scope", f"the scope's last record, {self._scope.last}, never came, so it ran to the step's end"
+                )
         self._close_file(recorder.writer, status)
         self.capture = None
         if self._guard is not None:

@@ -68,7 +68,9 @@ def _without_dropout(rate: dict[str, Any], function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # A packed sequence brings one more argument, which moves `num_layers` to where the rate was.
-        position = rate["position"] + (rate.get("shifts_when_packed", False) and len(args) > 4 and type(args[4]) is bool)
+        position = rate["position"] + (
+            rate.get("shifts_when_packed", False) and len(args) > 4 and type(args[4]) is bool
+        )
         if len(args) > position:
             args = (*args[:position], rate["off"], *args[position + 1 :])
         elif rate["keyword"] in kwargs:

@@ -79,7 +79,9 @@ class TerminationGuard:
         try:
             self._save()
         finally:
-            ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(0))  # `signal` serves only the main thread
+            ctypes.pythonapi.PyOS_setsig(
+                int(signal.SIGTERM), ctypes.c_void_p(0)
+            )  # `signal` serves only the main thread
             os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -145,7 +145,11 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """What a wrapper subclass says it is made of."""
     if tensor.is_nested:
         return [tensor._values]
-    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if hasattr(tensor, "__tensor_flatten__") else []
+    return (
+        [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if hasattr(tensor, "__tensor_flatten__")
+        else []
+    )
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -223,7 +227,10 @@ def hook_is_alive(handle: Any) -> bool:
 def in_nested_optimizer_step() -> bool:
     """From a hook: whether this `step` was called by another, as a subclass's or a wrapper's."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(f.f_code.co_name == "wrapper" and f.f_globals.get("__name__") == "torch.optim.optimizer" for f in frames) > 1
+    return (
+        sum(f.f_code.co_name == "wrapper" and f.f_globals.get("__name__") == "torch.optim.optimizer" for f in frames)
+        > 1
+    )
 
 
 # ---- places to patch ----

@@ -15,7 +15,13 @@ import yaml
 
 FOLDER = Path(__file__).parents[1] / "support_ops"
 NAMESPACES = {
-    "torch": {"": torch, "fft.": torch.fft, "linalg.": torch.linalg, "special.": torch.special, "sparse.": torch.sparse},
+    "torch": {
+        "": torch,
+        "fft.": torch.fft,
+        "linalg.": torch.linalg,
+        "special.": torch.special,
+        "sparse.": torch.sparse,
+    },
     "tensor": {"": torch.Tensor},
     "functional": {"": torch.nn.functional},
 }
@@ -54,7 +60,9 @@ def main() -> None:
         listed = yaml.safe_load(path.read_text()) if path.exists() else []
         patterns = [pattern for patterns in excluded[family].values() for pattern in patterns]
         names = sorted(name for name in {*listed, *derive(family)} if not any(fnmatchcase(name, p) for p in patterns))
-        path.write_text(f"# tools/derive_op_lists.py adds to this list, and keeps what was added by hand.\n{yaml.safe_dump(names)}")
+        path.write_text(
+            f"# tools/derive_op_lists.py adds to this list, and keeps what was added by hand.\n{yaml.safe_dump(names)}"
+        )
         print(f"{family}: {len(names)} ops")
 
 

@@ -38,7 +38,9 @@ class BackwardHooks:
             if early:  # its backward pass begins before that of any call inside it
                 self.keep(node.register_prehook(functools.partial(collector.before_node, taps)))
             else:
-                self.keep(node.register_hook(functools.partial(collector.after_node, taps, wiring.leaving.pop(node, ()))))
+                self.keep(
+                    node.register_hook(functools.partial(collector.after_node, taps, wiring.leaving.pop(node, ())))
+                )
         for node, taps in wiring.leaving.items():
             self.keep(node.register_hook(functools.partial(collector.after_node, (), taps)))
 
@@ -84,7 +86,17 @@ class _Pass:
 class _Collector:
     """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
 
-    __slots__ = ("_begun", "_call", "_handed_back", "_hook_count", "_hooks", "_orders", "_part_counts", "_passes", "_waits")
+    __slots__ = (
+        "_begun",
+        "_call",
+        "_handed_back",
+        "_hook_count",
+        "_hooks",
+        "_orders",
+        "_part_counts",
+        "_passes",
+        "_waits",
+    )
 
     def __init__(self, hooks: BackwardHooks, call: Call, wiring: Wiring, inputs: list[str], outputs: list[str]) -> None:
         self._hooks, self._call, self._handed_back, self._orders = hooks, call, wiring.handed_back, (outputs, inputs)
@@ -100,10 +112,14 @@ class _Collector:
         self._hooks.recorder.resume(self._call)
         self._collect(arriving, (), (), received)
 
-    def after_node(self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+    def after_node(
+        self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
+    ) -> None:
         self._collect(arriving, leaving, computed, received)
 
-    def _collect(self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+    def _collect(
+        self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
+    ) -> None:
         recorder, call = self._hooks.recorder, self._call
         with recorder.guard():
             key = torch_internals.backward_pass_id()
@@ -123,7 +139,9 @@ class _Collector:
                 self._passes[key] = state
                 self._hooks.finish_later(key, self, functools.partial(self._finish, key, state))
 
-    def _read(self, state: _Pass, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients) -> None:
+    def _read(
+        self, state: _Pass, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
+    ) -> None:
         recorder, call = self._hooks.recorder, self._call
         for tap in arriving:
             if (gradient := _gradient_at(tap, received)) is not None:

@@ -39,7 +39,9 @@ class Catalog(dict[Function, "HOOKModule | None"]):
         self._dropped = {op_facts.respell_operators(name).rstrip(".") for name in config.drop_ops}
         for name in self._dropped - op_facts.listed_ops() - set(config.add_ops):
             if not name.startswith(("Aten.", "NPU.", "Function.", "Optimizer.")):
-                raise ProbeError(f"drop_ops names {name!r}, which is not listed. {suggest(name, op_facts.listed_ops())}")
+                raise ProbeError(
+                    f"drop_ops names {name!r}, which is not listed. {suggest(name, op_facts.listed_ops())}"
+                )
 
     def __missing__(self, function: Function) -> HOOKModule | None:
         op = self._added.get(function) or _name_of(function)
@@ -88,7 +90,9 @@ def _name_of(function: Function) -> str | None:
     if namespace == "aten":
         return op if (op := f"Aten.{name}") in op_facts.listed_ops() else None
     schemas = torch_internals.schemas_of(function)
-    if namespace == "prim" or not any("Tensor" in str(item.type) for s in schemas for item in (*s.arguments, *s.returns)):
+    if namespace == "prim" or not any(
+        "Tensor" in str(item.type) for s in schemas for item in (*s.arguments, *s.returns)
+    ):
         return None
     return f"NPU.{name}" if namespace == "npu" else f"Aten.{namespace}.{name}"
 

@@ -56,7 +56,9 @@ class HOOKModule(Subject):
         has_schema = isinstance(self._function, torch_internals.OP_TYPES)
         overload = best_overload(self._overloads if keywords or has_schema else [], positional_count, keywords)
         slots = {keyword: overload.slot(keyword) or keyword for keyword in keywords}
-        ordered = sorted(slots.items(), key=lambda item: (int(item[1]), "") if item[1].isdigit() else (1 << 30, item[1]))
+        ordered = sorted(
+            slots.items(), key=lambda item: (int(item[1]), "") if item[1].isdigit() else (1 << 30, item[1])
+        )
         detail = {"keywords": {slot: keyword for keyword, slot in ordered if slot != keyword}}
         declared = overload.written if has_schema else frozenset()
         may_change = bool(declared) or self._checker.may_change(keywords)

@@ -75,7 +75,9 @@ def _recording_script(call: Function) -> Function:
     def run(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if board.capture is None:
             return call(script, *args, **kwargs)
-        return board.capture.recorder.observe(Boundary(f"Script.{script.name}"), functools.partial(call, script), args, kwargs)
+        return board.capture.recorder.observe(
+            Boundary(f"Script.{script.name}"), functools.partial(call, script), args, kwargs
+        )
 
     return run
 

@@ -25,7 +25,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NOWHERE = (0, None)
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """What all tensors of one dtype, shape, stride and device have in common."""
 
     layout: Layout
@@ -37,18 +37,18 @@ class _Kind(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> _Kind:
+def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> Kind:
     name = dtype_name(dtype)
     layout = Layout(name, tuple(shape), str(device), stride, grad)
     needs_care = device.type == "meta" or dtype.is_complex or name.startswith("q")
     geometry = _geometry(name, dtype.itemsize, tuple(shape), stride)
-    return _Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
+    return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
 
 
 _geometry = functools.lru_cache(maxsize=4096)(host.Geometry.of)
 
 
-def _kind_of(tensor: torch.Tensor) -> _Kind:
+def kind_of(tensor: torch.Tensor) -> Kind:
     return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
 
 
@@ -65,14 +65,14 @@ class TensorReader:
                 type(tensor) in _PLAIN_TYPES
                 and tensor.layout is torch.strided
                 and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_transformed(tensor))
-                and not (kind := _kind_of(tensor)).needs_care
+                and not (kind := kind_of(tensor)).needs_care
                 and not torch_internals.lacks_storage(tensor)
             ):
                 return self._read_plain(tensor, kind, kind.layout, kind.text, with_values)
             dense, layout = densify(tensor)
             if dense is None:
                 return Reading(encode_layout(layout), NONE, NONE, None, _NOWHERE)
-            return self._read_plain(dense, _kind_of(dense), layout, encode_layout(layout), with_values)
+            return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values)
         except Exception as error:
             self._on_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
@@ -88,23 +88,23 @@ class TensorReader:
         if self._devices is not None:
             self._devices.close()
 
-    def _read_plain(self, tensor: torch.Tensor, kind: _Kind, layout: Layout, text: str, with_values: bool) -> Reading:
+    def _read_plain(self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool) -> Reading:
         storage, offset, geometry = tensor.untyped_storage(), tensor.storage_offset(), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
         if geometry.span and storage.nbytes() < offset * kind.item_size + geometry.span:
             return _unread(layout, "its memory had been freed")
-        if kind.on_host or not geometry.span:
-            address = tensor.data_ptr()
-            summary = self._writer.summary(host.summarise(address, geometry))
-            blob = self._writer.blob(geometry.view(address)) if with_values else NONE
-        elif tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return _unread(layout, "a CUDA graph was being captured")
-        else:
-            summary, blob = self._read_on_device(tensor, with_values)
+        summary, blob = self._read_elements(tensor, kind, layout, with_values)
         return Reading(text, summary, blob, storage, (offset, geometry))
 
-    def _read_on_device(self, tensor: torch.Tensor, with_values: bool) -> tuple[int, int]:
+    def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
+        """Returns the summary and the blob, or tickets for them."""
+        if kind.on_host or not kind.geometry.span:
+            address = tensor.data_ptr()
+            summary = self._writer.summary(host.summarise(address, kind.geometry))
+            return summary, self._writer.blob(kind.geometry.view(address)) if with_values else NONE
         if self._devices is None:
             self._devices = DeviceSummariser(self._on_error, functools.partial(self._writer.note, "device"))
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE

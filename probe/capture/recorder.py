@@ -17,6 +17,7 @@ from probe import torch_internals
 from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Reading, Running, Side, Subject
 from probe.capture.graph import InputEdges
+from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.provenance import Provenance
 from probe.capture.reading import TensorReader
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
@@ -61,14 +62,17 @@ class _Guard:
 
 
 class Recorder:
-    def __init__(self, config: Config, writer: StepWriter) -> None:
+    def __init__(self, config: Config, writer: StepWriter, keeper: Keeper | None) -> None:
         self.writer = writer
         self.selection = Selection(config)
         self.hooks = BackwardHooks(self)
         self.thread = _ThreadState()
         self.guard = functools.partial(_Guard, self.note_error)
         self.muted = False  # calls are counted, but not recorded
-        self._reader = TensorReader(writer, self.note_error, summarise=config.task != "structure")
+        self._keeper = keeper
+        self._reader = (HoldingReader if keeper else TensorReader)(
+            writer, self.note_error, summarise=config.task != "structure"
+        )
         self._stacks = Stacks(writer) if config.extra_info else None
         self._provenance = Provenance()
         self._numbers = itertools.count()
@@ -79,7 +83,9 @@ class Recorder:
 
     # ---- forward ----
 
-    def observe(self, subject: Subject, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def observe(
+        self, subject: Subject, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """Run a call and record it."""
         call = self.enter(subject, args, kwargs, sys._getframe())
         if call is None:
@@ -95,7 +101,11 @@ class Recorder:
     def enter(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
         """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
         thread, backward_pass = self.thread, torch_internals.backward_pass_id()
-        if thread.blindness or not self.writer.is_open or (backward_pass >= 0 and torch_internals.in_compiled_backward()):
+        if (
+            thread.blindness
+            or not self.writer.is_open
+            or (backward_pass >= 0 and torch_internals.in_compiled_backward())
+        ):
             return None
         call = None
         with self.guard():
@@ -108,7 +118,9 @@ class Recorder:
                 known_frame = enclosing.running.frame if enclosing and enclosing.running else None
                 call.site = self._stacks.locate(frame, known_frame, enclosing.site if enclosing else None)
             if backward_pass >= 0:
-                call.flags |= int(Flag.DURING_BACKWARD | Flag.RECOMPUTED * bool(call.site and call.site.in_recomputation))
+                call.flags |= int(
+                    Flag.DURING_BACKWARD | Flag.RECOMPUTED * bool(call.site and call.site.in_recomputation)
+                )
             if call.flags & _CONTAINER:
                 thread.open_calls.append(call)
                 thread.blindness += subject.hides_contents
@@ -177,7 +189,9 @@ class Recorder:
     def _write_forward(self, call: Call, running: Running, outputs: Slots, changed_ids: set[int]) -> None:
         assert running.inputs is not None and running.arguments is not None
         if call.flags & _OPAQUE:
-            self.note("opaque", f"{call.subject.stem} was compiled or scripted, so only its inputs and outputs are recorded")
+            self.note(
+                "opaque", f"{call.subject.stem} was compiled or scripted, so only its inputs and outputs are recorded"
+            )
         if not self._wants_outputs:
             self._write(call, 0, 0, running.inputs, _NO_SIDE)
             return
@@ -189,7 +203,9 @@ class Recorder:
             wrote = bool(writes) and id(tensor) in changed_ids
             self._provenance.produced(reading.storage, reading.place, row + offset, wrote=wrote)
 
-    def _read_side(self, call: Call, slots: Slots, *, pending: bool = False) -> tuple[Side, list[tuple[torch.Tensor, Reading]]]:
+    def _read_side(
+        self, call: Call, slots: Slots, *, pending: bool = False
+    ) -> tuple[Side, list[tuple[torch.Tensor, Reading]]]:
         form, rows, readings = [], [], []
         with_values = bool(call.choice.keeps_values & FORWARD)
         for slot, value in slots:
@@ -262,7 +278,10 @@ class Recorder:
             writer.form(inputs.form),
             writer.form(outputs.form),
         )
-        return writer.record(columns, inputs.rows, outputs.rows)
+        row = writer.record(columns, inputs.rows, outputs.rows)
+        if self._keeper is not None:
+            self._keeper.review(call, phase, repeat, inputs, outputs)
+        return row
 
     def note(self, kind: str, message: str) -> None:
         if message not in self._noted:
@@ -292,6 +311,8 @@ class Recorder:
             self._pop(call)
         self.hooks.close()
         self._provenance.clear()
+        if self._keeper is not None:
+            self._keeper.close()
         self.drain(timeout)
         self._reader.close()
 

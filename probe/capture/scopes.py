@@ -74,8 +74,12 @@ class Selection:
         self.has_range = bool(config.scope)
         self._listed = [op_facts.respell_operators(part) for part in config.list]
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
-        self._phases = FORWARD * config.includes("forward", "backward") | BACKWARD * config.includes("backward", "forward")
-        self.outermost = Choice(0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" else 0)
+        self._phases = FORWARD * config.includes("forward", "backward") | BACKWARD * config.includes(
+            "backward", "forward"
+        )
+        self.outermost = Choice(
+            0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
+        )
         self._unfiltered = self.outermost._replace(wanted=self._phases)
         self._is_filtered = bool(self._listed or self._kept or self.has_range)
 

@@ -10,7 +10,15 @@ from typing import Any
 from probe import torch_internals
 
 # What torch's Python bindings accept for a schema's argument names.
-_SCHEMA_NAMES = {"input": "self", "x": "self", "a": "self", "x1": "self", "x2": "other", "axis": "dim", "keepdims": "keepdim"}
+_SCHEMA_NAMES = {
+    "input": "self",
+    "x": "self",
+    "a": "self",
+    "x1": "self",
+    "x2": "other",
+    "axis": "dim",
+    "keepdims": "keepdim",
+}
 
 
 @dataclass(frozen=True)

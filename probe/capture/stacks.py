@@ -68,6 +68,8 @@ class Stacks:
         self._size += 1
         if self._size > _MAX_SITES:  # generated code can make new sites without end
             self._root, self._size = Site(), 0
-        site = Site(outer, frame.f_code, frame.f_lineno or 0, outer.in_recomputation or torch_internals.is_recomputation(frame))
+        site = Site(
+            outer, frame.f_code, frame.f_lineno or 0, outer.in_recomputation or torch_internals.is_recomputation(frame)
+        )
         outer.inner[id(frame.f_code), frame.f_lasti] = site
         return site

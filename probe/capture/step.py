@@ -12,6 +12,7 @@ from torch import nn
 from probe import torch_internals
 from probe.capture.calls import Arguments, Call, Subject
 from probe.capture.catalog import Catalog
+from probe.capture.keeping import Keeper
 from probe.capture.modules import ModuleNames, ModuleSubject, OptimizerSubject
 from probe.capture.recorder import Recorder
 from probe.capture.slots import flatten_result, tensors_in
@@ -53,9 +54,9 @@ class _ParameterWatch(Subject):
 
 
 class StepCapture:
-    def __init__(self, config: Config, catalog: Catalog, writer: StepWriter) -> None:
+    def __init__(self, config: Config, catalog: Catalog, writer: StepWriter, keeper: Keeper | None) -> None:
         self.config, self.catalog = config, catalog
-        self.recorder = Recorder(config, writer)
+        self.recorder = Recorder(config, writer, keeper)
         self.records_ops = "op" in self.recorder.selection.scope.kinds
         self.on_new_class: Callable[[type], None] = lambda _: None
         self.renamed: dict[int, str] = {}  # by module_dump
@@ -79,7 +80,9 @@ class StepCapture:
             for prefix, model in models:
                 self._adopt(model, prefix, given=True)
 
-    def call_module(self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_module(
+        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         call = self.enter_module(module, args, kwargs, sys._getframe())
         if call is None:
             return function(module, *args, **kwargs)
@@ -91,7 +94,9 @@ class StepCapture:
         self.leave_module(module, call, result)
         return result
 
-    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
+    def enter_module(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Call | None:
         recorder = self.recorder
         if recorder.thread.blindness:
             return None

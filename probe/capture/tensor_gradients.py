@@ -12,7 +12,9 @@ from probe.capture.recorder import Recorder
 
 
 class TensorGradients:
-    def __init__(self, recorder: Recorder, begin: Callable[[], tuple[Call, int]], *, as_inputs_too: bool = False) -> None:
+    def __init__(
+        self, recorder: Recorder, begin: Callable[[], tuple[Call, int]], *, as_inputs_too: bool = False
+    ) -> None:
         """`begin` gives the call and the repeat number for the record of each new pass."""
         self._recorder, self._begin, self._as_inputs_too = recorder, begin, as_inputs_too
         self._watched: dict[str, tuple[int, Any]] = {}  # the tensor's id, and the hook's handle

@@ -1,0 +1,30 @@
+"""The `msprobe` command. Each file here parses one command's arguments, and imports its work only to run it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from probe.cli import compare, dump
+from probe.errors import ProbeError
+from probe.report.text import printable
+
+_COMMANDS = (dump, compare)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msprobe", description="Two runs of a PyTorch model disagree: find the op that is to blame."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except ProbeError as error:
+        print(f"msprobe: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

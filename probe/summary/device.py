@@ -142,7 +142,9 @@ class DeviceSummariser:
 
     def _process(self, batch: _Batch) -> None:
         lane = batch.lane
-        on_stream = contextlib.nullcontext() if lane.stream is None else getattr(torch, lane.device.type).stream(lane.stream)
+        on_stream = (
+            contextlib.nullcontext() if lane.stream is None else getattr(torch, lane.device.type).stream(lane.stream)
+        )
         try:
             with on_stream, torch_internals.unobserved(), np.errstate(all="ignore"):
                 if lane.reduced:
@@ -208,7 +210,9 @@ def _copy_range(target: torch.Tensor, source: torch.Tensor, start: int) -> None:
             row, offset = divmod(start + done, row_size)
             whole_rows = 0 if offset else (count - done) // row_size
             size = whole_rows * row_size or min(row_size - offset, count - done)
-            _copy_range(target[done : done + size], source[row : row + whole_rows] if whole_rows else source[row], offset)
+            _copy_range(
+                target[done : done + size], source[row : row + whole_rows] if whole_rows else source[row], offset
+            )
             done += size
 
 
@@ -217,7 +221,9 @@ def _reduces_correctly(device: torch.device, dtype: torch.dtype) -> bool:
     numbers = np.sin(np.arange(2 * TILE) ** 2.0) * 40 + 50
     known = torch.from_numpy(numbers > 50 if dtype is torch.bool else numbers).to(dtype)
     if dtype.is_floating_point:
-        known[:4] = torch.from_numpy(np.array([math.nan, -math.inf, -3.0, -65504.0 if dtype is torch.float16 else -1e30]))
+        known[:4] = torch.from_numpy(
+            np.array([math.nan, -math.inf, -3.0, -65504.0 if dtype is torch.float16 else -1e30])
+        )
     totals = Totals()
     try:
         add_tiles(known.to(device), [(totals, count)])

@@ -1,0 +1,90 @@
+"""The result that `compare`, `check` and `overflow_check` share. Text and JSON are views of it."""
+
+import enum
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from probe.records import PHASES
+from probe.store.trace import Trace
+
+Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
+
+
+class Cause(str, enum.Enum):
+    COMPUTATION = "computation"
+    ARGUMENT = "argument"
+    INPUT_DATA = "input data"
+    WEIGHTS = "weights"
+    RANDOM_NUMBERS = "random numbers"
+    CHANGED_TENSOR = "changed tensor"
+    OVERFLOW = "overflow"
+    EXCEPTION = "exception"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class _AlsoByKey:
+    """So that code written against the JSON works on the objects."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in vars(self):
+            raise KeyError(key)
+        return vars(self)[key]
+
+
+@dataclass(frozen=True)
+class Suspect(_AlsoByKey):
+    name: str
+    op: str
+    module: str
+    phase: str
+    step: int
+    rank: int
+    source: str
+    reason: str
+    cause: Cause
+    code: str = ""  # the text of the source line
+    spoils: int | None = None  # how many later records differ because of it
+    command: str = ""  # confirms or narrows it
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> "Suspect":
+        row = trace.records[index]
+        stack = trace.stack(int(row["stack"]))
+        op, module = trace.string(int(row["op"])), trace.string(int(row["module"]))
+        place = (trace.name(index), op, module, PHASES[row["phase"]], trace.step, trace.rank, stack.source)
+        return cls(*place, reason, cause, stack.code, **more)
+
+
+@dataclass(frozen=True)
+class Coverage(_AlsoByKey):
+    """In records. For the commands that take one dump, `target_only` counts those that could not be judged."""
+
+    compared: int = 0
+    target_only: int = 0
+    golden_only: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    verdict: Verdict
+    suspects: list[Suspect]  # earliest cause first; empty unless the verdict is "diverged"
+    coverage: Coverage
+    summary: str  # one sentence for a verdict that has no suspect
+    notes: list[str] = field(default_factory=list)  # what limits the verdict
+    details: Mapping[str, Any] = field(default_factory=dict)  # more keys for the JSON, particular to the command
+
+    def __repr__(self) -> str:
+        finding = f"{self.suspects[0].name}: {self.suspects[0].reason}" if self.suspects else self.summary
+        return f"<{self.verdict}: {finding}>"
+
+
+def rerun_command(trace: Trace, folder: str, *options: str) -> str:
+    """The `msprobe dump` that records this step again, with other options."""
+    program = trace.header.get("command") or [trace.header.get("script") or "train.py"]
+    ranks = ["--rank", str(trace.rank)] * (trace.header.get("world_size", 1) > 1)
+    return shlex.join(["msprobe", "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])

@@ -1,0 +1,64 @@
+"""`msprobe dump`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from probe.errors import ProbeError
+
+if TYPE_CHECKING:
+    from probe.cli.verdicts import Commands
+
+_SETTINGS = ("dump_path", "task", "level", "step", "rank", "list", "overwrite", "max_bytes", "compress", "force_eager")
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "dump",
+        help="run an unedited program under the probe",
+        usage="msprobe dump [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        epilog="Options beat the config file. The exit status is the program's.",
+    )
+    add = parser.add_argument
+    add("-c", "--config", help="a JSON or YAML file")
+    add("-o", "--output", dest="dump_path", metavar="DIR", help="where to write (default: ./dump)")
+    add("--task", help="statistics (default), tensor, structure, overflow_check or acc_check")
+    add("--level", help="mix (default), L0 for modules only, or L1 for ops only")
+    add("--step", action="append", help="steps to record, such as 0,4-6 (default: all)")
+    add("--rank", action="append", help="ranks to record (default: all)")
+    add("--list", action="append", metavar="NAME", help="record only what has this in its name; may be repeated")
+    add("--seed", type=int, metavar="N", help="call seed_all(N) first")
+    add("--rm-dropout", action="store_true", help="run every dropout with p = 0")
+    add("--from-start", action="store_true", help="also record what runs before the first module call")
+    add("--step-on", choices=("optimizer", "forward"), default="optimizer", help="what ends a step")
+    add("--exit-after", action="store_true", help="end the program once the last wanted step is written")
+    add("--overwrite", action="store_true", default=None, help="replace step files that exist")
+    add("--max-bytes", metavar="SIZE", help="end recording when the dump reaches this size, such as 20GB")
+    add("--compress", action="store_true", default=None, help="compress tensors, without loss")
+    add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, to see inside it")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    add("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from probe import runner
+
+    script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
+    words = (arguments.module or []) + script
+    if not words:
+        raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, or -m MODULE.")
+    plan = runner.Plan(
+        program=words[0],
+        is_module=bool(arguments.module),
+        arguments=words[1:],
+        config_path=arguments.config,
+        settings={key: getattr(arguments, key) for key in _SETTINGS},
+        seed=arguments.seed,
+        rm_dropout=arguments.rm_dropout,
+        from_start=arguments.from_start,
+        step_on=arguments.step_on,
+        exit_after=arguments.exit_after,
+    )
+    return runner.run(plan)

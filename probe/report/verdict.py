@@ -1,0 +1,60 @@
+"""A result as text that fits one screen, or as strict JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from probe.analysis.findings import Result, Suspect
+from probe.report.text import counted, printable
+
+_SUSPECTS_SHOWN = 3
+_NOTES_SHOWN = 6
+
+
+def as_text(result: Result) -> str:
+    return "\n".join(map(printable, _lines(result)))
+
+
+def as_json(result: Result) -> str:
+    content = {
+        "verdict": result.verdict,
+        "suspects": [dataclasses.asdict(suspect) for suspect in result.suspects],
+        "coverage": dataclasses.asdict(result.coverage),
+        "summary": result.summary,
+        "notes": result.notes,
+        **result.details,
+    }
+    return json.dumps(_strict(content), indent=2, allow_nan=False)
+
+
+def _lines(result: Result) -> Iterator[str]:
+    for number, suspect in enumerate(result.suspects[:_SUSPECTS_SHOWN]):
+        yield from _describe(suspect, "Also" if number else "Diverged. First suspect")
+    if (more := len(result.suspects) - _SUSPECTS_SHOWN) > 0:
+        yield f"{counted(more, 'more suspect')}; --json lists all."
+    yield result.summary if result.suspects else f"{result.verdict.capitalize()}. {result.summary}"
+    yield from (f"Note: {note}" for note in result.notes[:_NOTES_SHOWN])
+    if (more := len(result.notes) - _NOTES_SHOWN) > 0:
+        yield f"{counted(more, 'more note')}; --json lists all."
+
+
+def _describe(suspect: Suspect, heading: str) -> Iterator[str]:
+    yield f"{heading}: {suspect.name}    step {suspect.step}, rank {suspect.rank}"
+    if place := ", ".join(filter(None, (suspect.module, suspect.source))):
+        yield f"  in {place}" + (f":  {suspect.code:.80}" if suspect.code else "")
+    yield f"  {suspect.reason}"
+    if suspect.spoils:
+        yield f"  {counted(suspect.spoils, 'later record')} {'differs' if suspect.spoils == 1 else 'differ'} because of it"
+    if suspect.command:
+        yield f"  Confirm it: {suspect.command}"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or Infinity."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    return [_strict(item) for item in value] if isinstance(value, list | tuple) else value
