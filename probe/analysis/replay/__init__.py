@@ -1,0 +1,1 @@
+"""Recomputes a recorded op from its recorded inputs, and judges its recorded result."""

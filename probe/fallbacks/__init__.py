@@ -1,0 +1,1 @@
+"""Fused NPU ops in plain, differentiable torch."""
