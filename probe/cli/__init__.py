@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from probe.cli import compare, dump
+from probe.cli import compare, dump, export, show
 from probe.errors import ProbeError
 from probe.report.text import printable
 
-_COMMANDS = (dump, compare)
+_COMMANDS = (dump, compare, show, export)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.register(commands)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        if not sys.stdout.closed:
+            sys.stdout.flush()  # so that a closed pipe is met here
+        return status
     except ProbeError as error:
         print(f"msprobe: error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -1,8 +1,9 @@
 """A dump folder: `step<N>/rank<R>.h5`."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from probe.errors import ProbeError, warn
@@ -44,7 +45,11 @@ class Dump:
     @property
     def notes(self) -> list[str]:
         """What limits this dump: incomplete steps, opaque regions, errors of the probe, mixed runs."""
-        return self._mixed_runs() + [note for trace in self._traces() for note in located_notes(trace)]
+        places: dict[str, list[tuple[int, int]]] = {}
+        for place, reader in self._readers.items():
+            for note in reader.notes():
+                places.setdefault(note["message"], []).append(place)
+        return self._mixed_runs() + [f"{_describe(where)}: {message}" for message, where in places.items()]
 
     def records(self, step: int | None = None, rank: int | None = None) -> Iterator[Record]:
         """By step, then rank, then in execution order. A module's record follows those of its contents."""
@@ -62,9 +67,10 @@ class Dump:
             runs.setdefault(rank, {}).setdefault(reader.run, []).append(step)
         for rank, steps_by_run in runs.items():
             if len(steps_by_run) > 1:
-                parts = "; ".join(f"steps {', '.join(map(str, steps))}" for steps in steps_by_run.values())
+                parts = "; ".join(f"step {as_ranges(steps)}" for steps in steps_by_run.values())
                 return [f"{self.path} holds several runs ({len(steps_by_run)} for rank {rank}: {parts})"]
-        return []
+        sizes = sorted({reader.header.get("world_size", 1) for reader in self._readers.values()})
+        return [f"{self.path} holds several runs (of world size {as_ranges(sizes)})"] if len(sizes) > 1 else []
 
     def __repr__(self) -> str:
         return f"<Dump {self.path}: steps {self.steps}, ranks {self.ranks}>"
@@ -88,6 +94,18 @@ def as_dump(source: "Dump | str | os.PathLike[str]") -> Dump:
 
 def located_notes(trace: Trace) -> list[str]:
     return [f"step {trace.step}, rank {trace.rank}: {note['message']}" for note in trace.notes]
+
+
+def _describe(places: list[tuple[int, int]]) -> str:
+    steps, ranks = (sorted(set(numbers)) for numbers in zip(*places, strict=True))
+    return f"step {as_ranges(steps)}, rank {as_ranges(ranks)}"
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """Ascending numbers as "0, 4-6"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in group] for _, group in groups]
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def _step_files(path: Path) -> list[Path]:

@@ -69,6 +69,17 @@ class StepReader:
                 raise ValueError(f"table {name} is not as its state says")
             return rows
 
+    def notes(self) -> list[dict[str, str]]:
+        """What the run wanted its readers to know, as `kind` and `message`."""
+        notes = []
+        if self.length("notes"):
+            with self.opened(), self.explaining_damage():
+                text, ends = self.table("text").tobytes(), [0, *self.table("strings").tolist()]
+                notes = [json.loads(text[ends[index] : ends[index + 1]]) for index in self.table("notes")]
+        if self.status is not Status.COMPLETE:
+            notes.append({"kind": "incomplete", "message": f"incomplete: {self.status.explanation}"})
+        return notes
+
     def blob(self, row: np.void) -> Array:
         """The bytes that a row of `blobs` points to."""
         with self.opened() as file, self.explaining_damage():

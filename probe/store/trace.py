@@ -13,7 +13,7 @@ import numpy as np
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.forms import decode_form
 from probe.store.reader import StepReader
-from probe.store.schema import FIRST_TICKET, NONE, Status
+from probe.store.schema import FIRST_TICKET, NONE
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Trace:
             self.records, self.tensors = reader.table("records"), reader.table("tensors")
             self.summaries, self._blobs = reader.table("summaries"), reader.table("blobs")
             self._text, self._ends = reader.table("text").tobytes(), reader.table("strings")
-            self._notes, late = reader.table("notes"), reader.table("late")
+            self._notes, late = reader.notes(), reader.table("late")
         self._strings: dict[int, str] = {}
         self._forms: dict[int, dict[str, Any]] = {}
         self._details: dict[int, dict[str, Any]] = {NONE: {}}
@@ -49,10 +49,7 @@ class Trace:
     @property
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
-        notes = [self.detail(index) for index in self._notes.tolist()]
-        if self.reader.status is not Status.COMPLETE:
-            notes.append({"kind": "incomplete", "message": f"incomplete: {self.reader.status.explanation}"})
-        return notes
+        return list(self._notes)
 
     def string(self, index: int) -> str:
         text = self._strings.get(index)

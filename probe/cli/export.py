@@ -1,0 +1,38 @@
+"""`msprobe export`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from probe.cli import show
+from probe.report.text import counted, printable
+
+if TYPE_CHECKING:
+    from probe.cli.verdicts import Commands
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("export", help="write the tensors of matching records to files")
+    show.add_dump_arguments(parser)
+    add = parser.add_argument
+    add("pattern", metavar="PATTERN", help=show.PATTERN_HELP)
+    add("-o", "--output", metavar="DIR", type=Path, default=Path("export"), help="where to write (default: ./export)")
+    add("--format", type=str.lower, choices=("pt", "npy"), default="pt", help="for torch.load (default) or numpy.load")
+    add("--overwrite", action="store_true", help="replace files that exist")
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from probe.report.tensor_files import export
+    from probe.store import search
+    from probe.store.dump import open_dump
+
+    matches = search.find(open_dump(arguments.dump), arguments.pattern, arguments.step, arguments.rank)
+    result = export(matches, arguments.output, arguments.format, overwrite=arguments.overwrite)
+    for path in result.written:
+        print(printable(str(path)))
+    if result.without_values:
+        print(f"Note: left out {counted(result.without_values, 'tensor')} whose values were not recorded")
+    return 0

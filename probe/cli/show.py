@@ -1,0 +1,46 @@
+"""`msprobe show`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from probe.report.text import printable
+
+if TYPE_CHECKING:
+    from probe.cli.verdicts import Commands
+
+PATTERN_HELP = "a record's name, a part of it, a module's path, or a glob such as '*.gelu.*.forward'"
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("show", help="print a dump's module tree, or the records that match a pattern")
+    add_dump_arguments(parser)
+    parser.add_argument("pattern", metavar="PATTERN", nargs="?", help=PATTERN_HELP)
+    parser.set_defaults(run=_run)
+
+
+def add_dump_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dump", metavar="DUMP", help="a dump folder, one step's folder or one file")
+    parser.add_argument("--step", type=int, metavar="N", help="only this step")
+    parser.add_argument("--rank", type=int, metavar="R", help="only this rank")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from probe.report import contents
+    from probe.store import search
+    from probe.store.dump import as_dump
+
+    dump = as_dump(arguments.dump)
+    notes = dump.notes
+    if arguments.pattern is None:
+        lines = contents.overview(dump, next(search.chosen_traces(dump, arguments.step, arguments.rank)))
+    else:
+        lines = contents.listing(search.find(dump, arguments.pattern, arguments.step, arguments.rank))
+    try:
+        for line in lines:
+            print(printable(line))
+    finally:  # a note may well say why nothing matched
+        for note in notes:
+            print(printable(f"Note: {note}"))
+    return 0
