@@ -52,6 +52,13 @@ def traits(op: str) -> frozenset[str]:
     return frozenset(found | {"collective"} if op.startswith("Distributed.") else found)
 
 
+@functools.cache
+def ignored_outputs(op: str) -> frozenset[str]:
+    """The slots of a forward record's outputs that mean nothing across devices, such as a kernel's random seed."""
+    prefix, _, name = op.partition(".")
+    return frozenset(table("npu").get(name, {}).get("ignored_outputs", ()) if prefix == "NPU" else ())
+
+
 def respell_operators(text: str) -> str:
     """Accept `Tensor.__add__` for `Tensor.add` in a record name or a part of one."""
     renamed = table("operators")["renamed"]
