@@ -1,5 +1,6 @@
 """The settings of a recording, from a file, a dict or keywords. mindstudio-probe's files load as they are."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -134,6 +135,25 @@ def _byte_count(value: Any) -> int:
     return count
 
 
+def _npu_ops(value: Any) -> bool | tuple[str, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        with contextlib.suppress(ValueError):
+            return _flag(value)
+        if not isinstance(value, str):
+            raise _wrong("true, false or a list of op names", value)
+    return tuple(name.removeprefix("NPU.") for name in _texts(value)) or False
+
+
+def _fallback_map(value: Any) -> tuple[tuple[str, str], ...]:
+    given = read_mapping(_path(value)) if isinstance(value, str | os.PathLike) else value
+    if not isinstance(given, Mapping):
+        raise _wrong("a block of op names and import paths, or a file that holds one", value)
+    for name, path in given.items():
+        if not (isinstance(name, str) and name.removeprefix("NPU.").isidentifier() and isinstance(path, str)):
+            raise ValueError(f"must give import paths by op name, as in npu_swiglu: my_ops.swiglu. See {name!r:.60}.")
+    return tuple((name.removeprefix("NPU."), path) for name, path in given.items())
+
+
 def _setting(default: Any, parse: Parser) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
@@ -175,6 +195,8 @@ class Config:
     diff_nums: int = _setting(1, _limit)
     white_list: tuple[str, ...] = _setting((), _texts)
     black_list: tuple[str, ...] = _setting((), _texts)
+    npu_fallback: bool | tuple[str, ...] = _setting(False, _npu_ops)
+    npu_fallback_map: tuple[tuple[str, str], ...] = _setting((), _fallback_map)
 
     def includes(self, word: str, opposite: str) -> bool:
         """Whether `data_mode` keeps a phase or a side. Naming neither of a pair keeps both."""
@@ -199,6 +221,8 @@ _INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
 
 def load_config(source: Any = None, **keywords: Any) -> Config:
     """Keywords beat the source. None stands for "not given"."""
+    if isinstance(source, Config) and not any(value is not None for value in keywords.values()):
+        return source
     if source is None or isinstance(source, Mapping):
         origin, given = "the config", source or {}
     elif isinstance(source, str | os.PathLike):

@@ -1,18 +1,17 @@
 """`msprobe dump`: runs an unedited program under the probe."""
 
+import atexit
+import functools
 import importlib.abc
-import importlib.util
-import os
-import runpy
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any
 
-from probe.config import load_config
+from probe import program
+from probe.config import Config
 from probe.errors import ProbeError, warn
 
 
@@ -21,8 +20,8 @@ class Plan:
     program: str
     is_module: bool
     arguments: Sequence[str]
-    config_path: str | None
-    settings: dict[str, Any]
+    config: Config
+    names_folder: bool = False  # on the command line
     seed: int | None = None
     rm_dropout: bool = False
     from_start: bool = False
@@ -39,12 +38,8 @@ class Plan:
 
 def run(plan: Plan) -> int:
     """Returns the program's exit status, unless it exits by itself."""
-    config = load_config(plan.config_path, **plan.settings)
-    if plan.exit_after and not config.step.ranges:
+    if plan.exit_after and not plan.config.step.ranges:
         raise ProbeError("--exit-after needs to know the last step. Add --step, such as --step 0-2.")
-    sys.argv[:] = [plan.program, *plan.arguments]
-    sys.path[0] = str(Path.cwd() if plan.is_module else Path(plan.program).resolve().parent)
-    _check_program(plan)
 
     def begin() -> None:
         from probe.autopilot import Autopilot
@@ -55,53 +50,42 @@ def run(plan: Plan) -> int:
     if plan.seed is not None or plan.rm_dropout or "torch" in sys.modules:
         begin()
     else:
-        sys.meta_path.insert(0, _AfterImport("torch", begin))
+        sys.meta_path.insert(0, _AfterTorch(begin))
+    atexit.register(_warn_without_torch)
     try:
-        if plan.is_module:
-            runpy.run_module(plan.program, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(plan.program, run_name="__main__")
-    except Exception as error:
-        sys.last_value = error.with_traceback(_without_our_frames(error.__traceback__))
-        sys.excepthook(type(error), error, error.__traceback__)
-        return 1
-    finally:
-        if "torch" not in sys.modules:
-            warn("nothing was recorded: the program never imported torch.")
-    return 0
+        return program.run(plan.program, plan.arguments, is_module=plan.is_module)
+    except ProbeError:
+        atexit.unregister(_warn_without_torch)
+        raise
 
 
-def _check_program(plan: Plan) -> None:
-    if not plan.is_module and not os.path.lexists(plan.program):
-        hint = " Leave out `python`." if Path(plan.program).name.startswith("python") else " For a module, use -m."
-        raise ProbeError(f"The script {plan.program} does not exist.{hint}")
-    if plan.is_module and not importlib.util.find_spec(plan.program.partition(".")[0] or "?"):
-        raise ProbeError(f"There is no module named {plan.program}. Check its name, and that it is installed.")
+def _warn_without_torch() -> None:
+    if "torch" not in sys.modules:
+        warn("nothing was recorded: the program never imported torch in this process.")
 
 
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback is not None and traceback.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        traceback = traceback.tb_next
-    return traceback
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    """Calls back once torch has been imported, and no module of the probe's is half imported because of it."""
 
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._loading = 0
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name:
+        if name != "torch" and not name.startswith("probe."):
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:  # it may only be looked up, and imported later
-            load = spec.loader.exec_module
-
-            def load_and_tell(module: ModuleType) -> None:
-                load(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._callback()
-
-            vars(spec.loader)["exec_module"] = load_and_tell
+            vars(spec.loader)["exec_module"] = functools.partial(self._load, spec.loader.exec_module)
         return spec
+
+    def _load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+        self._loading += 1
+        try:
+            load(module)
+        finally:
+            self._loading -= 1
+        if not self._loading and "torch" in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._callback()

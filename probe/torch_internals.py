@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -55,12 +56,13 @@ def _set_function_modes(modes: list[Any]) -> None:
 def insert_mode(mode: TorchFunctionMode) -> bool:
     """Put a mode beneath the user's, whose `with` blocks may end while it stays. False if it was there.
 
-    The default-device mode insists on the very bottom.
+    The default-device mode insists on the very bottom, and the one that redirects devices stays next to it.
     """
     modes = function_modes()
     if mode in modes:
         return False
-    modes.insert(1 if modes and isinstance(modes[0], torch.utils._device.DeviceContext) else 0, mode)
+    beneath = [m for m in modes if isinstance(m, torch.utils._device.DeviceContext) or hasattr(m, "stays_beneath")]
+    modes.insert(len(beneath), mode)
     _set_function_modes(modes)
     return True
 
@@ -77,6 +79,7 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 
 OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 VF: Any = torch._VF
+PARSE_TO: Callable[..., Any] = _C._nn._parse_to  # reads the arguments of `Module.to`
 
 
 def qualified_name(op: Any) -> tuple[str, str]:
@@ -91,6 +94,24 @@ def schemas_of(op: Any) -> list[Schema]:
 
 def schemas_named(qualified: str) -> list[Schema]:
     return list(_C._jit_get_schemas_for_operator(qualified))
+
+
+def op_named(qualified: str) -> Any:
+    """The op, whatever its name in `torch.ops` is now bound to. None if there is none."""
+    if not schemas_named(qualified):
+        return None
+    return torch._ops.OpOverloadPacket(qualified, qualified.partition("::")[2], *_C._jit_get_operation(qualified))
+
+
+def override_kernels(schema: Schema, keys: list[str], function: Callable[..., Any]) -> Callable[[], None]:
+    """Returns the way back. `torch.library` would refuse where a kernel was registered from Python."""
+    namespace, _, name = schema.name.partition("::")
+    library = _C._dispatch_library("IMPL", namespace, "")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        for key in keys:
+            library.impl(f"{name}.{schema.overload_name}".rstrip("."), key, function)
+    return library.reset  # type: ignore[no-any-return]
 
 
 def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:

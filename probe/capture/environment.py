@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from probe.capture import npu
+
 # An allow-list, since the environment also holds secrets and a dump gets sent to vendors.
 NUMERICS_VARIABLES = (
     "ATB_LLM_LCOC_ENABLE",
@@ -45,6 +47,7 @@ _READERS = {
     "deterministic": torch.are_deterministic_algorithms_enabled,
     "cudnn_deterministic": lambda: torch.backends.cudnn.deterministic,
     "cudnn_benchmark": lambda: torch.backends.cudnn.benchmark,
+    "saturates_overflow": npu.saturates_overflow,
     "seed": torch.initial_seed,
 }
 

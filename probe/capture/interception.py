@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from probe.capture import module_calls, op_mode, opaque, own_functions
+from probe.capture import module_calls, op_mode, opaque, own_functions, rebound_ops
 from probe.capture.patches import Patches, Undo
 from probe.capture.step import StepCapture
 from probe.capture.switchboard import Watcher, board
@@ -26,6 +26,7 @@ def attach(capture: StepCapture) -> None:
         op_mode.extend_reach(board.for_capture)
         opaque.record_script_functions(board.for_capture)
         own_functions.record_autograd_functions(board.for_capture)
+        rebound_ops.record_rebound_ops(board.for_capture, capture.catalog)
         for owner, attribute, op in capture.catalog.own_functions:
             own_functions.record_function(board.for_capture, owner, attribute, op)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from probe import torch_internals
+from probe.capture import npu
 from probe.capture.calls import Reading
 from probe.capture.dense import densify, dtype_name
 from probe.records import Array, Layout
@@ -92,6 +93,11 @@ class TensorReader:
         storage, offset, geometry = tensor.untyped_storage(), tensor.storage_offset(), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
+        if not kind.on_host and npu.has_private_format(tensor):
+            with torch_internals.unobserved():
+                copy = tensor.detach().cpu()  # the one op that is sure to work on it
+            summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)
+            return Reading(text, summary, blob, storage, (offset, geometry))
         if geometry.span and storage.nbytes() < offset * kind.item_size + geometry.span:
             return _unread(layout, "its memory had been freed")
         if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -10,7 +10,19 @@ from probe.errors import ProbeError
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
 
-_SETTINGS = ("dump_path", "task", "level", "step", "rank", "list", "overwrite", "max_bytes", "compress", "force_eager")
+_SETTINGS = (
+    "dump_path",
+    "task",
+    "level",
+    "step",
+    "rank",
+    "list",
+    "overwrite",
+    "max_bytes",
+    "compress",
+    "force_eager",
+    "npu_fallback",
+)
 
 
 def register(commands: Commands) -> None:
@@ -18,6 +30,7 @@ def register(commands: Commands) -> None:
         "dump",
         help="run an unedited program under the probe",
         usage="msprobe dump [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,  # or the program's own `--s` would be refused as ambiguous
         epilog="Options beat the config file. The exit status is the program's.",
     )
     add = parser.add_argument
@@ -37,6 +50,7 @@ def register(commands: Commands) -> None:
     add("--max-bytes", metavar="SIZE", help="end recording when the dump reaches this size, such as 20GB")
     add("--compress", action="store_true", default=None, help="compress tensors, without loss")
     add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, to see inside it")
+    add("--npu-fallback", action="store_true", default=None, help="run a torch_npu script without an NPU")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
     parser.set_defaults(run=_run)
@@ -44,6 +58,7 @@ def register(commands: Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe import runner
+    from probe.config import load_config
 
     script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
     words = (arguments.module or []) + script
@@ -53,8 +68,8 @@ def _run(arguments: argparse.Namespace) -> int:
         program=words[0],
         is_module=bool(arguments.module),
         arguments=words[1:],
-        config_path=arguments.config,
-        settings={key: getattr(arguments, key) for key in _SETTINGS},
+        config=load_config(arguments.config, **{key: getattr(arguments, key) for key in _SETTINGS}, auto_step=False),
+        names_folder=arguments.dump_path is not None,
         seed=arguments.seed,
         rm_dropout=arguments.rm_dropout,
         from_start=arguments.from_start,
