@@ -12,6 +12,8 @@ import torch
 import torch._dynamo.eval_frame
 import torch._dynamo.utils
 import torch.utils._device
+import torch.utils._python_dispatch
+import torch.utils._pytree
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
@@ -120,6 +122,12 @@ def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> Non
     if name := builtins._find_builtin(original):
         builtins._register_builtin(function, name)
 
+
+# ---- kernels, as a dispatch mode sees them ----
+
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+leaves: Callable[[Any], list[Any]] = torch.utils._pytree.tree_leaves
+map_leaves: Callable[[Callable[[Any], Any], Any], Any] = torch.utils._pytree.tree_map
 
 # ---- tensors ----
 
