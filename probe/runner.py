@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from probe import program
+from probe import npu_import, program
 from probe.config import Config
 from probe.errors import ProbeError, warn
 
@@ -46,6 +46,8 @@ def run(plan: Plan) -> int:
 
         Autopilot(plan)
 
+    if plan.config.npu_fallback and "torch" not in sys.modules:
+        npu_import.before_torch()
     # The program may set variables such as OMP_NUM_THREADS, which torch reads only as it is imported.
     if plan.seed is not None or plan.rm_dropout or "torch" in sys.modules:
         begin()
