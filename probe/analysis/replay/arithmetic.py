@@ -1,0 +1,183 @@
+"""Float64 arithmetic for one op, exact or with the rounding errors that a correct kernel may make.
+
+An op is a chain of kernels. With noise, each value that one kernel hands to the next is off by a rounding to the
+op's dtype, and each kernel is off by the roundings of its own float32 arithmetic. How far the result then moves
+is how far rounding can move it, whatever the op amplifies or cancels. This is Monte Carlo arithmetic.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from probe import torch_internals
+from probe.analysis.precision import FORMATS, Format
+from probe.analysis.replay.functions import widened
+from probe.analysis.replay.kernels import Kernel, describe
+from probe.analysis.replay.outcome import NotReplayable
+
+# In roundoffs. Vendors' exp, erf and tanh are specified to within 2 to 4 units in the last place.
+KERNEL_ERROR = 4.0
+# A value this large stands for infinity, and absorbs what is added to it in any precision.
+_MASK_MAGNITUDE = 1e30
+_EXPONENT_BITS = 0x7FF << 52
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: str  # of the values between kernels
+    operands: Mapping[str, str] = field(default_factory=dict)  # "matmuls" or "convolutions" to a format such as TF32
+
+    @property
+    def inner_roundoff(self) -> float:
+        return min(FORMATS[self.dtype].roundoff, FORMATS["float32"].roundoff)
+
+
+def rounding_bound(values: torch.Tensor, format: Format) -> torch.Tensor:
+    """Half the gap between the numbers of a format around each float64 value: the most that one rounding adds."""
+    binade = (values.view(torch.int64) & _EXPONENT_BITS).view(torch.float64).nan_to_num_(posinf=0.0)
+    return binade.mul_(format.roundoff).add_(values.abs().nan_to_num_().clamp_(max=format.smallest / 2))
+
+
+class Float64(torch_internals.TorchDispatchMode):
+    """Keeps every kernel in float64, and refuses those that would draw random numbers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rounds = False  # whether any kernel did more than move elements
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kernel = describe(func)
+        arguments = dict(zip(kernel.names, args, strict=False)) | (kwargs or {})
+        if kernel.is_random and arguments.get("dropout_p", 0.0 if "dropout_p" in kernel.names else 1.0):
+            raise NotReplayable("it draws random numbers")
+        if isinstance(arguments.get("dtype"), torch.dtype):
+            arguments["dtype"] = widened(arguments["dtype"])
+        is_exact = kernel.is_exact and not arguments.get("accumulate")
+        self.rounds |= not is_exact
+        return self._compute(kernel, functools.partial(_call, func, len(args)), arguments, is_exact)
+
+    def _compute(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], is_exact: bool) -> Any:
+        return call(arguments)
+
+
+class Noisy(Float64):
+    """One trial. The last rounding of each result is left out, since its size is known."""
+
+    def __init__(self, precision: Precision, seed: int) -> None:
+        super().__init__()
+        self._precision, self._format = precision, FORMATS[precision.dtype]
+        self._generator = torch.Generator().manual_seed(seed)
+        self._salt = int(torch.randint(2**62, (), generator=self._generator)) * 2 + 1
+        self._computed: dict[int, Any] = {}  # storages by address; held, so that no address is used twice
+
+    def _compute(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], is_exact: bool) -> Any:
+        if is_exact:
+            result = call(arguments)
+            if any(map(self._is_computed, _floats(list(arguments.values())))):
+                self._mark(result)
+            return result
+        # A chain of n additions is off by about sqrt(n) roundings.
+        terms = kernel.terms(arguments)
+        inner = max(KERNEL_ERROR, math.sqrt(terms)) * self._precision.inner_roundoff
+        loose = 0.0 if kernel.rounds_once else self._format.roundoff
+        if (operands := self._precision.operands.get(kernel.contraction or "")) is not None:
+            loose = 2 * FORMATS[operands].roundoff  # it may truncate rather than round
+        long_sum = math.sqrt(terms) * self._format.roundoff
+        if kernel.can_accumulate:
+            loose = long_sum
+        arguments = {name: self._handed_over(value, name in kernel.written) for name, value in arguments.items()}
+        result = self._disturbed(kernel, call, arguments, inner, loose)
+        if kernel.summed_in_dtype:
+            result = self._with_long_sums(kernel, call, arguments, result, long_sum)
+        self._mark([result, [arguments.get(name) for name in kernel.written]])
+        return result
+
+    def _disturbed(
+        self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], inner: float, loose: float
+    ) -> Any:
+        """Disturbed operands show what cancels; a disturbed result covers what merely adds up."""
+        size = math.hypot(inner, loose)
+        operands = {
+            name: _each(lambda tensor: self._shake(tensor if name in kernel.written else tensor.clone(), size), value)  # noqa: B023
+            for name, value in arguments.items()
+        }
+        result = call(operands)
+        changed = _floats([result, [operands.get(name) for name in kernel.written]])
+        for tensor in {id(tensor): tensor for tensor in changed}.values():
+            self._shake(tensor, size)
+        if kernel.absolute_error and changed:
+            scale = 1.0 if kernel.absolute_error == "one" else _floats(list(operands.values()))[0].abs()
+            changed[0].add_(self._noise(changed[0], size).mul_(scale))
+        return result
+
+    def _with_long_sums(
+        self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], result: Any, size: float
+    ) -> Any:
+        """Only the terms are disturbed, and only for the outputs that are such sums."""
+        copies = _each(torch.clone, arguments)
+        plain, rough = (
+            torch_internals.leaves(self._disturbed(kernel, call, _each(torch.clone, copies), 0.0, loose))
+            for loose in (0.0, size)
+        )
+        for index, output in enumerate(torch_internals.leaves(result)):
+            if index in kernel.summed_in_dtype and _floats(output):
+                output.add_((rough[index] - plain[index]).nan_to_num_(0.0, 0.0, 0.0))
+        return result
+
+    def _handed_over(self, value: Any, in_place: bool) -> Any:
+        def rounded(tensor: torch.Tensor) -> torch.Tensor:
+            if not self._is_computed(tensor):
+                return tensor
+            tensor = tensor if in_place else tensor.clone()
+            parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            # As with real rounding, equal values get equal errors, which add up instead of averaging out.
+            bits = parts.view(torch.int64)
+            share = (bits ^ (bits >> 32)).mul_(self._salt).double().mul_(2.0**-63)
+            parts.add_(share.mul_(rounding_bound(parts, self._format)).masked_fill_(parts.abs() > _MASK_MAGNITUDE, 0))
+            return tensor
+
+        return _each(rounded, value)
+
+    def _shake(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
+        if not size:
+            return tensor
+        return tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > _MASK_MAGNITUDE, 0).add_(1))
+
+    def _noise(self, like: torch.Tensor, size: float) -> torch.Tensor:
+        return torch.empty(like.shape, dtype=torch.float64).uniform_(-size, size, generator=self._generator)
+
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._computed
+
+    def _mark(self, values: Any) -> None:
+        for tensor in _floats(values):
+            self._computed[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+
+def _call(function: Any, positional: int, arguments: Mapping[str, Any]) -> Any:
+    items = list(arguments.items())
+    args, kwargs = [value for _, value in items[:positional]], dict(items[positional:])
+    result = function(*args, **kwargs)
+    if not isinstance(result, torch.Tensor) or result.dtype == widened(result.dtype) or function.is_view:
+        return result
+    # A factory, or arithmetic on integers, chose the default dtype.
+    if "dtype" in describe(function).names[positional:]:
+        return function(*args, **kwargs | {"dtype": widened(result.dtype)})
+    return result.to(widened(result.dtype))
+
+
+def _is_float(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return is_dense and value.dtype in (torch.float64, torch.complex128)
+
+
+def _floats(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in torch_internals.leaves(values) if _is_float(leaf)]
+
+
+def _each(change: Callable[[torch.Tensor], torch.Tensor], values: Any) -> Any:
+    return torch_internals.map_leaves(lambda leaf: change(leaf) if _is_float(leaf) else leaf, values)
