@@ -1,6 +1,7 @@
 """Starts and ends the steps of a program that knows nothing of the probe."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from probe import debugger, shutdown, torch_internals
 from probe.capture import environment, interception
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError, warn
+from probe.report.text import counted, printable
 from probe.run import refuse_existing
 from probe.runner import Plan
 from probe.seeding import seed_all
@@ -28,20 +30,22 @@ class Autopilot:
         self._plan = plan
         self._depth = _Depth()
         self._thread: int | None = None  # the one that made the first call
-        self._model_was_called = False
+        self._model_calls = 0
+        self._ended_a_step = False
+        self._reporter: int | None = None  # the process that has yet to say what it wrote
         shutdown.at_exit(self._report)  # first, so that it runs after the debugger has finished
-        self._reported = False
         with _as_usage_error():
-            self._debugger = PrecisionDebugger(plan.config_path, **{**plan.settings, "auto_step": False})
+            self._debugger = PrecisionDebugger(config=plan.config)
             self._run = self._debugger._run
             self._run.command = plan.command
             self._run.never_started = "the program called no module in this process (try --from-start)"
             config = self._run.config
             # Say so before a long start-up. The default folder can wait, since the program may name its own.
-            if plan.settings.get("dump_path") and not config.overwrite and environment.current_rank() in config.rank:
-                refuse_existing(step_path(config.dump_path, config.step.first_from(0) or 0, environment.current_rank()))
+            if plan.names_folder and not config.overwrite and (rank := environment.current_rank()) in config.rank:
+                refuse_existing(step_path(config.dump_path, config.step.first_from(0) or 0, rank))
             if plan.seed is not None or plan.rm_dropout:
                 seed_all(1234 if plan.seed is None else plan.seed, rm_dropout=plan.rm_dropout)
+        self._reporter = os.getpid()
         PrecisionDebugger._on_creation = self._step_aside
         interception.set_watcher(self)
         if plan.from_start:
@@ -51,10 +55,11 @@ class Autopilot:
         if not self._depth.calls and torch_internals.backward_pass_id() < 0:
             if self._thread is None:
                 self._start()
-            if self._plan.step_on == "forward" and self._thread == threading.get_ident() and _is_model(module):
-                if self._model_was_called:  # only now, so that the loss and backward pass stay with their call
+            if self._thread == threading.get_ident() and _is_model(module):
+                # Only at the next call, so that the loss and the backward pass stay with theirs.
+                if self._model_calls and self._plan.step_on == "forward":
                     self._next_step()
-                self._model_was_called = True
+                self._model_calls += 1
         self._depth.calls += 1
 
     def call_ended(self) -> None:
@@ -69,25 +74,28 @@ class Autopilot:
         if is_ours and torch_internals.backward_pass_id() < 0 and not torch_internals.in_nested_optimizer_step():
             self._next_step()
 
+    def cancel(self) -> None:
+        PrecisionDebugger._on_creation = self._reporter = None
+        self._debugger._end_step()
+        if self._debugger in debugger._unfinished:
+            debugger._unfinished.remove(self._debugger)
+        interception.set_watcher(None)
+
     def _start(self) -> None:
         self._thread = threading.get_ident()
         with _as_usage_error():
             self._debugger.start()
 
     def _next_step(self) -> None:
+        self._ended_a_step = True
         self._debugger.step()
         if self._plan.exit_after and self._run.config.step.first_from(self._debugger._step) is None:
             raise SystemExit(0)
         self._debugger.start()
 
     def _step_aside(self, programs_own: PrecisionDebugger) -> None:
-        PrecisionDebugger._on_creation = None
-        self._reported = True
         finished = len(self._run.files)
-        self._debugger._end_step()
-        if self._debugger in debugger._unfinished:
-            debugger._unfinished.remove(self._debugger)
-        interception.set_watcher(None)
+        self.cancel()
         same_folder = programs_own._run.config.dump_path == self._run.config.dump_path
         for file in self._run.files[0 if same_folder else finished :]:  # a warm-up call must not block its steps
             file.unlink(missing_ok=True)
@@ -96,12 +104,16 @@ class Autopilot:
         warn(f"the program makes its own PrecisionDebugger, so its settings apply: {programs_own!r}.")
 
     def _report(self) -> None:
-        if not self._reported and hasattr(self, "_run") and self._run.files:
-            self._reported = True
-            count = len(self._run.files)
-            print(
-                f"precision-probe: wrote {count} step{'s' * (count > 1)} to {self._run.config.dump_path}",
-                file=sys.stderr,
+        if self._reporter != os.getpid():
+            return
+        self._reporter = None
+        if self._run.files:
+            where = printable(str(self._run.config.dump_path))
+            print(f"precision-probe: wrote {counted(len(self._run.files), 'step')} to {where}", file=sys.stderr)
+        if self._model_calls > 1 and not self._ended_a_step:
+            warn(
+                f"no optimizer stepped, so all {self._model_calls:,} calls of the model fell in step 0. "
+                "With --step-on forward, each has a step of its own."
             )
 
 
@@ -112,7 +124,7 @@ def _as_usage_error() -> Iterator[None]:
         yield
     except ProbeError as error:
         debugger._unfinished.clear()
-        print(f"msprobe: error: {error}", file=sys.stderr)
+        print(f"msprobe: error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(2) from None
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ MAX_LIST_LENGTH = 10_000
 MAX_NUMBER = 10**12
 
 TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
-_BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_BYTE_UNITS = {"": 1} | {
+    prefix + suffix: base**power for power, prefix in enumerate("kmgt", 1) for suffix, base in (("", 1000), ("i", 1024))
+}
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,20 @@ Parser = Callable[[Any], Any]
 
 
 def _wrong(expected: str, value: Any) -> ValueError:
-    shown = f"a {type(value).__name__}" if isinstance(value, list | tuple | Mapping) else f"{value!r:.60}"
+    is_long = isinstance(value, list | tuple | Mapping) or (isinstance(value, int) and value.bit_length() > 128)
+    shown = f"this {type(value).__name__}" if is_long else f"{value!r:.60}"
     return ValueError(f"must be {expected}, not {shown}.")
 
 
 def _items(value: Any) -> list[Any]:
     """A single value stands for a list of one."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
     if not isinstance(value, list | tuple | set | frozenset | range):
         return [value]
-    if len(value) > MAX_LIST_LENGTH:
+    items = list(itertools.islice(value, MAX_LIST_LENGTH + 1))
+    if len(items) > MAX_LIST_LENGTH:
         raise ValueError(f'has over {MAX_LIST_LENGTH:,} entries. Shorten it; numbers can be ranges such as "0-99".')
-    return list(value)
+    return items
 
 
 def _choice(*choices: str, refused: Mapping[str, str] | None = None) -> Parser:
@@ -79,7 +86,10 @@ def _flag(value: Any) -> bool:
 def _path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise _wrong("a path", value)
-    return Path(value).expanduser().absolute()  # the program may change its directory later
+    try:
+        return Path(value).expanduser().absolute()  # the program may change its directory later
+    except RuntimeError:
+        raise ValueError(f"starts with a home folder that is unknown: {value!s:.60}. Write the path in full.") from None
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -98,14 +108,17 @@ def _scope(value: Any) -> tuple[str, ...]:
 
 
 def _numbers(value: Any) -> Numbers:
-    if isinstance(value, range) and value and value.step == 1:
+    if isinstance(value, range) and not value:
+        raise ValueError("is an empty range. Give the numbers to record, or leave it out for all.")
+    if isinstance(value, range) and value.step == 1:
         value = f"{value[0]}-{value[-1]}"
     expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
     ranges = []
     for item in _items(value) if value != "" else []:
-        if isinstance(item, bool) or not (isinstance(item, str) or hasattr(item, "__index__")):
+        is_whole = isinstance(item, Real) and not isinstance(item, bool) and 0 <= item <= MAX_NUMBER and not item % 1
+        if not is_whole and not isinstance(item, str):
             raise _wrong(expected, item)
-        for part in str(item).split(","):
+        for part in [str(int(item))] if is_whole else _items(item.split(",")):
             match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:-\s*([0-9]{1,13})\s*)?", part)
             if not match or int(match[2] or match[1]) > MAX_NUMBER:
                 raise _wrong(expected, item)
@@ -129,7 +142,7 @@ def _limit(value: Any) -> int:
 
 def _byte_count(value: Any) -> int:
     text = str(value).strip().lower() if isinstance(value, int | float | str) else ""
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*([kmgt]?|[kmg]i)b?", text)
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*([kmgt]i?|)b?", text)
     if not match or (count := int(float(match[1]) * _BYTE_UNITS[match[2]])) < 1:
         raise _wrong('a positive number of bytes, such as 500000000 or "500 MB"', value)
     return count
@@ -226,7 +239,7 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     if source is None or isinstance(source, Mapping):
         origin, given = "the config", source or {}
     elif isinstance(source, str | os.PathLike):
-        origin, given = str(source), read_mapping(Path(source).expanduser())
+        origin, given = str(source), read_mapping(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
     else:
         raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
     top, blocks = _parse_with_blocks(given, origin)

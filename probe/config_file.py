@@ -12,6 +12,7 @@ from probe.errors import ProbeError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+MAX_YAML_VALUES = 50_000  # PyYAML is slow
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -21,7 +22,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     except RecursionError:
         raise ProbeError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     except json.JSONDecodeError as error:
-        raise ProbeError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. Mend that line.") from None
+        remedy = "Write each backslash twice, or use /." if "escape" in error.msg else "Mend that line."
+        raise ProbeError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. {remedy}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ProbeError(f"Cannot read {path}: {' '.join(str(error).split())}. Mend the file.") from None
     if content is not None and not isinstance(content, dict):
@@ -70,17 +72,31 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Limits depth, refuses repeated keys, and leaves out merge keys, whose expansion has no bound."""
+    """Limits size and depth, refuses repeated keys, and leaves out merge keys, whose expansion has no bound.
 
-    depth = 0
+    Every scalar but null stays text, for its key to parse. YAML would read `010` as 8, and `1.10` as 1.1.
+    """
+
+    depth = size = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
+        self.depth, self.size = self.depth + 1, self.size + 1
+        if self.size > MAX_YAML_VALUES:
+            raise ValueError(f"it has more than {MAX_YAML_VALUES:,} values")
         if self.depth > MAX_DEPTH:
             raise RecursionError
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return self.DEFAULT_SCALAR_TAG if kind is yaml.ScalarNode and not tag.endswith((":null", ":merge")) else tag
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if not node.tag.endswith((":str", ":null", ":seq", ":map")):
+            raise ValueError(f"the tag at line {node.start_mark.line + 1} is not supported")
+        return super().construct_object(node, deep)
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         if self.flow_level >= MAX_DEPTH:  # the scanner looks far ahead of `compose_node`, in quadratic time
@@ -88,6 +104,8 @@ class _Loader(yaml.SafeLoader):
         super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError(f"line {node.start_mark.line + 1} must hold keys and values")
         if not all(isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge") for key, _ in node.value):
             raise ValueError("keys must be plain names, and `<<` is not supported")
         return _without_repeats((key.value, self.construct_object(value, deep=True)) for key, value in node.value)

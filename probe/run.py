@@ -16,11 +16,13 @@ from probe.capture.scopes import Selection
 from probe.capture.step import StepCapture
 from probe.config import Config
 from probe.errors import ProbeError, warn
+from probe.fallbacks import switch as fallbacks
 from probe.inspectors import inspector_for
 from probe.shutdown import TerminationGuard
 from probe.store.dump import step_path
+from probe.store.file import SMALLEST_BUDGET
 from probe.store.schema import Status
-from probe.store.writer import StepWriter
+from probe.store.writer import OVER_BUDGET, StepWriter
 
 _STUCK_DEVICE_SECONDS = 3.0
 
@@ -33,6 +35,7 @@ class Run:
         self.files: list[Path] = []
         self.halted = False
         self.never_started = "start() was never called"
+        fallbacks.prepare(config)
         self._catalog = Catalog(config)
         self._inspector = inspector_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
@@ -47,6 +50,7 @@ class Run:
         if self.capture is not None:
             return None if self.halted else self.capture
         self._rank, config = rank, self.config
+        fallbacks.apply(config)
         if self.halted or rank not in config.rank:
             return None
         if not self._checked_folder:
@@ -54,6 +58,9 @@ class Run:
         if step not in config.step or not self._make_way(path := step_path(config.dump_path, step, rank)):
             return None
         budget = None if config.max_bytes is None else config.max_bytes - self._bytes_written
+        if budget is not None and budget < SMALLEST_BUDGET and self.files:
+            self._halt(OVER_BUDGET)
+            return None
         writer = StepWriter(
             path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress
         )
@@ -142,8 +149,9 @@ class Run:
             "writer": _VERSION,
             "command": self.command,
             "script": Path(sys.argv[0]).name if sys.argv else "",
+            "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
-            "settings": environment.numerics_settings() | seeding.settings(),
+            "settings": environment.numerics_settings() | seeding.settings() | fallbacks.settings(),
         }
 
     def _halt(self, reason: str) -> None:
@@ -151,16 +159,12 @@ class Run:
         warn(f"recording has ended, and the program goes on: {reason}.")
 
     def _close_file(self, writer: StepWriter, status: Status) -> None:
-        try:
-            size = writer.close(status)
-        except Exception as error:
-            self._halt(f"cannot finish {writer.path} ({error})")
-            return
-        if size:
+        if (size := writer.close(status)) and writer.path not in self.files[-1:]:
             self._bytes_written += size
             self.files.append(writer.path)
 
     def _save_before_dying(self) -> None:
+        self.halted = True
         if (capture := self.capture) is not None:
             capture.recorder.drain(_STUCK_DEVICE_SECONDS)
             self._close_file(capture.recorder.writer, Status.INTERRUPTED)

@@ -1,6 +1,7 @@
 """`msprobe dump`: runs an unedited program under the probe."""
 
 import atexit
+import contextlib
 import functools
 import importlib.abc
 import sys
@@ -41,23 +42,26 @@ def run(plan: Plan) -> int:
     if plan.exit_after and not plan.config.step.ranges:
         raise ProbeError("--exit-after needs to know the last step. Add --step, such as --step 0-2.")
 
+    if_never_run = contextlib.ExitStack()  # a missing script needs no warning that nothing was recorded
+
     def begin() -> None:
         from probe.autopilot import Autopilot
 
-        Autopilot(plan)
+        if_never_run.callback(Autopilot(plan).cancel)
 
     if plan.config.npu_fallback and "torch" not in sys.modules:
         npu_import.before_torch()
     # The program may set variables such as OMP_NUM_THREADS, which torch reads only as it is imported.
     if plan.seed is not None or plan.rm_dropout or "torch" in sys.modules:
+        program.search_beside(plan.program, is_module=plan.is_module)  # the config may name functions that are there
         begin()
     else:
         sys.meta_path.insert(0, _AfterTorch(begin))
-    atexit.register(_warn_without_torch)
+    if_never_run.callback(atexit.unregister, atexit.register(_warn_without_torch))
     try:
         return program.run(plan.program, plan.arguments, is_module=plan.is_module)
     except ProbeError:
-        atexit.unregister(_warn_without_torch)
+        if_never_run.close()
         raise
 
 

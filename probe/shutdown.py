@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 1.0
+_SAVE_SECONDS = 15.0  # a disk that hangs must not make the process immortal
 
 
 def at_exit(callback: Callable[[], None]) -> None:
@@ -31,7 +32,7 @@ class TerminationGuard:
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._handling = False
+        self._dying = threading.Lock()
         if not _on_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
             return
         listener, bell = socket.socketpair()
@@ -59,30 +60,33 @@ class TerminationGuard:
         return bool(signal.getsignal(signal.SIGTERM) == self._handle)
 
     def _handle(self, *_: Any) -> None:
-        self._handling = True
-        # On a thread of its own, in case the signal arrived while this one was in the middle of a write.
-        saver = threading.Thread(target=self._save, daemon=True)
-        saver.start()
-        saver.join(5 * _GRACE_SECONDS)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+        # This thread may hold a lock that saving needs, so it does not wait for long. The other is no daemon: the
+        # process cannot exit in any other way meanwhile.
+        finisher = threading.Thread(target=self._save_and_die, daemon=False)
+        try:
+            finisher.start()
+        except RuntimeError:  # no threads while the interpreter exits
+            self._save_and_die()
+        else:
+            finisher.join(_GRACE_SECONDS)
 
     def _stand_by(self, listener: socket.socket) -> None:
         with listener, contextlib.suppress(OSError):
             while received := listener.recv(64):
                 if signal.SIGTERM in received and self._is_installed():
                     time.sleep(_GRACE_SECONDS)
-                    if not self._handling:
-                        self._save_and_die()
+                    self._save_and_die()
 
     def _save_and_die(self) -> None:
-        try:
-            self._save()
-        finally:
-            ctypes.pythonapi.PyOS_setsig(
-                int(signal.SIGTERM), ctypes.c_void_p(0)
-            )  # `signal` serves only the main thread
-            os.kill(os.getpid(), signal.SIGTERM)
+        with self._dying:
+            try:
+                saver = threading.Thread(target=self._save, daemon=True)
+                saver.start()
+                saver.join(_SAVE_SECONDS)
+            finally:
+                # `signal.signal` serves only the main thread.
+                ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), ctypes.c_void_p(signal.SIG_DFL))
+                os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _on_main_thread() -> bool:

@@ -6,78 +6,109 @@ are whole, and is written last.
 
 import contextlib
 import errno
-import json
+import math
 import os
-from collections.abc import Mapping
+import shutil
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
+import xxhash
 
 from probe.records import Array
-from probe.store.schema import FORMAT, STATE, TABLES, VERSION, Status
+from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
 
-_CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048, "notes": 256}
-_METADATA_BYTES = 32768
+_CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048, "notes": 1024}
+_METADATA_BYTES = 16384
+_TIGHT_BYTES = 4 << 20
+SMALLEST_BUDGET = 2 * _METADATA_BYTES  # holds a file with no records
 
 
-def overhead(with_values: bool) -> int:
-    """The most that a file's metadata and part-filled chunks add to its rows."""
-    return _METADATA_BYTES + sum(size for name, size in _CHUNK_BYTES.items() if with_values or name != "heap")
+class Chunking:
+    """Large chunks are faster, but a file with little room must not spend it on their empty parts."""
+
+    def __init__(self, room: float) -> None:
+        shrink = 32 if room < _TIGHT_BYTES else 1
+        self.rows = {name: _CHUNK_BYTES[name] // shrink // dtype.itemsize for name, dtype in TABLES.items()}
+        self.sizes = {name: self.rows[name] * dtype.itemsize for name, dtype in TABLES.items()}
+        self.index_share = shrink / 256  # an upper bound on the chunk index, as a share of the rows
+
+    def payload(self, file_bytes: float) -> float:
+        """How many bytes of rows are sure to fit in a file of this size."""
+        return (file_bytes - _METADATA_BYTES - sum(self.sizes.values())) / (1 + self.index_share)
+
+
+def free_bytes(path: Path) -> float:
+    """An estimate of how large a new file could grow."""
+    room = math.inf
+    with contextlib.suppress(OSError, StopIteration):
+        usage = shutil.disk_usage(next(folder for folder in path.parents if folder.exists()))
+        room = usage.free if usage.total else room  # some network mounts report nothing
+    with contextlib.suppress(ImportError):
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        room = room if limit == resource.RLIM_INFINITY else min(room, limit)
+    return room
 
 
 class StepFile:
-    def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, header: bytes, chunking: Chunking) -> None:
         """Raises FileExistsError rather than replace a file."""
+        self._chunking = chunking
+        self._hashes = {name: xxhash.xxh3_64() for name in CHECKED}
+        self._hashes["header"].update(header)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-        self._descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            text = json.dumps(header, allow_nan=False).encode()
-            self._reserve(len(text))
-            self._create(draft, text)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_remove_if_empty, path.parent)
+            on_failure.callback(draft.unlink, missing_ok=True)
+            self._descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+            on_failure.callback(os.close, self._descriptor)
+            self._reserve(0, len(header))
+            # No lock: a forked child would inherit it, and some NFS mounts grant none.
+            self._file = h5py.File(draft, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0)
+            on_failure.callback(self._file.close)
+            self._create(header)
             _publish(draft, path)
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-        finally:
-            draft.unlink(missing_ok=True)
+            on_failure.pop_all()
 
-    def _create(self, path: Path, header: bytes) -> None:
-        # No lock: a forked child would inherit it, and some NFS mounts grant none.
-        self._file = h5py.File(path, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0)
+    def _create(self, header: bytes) -> None:
         self._file.attrs["format"] = np.bytes_(FORMAT)
         self._file.attrs["version"] = VERSION
+        self._state = np.zeros(1, STATE)
+        # First, so that it lies within one page: a kill can cut a write in two only between pages.
+        self._state_dataset = self._file.create_dataset("state", data=self._state).id
         self._file["header"] = np.frombuffer(header, np.uint8)
         self._tables = {
-            name: self._file.create_dataset(
-                name, (0,), dtype, maxshape=(None,), chunks=(_CHUNK_BYTES[name] // dtype.itemsize,)
-            ).id
+            name: self._file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(self._chunking.rows[name],)).id
             for name, dtype in TABLES.items()
         }
-        self._state = np.zeros(1, STATE)
-        self._state_dataset = self._file.create_dataset("state", data=self._state).id
         self._file.swmr_mode = True
         self._library_descriptor: int = self._file.id.get_vfd_handle()
+        self.commit(Status.IN_FLIGHT)
 
     def length(self, table: str) -> int:
         return int(self._state[table][0])
 
     def append(self, table: str, rows: Array) -> None:
         """Readers see the rows after the next `commit`."""
-        self._reserve(rows.nbytes + rows.nbytes // 256)
+        self._reserve(self.size, int(rows.nbytes * (1 + self._chunking.index_share)) + self._chunking.sizes[table])
         dataset, start = self._tables[table], self.length(table)
         dataset.set_extent((start + len(rows),))
         where = dataset.get_space()
         where.select_hyperslab((start,), (len(rows),))
         dataset.write(h5py.h5s.create_simple((len(rows),)), where, rows, dataset.get_type())
         self._state[table] += len(rows)
+        if table in self._hashes:
+            self._hashes[table].update(rows.view(np.uint8).data)
 
     def commit(self, status: Status) -> None:
         self._file.flush()
         self._state["status"] = status
-        self._state["file_size"] = self._used_bytes()
+        self._state["file_size"] = self.size
+        self._state["checksums"] = np.array([running.intdigest() for running in self._hashes.values()], np.uint64)
+        self._state["own_checksum"] = state_checksum(self._state)
         self._state_dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, self._state, self._state_dataset.get_type())
         self._state_dataset.flush()
 
@@ -85,7 +116,7 @@ class StepFile:
         """Returns the file's size."""
         try:
             self.commit(status)
-            size = self._used_bytes()
+            size = self.size
             self._file.close()
             os.ftruncate(self._descriptor, size)
             return size
@@ -97,25 +128,33 @@ class StepFile:
         with Path(os.devnull).open("r+b") as nowhere:
             os.dup2(nowhere.fileno(), self._library_descriptor)
 
-    def _used_bytes(self) -> int:
+    @property
+    def size(self) -> int:
         return int(self._file.id.get_filesize())
 
-    def _reserve(self, size: int) -> None:
+    def _reserve(self, start: int, size: int) -> None:
         """HDF5 does not recover from a failed write, so meet a full disk here instead."""
         if not hasattr(os, "posix_fallocate"):
             return
-        start = self._used_bytes() if hasattr(self, "_file") else 0
         try:
-            os.posix_fallocate(self._descriptor, start, size + overhead(with_values=True))
+            os.posix_fallocate(self._descriptor, start, size + _METADATA_BYTES)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
                 raise
 
 
 def _publish(draft: Path, path: Path) -> None:
-    with contextlib.suppress(OSError):  # some file systems have no hard links
+    """A link, unlike a rename, fails if the name is taken."""
+    try:
         os.link(draft, path)
-        return
-    if path.exists():
-        raise FileExistsError(errno.EEXIST, "the file exists", str(path))
-    draft.rename(path)
+    except OSError:  # some file systems have no hard links
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, "the file exists", str(path)) from None
+        draft.rename(path)
+    else:
+        draft.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,7 +1,9 @@
 """Opens one step file, finished or not, and says clearly what is wrong with one that cannot be read."""
 
 import contextlib
+import ctypes
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +16,9 @@ import xxhash
 from probe.errors import ProbeError
 from probe.records import Array
 from probe.store import codec
-from probe.store.schema import FORMAT, STATE, TABLES, VERSION, Status
+from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
+
+_READ_ATTEMPTS = 27  # 0.13 s in all
 
 
 class StepReader:
@@ -24,14 +28,27 @@ class StepReader:
         self.path = path
         self._file: h5py.File | None = None
         self._heap: h5py.Dataset | None = None
+        for last_try in (False, False, True):
+            before = _fingerprint(path)
+            try:
+                self._read_state()
+                break
+            except ProbeError:
+                if last_try or _fingerprint(path) == before:  # else its writer was in the middle of a change
+                    raise
+
+    def _read_state(self) -> None:
         with self.opened() as file, self.explaining_damage():
             self._check_format(file)
-            self.header: dict[str, Any] = json.loads(file["header"][:].tobytes())
-            self.step, self.rank, self.run = int(self.header["step"]), int(self.header["rank"]), self.header["run"]
-            self._state = file["state"][:].astype(STATE)[0]
+            state = file["state"][:]
+            if state.dtype != STATE or state_checksum(state) != state["own_checksum"][0]:
+                raise ValueError("its state does not match its checksum")
+            self._state = state[0]
             self.status = Status(self._state["status"])
-            if path.stat().st_size < self._state["file_size"]:
+            if self.path.stat().st_size < self._state["file_size"]:
                 raise OSError("truncated file")
+            self.header: dict[str, Any] = json.loads(self._checked("header", file["header"][:]).tobytes())
+            self.step, self.rank, self.run = int(self.header["step"]), int(self.header["rank"]), self.header["run"]
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[h5py.File]:
@@ -51,6 +68,8 @@ class StepReader:
     def explaining_damage(self) -> Iterator[None]:
         try:
             yield
+        except FileNotFoundError as error:
+            raise ProbeError(f"{self.path} does not exist any more. Open the dump again.") from error
         except PermissionError as error:
             raise ProbeError(f"Cannot read {self.path}: permission denied. Change its permissions.") from error
         except (OSError, LookupError, ValueError, TypeError, RuntimeError, zlib.error) as error:
@@ -67,7 +86,7 @@ class StepReader:
             rows: Array = file[name][: self.length(name)]
             if len(rows) != self.length(name) or rows.dtype != TABLES[name]:
                 raise ValueError(f"table {name} is not as its state says")
-            return rows
+            return self._checked(name, rows) if name in CHECKED else rows
 
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
@@ -76,6 +95,8 @@ class StepReader:
             with self.opened(), self.explaining_damage():
                 text, ends = self.table("text").tobytes(), [0, *self.table("strings").tolist()]
                 notes = [json.loads(text[ends[index] : ends[index + 1]]) for index in self.table("notes")]
+        if fallbacks := self.header.get("fallbacks"):
+            notes.append({"kind": "fallback", "message": str(fallbacks)})
         if self.status is not Status.COMPLETE:
             notes.append({"kind": "incomplete", "message": f"incomplete: {self.status.explanation}"})
         return notes
@@ -91,6 +112,11 @@ class StepReader:
                 raise ValueError("a tensor does not match its hash")
             return data
 
+    def _checked(self, name: str, rows: Array) -> Array:
+        if xxhash.xxh3_64_intdigest(rows.view(np.uint8).data) != int(self._state["checksums"][CHECKED.index(name)]):
+            raise ValueError(f"table {name} does not match its checksum, or was replaced after it was opened")
+        return rows
+
     def _check_format(self, file: h5py.File) -> None:
         name = file.attrs.get("format")
         if not isinstance(name, bytes) or name != FORMAT.encode():
@@ -105,8 +131,28 @@ class StepReader:
         return ProbeError(f"{self.path} is not a precision-probe dump. Give the folder that `msprobe dump` wrote.")
 
 
+def _fingerprint(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
 def _open(path: Path) -> h5py.File:
     """Plainly if possible: HDF5 wants all handles on a file in one process to be opened alike."""
     with contextlib.suppress(OSError):
         return h5py.File(path, "r", rdcc_nbytes=0)
-    return h5py.File(path, "r", swmr=True, locking=False, rdcc_nbytes=0)
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_file_locking(False, False)
+    access.set_cache(0, 1, 0, 0.0)
+    _limit_retries(access)
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ, access))
+
+
+def _limit_retries(access: Any) -> None:
+    """A SWMR reader blames a bad checksum on its writer, and tries again 100 times, doubling its wait from 1 ns.
+
+    On a damaged file that is for ever. h5py does not wrap the setting, so ask the library that it has loaded.
+    """
+    with contextlib.suppress(OSError, AttributeError), h5py._objects.phil:
+        ctypes.PyDLL(h5py.h5p.__file__).H5Pset_metadata_read_attempts(ctypes.c_int64(access.id), _READ_ATTEMPTS)

@@ -4,8 +4,9 @@ import enum
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from probe.records import SUMMARY
+from probe.records import SUMMARY, Array
 
 FORMAT = "precision-probe"
 VERSION = 1
@@ -51,8 +52,23 @@ TABLES: dict[str, np.dtype[Any]] = {
     "notes": np.dtype("<i4"),
 }
 
+# The heap is left out, since each blob has a hash of its own.
+CHECKED = ("header", *(name for name in TABLES if name != "heap"))
+
 # Rewritten in place after each batch. Rows beyond its counts do not exist for a reader.
-STATE = np.dtype([("status", "<i8"), ("file_size", "<i8"), *((name, "<i8") for name in TABLES)])
+STATE = np.dtype(
+    [
+        ("status", "<i8"),
+        ("file_size", "<i8"),
+        *((name, "<i8") for name in TABLES),
+        ("checksums", "<u8", (len(CHECKED),)),  # XXH3-64
+        ("own_checksum", "<u8"),  # of all the bytes above
+    ]
+)
+
+
+def state_checksum(state: Array) -> int:
+    return xxhash.xxh3_64_intdigest(state.tobytes()[:-8])
 
 
 class Status(enum.IntEnum):

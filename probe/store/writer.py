@@ -1,12 +1,15 @@
 """Streams one step's records to its file from a background thread, in bounded memory.
 
-The recording threads only append bytes to buffers. `flush` takes none of their locks, so it can run in a
-signal handler, and each append is a single operation that Ctrl-C cannot cut in two.
+The recording threads only append bytes to buffers, each in a single operation that Ctrl-C cannot cut in two. The
+file is touched by the background thread alone, which no signal interrupts and which takes none of their locks.
 """
 
 import collections
+import contextlib
 import itertools
 import json
+import math
+import queue
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,20 +19,24 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from probe.records import Array
+from probe.records import SUMMARY, Array
 from probe.store import codec
-from probe.store.file import StepFile, overhead
+from probe.store.file import Chunking, StepFile, free_bytes
 from probe.store.forms import encode_form
-from probe.store.schema import BLOB, FIRST_TICKET, NONE, TABLES, Status
+from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, Status
 
 TensorRow = tuple[int, int, int, bool]  # the columns of schema.TENSOR
+
+OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or list"
 
 _FLUSH_SECONDS = 0.25
 _WAKE_BYTES = 4 << 20
 _BACKLOG_BYTES = 48 << 20  # beyond this, recording waits for the disk
+_TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
 _REMEMBERED_BLOBS = 1 << 18
 
+_IN_FLIGHT = Status.IN_FLIGHT  # a global is faster to look up than an enum's member
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_tensor = struct.Struct("<iii?").pack
 _pack_late = struct.Struct("<ii").pack
@@ -49,9 +56,12 @@ class StepWriter:
     ) -> None:
         self.path = path
         self.record_count = 0
-        self._header, self._on_halt, self._compress = header, on_halt, compress
-        self._max_bytes = float("inf") if max_bytes is None else max_bytes
-        self._status = self._progress = self._committed_progress = Status.IN_FLIGHT
+        self._header = json.dumps(header, allow_nan=False).encode()
+        self._on_halt, self._compress = on_halt, compress
+        budget, self._free_bytes = math.inf if max_bytes is None else max_bytes, free_bytes(path)
+        self._chunking = Chunking(min(budget, self._free_bytes))
+        self._max_payload = self._chunking.payload(budget - len(self._header))
+        self._status = self._progress = self._committed_status = Status.IN_FLIGHT
         self._file: StepFile | None = None
 
         self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
@@ -61,32 +71,33 @@ class StepWriter:
         self._blob_ids: dict[bytes, int] = {}
         self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
-        self._accepted_bytes = self._flushed_bytes = self._saved_bytes = 0
-        self._overhead = overhead(with_values=False)
+        self._accepted_bytes = self._flushed_bytes = self._saved_bytes = self._promised_bytes = self._final_size = 0
+        self._max_backlog = _backlog_for(self._free_bytes)
 
         self._append_lock = threading.RLock()
-        self._flush_lock = threading.RLock()
-        self._flushing = False
-        self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._keep_flushing, name="probe-writer", daemon=True)
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._closing = self._broken = self._finished = False
+        self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
         self._thread.start()
 
     @property
     def is_open(self) -> bool:
-        return self._status is Status.IN_FLIGHT
+        return self._status is _IN_FLIGHT
 
     def string(self, text: str) -> int:
         found = self._string_ids.get(text)
-        return self._add_string(text, text) if found is None else found
+        return self._remember_string(text, text) if found is None else found
 
     def form(self, slots: tuple[tuple[str, str], ...]) -> int:
         found = self._string_ids.get(slots)
-        return self._add_string(slots, encode_form(slots)) if found is None else found
+        return self._remember_string(slots, encode_form(slots)) if found is None else found
 
     def summary(self, row: bytes) -> int:
         found = self._summary_ids.get(row)
         if found is not None:
             return found
+        if not self._fits(len(row)):
+            return NONE
         with self._append_lock:
             index = self._summary_count
             self._buffers["summaries"] += row
@@ -102,8 +113,7 @@ class StepWriter:
         found = self._blob_ids.get(digest)
         if found is not None:
             return found
-        self._overhead = overhead(with_values=True)
-        if not self._has_room(data.size):
+        if not self._fits(data.size + BLOB.itemsize + self._promised_bytes):
             return NONE
         # A large array is written before this returns, so it needs no copy.
         large = data.size >= _BACKLOG_BYTES
@@ -121,17 +131,19 @@ class StepWriter:
 
     def ticket(self) -> int:
         """Stands in for a summary or blob that `redeem` may supply later."""
+        self._promised_bytes += _TICKET_BYTES
         return next(self._tickets)
 
     def redeem(self, ticket: int, value: int) -> None:
         self._buffers["late"] += _pack_late(ticket, value)
-        self._accepted_bytes += 8
+        self._accepted_bytes += LATE.itemsize
+        self._promised_bytes -= _TICKET_BYTES
 
     def record(self, columns: Sequence[int], inputs: Sequence[TensorRow], outputs: Sequence[TensorRow]) -> int:
         """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
-        if not self._has_room(0):
-            return NONE
         rows = b"".join([_pack_tensor(*row) for side in (inputs, outputs) for row in side])
+        if not self._fits(len(rows) + self._promised_bytes) or self._status is not _IN_FLIGHT:
+            return NONE
         with self._append_lock:
             first_output = self._tensor_count + len(inputs)
             end = first_output + len(outputs)
@@ -147,7 +159,8 @@ class StepWriter:
 
     def note(self, kind: str, message: str) -> None:
         """Something that a reader of this step must be told."""
-        self._buffers["notes"] += struct.pack("<i", self.string(json.dumps({"kind": kind, "message": message})))
+        row = struct.pack("<i", self._add_string(json.dumps({"kind": kind, "message": message})))
+        self._buffers["notes"] += row
 
     def mark_stopped(self, stopped: bool) -> None:
         """Tell readers whether the file holds all that was to be recorded so far."""
@@ -156,39 +169,35 @@ class StepWriter:
             self.flush()
 
     def flush(self) -> None:
-        with self._flush_lock:
-            if self._flushing:  # a signal handler interrupted this thread's own flush
-                return
-            self._flushing = True
-            try:
-                if self._status is not Status.WRITE_FAILED:
-                    self._write_batch()
-            except FileExistsError:
-                self._halt(Status.WRITE_FAILED, f"{self.path} exists; set overwrite or use another dump_path")
-            except Exception as error:
-                self._halt(Status.WRITE_FAILED, f"cannot write {self.path} ({error}); free space or change dump_path")
-            finally:
-                self._flushing = False
+        """Wait until all that was accepted is readable. Ctrl-C waits too, since a blob may be a borrowed view."""
+        done = threading.Event()
+        self._requests.put(done)
+        try:
+            self._wait_for(done)
+        except BaseException:
+            self._wait_for(done)
+            raise
 
     def close(self, status: Status = Status.COMPLETE) -> int:
-        """Finish the file, and return its size."""
+        """Finish the file, and return its size: 0 if there is none."""
         if self.is_open:
             self._status = status
-        self._wake.set()
-        with self._flush_lock:
-            self.flush()
-            file, self._file = self._file, None
-            status, self._status = self._status, Status.WRITE_FAILED  # nothing may follow
-            self._values.clear()
-            return 0 if file is None else file.close(status)
+        self._closing = True
+        self.flush()
+        return self._final_size
 
     def disown(self) -> None:
         """In a forked child: the file is the parent's."""
-        self._status = Status.WRITE_FAILED
+        self._status, self._broken, self._finished = Status.WRITE_FAILED, True, True
         if self._file is not None:
             self._file.disown()
 
-    def _add_string(self, key: object, text: str) -> int:
+    def _remember_string(self, key: object, text: str) -> int:
+        if not self._fits(len(text)):
+            return NONE
+        return _remember(self._string_ids, key, self._add_string(text), _REMEMBERED)
+
+    def _add_string(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
         with self._append_lock:
             index, end, size = self._string_count, self._text_size + len(data), len(data) + 8
@@ -197,12 +206,17 @@ class StepWriter:
             self._buffers["strings"] += row
             self._string_count, self._text_size = index + 1, end
             self._accepted_bytes += size
-        return _remember(self._string_ids, key, index, _REMEMBERED)
+        return index
 
-    def _has_room(self, size: int) -> bool:
-        if self._accepted_bytes - self._saved_bytes + size + self._overhead > self._max_bytes:
-            self._halt(Status.OVER_BUDGET, "the dump reached max_bytes; raise it, or record less with step or list")
-        return self._status is Status.IN_FLIGHT
+    def _fits(self, size: int) -> bool:
+        """Once this says no, no more records are accepted, so none refers to what was refused."""
+        if self._broken or self._accepted_bytes - self._saved_bytes + size <= self._max_payload:
+            return not self._broken
+        if self._compress and self._accepted_bytes > self._flushed_bytes and self.is_open:
+            self.flush()  # which tells how much compression has saved
+            return self._fits(size)
+        self._halt(Status.OVER_BUDGET, OVER_BUDGET)
+        return False
 
     def _halt(self, status: Status, reason: str) -> None:
         was_healthy = self._status < Status.OVER_BUDGET
@@ -212,35 +226,74 @@ class StepWriter:
 
     def _apply_back_pressure(self) -> None:
         backlog = self._accepted_bytes - self._flushed_bytes
-        if backlog > _BACKLOG_BYTES:
+        if backlog > self._max_backlog:
             self.flush()
-        elif backlog > _WAKE_BYTES and not self._wake.is_set():
-            self._wake.set()
+        elif backlog > _WAKE_BYTES and self._requests.empty():
+            self._requests.put(threading.Event())
 
-    def _keep_flushing(self) -> None:
-        while self.is_open:
-            self._wake.wait(_FLUSH_SECONDS)
-            self._wake.clear()
-            self.flush()
+    def _wait_for(self, done: threading.Event) -> None:
+        while not self._finished and not done.wait(0.1):
+            pass
+
+    # ---- the background thread ----
+
+    def _work(self) -> None:
+        closing = False
+        while not closing:
+            try:
+                done = self._requests.get(timeout=_FLUSH_SECONDS)
+            except queue.Empty:
+                done = threading.Event()
+            closing = self._closing
+            if not self._broken:
+                self._attempt(self._write_batch)
+            if closing:
+                self._attempt(self._finish)
+                self._finished = True
+            done.set()
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._broken = True
+            self._values.clear()
+            if isinstance(error, FileExistsError) and self.path.exists():
+                reason = f"{self.path} exists already; set overwrite to replace it, or use another dump_path"
+            else:
+                cause = getattr(error, "strerror", None) or error
+                reason = f"cannot write {self.path} ({cause}); free some disk space, or change dump_path"
+            self._halt(Status.WRITE_FAILED, reason)
+            if self._file is not None:
+                with contextlib.suppress(Exception):
+                    self._file.commit(Status.WRITE_FAILED)
+
+    def _finish(self) -> None:
+        file, self._file, self._broken = self._file, None, True
+        if file is not None:
+            self._final_size = file.close(self._status)
 
     def _write_batch(self) -> None:
+        # A step counts as complete only once its file is closed.
+        status = self._status if self._status is Status.OVER_BUDGET else self._progress
+        accepted = self._accepted_bytes
         # Measured from the last table to the first, so that no row in the batch points beyond it.
-        accepted, progress = self._accepted_bytes, self._progress
         sizes = {name: len(self._buffers[name]) for name in reversed(self._buffers)}
         value_count = len(self._values)
-        if not value_count and not any(sizes.values()) and progress is self._committed_progress:
+        if not value_count and not any(sizes.values()) and status is self._committed_status:
             return
         if self._file is None:
-            if not (value_count or sizes["records"] or sizes["notes"] or self._status is Status.OVER_BUDGET):
+            if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
                 return
-            self._file = StepFile(self.path, self._header)
+            self._file = StepFile(self.path, self._header, self._chunking)
         self._write_values(self._file, value_count)
         for name, buffer in self._buffers.items():
             if size := sizes[name]:
                 self._file.append(name, np.frombuffer(buffer[:size], TABLES[name]))
                 del buffer[:size]
-        self._file.commit(progress if self.is_open else Status.IN_FLIGHT)
-        self._flushed_bytes, self._committed_progress = accepted, progress
+        self._file.commit(status)
+        self._flushed_bytes, self._committed_status = accepted, status
+        self._max_backlog = _backlog_for(self._free_bytes - self._file.size)
 
     def _write_values(self, file: StepFile, count: int) -> None:
         if not count:
@@ -260,6 +313,11 @@ class StepWriter:
                 pieces.append(data)
         _write_joined(file, pieces)
         file.append("blobs", rows)
+
+
+def _backlog_for(free: float) -> float:
+    """A batch that does not fit is lost whole, so batches shrink as the disk fills."""
+    return min(_BACKLOG_BYTES, free / 8) if free > 0 else _WAKE_BYTES  # else the estimate was wrong
 
 
 def _write_joined(file: StepFile, pieces: list[Array]) -> None:
