@@ -8,9 +8,9 @@ import contextlib
 import functools
 import inspect
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from probe import torch_internals
+from probe.capture.handover import original_call
 from probe.capture.patches import Patches
-from probe.capture.signatures import with_dropped_arguments
 
 Function = Callable[..., Any]
 Arguments = dict[str, Any]
@@ -60,8 +60,8 @@ class _DeviceMode(TorchFunctionMode):
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Arguments | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if type(func) is FunctionType and not torch.compiler.is_dynamo_compiling():
-            kwargs = with_dropped_arguments(func, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling() and type(func) not in torch_internals.NATIVE_TYPES:
+            func, kwargs = original_call(func, args, kwargs, sys._getframe().f_back)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": translated(kwargs["device"])}
         if func is torch.device and (len(args) > 1 or "type" in kwargs or "index" in kwargs):

@@ -70,7 +70,7 @@ def settings() -> dict[str, Any]:
 
 
 def description() -> str | None:
-    """For a step's notes."""
+    """What a reader of the dump is told."""
     if not _state.paths:
         return None
     shipped = op_facts.table("fallbacks")
