@@ -120,7 +120,7 @@ def _replace_everywhere(name: str, make: Callable[[Function], Function]) -> None
     holders = [module for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get(name) is original]
     if hasattr(torch_internals.VF, name):
         holders.append(torch_internals.VF)
-    if isinstance(original, torch_internals.OP_TYPES):  # torch_npu's, which has a second name
+    if hasattr(original, "overloads"):  # an op of torch_npu, which has a second name
         vars(replacement).update({overload: getattr(original, overload) for overload in original.overloads()})
         holders.append(torch.ops.npu)
     for holder in holders:

@@ -219,4 +219,4 @@ def _translating_generator(original: Any) -> type:
         def __call__(cls, device: Any = "cpu") -> Any:
             return original(translated(device))
 
-    return Lookalike("Generator", (original,), {"__module__": "torch"})  # type: ignore[no-any-return]
+    return Lookalike("Generator", (original,), {"__module__": "torch"})

@@ -113,7 +113,7 @@ def _groups(x: Tensors, group_list: Tensor | Sequence[int] | None, cut: int | No
     sizes = entries if holds_sizes else [end - start for start, end in itertools.pairwise([0, *entries])]
     if sum(sizes) != len(x[0]) or min(sizes, default=0) < 0:
         raise Invalid(f"group_list must cover the {len(x[0])} rows of x in order, but gives the sizes {sizes}")
-    return x[0].split(sizes)
+    return torch.split(x[0], sizes)
 
 
 def _unstacked(tensors: Tensors, dims: int) -> Tensors:

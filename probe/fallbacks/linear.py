@@ -16,5 +16,5 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 @kernel
 def npu_confusion_transpose(input: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
-    moved = input.permute(perm).reshape(shape) if transpose_first else input.reshape(shape).permute(perm)
+    moved = input.permute(*perm).reshape(shape) if transpose_first else input.reshape(shape).permute(*perm)
     return moved.clone(memory_format=torch.contiguous_format)

@@ -208,12 +208,15 @@ def _results(record: Record, forward: Record, call: Invocation, device: str) -> 
 
 def _defined(op: str, call: Invocation, found: Tensors, exact: Tensors) -> Tensors:
     """`found`, with the float64 values in the places that the vendor leaves undefined."""
-    if (
-        not op.startswith("NPU.")
-        or call.gradients is not None
-        or "0" not in found
-        or found["0"].shape != exact["0"].shape
-    ):
+    if not op.startswith("NPU."):
         return found
     undefined = fallbacks.undefined_elements(op.removeprefix("NPU."), *call.arrange(call.values))
-    return found if undefined is None else found | {"0": exact["0"].to(found["0"].dtype).where(undefined, found["0"])}
+    if undefined is None:
+        return found
+    if call.gradients is not None:
+        if call.gradients["0"][undefined].any():
+            raise NotReplayable("a gradient arrives at query rows that see no key, whose values an NPU leaves open")
+        return found
+    if found["0"].shape != exact["0"].shape:
+        return found
+    return found | {"0": exact["0"].to(found["0"].dtype).where(undefined, found["0"])}
