@@ -50,6 +50,10 @@ def _wrong(expected: str, value: Any) -> ValueError:
     return ValueError(f"must be {expected}, not {shown}.")
 
 
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
 def _items(value: Any) -> list[Any]:
     """A single value stands for a list of one."""
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
@@ -93,7 +97,7 @@ def _path(value: Any) -> Path:
 
 
 def _texts(value: Any) -> tuple[str, ...]:
-    items = _items(value) if value != "" else []
+    items = [] if _is_blank(value) else _items(value)
     for item in items:
         if not isinstance(item, str) or not item.strip():
             raise _wrong("a list of names in quotes", item)
@@ -114,7 +118,7 @@ def _numbers(value: Any) -> Numbers:
         value = f"{value[0]}-{value[-1]}"
     expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
     ranges = []
-    for item in _items(value) if value != "" else []:
+    for item in [] if _is_blank(value) else _items(value):
         is_whole = isinstance(item, Real) and not isinstance(item, bool) and 0 <= item <= MAX_NUMBER and not item % 1
         if not is_whole and not isinstance(item, str):
             raise _wrong(expected, item)
@@ -284,7 +288,7 @@ def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for key, value in given.items():
         if key not in _PARSERS and key not in _INERT:
             raise ProbeError(f"Unknown key {key!r:.60} in {origin}. {suggest(key, [*_PARSERS, *_INERT, *TASKS])}")
-        if value is None or (value == "" and key in ("bench_path", "error_data_path")):
+        if value is None or (key in ("bench_path", "error_data_path") and _is_blank(value)):
             continue
         try:
             if key in _PARSERS:

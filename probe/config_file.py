@@ -12,7 +12,7 @@ from probe.errors import ProbeError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
-MAX_YAML_VALUES = 50_000  # PyYAML is slow
+MAX_YAML_VALUES = 25_000  # PyYAML is slow
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:

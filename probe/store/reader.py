@@ -18,6 +18,7 @@ from probe.records import Array
 from probe.store import codec
 from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
 
+_SIGNATURE_BYTES = 8
 _READ_ATTEMPTS = 27  # 0.13 s in all
 
 
@@ -73,7 +74,7 @@ class StepReader:
         except PermissionError as error:
             raise ProbeError(f"Cannot read {self.path}: permission denied. Change its permissions.") from error
         except (OSError, LookupError, ValueError, TypeError, RuntimeError, zlib.error) as error:
-            if "signature not found" in str(error) and self.path.stat().st_size:
+            if "signature not found" in str(error) and self.path.stat().st_size >= _SIGNATURE_BYTES:
                 raise self._foreign() from error
             cause = "truncated" if "truncated" in str(error) or "signature" in str(error) else f"damaged ({error})"
             raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error

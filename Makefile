@@ -1,0 +1,33 @@
+# Every target sets up .venv by itself. `make test PYTHON=python3.12` picks the interpreter for a new one.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test demo lint test-ops faults bench setup
+
+test: setup
+	$(BIN)/python -m pytest -n 2
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-ops: setup
+	PROBE_ALL_OPS=1 $(BIN)/python -m pytest -n 2 tests/capture/test_op_db.py
+
+faults: setup
+	$(BIN)/python -m benchmarks.faults
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed
+
+setup: .venv/.installed
+
+# Installing also compiles the C extension.
+.venv/.installed: pyproject.toml constraints.txt $(wildcard probe/summary/*.[ch])
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
