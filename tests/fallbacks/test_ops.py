@@ -1,14 +1,19 @@
 """The fallbacks other than attention's, and what all of them have in common."""
 
+import functools
 import inspect
 import math
 import pkgutil
+import sys
+import types
 
 import pytest
 import torch
 
 from probe import fallbacks as ops
 from probe import op_facts
+from probe.analysis.replay import replay
+from tests.support.observing import record
 
 
 @pytest.fixture(autouse=True)
@@ -144,14 +149,14 @@ def test_grouped_matmul_activations(act_type, at_minus_one):
 
 # Each is a call with the differentiable results, and the shapes of its inputs.
 CALLS = {
-    "fast_gelu": (ops.fast_gelu, [(2, 4)]),
-    "npu_fast_gelu": (ops.npu_fast_gelu, [(2, 4)]),
-    "npu_swiglu": (ops.npu_swiglu, [(2, 4)]),
+    "fast_gelu": (lambda *t: ops.fast_gelu(*t), [(2, 4)]),
+    "npu_fast_gelu": (lambda *t: ops.npu_fast_gelu(*t), [(2, 4)]),
+    "npu_swiglu": (lambda *t: ops.npu_swiglu(*t), [(2, 4)]),
     "npu_geglu": (lambda x: ops.npu_geglu(x)[0], [(2, 4)]),
     "npu_rms_norm": (lambda *t: ops.npu_rms_norm(*t)[0], [(2, 3, 4), (4,)]),
     "npu_add_rms_norm": (lambda *t: torch.cat(ops.npu_add_rms_norm(*t)[::2]), [(2, 4), (2, 4), (4,)]),
-    "npu_rotary_mul": (ops.npu_rotary_mul, [(2, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4)]),
-    "npu_linear": (ops.npu_linear, [(2, 4), (3, 4), (3,)]),
+    "npu_rotary_mul": (lambda *t: ops.npu_rotary_mul(*t), [(2, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4)]),
+    "npu_linear": (lambda *t: ops.npu_linear(*t), [(2, 4), (3, 4), (3,)]),
     "npu_confusion_transpose": (lambda x: ops.npu_confusion_transpose(x, [1, 0], [4, 2], False), [(2, 4)]),
     "npu_scaled_masked_softmax": (lambda x: ops.npu_scaled_masked_softmax(x, torch.eye(3).bool(), 0.5), [(3, 3)]),
     "npu_moe_gating_top_k_softmax": (lambda x: ops.npu_moe_gating_top_k_softmax(x, None, 2)[0], [(3, 4)]),
@@ -161,10 +166,10 @@ CALLS = {
     ),
     "npu_fusion_attention": (lambda *t: ops.npu_fusion_attention(*t, 2, "BSH")[0], [(2, 3, 4)] * 3),
     "npu_prompt_flash_attention": (
-        lambda *t: ops.npu_prompt_flash_attention(*t, actual_seq_lengths=[2]),
+        lambda *t: ops.npu_prompt_flash_attention(*t, actual_seq_lengths=[2])[:, :2].contiguous(),
         [(2, 3, 4)] * 3,
     ),
-    "npu_incre_flash_attention": (ops.npu_incre_flash_attention, [(2, 1, 4), (2, 3, 4), (2, 3, 4)]),
+    "npu_incre_flash_attention": (lambda *t: ops.npu_incre_flash_attention(*t), [(2, 1, 4), (2, 3, 4), (2, 3, 4)]),
 }
 
 
@@ -204,3 +209,28 @@ def test_ignored_outputs():
     assert op_facts.ignored_outputs("NPU.npu_fusion_attention") == set("123456")
     for op in ("NPU.npu_swiglu", "NPU.unheard_of", "Torch.npu_fusion_attention", "Linear"):
         assert not op_facts.ignored_outputs(op)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replay_passes_each_op_and_fails_it_when_it_is_wrong(name, dtype, tmp_path, monkeypatch):
+    call, shapes = CALLS[name]
+    formula = ops.reference(name)
+
+    def outcomes(folder, gain):
+        def kernel(*args, **kwargs):
+            result = formula(*args, **kwargs)
+            return result * gain if isinstance(result, torch.Tensor) else type(result)([result[0] * gain, *result[1:]])
+
+        inputs = [randn(*shape).to(dtype).requires_grad_() for shape in shapes]
+        torch_npu = types.ModuleType("torch_npu")
+        setattr(torch_npu, name, functools.wraps(formula)(kernel))
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "torch_npu", torch_npu)
+            patch.setitem(globals(), "ops", torch_npu)
+            recording = record(tmp_path / folder, lambda: call(*inputs).square().sum().backward())
+        forward, backward = recording.where(op=f"NPU.{name}")
+        return replay(forward), replay(backward, forward)
+
+    assert [outcome.status for outcome in outcomes("healthy", 1)] == ["passed", "passed"]
+    assert outcomes("faulty", 1.25)[0].status == "failed"
