@@ -111,6 +111,12 @@ def _scope(value: Any) -> tuple[str, ...]:
     return names * 2 if len(names) == 1 else names
 
 
+def _is_whole(value: Any) -> bool:
+    """Also 3.0, which is how some tools write 3."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and 0 <= value <= MAX_NUMBER and not value % 1
+
+
 def _numbers(value: Any) -> Numbers:
     if isinstance(value, range) and not value:
         raise ValueError("is an empty range. Give the numbers to record, or leave it out for all.")
@@ -119,10 +125,9 @@ def _numbers(value: Any) -> Numbers:
     expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
     ranges = []
     for item in [] if _is_blank(value) else _items(value):
-        is_whole = isinstance(item, Real) and not isinstance(item, bool) and 0 <= item <= MAX_NUMBER and not item % 1
-        if not is_whole and not isinstance(item, str):
+        if not isinstance(item, str) and not _is_whole(item):
             raise _wrong(expected, item)
-        for part in [str(int(item))] if is_whole else _items(item.split(",")):
+        for part in _items(item.split(",")) if isinstance(item, str) else [str(int(item))]:
             match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:-\s*([0-9]{1,13})\s*)?", part)
             if not match or int(match[2] or match[1]) > MAX_NUMBER:
                 raise _wrong(expected, item)

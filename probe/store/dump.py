@@ -89,7 +89,7 @@ def as_dump(source: "Dump | str | os.PathLike[str]") -> Dump:
         return source
     if not isinstance(source, str | os.PathLike):
         raise ProbeError(f"A dump is a path or the result of open_dump(), not {type(source).__name__}.")
-    return Dump(Path(source).expanduser())
+    return Dump(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
 
 
 def located_notes(trace: Trace) -> list[str]:
@@ -114,9 +114,10 @@ def _step_files(path: Path) -> list[Path]:
             return [path]
         if not path.is_dir():
             raise ProbeError(f"{path} does not exist. Give a dump folder, one step's folder or one .h5 file.")
-        files = [*path.glob("rank*.h5"), *path.glob("step*/rank*.h5")]
+        folders = [path, *(folder for folder in path.glob("step*") if folder.is_dir())]
+        files = [file for folder in folders for file in folder.iterdir()]  # `glob` would skip what it may not read
     except OSError as error:
-        raise ProbeError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        raise ProbeError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions.") from error
     if files := sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name)):
         return files
     inner = sorted({str(file.parent.parent) for file in path.glob("*/step*/rank*.h5")})

@@ -69,7 +69,8 @@ def _untagged(value: Any) -> Any:
     ((tag, content),) = value.items()
     match tag:
         case "tensor":
-            return Layout(**{key: tuple(item) if isinstance(item, list) else item for key, item in content.items()})
+            fields: Any = {key: tuple(item) if isinstance(item, list) else item for key, item in content.items()}
+            return Layout(**fields)
         case "float":
             return float(content)
         case "tuple":

@@ -76,7 +76,10 @@ class StepReader:
         except (OSError, LookupError, ValueError, TypeError, RuntimeError, zlib.error) as error:
             if "signature not found" in str(error) and self.path.stat().st_size >= _SIGNATURE_BYTES:
                 raise self._foreign() from error
-            cause = "truncated" if "truncated" in str(error) or "signature" in str(error) else f"damaged ({error})"
+            if "truncated" in str(error) or "signature" in str(error):
+                cause = "truncated"
+            else:  # HDF5 reads zeros past the end of an unfinished file, so it cannot tell which
+                cause = f"{'truncated or ' * isinstance(error, OSError | KeyError)}damaged ({error})"
             raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error
 
     def length(self, table: str) -> int:
