@@ -30,7 +30,6 @@ _aliases = {"npu"}
 _patches = Patches()
 
 
-@functools.cache
 def actual_type() -> str:
     """Asked as late as can be: the program may still have to set CUDA_VISIBLE_DEVICES."""
     return "cuda" if torch.cuda.is_available() else "cpu"
@@ -88,6 +87,9 @@ def redirect() -> None:
     torch.serialization.register_package(_LOADING_PRIORITY, lambda _: None, _load_storage)
     _adapt(torch.autocast, "__init__", _autocast)
     _adapt(torch.amp.GradScaler, "__init__", _device_named("device"))
+    _adapt(torch.random, "fork_rng", _forked_generators)
+    for query in ("is_autocast_enabled", "get_autocast_dtype"):
+        _patches.wrap(torch, query, _translating_query)
     for decorator in ("custom_fwd", "custom_bwd"):
         _adapt(torch.amp, decorator, _device_named("device_type"))
     if dist.is_available():
@@ -189,6 +191,21 @@ def _autocast(arguments: Arguments) -> None:
     if arguments["device_type"] in _aliases:
         arguments["device_type"] = actual_type()
         arguments["dtype"] = arguments.get("dtype") or torch.float16  # an accelerator's default, but not the CPU's
+
+
+def _translating_query(query: Function) -> Function:
+    @functools.wraps(query)
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        return query(*map(translated, args), **{name: translated(value) for name, value in kwargs.items()})
+
+    torch_internals.script_as(ask, query)
+    return ask
+
+
+def _forked_generators(arguments: Arguments) -> None:
+    if arguments.get("device_type") in _aliases and actual_type() == "cpu":
+        arguments["devices"] = []  # the CPU's generator is always forked
+    _device_named("device_type")(arguments)
 
 
 def _process_group(arguments: Arguments) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.abc
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +21,10 @@ _TRANSFER = "torch_npu.contrib.transfer_to_npu"
 
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class _HostStream:
@@ -51,11 +56,13 @@ _ON_THE_CPU: dict[str, Any] = {
     "Stream": _HostStream,
     "device_count": _constant(1),
     "get_device_name": _constant("CPU"),
+    "get_device_properties": lambda device=None: SimpleNamespace(name="CPU", total_memory=_host_memory()),
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "get_rng_state_all": lambda: [torch.get_rng_state()],
     "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     "set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
     "initial_seed": torch.initial_seed,
+    **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Bool", "Byte", "Float", "Half", "Int", "Long")},
     **dict.fromkeys(("current_stream", "default_stream"), _constant(_HostStream())),
     **dict.fromkeys(("device", "stream"), _constant(contextlib.nullcontext())),
     **dict.fromkeys(("is_bf16_supported", "is_initialized"), _constant(True)),

@@ -179,6 +179,13 @@ def test_torch_npu_has_what_scripts_call(tmp_path):
         ]:
             with context:
                 assert layer(x).dtype == dtype
+        with torch.autocast("npu"):
+            assert torch.is_autocast_enabled("npu") and torch.get_autocast_dtype("npu") == torch.float16
+        with torch.random.fork_rng(device_type="npu"):
+            state = torch.npu.get_rng_state()
+            torch.rand(1, device="npu")
+        assert torch.equal(state, torch.get_rng_state())
+        assert torch.npu.get_device_properties(0).total_memory > 0 and torch.npu.LongTensor([1]).dtype == torch.int64
         for scaler in (GradScaler(init_scale=4.0), torch.amp.GradScaler("npu", 4.0)):
             assert scaler.scale(torch.ones(())) == 4
 
