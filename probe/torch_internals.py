@@ -1,12 +1,15 @@
 """Every use of torch's private API, so that an upgrade of torch can break one file only."""
 
 import contextlib
+import os
 import sys
 import traceback
+import types
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo.eval_frame
@@ -18,6 +21,7 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Node = Any  # an autograd node
 Schema = Any
 Attribute = tuple[Any, str]  # an owner and a name, for patching
@@ -81,6 +85,31 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 
 OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 VF: Any = torch._VF
+TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+BUILTIN_TYPES = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+NATIVE_TYPES = frozenset({*BUILTIN_TYPES, types.MethodWrapperType, *OP_TYPES})
+
+
+def is_torchs_own(function: Any) -> bool:
+    """False for what a program has put in its place, however well `functools.wraps` disguises that."""
+    if type(function) is types.FunctionType:
+        return function.__code__.co_filename.startswith(TORCH_FOLDER)
+    return type(function) in NATIVE_TYPES
+
+
+# Where native code looks up the function that it hands to a mode, and what it ought to find there.
+_NATIVE_HOMES = [(torch.Tensor, vars(_C.TensorBase))] + [
+    (module, dict(vars(module))) for module in (_C._nn, _C._linalg, _C._fft, _C._special)
+]
+
+
+def native_function_behind(function: Any) -> Callable[..., Any] | None:
+    """The method or builtin that a program has hidden by putting this function in its place."""
+    for home, natives in () if is_torchs_own(function) else _NATIVE_HOMES:
+        for name in vars(home).keys() & natives.keys():
+            if getattr(home, name, None) is function:
+                return natives[name]  # type: ignore[no-any-return]
+    return None
 PARSE_TO: Callable[..., Any] = _C._nn._parse_to  # reads the arguments of `Module.to`
 
 
@@ -149,6 +178,12 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def apply_pending_writes(tensor: torch.Tensor) -> None:
+    """Under `functionalize`, a write through one view reaches the others only when they are next used."""
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+
+
 def intercepts_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
@@ -204,6 +239,17 @@ def version(tensor: torch.Tensor) -> int:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def identity(tensor: torch.Tensor) -> tuple[int, int]:
+    """Unlike `id`, it changes when `swap_tensors` puts another tensor into the same Python object."""
+    return id(tensor), tensor._cdata
+
+
+def reconnect_hooks(tensor: torch.Tensor) -> None:
+    """`swap_tensors` leaves a tensor with a table of hooks that autograd no longer calls."""
+    if tensor._backward_hooks is not None and len(tensor._backward_hooks) == 1:  # the user's must stay as they are
+        tensor._backward_hooks = tensor._backward_hooks
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -267,6 +313,7 @@ def in_nested_optimizer_step() -> bool:
 MODULE_CALL: Attribute = (torch.nn.Module, "_call_impl")
 ENGINE_RUN: Attribute = (torch.autograd, "_engine_run_backward")
 SCRIPT_FUNCTION_CALL: Attribute = (_C.ScriptFunction, "__call__")
+SCRIPT_METHOD_CALL: Attribute = (_C.ScriptMethod, "__call__")
 SET_EVAL_FRAME: Attribute = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
 # Beneath `Function.apply`, so that it also serves an `apply` that was bound long ago.
 FUNCTION_APPLY: Attribute = (torch.autograd.function._SingleLevelFunction, "apply")
@@ -277,11 +324,25 @@ COMPILERS: list[Attribute] = [
     (torch.nn.Module, "compile"),
 ]
 
-# ---- torch.compile ----
+# ---- TorchScript and torch.compile ----
+
+
+def owns_script_method(module: Any, method: Any) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and hash(module._c) == hash(method.owner)
+
+
+def without_compile_wrappers(path: str) -> str:
+    """A module's path as it was before it, or any module around it, went through `torch.compile`."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 def compiled_module_inside(module: torch.nn.Module) -> torch.nn.Module | None:
     return module._orig_mod if isinstance(module, torch._dynamo.eval_frame.OptimizedModule) else None
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    inner = compiled_module_inside(module)
+    return module if inner is None else inner
 
 
 def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
@@ -299,3 +360,13 @@ def compiled_result(frame: FrameType) -> Any:
 
 def never_compile(function: Callable[..., Any]) -> None:
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Also all that it calls. For hooks, which run wherever a compiled function calls `backward`."""
+    frames = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
+        return torch.compiler.disable(function)  # type: ignore[return-value]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

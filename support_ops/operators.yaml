@@ -67,6 +67,10 @@ synonyms:
   native_group_norm: group_norm
   native_layer_norm: layer_norm
   negative: neg
+  nn_init_constant: fill
+  nn_init_kaiming_uniform: uniform
+  nn_init_normal: normal
+  nn_init_uniform: uniform
   subtract: sub
   swapaxes: transpose
   swapdims: transpose

@@ -755,6 +755,10 @@
 - negative
 - negative_
 - nextafter
+- nn.init.constant_
+- nn.init.kaiming_uniform_
+- nn.init.normal_
+- nn.init.uniform_
 - nonzero
 - nonzero_static
 - norm

@@ -66,6 +66,7 @@ class BackwardHooks:
         while self._handles:
             self._handles.pop().remove()
 
+    @torch_internals.hidden_from_dynamo
     def _finish_pass(self, backward_pass: int) -> None:
         finishers = list(self._unfinished.pop(backward_pass, {}).values())
         for finish in reversed(finishers):  # inner calls began later, and come first
@@ -108,10 +109,12 @@ class _Collector:
         self._passes: dict[int, _Pass] = {}
         self._begun = 0
 
+    @torch_internals.hidden_from_dynamo
     def before_node(self, arriving: Iterable[Tap], received: Gradients) -> None:
         self._hooks.recorder.resume(self._call)
         self._collect(arriving, (), (), received)
 
+    @torch_internals.hidden_from_dynamo
     def after_node(
         self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
     ) -> None:
@@ -132,6 +135,8 @@ class _Collector:
             state.hooks_left -= bool(arriving) + bool(leaving)
             if state.wanted:
                 self._read(state, arriving, leaving, computed, received)
+            elif leaving and recorder.is_in_range(call):
+                self._read(state, (), leaving, computed, received)
             if not state.hooks_left and not self._waits:
                 self._hooks.withdraw(key, self)
                 self._finish(key, state)
@@ -165,7 +170,7 @@ class _Collector:
             [(slot, readings[slot]) for slot in order if slot in readings]
             for order, readings in zip(self._orders, (state.inputs, state.outputs), strict=True)
         )
-        recorder.finish_backward(self._call, state.repeat, inputs, outputs)
+        recorder.finish_backward(self._call, state.repeat, inputs if state.wanted else None, outputs)
 
 
 def _gradient_at(tap: Tap, gradients: Gradients) -> torch.Tensor | None:

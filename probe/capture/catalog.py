@@ -23,6 +23,15 @@ _NAMESPACES: dict[str, Any] = {
     "Tensor": torch.Tensor,
     "Distributed": torch.distributed,
 }
+_HOMES = {
+    "torch.nn.functional": "Functional",
+    "torch._C._nn": "Functional",
+    "torch": "Torch",
+    "torch.functional": "Torch",
+    "torch._tensor": "Tensor",
+    "TensorBase": "Tensor",
+    "torch.distributed.distributed_c10d": "Distributed",
+}  # where torch defines the functions of each family
 _MAX_REMEMBERED = 20_000
 
 
@@ -44,6 +53,8 @@ class Catalog(dict[Function, "HOOKModule | None"]):
                 )
 
     def __missing__(self, function: Function) -> HOOKModule | None:
+        if inspect.isfunction(function) and isinstance(inner := inspect.unwrap(function), torch_internals.OP_TYPES):
+            return self[inner]  # a mode is handed whatever an op's name in torch.ops is bound to
         op = self._added.get(function) or _name_of(function)
         template = _template(op, function) if op and self.admits(op) else None
         if len(self) < _MAX_REMEMBERED:
@@ -85,7 +96,7 @@ def _name_of(function: Function) -> str | None:
     if not isinstance(function, torch_internals.OP_TYPES):
         if function is getattr(torch.Tensor, "npu", None):  # appears whenever the backend is imported
             return "Tensor.npu"
-        return _listed_functions().get(function)
+        return _LISTED_FUNCTIONS.get(function) or _own_name(function)
     namespace, name = torch_internals.qualified_name(function)
     if namespace == "aten":
         return op if (op := f"Aten.{name}") in op_facts.listed_ops() else None
@@ -97,14 +108,16 @@ def _name_of(function: Function) -> str | None:
     return f"NPU.{name}" if namespace == "npu" else f"Aten.{namespace}.{name}"
 
 
-@functools.cache
-def _listed_functions() -> dict[Function, str]:
-    names: dict[Function, str] = {}
-    for function, op in _listed():
-        # `seed_all` may have wrapped it, and a mode can be handed either.
-        for key in (function, inspect.unwrap(function)):
-            names.setdefault(key, op)
-    return names
+def _own_name(function: Function) -> str | None:
+    """For a function of torch that the program has hidden behind a wrapper, or reached by a private route."""
+    if not torch_internals.is_torchs_own(function):
+        return None
+    home = getattr(function, "__module__", None) or function.__qualname__.partition(".")[0]
+    name = op_facts.table("operators")["renamed"].get(function.__name__, function.__name__)
+    candidates = [f"{prefix}.{name}", f"{prefix}.{name.lstrip('_')}"] if (prefix := _HOMES.get(home)) else []
+    if isinstance(function, torch_internals.BUILTIN_TYPES):
+        candidates.append(f"Aten.{name}")
+    return next((op for op in candidates if op in op_facts.listed_ops()), None)
 
 
 def _listed() -> Iterator[tuple[Function, str]]:
@@ -120,3 +133,7 @@ def _listed() -> Iterator[tuple[Function, str]]:
             yield getattr(torch.Tensor, dunder), f"Tensor.{name}"
     for name in operators["properties"]:
         yield getattr(torch.Tensor, name).__get__, f"Tensor.{name}"
+
+
+# Reversed, so that the earliest name wins.
+_LISTED_FUNCTIONS = {function: op for function, op in reversed([*_listed()]) if torch_internals.is_torchs_own(function)}

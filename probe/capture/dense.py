@@ -16,6 +16,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def densify(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Layout]:
     fields: dict[str, Any] = {"requires_grad": tensor.requires_grad}
+    if torch.nn.parameter.is_lazy(tensor):
+        return None, Layout(dtype_name(tensor.dtype), (), unreadable="its lazy module has not run yet", **fields)
+    torch_internals.apply_pending_writes(tensor)
     if shard := torch_internals.local_shard(tensor):
         tensor, fields["sharding"] = shard
     with torch_internals.unobserved():

@@ -19,6 +19,7 @@ def attach(capture: StepCapture) -> None:
     _install_shared()
     board.capture = capture
     capture.on_new_class = functools.partial(module_calls.watch_direct_calls, board.for_capture)
+    opaque.record_script_methods(board.for_capture)
     if capture.config.force_eager:
         board.for_capture.add(_force_eager)
     if capture.records_ops:

@@ -20,7 +20,7 @@ class ModuleSubject(Subject):
     def __init__(self, module: nn.Module, path: str, *, name: str | None = None) -> None:
         """`name` is one given to `module_dump`."""
         is_script = isinstance(module, torch.jit.ScriptModule)
-        shown = torch_internals.compiled_module_inside(module) or module
+        shown = torch_internals.uncompiled(module)
         class_name = getattr(module, "original_name", "ScriptModule") if is_script else type(shown).__name__
         super().__init__(class_name, Flag.CONTAINER | (Flag.OPAQUE if is_script else 0))
         self.module = path
@@ -90,13 +90,17 @@ class ModuleNames:
     def get(self, module: nn.Module) -> ModuleSubject | None:
         return self._subjects.get(id(module))
 
+    def behind_wrapper(self, module: nn.Module) -> ModuleSubject | None:
+        """The subject of the module that `torch.compile` wrapped in this one."""
+        inner = torch_internals.compiled_module_inside(module)
+        return None if inner is None else self.get(inner)
+
     def adopt(self, root: nn.Module, prefix: str = "", *, given: bool = False) -> list[tuple[nn.Module, ModuleSubject]]:
         """Returns the modules that got a new name."""
-        inner = torch_internals.compiled_module_inside(root)
-        if inner is not None and not given and (known := self.get(inner)):
+        if not given and (known := self.behind_wrapper(root)):
             return [(root, self._name(root, known.module or "", given))]
         return [
-            (module, self._name(module, path, given))
+            (module, self._name(module, torch_internals.without_compile_wrappers(path), given))
             for path, module in root.named_modules(prefix=prefix)
             if id(module) not in self._given
         ]

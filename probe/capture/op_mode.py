@@ -6,6 +6,7 @@ with its side effects: it is per thread, it is off inside whatever it handles, a
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -15,8 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from probe import torch_internals
+from probe.capture.handover import original_call
 from probe.capture.patches import Patches
-from probe.capture.signatures import with_dropped_arguments
 from probe.capture.switchboard import board
 
 Function = Callable[..., Any]
@@ -29,12 +30,18 @@ class _OpMode(TorchFunctionMode):
         capture, kwargs = board.capture, kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        if type(func) is FunctionType:
-            kwargs = with_dropped_arguments(func, args, kwargs)
-        template = None if capture is None else capture.catalog[func]
-        if capture is None or template is None:
+        if type(func) not in torch_internals.NATIVE_TYPES:
+            func, kwargs = original_call(func, args, kwargs, sys._getframe().f_back)
+        if capture is None:
             return func(*args, **kwargs)
-        if template.is_composite and not types:
+        try:
+            template = capture.catalog[func]
+        except Exception as error:
+            capture.recorder.note_error(error)
+            template = None
+        if template is None:
+            return func(*args, **kwargs)
+        if template.is_composite and set(types) <= {torch.Tensor}:
             func = functools.partial(_run_inside, func)
         return capture.recorder.observe(template, func, args, kwargs)
 
@@ -53,7 +60,8 @@ def switch_on() -> bool:
 
 def switch_off() -> None:
     torch_internals.remove_mode(_MODE)
-    _holders.discard(threading.get_ident())
+    if torch_internals.backward_pass_id() < 0:  # or else torch puts the mode back as `backward` returns
+        _holders.discard(threading.get_ident())
     if not _holders:
         board.for_mode.clear()
 

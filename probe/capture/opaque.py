@@ -4,6 +4,7 @@ While it runs, every patch and the function mode are lifted. Dynamo would otherw
 graphs than in a run without the probe.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from probe import torch_internals
@@ -58,6 +60,10 @@ def record_script_functions(patches: Patches) -> None:
     patches.wrap(*torch_internals.SCRIPT_FUNCTION_CALL, _recording_script)
 
 
+def record_script_methods(patches: Patches) -> None:
+    patches.wrap(*torch_internals.SCRIPT_METHOD_CALL, _recording_script_method)
+
+
 def _unpatched(function: Function) -> Function:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -82,6 +88,22 @@ def _recording_script(call: Function) -> Function:
     return run
 
 
+def _recording_script_method(call: Function) -> Function:
+    """For a direct call of a scripted module's `forward`, or of another of its methods."""
+    as_function = _recording_script(call)
+
+    def run(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        capture = board.capture
+        if capture is None or isinstance(capture.innermost_module(), torch.jit.ScriptModule):
+            return call(method, *args, **kwargs)
+        for module in capture.known_modules() if method.name == "forward" else ():
+            if torch_internals.owns_script_method(module, method):
+                return capture.call_module(module, lambda _, /, *a, **k: call(method, *a, **k), args, kwargs)
+        return as_function(method, *args, **kwargs)
+
+    return run
+
+
 def _noticing_regions(set_eval_frame: Function) -> Function:
     def set_and_notice(callback: Any) -> Any:
         if _thread.region is None:
@@ -102,11 +124,12 @@ def _enter(frame: FrameType) -> None:
     if found is None:
         return
     function, args, kwargs = found
-    module, watcher = _module_behind(function), board.watcher
+    module, call, watcher = None, None, board.watcher
+    with board.capture.recorder.guard() if board.capture else contextlib.suppress(Exception):
+        module = _module_behind(function)
     if watcher is not None:
-        watcher.call_began(module)
-    capture, call = board.capture, None
-    if capture is not None:
+        watcher.call_began(module)  # which may begin a step
+    if (capture := board.capture) is not None:
         running = capture.innermost_module()
         if running is not None and (running is module or torch_internals.compiled_module_inside(running) is not None):
             capture.recorder.thread.open_calls[-1].flags |= Flag.OPAQUE.value

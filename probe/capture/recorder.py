@@ -29,6 +29,8 @@ from probe.records import KINDS, Flag, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 
+Readings = Sequence[tuple[str, Reading]]  # by slot
+
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
 _KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
 _NO_SIDE = Side()
@@ -79,7 +81,6 @@ class Recorder:
         self._counts: dict[tuple[str, str], itertools.count[int]] = {}
         self._noted: set[str] = set()
         self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
-        self._side_flags = int(Flag.NO_INPUTS * (not self._wants_inputs) | Flag.NO_OUTPUTS * (not self._wants_outputs))
 
     # ---- forward ----
 
@@ -150,7 +151,7 @@ class Recorder:
             count,
             outer.number if outer else NONE,
             module,
-            subject.flags | self._side_flags,
+            subject.flags,
             choice._replace(wanted=0) if self.muted else choice,
         )
 
@@ -162,7 +163,7 @@ class Recorder:
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._read_side(call, slots)[0] if self._wants_inputs else _NO_SIDE
+            running.inputs = self._read_side(call, slots)[0] if self._wants_inputs else None
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
@@ -176,7 +177,7 @@ class Recorder:
         outputs = outputs if returned else []
         returned_ids = {id(value) for _, value in outputs} if changed else ()
         outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
-        if running.inputs is not None and in_range:
+        if call.choice.wanted & FORWARD and in_range:
             self._write_forward(call, running, outputs, {id(tensor) for _, tensor in changed})
         else:
             for _, tensor in changed:
@@ -187,13 +188,13 @@ class Recorder:
                 self.hooks.attach(call, wiring, running.edges.order, [slot for slot, _ in outputs])
 
     def _write_forward(self, call: Call, running: Running, outputs: Slots, changed_ids: set[int]) -> None:
-        assert running.inputs is not None and running.arguments is not None
+        assert running.arguments is not None
         if call.flags & _OPAQUE:
             self.note(
                 "opaque", f"{call.subject.stem} was compiled or scripted, so only its inputs and outputs are recorded"
             )
         if not self._wants_outputs:
-            self._write(call, 0, 0, running.inputs, _NO_SIDE)
+            self._write(call, 0, 0, running.inputs, None)
             return
         side, readings = self._read_side(call, outputs, pending=running.arguments.result_is_pending)
         row = self._write(call, 0, 0, running.inputs, side)
@@ -247,27 +248,37 @@ class Recorder:
         in_range = not self.selection.has_range or scope.begin(_name(call, "backward", repeat))
         return in_range and bool(call.choice.wanted & BACKWARD) and self.writer.is_open
 
+    def is_in_range(self, call: Call) -> bool:
+        """Whether the scope has begun inside this call's backward pass."""
+        return bool(call.choice.wanted & BACKWARD) and self.selection.scope.is_open and self.writer.is_open
+
     def read_gradient(self, call: Call, gradient: torch.Tensor) -> Reading:
         return self._reader.read(gradient, bool(call.choice.keeps_values & BACKWARD))
 
     def finish_backward(
-        self, call: Call, repeat: int, inputs: Sequence[tuple[str, Reading]], outputs: Sequence[tuple[str, Reading]]
+        self, call: Call, repeat: int, inputs: Readings | None, outputs: Readings
     ) -> None:
+        """`inputs` is None if they went by before the scope began."""
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
         if in_range and (inputs or outputs):
-            sides = _side(inputs if self._wants_inputs else ()), _side(outputs if self._wants_outputs else ())
-            self._write(call, 1, repeat, *sides)
+            input_side = _side(inputs) if inputs is not None and self._wants_inputs else None
+            self._write(call, 1, repeat, input_side, _side(outputs) if self._wants_outputs else None)
 
     # ---- the file ----
 
-    def _write(self, call: Call, phase: int, repeat: int, inputs: Side, outputs: Side) -> int:
-        writer, subject = self.writer, call.subject
+    def _write(self, call: Call, phase: int, repeat: int, inputs: Side | None, outputs: Side | None) -> int:
+        """None stands for a side that was left out."""
+        writer, subject, flags = self.writer, call.subject, call.flags
+        if inputs is None:
+            inputs, flags = _NO_SIDE, flags | Flag.NO_INPUTS.value
+        if outputs is None:
+            outputs, flags = _NO_SIDE, flags | Flag.NO_OUTPUTS.value
         columns = (
             call.number,
             call.parent,
             _KIND_CODES[subject.kind],
             phase,
-            call.flags,
+            flags,
             call.count,
             repeat,
             writer.string(subject.stem),
@@ -321,7 +332,7 @@ def _name(call: Call, phase: str, repeat: int = 0) -> str:
     return record_name(call.subject.kind, call.subject.stem, call.count, phase, repeat)
 
 
-def _side(readings: Sequence[tuple[str, Reading]]) -> Side:
+def _side(readings: Readings) -> Side:
     return Side(
         tuple([(slot, reading.layout) for slot, reading in readings]),
         [(reading.summary, reading.blob, NONE, False) for _, reading in readings],

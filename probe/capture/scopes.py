@@ -41,12 +41,16 @@ class RangeScope:
             if "op" not in self.kinds and not name.startswith("Module."):
                 raise ProbeError(f"scope names the op {name!r}, but this level records no ops. Use level L1 or mix.")
 
-    def begin(self, name: str) -> bool:
-        self.began = self.began or name == self.first
+    @property
+    def is_open(self) -> bool:
         return self.began and not self.ended
 
+    def begin(self, name: str) -> bool:
+        self.began = self.began or name == self.first
+        return self.is_open
+
     def end(self, name: str) -> bool:
-        was_open = self.began and not self.ended
+        was_open = self.is_open
         self.ended = self.ended or (self.began and name == self.last)
         return was_open
 

@@ -1,7 +1,6 @@
 """Finds the position of an argument that was passed by keyword, so that its slot does not depend on the caller."""
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -55,23 +54,6 @@ def overloads_of(function: Callable[..., Any], *, is_method: bool = False) -> li
         return [_from_signature(inspect.signature(inner or function))]
     schemas = torch_internals.schemas_named(f"aten::{getattr(function, '__name__', '')}")
     return [_from_schema(schema, is_method) for schema in schemas]
-
-
-def with_dropped_arguments(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Some functions of torch forget an argument when they hand a call to a mode: `l1_loss` loses its `weight`.
-
-    The frame that handed the call over still has it.
-    """
-    code = function.__code__
-    names = code.co_varnames[len(args) : code.co_argcount + code.co_kwonlyargcount]
-    if len(names) <= len(kwargs):
-        return kwargs
-    frame = sys._getframe(1).f_back
-    while frame is not None and frame.f_code.co_name == "handle_torch_function":
-        frame = frame.f_back
-    if frame is None or frame.f_code is not code:
-        return kwargs
-    return {name: frame.f_locals[name] for name in names if name in frame.f_locals} | kwargs
 
 
 def _from_signature(signature: inspect.Signature) -> Overload:

@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 
-import torch
-
 from probe import torch_internals
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _MAX_SITES = 100_000
 
 
@@ -58,7 +55,7 @@ class Stacks:
             outer = outer.outer
         entry: dict[str, object] = {"outer": outer.stored, "frames": frames}
         for file, line, _ in reversed(frames):
-            if not file.startswith(_TORCH):
+            if not file.startswith(torch_internals.TORCH_FOLDER):
                 entry["source"] = (file, line, linecache.getline(file, line).strip()[:200])
                 break
         site.stored = self._writer.string(json.dumps(entry, separators=(",", ":")))

@@ -73,10 +73,10 @@ class StepCapture:
         """For each `start`. `models` are pairs of a path prefix and a module."""
         self._token_range, self._model_calls = token_range, itertools.count()
         self.recorder.muted = token_range is not None
-        self._roots = {id(torch_internals.compiled_module_inside(model) or model) for _, model in models}
+        self._roots = {id(torch_internals.uncompiled(model)) for _, model in models}
         with self.recorder.guard():
-            for subject in self._names.subjects():
-                self.on_new_class(type(subject.instance()))
+            for module in self.known_modules():
+                self.on_new_class(type(module))
             for prefix, model in models:
                 self._adopt(model, prefix, given=True)
 
@@ -101,7 +101,7 @@ class StepCapture:
         if recorder.thread.blindness:
             return None
         subject = self._names.get(module)
-        if subject is None or self.renamed or self._token_range is not None:
+        if subject is None or self.renamed or self._token_range is not None or self.config.force_eager:
             with recorder.guard():
                 subject = self._prepare(module, subject)
         return recorder.enter(subject, args, kwargs, frame) if subject else None
@@ -115,6 +115,9 @@ class StepCapture:
                 subject.gradients.refresh(module)
         if self._last_token == id(module):
             self.recorder.muted, self._last_token = True, None
+
+    def known_modules(self) -> list[nn.Module]:
+        return [module for subject in self._names.subjects() if (module := subject.instance()) is not None]
 
     def is_running(self, module: nn.Module) -> bool:
         """Whether the innermost open call is this module's."""
@@ -163,16 +166,18 @@ class StepCapture:
         return next((call for call in calls if getattr(call.subject, "optimizer", None) is optimizer), None)
 
     def _prepare(self, module: nn.Module, subject: ModuleSubject | None) -> ModuleSubject | None:
+        if self.config.force_eager and torch_internals.compiled_module_inside(module) is not None:
+            return None  # the module inside is about to be called
         calls = self.recorder.thread.open_calls
         is_nested = any(call.subject.kind == "module" for call in calls)
         in_backward = torch_internals.backward_pass_id() >= 0
-        if subject is None and (is_nested or in_backward):  # made on the fly, or held in a plain list
+        if subject is None and (is_nested or in_backward) and not self._names.behind_wrapper(module):
+            # It was made on the fly, or is held in a plain list.
             subject = ModuleSubject(module, calls[-1].module if calls else "")
         elif subject is None:
             self._adopt(module, "", given=False)
             subject = self._names.get(module)
-        inner = torch_internals.compiled_module_inside(module)
-        is_model = id(inner or module) in self._roots if self._roots else True
+        is_model = id(torch_internals.uncompiled(module)) in self._roots if self._roots else True
         if self._token_range is not None and is_model and not is_nested and not in_backward:
             number, (first, last) = next(self._model_calls), self._token_range
             self.recorder.muted = not first <= number <= last

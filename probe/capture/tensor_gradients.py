@@ -10,6 +10,8 @@ from probe import torch_internals
 from probe.capture.calls import Call, Reading
 from probe.capture.recorder import Recorder
 
+_UNWATCHED: tuple[tuple[int, int], Any] = ((0, 0), None)
+
 
 class TensorGradients:
     def __init__(
@@ -17,19 +19,24 @@ class TensorGradients:
     ) -> None:
         """`begin` gives the call and the repeat number for the record of each new pass."""
         self._recorder, self._begin, self._as_inputs_too = recorder, begin, as_inputs_too
-        self._watched: dict[str, tuple[int, Any]] = {}  # the tensor's id, and the hook's handle
+        self._watched: dict[str, tuple[tuple[int, int], Any]] = {}  # the tensor's identity, and the hook's handle
         self._passes: dict[int, tuple[Call, int, bool, dict[str, Reading]]] = {}
 
     def watch(self, slot: str, tensor: torch.Tensor) -> None:
         """Safe to repeat."""
-        identity, handle = self._watched.get(slot, (None, None))
-        if identity == id(tensor) and torch_internals.hook_is_alive(handle):
+        identity, handle = self._watched.get(slot, _UNWATCHED)
+        if identity == torch_internals.identity(tensor) and torch_internals.hook_is_alive(handle):
             return
+        if same_object := identity[0] == id(tensor):
+            handle.remove()
         if tensor.requires_grad and not torch_internals.is_transformed(tensor):
             handle = tensor.register_hook(torch.utils.hooks.unserializable_hook(functools.partial(self._receive, slot)))
-            self._watched[slot] = (id(tensor), handle)
+            if same_object and tensor.is_leaf:
+                torch_internals.reconnect_hooks(tensor)
+            self._watched[slot] = (torch_internals.identity(tensor), handle)
             self._recorder.hooks.keep(handle)
 
+    @torch_internals.hidden_from_dynamo
     def _receive(self, slot: str, gradient: torch.Tensor | None) -> None:
         recorder, key = self._recorder, torch_internals.backward_pass_id()
         if gradient is None or key < 0:

@@ -26,6 +26,8 @@ def add(totals: Totals, values: Array, dtype: str) -> None:
     limit = extreme_limit(dtype)
     if values.dtype.kind == "c":
         values = values[..., None].view(values.real.dtype)
+    elif dtype == "complex32":  # NumPy lacks it
+        values = values[..., None].view(np.float16)
     with np.errstate(all="ignore"):
         for chunk in _chunks(values):
             keys, signs = _keys(totals.count // TILE)
