@@ -70,15 +70,25 @@ kernels:
     mul, rsub, silu, silu_backward, softplus, softplus_backward, sub]
 
   # Torch's own kernels add up these outputs in the op's dtype, with an error that grows with the number of terms.
+  # For each output, what those terms are; kernels.py counts them.
   sums_in_dtype:
-    embedding_dense_backward: [0]
-    _embedding_bag*: [0]
-    index_add: [0]
-    scatter_add: [0]
-    scatter_reduce: [0]
-    native_layer_norm_backward: [1, 2]
-  # The same, but only when called with `accumulate`.
-  accumulates: [index_put, _index_put_impl, put]
+    convolution: [transposed_taps]
+    convolution_backward: [taps, batch]
+    native_layer_norm_backward: [null, rows, rows]
+    embedding_dense_backward: &scattered [repeats]
+    _embedding_bag_backward: *scattered
+    index_add: *scattered
+    scatter_add: *scattered
+    scatter_reduce: *scattered
+    "*max_pool?d*_backward": *scattered
+    index_put: *scattered  # these three only with `accumulate`
+    _index_put_impl: *scattered
+    put: *scattered
+    "*upsample_*_backward": &gathered [shrinkage]
+    "re*_pad?d_backward": *gathered
+    unfold_backward: *gathered
+    col2im: [taps]
+    "avg_pool?d_backward": [taps]
 
   # Adds a term to 1 or takes it from 1, so a result near zero is accurate only next to 1, or next to the
   # first argument, by which it is then multiplied.

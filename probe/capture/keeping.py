@@ -4,8 +4,8 @@ Each tensor is copied to the host as it is read. The copies of a record are stor
 them, and dropped otherwise.
 """
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ class Inspector(Protocol):
     def inspect(self, record: Record, forward: Record | None) -> str | None:
         """Why this record's tensors are to be kept, or None."""
 
-    def end_step(self) -> list[tuple[str, str]]:
-        """Notes for the dump, as kind and message."""
+    def end_step(self) -> Sequence[tuple[Any, ...]]:
+        """Notes for the dump: kind, message and, for a command that reads it back, data that JSON can hold."""
 
 
 class _Held(int):
@@ -86,8 +86,8 @@ class Keeper:
                 self._writer.redeem(ticket, self._writer.blob(ticket.info.numpy()))
 
     def close(self) -> None:
-        for kind, message in self._inspector.end_step():
-            self._writer.note(kind, message)
+        for note in self._inspector.end_step():
+            self._writer.note(*note)
 
 
 def _tickets(side: Side) -> Iterator[_Held]:

@@ -20,6 +20,7 @@ def register(commands: Commands) -> None:
     add("pattern", metavar="PATTERN", help=show.PATTERN_HELP)
     add("-o", "--output", metavar="DIR", type=Path, default=Path("export"), help="where to write (default: ./export)")
     add("--format", type=str.lower, choices=("pt", "npy"), default="pt", help="for torch.load (default) or numpy.load")
+    add("--repro", metavar="DIR", type=Path, help="instead, write one op as a script that shows its error")
     add("--overwrite", action="store_true", help="replace files that exist")
     parser.set_defaults(run=_run)
 
@@ -30,6 +31,11 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.store.dump import open_dump
 
     matches = search.find(open_dump(arguments.dump), arguments.pattern, arguments.step, arguments.rank)
+    if arguments.repro is not None:
+        from probe.analysis.replay.repro import write_repro
+
+        print(printable(write_repro(matches, arguments.repro, overwrite=arguments.overwrite)))
+        return 0
     result = export(matches, arguments.output, arguments.format, overwrite=arguments.overwrite)
     for path in result.written:
         print(printable(str(path)))

@@ -157,9 +157,10 @@ class StepWriter:
         self._apply_back_pressure()
         return first_output
 
-    def note(self, kind: str, message: str) -> None:
-        """Something that a reader of this step must be told."""
-        row = struct.pack("<i", self._add_string(json.dumps({"kind": kind, "message": message})))
+    def note(self, kind: str, message: str, data: object = None) -> None:
+        """Something that a reader of this step must be told. `data` says the same to a program."""
+        note = {"kind": kind, "message": message} | ({} if data is None else {"data": data})
+        row = struct.pack("<i", self._add_string(json.dumps(note)))
         self._buffers["notes"] += row
 
     def mark_stopped(self, stopped: bool) -> None:

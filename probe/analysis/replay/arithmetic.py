@@ -15,12 +15,16 @@ import torch
 
 from probe import torch_internals
 from probe.analysis.precision import FORMATS, Format
+from probe.analysis.replay import facts
 from probe.analysis.replay.functions import widened
 from probe.analysis.replay.kernels import Kernel, describe
 from probe.analysis.replay.outcome import NotReplayable
 
 # In roundoffs. Vendors' exp, erf and tanh are specified to within 2 to 4 units in the last place.
 KERNEL_ERROR = 4.0
+# The i-th of n additions rounds a partial sum of sqrt(i / n) times the result, by 0.43 roundoffs on average: in all,
+# 0.3 sqrt(n) roundoffs. Evenly spread noise of this size, on the operands and the result, comes to the same.
+_CHAIN_ERROR = 0.37
 # A value this large stands for infinity, and absorbs what is added to it in any precision.
 _MASK_MAGNITUDE = 1e30
 _EXPONENT_BITS = 0x7FF << 52
@@ -52,8 +56,8 @@ class Float64(torch_internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernel = describe(func)
         arguments = dict(zip(kernel.names, args, strict=False)) | (kwargs or {})
-        if kernel.is_random and arguments.get("dropout_p", 0.0 if "dropout_p" in kernel.names else 1.0):
-            raise NotReplayable("it draws random numbers")
+        if kernel.is_random and ("dropout_p" not in kernel.names or arguments.get("dropout_p")):
+            raise NotReplayable(facts.RANDOM)
         if isinstance(arguments.get("dtype"), torch.dtype):
             arguments["dtype"] = widened(arguments["dtype"])
         is_exact = kernel.is_exact and not arguments.get("accumulate")
@@ -80,52 +84,37 @@ class Noisy(Float64):
             if any(map(self._is_computed, _floats(list(arguments.values())))):
                 self._mark(result)
             return result
-        # A chain of n additions is off by about sqrt(n) roundings.
-        terms = kernel.terms(arguments)
-        inner = max(KERNEL_ERROR, math.sqrt(terms)) * self._precision.inner_roundoff
-        loose = 0.0 if kernel.rounds_once else self._format.roundoff
+        # A chain of n additions is off by less than sqrt(n) roundings.
+        inner = max(KERNEL_ERROR, math.sqrt(kernel.terms(arguments))) * self._precision.inner_roundoff
+        outer = 0.0 if kernel.rounds_once else self._format.roundoff
         if (operands := self._precision.operands.get(kernel.contraction or "")) is not None:
-            loose = 2 * FORMATS[operands].roundoff  # it may truncate rather than round
-        long_sum = math.sqrt(terms) * self._format.roundoff
-        if kernel.can_accumulate:
-            loose = long_sum
+            outer = 2 * FORMATS[operands].roundoff  # it may truncate rather than round
+        size = math.hypot(inner, outer)
         arguments = {name: self._handed_over(value, name in kernel.written) for name, value in arguments.items()}
-        result = self._disturbed(kernel, call, arguments, inner, loose)
-        if kernel.summed_in_dtype:
-            result = self._with_long_sums(kernel, call, arguments, result, long_sum)
+        before = _each(torch.clone, arguments) if kernel.sums_in_dtype else {}
+        result = self._disturbed(kernel, call, arguments, size)
+        for position, output in enumerate(torch_internals.leaves(result) if before else ()):
+            if _is_float(output) and (terms := kernel.terms_in_dtype(before, position, output)) > 1:
+                long_sum = math.hypot(size, _CHAIN_ERROR * math.sqrt(terms) * self._format.roundoff)
+                rough = self._disturbed(kernel, call, _each(torch.clone, before), long_sum)
+                output.copy_(torch_internals.leaves(rough)[position])
         self._mark([result, [arguments.get(name) for name in kernel.written]])
         return result
 
-    def _disturbed(
-        self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], inner: float, loose: float
-    ) -> Any:
+    def _disturbed(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], size: float) -> Any:
         """Disturbed operands show what cancels; a disturbed result covers what merely adds up."""
-        size = math.hypot(inner, loose)
         operands = {
-            name: _each(lambda tensor: self._shake(tensor if name in kernel.written else tensor.clone(), size), value)  # noqa: B023
-            for name, value in arguments.items()
+            name: value if name in kernel.written else _each(torch.clone, value) for name, value in arguments.items()
         }
+        for tensor in _floats(operands):
+            self._shake(tensor, size)
         result = call(operands)
         changed = _floats([result, [operands.get(name) for name in kernel.written]])
         for tensor in {id(tensor): tensor for tensor in changed}.values():
             self._shake(tensor, size)
         if kernel.absolute_error and changed:
-            scale = 1.0 if kernel.absolute_error == "one" else _floats(list(operands.values()))[0].abs()
+            scale = 1.0 if kernel.absolute_error == "one" else _floats(operands)[0].abs()
             changed[0].add_(self._noise(changed[0], size).mul_(scale))
-        return result
-
-    def _with_long_sums(
-        self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], result: Any, size: float
-    ) -> Any:
-        """Only the terms are disturbed, and only for the outputs that are such sums."""
-        copies = _each(torch.clone, arguments)
-        plain, rough = (
-            torch_internals.leaves(self._disturbed(kernel, call, _each(torch.clone, copies), 0.0, loose))
-            for loose in (0.0, size)
-        )
-        for index, output in enumerate(torch_internals.leaves(result)):
-            if index in kernel.summed_in_dtype and _floats(output):
-                output.add_((rough[index] - plain[index]).nan_to_num_(0.0, 0.0, 0.0))
         return result
 
     def _handed_over(self, value: Any, in_place: bool) -> Any:
@@ -142,10 +131,8 @@ class Noisy(Float64):
 
         return _each(rounded, value)
 
-    def _shake(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
-        if not size:
-            return tensor
-        return tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > _MASK_MAGNITUDE, 0).add_(1))
+    def _shake(self, tensor: torch.Tensor, size: float) -> None:
+        tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > _MASK_MAGNITUDE, 0).add_(1))
 
     def _noise(self, like: torch.Tensor, size: float) -> torch.Tensor:
         return torch.empty(like.shape, dtype=torch.float64).uniform_(-size, size, generator=self._generator)

@@ -8,7 +8,7 @@ from probe import op_facts
 from probe.analysis.replay import facts
 from probe.analysis.replay.functions import Function
 from probe.analysis.replay.invocation import load
-from probe.analysis.replay.outcome import NotReplayable, Outcome
+from probe.analysis.replay.outcome import Outcome
 from probe.records import Record
 
 REMARK = "drew random numbers, which are not checked: dropout is held only to its own mask, scale and rate"
@@ -21,8 +21,6 @@ def draws_mask(forward: Record) -> bool:
 
 
 def reference_with_mask(record: Record, forward: Record) -> Function:
-    if not forward.outputs["0"].has_values:
-        raise NotReplayable("its tensors were not kept")
     kept = load(forward.outputs["0"]) != 0
     if record is not forward:  # an input of zero hides its part of the mask, which then only the gradient shows
         kept |= (load(forward.inputs["0"]) == 0) & (load(record.outputs["0"]) != 0)

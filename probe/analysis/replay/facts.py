@@ -7,6 +7,12 @@ from typing import Any
 
 from probe import op_facts
 
+NOT_KEPT = "its tensors were not kept"
+COLLECTIVE = "it is a collective"
+RANDOM = "it draws random numbers"
+UNINITIALISED = "it returns uninitialised memory"
+NOTHING_TO_RECOMPUTE = (COLLECTIVE, RANDOM, UNINITIALISED)  # their results do not follow from their inputs
+
 
 def section(name: str) -> Any:
     return op_facts.table("replay")[name]
@@ -26,13 +32,13 @@ def refusal(op: str) -> str | None:
     """Why an op is never called, whatever its arguments."""
     traits = op_facts.traits(op)
     if "collective" in traits:
-        return "it is a collective"
+        return COLLECTIVE
     if op not in op_facts.listed_ops():
-        return "it is not on the shipped lists of ops"
+        return "it is unknown: not on the shipped lists of ops"
     if "random" in traits:
-        return "it draws random numbers"
+        return RANDOM
     if "uninitialised" in traits:
-        return "it returns uninitialised memory"
+        return UNINITIALISED
     return next((f"it {reason}" for reason, patterns in section("refused").items() if is_among(op, patterns)), None)
 
 

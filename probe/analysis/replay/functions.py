@@ -55,7 +55,7 @@ def reference_of(forward: Record) -> Function:
         return _cast_to(getattr(forward.outputs.get("0"), "dtype", None))
     if name == "rms_norm":
         return _rms_norm_for(forward.inputs["0"].dtype)
-    return _attention if name == "scaled_dot_product_attention" else kernel_of(op)
+    return _FORMULAS.get(name) or kernel_of(op)
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -97,7 +97,7 @@ def _attention(
 ) -> torch.Tensor:
     """Spelt out, so that the scores and probabilities that a fused kernel may round are seen."""
     if dropout_p:
-        raise NotReplayable("it draws random numbers")
+        raise NotReplayable(facts.RANDOM)
     if enable_gqa:
         key, value = (part.repeat_interleave(query.size(-3) // part.size(-3), -3) for part in (key, value))
     scores = query @ key.mT * (1 / math.sqrt(query.size(-1)) if scale is None else scale)
@@ -107,3 +107,21 @@ def _attention(
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
     sees_nothing = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0) @ value
+
+
+def _grouped_mm(
+    input: torch.Tensor, mat2: torch.Tensor, offs: torch.Tensor | None = None, *_: Any, **__: Any
+) -> torch.Tensor:
+    """Torch's own refuses float64. `offs` holds the end of each group, along the axis that a 2-D operand lacks."""
+    if offs is None:
+        return input @ mat2
+    ends, dims = offs.tolist(), (input.dim(), mat2.dim())
+    if ends[-1] != {(2, 3): len(input), (3, 2): mat2.size(-1), (2, 2): len(mat2)}[dims]:
+        raise NotReplayable(facts.UNINITIALISED)
+    left = input.unbind() if input.dim() == 3 else input.tensor_split(ends[:-1], int(dims == (2, 2)))
+    right = mat2.unbind() if mat2.dim() == 3 else mat2.tensor_split(ends[:-1], int(dims == (3, 2)))
+    products = [first @ second for first, second in zip(left, right, strict=True)]
+    return torch.stack(products) if dims == (2, 2) else torch.cat(products, int(dims == (3, 2)))
+
+
+_FORMULAS: dict[str, Function] = {"scaled_dot_product_attention": _attention, "_grouped_mm": _grouped_mm}

@@ -1,11 +1,12 @@
 """Puts a recorded call together again from its slots, and runs it forward or backward."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from probe.analysis.replay import facts
 from probe.analysis.replay.functions import Function
 from probe.analysis.replay.outcome import NotReplayable
 from probe.records import Record, TensorInfo, tensors_of
@@ -50,6 +51,10 @@ class Invocation:
         found = torch.autograd.grad([outputs[slot] for slot in slots], sources, arriving, materialize_grads=True)
         return {slot: gradient.to_dense() for slot, gradient in zip(self.wanted, found, strict=True)}
 
+    def as_cast_to(self, dtype: torch.dtype) -> "Invocation":
+        """Any cast as a call of `Tensor.to` that stays on its device."""
+        return replace(self, values={"0": self.values["0"], "1": dtype}, strides={"0": self.strides["0"]}, keywords={})
+
     def arrange(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Slots to positional and keyword arguments."""
         args, kwargs = [], {}
@@ -76,7 +81,7 @@ def load(info: TensorInfo) -> torch.Tensor:
     if info._layout.sharding is not None:
         raise NotReplayable("it works on sharded tensors")
     if not info.has_values:
-        raise NotReplayable("its tensors were not kept")
+        raise NotReplayable(facts.NOT_KEPT)
     return info.load()
 
 

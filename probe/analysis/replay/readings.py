@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,11 @@ from probe.analysis.replay.arithmetic import Precision
 from probe.analysis.replay.functions import dtype_named, widened
 from probe.analysis.replay.invocation import Invocation
 from probe.records import Flag, Record, tensors_of
+
+
+class Reading(NamedTuple):
+    call: Invocation
+    precision: Precision | None  # None: the call keeps its recorded dtypes, and must be exact
 
 
 def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> Precision:
@@ -34,9 +39,7 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
     return Precision(dtype, operands)
 
 
-def readings(
-    call: Invocation, record: Record, forward: Record, precision: Precision
-) -> Iterator[tuple[Invocation, Precision]]:
+def readings(call: Invocation, record: Record, forward: Record, precision: Precision) -> Iterator[Reading]:
     """In float64, the likeliest first."""
     autocast = forward._detail.get("autocast")
     for shared in _sharings(call, record):
@@ -46,10 +49,10 @@ def readings(
             as_given.insert(0 if autocast == precision.dtype else 1, lowered)
         if with_scalars := _rounded(shared, precision.dtype, tensors=False):
             as_given.append(with_scalars)
-        yield from ((_in_float64(reading), precision) for reading in as_given)
+        yield from (Reading(_in_float64(variant), precision) for variant in as_given)
         # Autocast may run the first kernels of an op in its own dtype, and only the last in float32.
         if autocast in FORMATS and facts.is_among(forward.op, facts.section("partly_autocast")):
-            yield _in_float64(_rounded(shared, autocast, tensors=True) or shared), Precision(autocast)
+            yield Reading(_in_float64(_rounded(shared, autocast, tensors=True) or shared), Precision(autocast))
 
 
 def _sharings(call: Invocation, record: Record) -> Iterator[Invocation]:
