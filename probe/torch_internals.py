@@ -312,6 +312,7 @@ def in_nested_optimizer_step() -> bool:
 
 MODULE_CALL: Attribute = (torch.nn.Module, "_call_impl")
 ENGINE_RUN: Attribute = (torch.autograd, "_engine_run_backward")
+FOREACH_DEVICES: Attribute = (sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices")
 SCRIPT_FUNCTION_CALL: Attribute = (_C.ScriptFunction, "__call__")
 SCRIPT_METHOD_CALL: Attribute = (_C.ScriptMethod, "__call__")
 SET_EVAL_FRAME: Attribute = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")

@@ -83,6 +83,8 @@ def redirect() -> None:
     _patches.wrap(torch.overrides, "has_torch_function", _ignoring_the_mode)
     torch.Tensor.npu, torch.nn.Module.npu = _tensor_to_npu, _module_to_npu  # type: ignore[attr-defined]
     torch.Tensor.is_npu = property(lambda tensor: tensor.device.type == actual_type())  # type: ignore[attr-defined]
+    # Optimizers then take the path that they take on an accelerator, and so make the same records.
+    _patches.wrap(*torch_internals.FOREACH_DEVICES, lambda supported: lambda: [*supported(), "cpu"])
     _patches.wrap(torch, "Generator", _translating_generator)
     torch.serialization.register_package(_LOADING_PRIORITY, lambda _: None, _load_storage)
     _adapt(torch.autocast, "__init__", _autocast)
