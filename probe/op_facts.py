@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,21 @@ def ignored_outputs(op: str) -> frozenset[str]:
     """The slots of a forward record's outputs that mean nothing across devices, such as a kernel's random seed."""
     prefix, _, name = op.partition(".")
     return frozenset(table("npu").get(name, {}).get("ignored_outputs", ()) if prefix == "NPU" else ())
+
+
+def is_foreach(op: str) -> bool:
+    """Whether it treats each position of its lists as a call of its own."""
+    return "._foreach_" in op
+
+
+def draws_random_numbers(op: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
+    """For a call with these plain arguments, by slot, in a run with these settings."""
+    rates = table("random")["builtins"] | table("random")["functions"]
+    if (rate := rates.get(base_name(op))) is None or settings.get("rm_dropout"):
+        return "random" in traits(op)
+    position = rate["position"] + (rate.get("shifts_when_packed", False) and type(arguments.get("4")) is bool)
+    is_training = rate["keyword"] not in ("p", "dropout") or arguments.get(str(position + 1), True)
+    return bool(is_training) and arguments.get(str(position), rate["off"]) != rate["off"]
 
 
 def respell_operators(text: str) -> str:
