@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ MAX_YAML_VALUES = 25_000  # PyYAML is slow
 
 def read_mapping(path: Path) -> dict[Any, Any]:
     text = _read_text(path)
+    if not text.strip():
+        raise ProbeError(f"{path} is empty. Fill it in, or leave it out.")
     try:
-        content = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text.expandtabs(4))
+        content = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except RecursionError:
         raise ProbeError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     except json.JSONDecodeError as error:
-        remedy = "Write each backslash twice, or use /." if "escape" in error.msg else "Mend that line."
-        raise ProbeError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. {remedy}") from None
+        raise ProbeError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. {_remedy(error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ProbeError(f"Cannot read {path}: {' '.join(str(error).split())}. Mend the file.") from None
     if content is not None and not isinstance(content, dict):
@@ -48,8 +50,6 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_json(text: str) -> Any:
-    if not text.strip():
-        return None
     content = json.loads(text, object_pairs_hook=_without_repeats)
     level = [content]
     for _ in range(MAX_DEPTH):
@@ -60,6 +60,17 @@ def _parse_json(text: str) -> Any:
     if level:
         raise RecursionError
     return content
+
+
+def _remedy(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if "escape" in error.msg:
+        return "Write each backslash twice, or use /."
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments: remove it, or use YAML."
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "Remove the comma before the closing bracket."
+    return "Mend that line."
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -112,4 +123,6 @@ class _Loader(yaml.SafeLoader):
 
 
 def _parse_yaml(text: str) -> Any:
+    """YAML forbids tabs as indentation. Text pasted from a web page has no-break spaces there, and after colons."""
+    text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text.expandtabs(4))
     return yaml.load(text, _Loader)

@@ -78,6 +78,7 @@ def test_other_spellings(loose, strict):
 @pytest.mark.parametrize(
     ("text", "strict"),
     [
+        ("step:\xa0[1,\xa02]\nstatistics:\n\tlist: a", {"step": [1, 2], "list": "a"}),
         ("step: 010", {"step": 10}),  # not octal
         ("dump_path: 2024-05-01", {"dump_path": "2024-05-01"}),  # not a date
         ("dump_path: 1.10\nlist: [0.1, no]", {"dump_path": "1.10", "list": ["0.1", "no"]}),
@@ -134,6 +135,9 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
         ("c.json", '{"dump_path": "C:\\dump"}', "backslash"),
         ("c.json", '{"step": 0, "step": 1}', "given twice"),
         ("c.yaml", "step: 0\nstep: 1", "given twice"),
+        ("c.json", '{"step": 0,\n}', "Remove the comma"),
+        ("c.json", "// note\n{}", "no comments"),
+        ("c.yaml", "\n", "is empty"),
         ("c.json", "[]", "keys and values"),
         ("c.json", "[" * 100_000, "more than 16 deep"),
         ("c.yaml", "[" * 100_000, "more than 16 deep"),
@@ -184,3 +188,8 @@ def test_ranges_agree_with_a_set(spans, start):
     assert {step for step in range(50) if step in steps} == expected
     assert steps.first_from(start) == min((step for step in expected if step >= start), default=None)
     assert load_config(step=str(steps)).step == steps
+
+
+def test_the_manual_explains_every_key():
+    page = (Path(__file__).parents[1] / "docs/config.md").read_text()
+    assert [key for key in KEYS if f"`{key}`" not in page] == []
