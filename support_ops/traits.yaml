@@ -50,3 +50,6 @@ data_source: [as_tensor, asarray, new_tensor, scalar_tensor, tensor]
 
 # Returns before its result is there.
 asynchronous: [irecv, isend]
+
+# Takes an angle, whose rounding error grows with its size.
+periodic: [cos, polar, sin]

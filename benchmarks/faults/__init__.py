@@ -1,0 +1,1 @@
+"""Planted faults and healthy pairs, to score the verdicts. Run `python -m benchmarks.faults`."""

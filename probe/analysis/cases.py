@@ -1,0 +1,152 @@
+"""A pair of records in the terms of the tolerance rules, and the errors around each record as arrays."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis import tolerances
+from probe.analysis.dataflow import MODULE, Dataflow, Slot
+from probe.analysis.distances import SKETCH_RESOLUTION, Distances
+from probe.analysis.precision import FORMATS, roundoff
+from probe.analysis.tolerances import Case, Operand, rounding_noise
+from probe.records import Array, Flag
+from probe.store.forms import Symbol
+from probe.store.schema import NONE
+
+_MATMUL_FORMATS = {"high": "tf32", "medium": "bfloat16"}
+_USES_MATMUL = {"matrix_product", "matrix_product_added", "convolution", "contraction", "attention", "unknown"}
+_OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
+
+
+class Cases:
+    def __init__(self, distances: Distances) -> None:
+        self.distances = d = distances
+        self.target, self.golden, self.golden_of = distances.target, distances.golden, distances.golden_of
+        target = self.target
+        self.output_error = target.largest(d.relative, outputs=True)
+        self.input_error = target.largest(d.relative, outputs=False)
+        self.roundoff = np.maximum(target.largest(d.roundoff, outputs=True), target.largest(d.roundoff, outputs=False))
+        backward = np.flatnonzero(target.is_backward)
+        for mine in (self.input_error, self.roundoff):  # a gradient also depends on the forward inputs
+            mine[backward] = np.maximum(mine[backward], mine[target.forward[backward]])
+        resolution = np.where(d.is_exact, 0.0, SKETCH_RESOLUTION)
+        self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff + resolution * (d.roundoff > 0)
+
+        paired = (self.golden_of[:-1] != NONE) & (target.records["kind"] <= MODULE)
+        enclosing = np.zeros(len(self.golden_of), bool)
+        enclosing[target.parent[:-1][paired]] = True
+        while (outer := target.parent[enclosing & ~enclosing[target.parent]]).size:
+            enclosing[outer] = True
+        enclosing[NONE] = False
+        # These only pass on what the calls inside them did, and those are compared one by one.
+        self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
+
+    def is_compared(self, row: int) -> bool:
+        return not math.isnan(self.distances.error[row])
+
+    def arguments(self, record: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.target.arguments(record), self.golden.arguments(int(self.golden_of[record]))
+
+    def differing_arguments(self, record: int) -> dict[str, tuple[Any, Any]]:
+        """By keyword where one was used. Devices, dtypes and objects say nothing about the numbers."""
+        ours, theirs = self.arguments(record)
+        keywords = {}
+        for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
+            keywords |= flow.trace.detail(int(flow.records["detail"][at])).get("keywords", {})
+        pairs = {slot: (ours.get(slot), theirs.get(slot)) for slot in ours | theirs}
+        return {
+            keywords.get(slot, slot): pair
+            for slot, pair in pairs.items()
+            if _as_list(pair[0]) != _as_list(pair[1]) and not any(isinstance(value, Symbol) for value in pair)
+        }
+
+    def forward_inputs(self, record: int) -> list[Slot]:
+        forward = int(self.target.forward[record])
+        return [] if forward == NONE else [s for s in self.target.inputs(forward) if self.is_compared(s.row)]
+
+    def dtype(self, record: int) -> str:
+        """The coarsest format that either run may have computed this record in."""
+        formats = ["float64"]
+        for flow, at in ((self.target, record), (self.golden, int(self.golden_of[record]))):
+            if at != NONE:
+                formats += [slot.layout.value_dtype for slot in (*flow.inputs(at), *flow.outputs(at))]
+                formats += _inner_formats(flow, at)
+        return max(formats, key=roundoff)
+
+    def expected_error(self, record: int, output: Slot) -> float:
+        """The norm that the difference in one output would have if the op were right in both runs."""
+        target, dtype, forward = self.target, self.dtype(record), int(self.target.forward[record])
+        operands, gradient, results = self._operands(self.forward_inputs(record), dtype), None, {}
+        if target.is_backward[record]:
+            arriving = self._operands(target.inputs(record), dtype)
+            if not arriving:
+                return math.inf
+            gradient = max(arriving.values(), key=lambda operand: operand.error)
+            results = self._operands(target.outputs(forward), dtype) if forward != NONE else {}
+        op = target.op(record) if forward != NONE else ""
+        if op_facts.is_foreach(op):
+            index = output.name.rpartition(".")[2]
+            operands = {slot: x for slot, x in operands.items() if slot.partition(".")[2] in (index, "")}
+        arguments = target.arguments(record)
+        case = Case(
+            output.name, self.operand(output, dtype), operands, arguments, results, gradient, self._depth(record)
+        )
+        resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * case.output.norm
+        return math.hypot(tolerances.expected_error(op, case), resolution)
+
+    def operand(self, slot: Slot, dtype: str) -> Operand:
+        d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size
+        assert summary is not None
+        norm = float(d.norm[slot.row])
+        underflow = FORMATS[dtype].smallest * math.sqrt(size) / 2 * (norm > 0)
+        noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
+        high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
+        mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
+        return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise)
+
+    def _operands(self, slots: Iterable[Slot], dtype: str) -> dict[str, Operand]:
+        usable = (s for s in slots if self.distances.roundoff[s.row] and s.layout.size and self.is_compared(s.row))
+        return {slot.name: self.operand(slot, dtype) for slot in usable}
+
+    def _depth(self, record: int) -> int:
+        sides = ((self.target, record), (self.golden, int(self.golden_of[record])))
+        if any(flow.has_contents[at] or flow.records["flags"][at] & Flag.OPAQUE.value for flow, at in sides):
+            return _OPAQUE_DEPTH
+        return 1
+
+
+def _inner_formats(flow: Dataflow, record: int) -> list[str]:
+    """What autocast and TF32 may have used inside a call whose tensors are all float32."""
+    rule = tolerances.rule_name(flow.op(record))
+    if rule not in _USES_MATMUL:
+        return []
+    formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule == "unknown" else []
+    settings, slots = flow.trace.header.get("settings", {}), flow.inputs(record)
+    if slots and slots[0].layout.value_dtype == "float32":
+        on_gpu = slots[0].layout.device.startswith("cuda")
+        formats.append(_MATMUL_FORMATS.get(settings.get("matmul_precision", "")))
+        formats.append(
+            "tf32"
+            if on_gpu and settings.get("tf32_cudnn" if rule in ("convolution", "unknown") else "tf32_matmul")
+            else None
+        )
+    return list(filter(None, formats))
+
+
+def _as_list(value: Any) -> Any:
+    return (
+        [_as_list(item) for item in value]
+        if isinstance(value, list | tuple)
+        else repr(value)
+        if value != value
+        else value
+    )
+
+
+def running_maximum(values: Array) -> Array:
+    """For each position, the largest finite value before it."""
+    maxima: Array = np.append(0.0, np.maximum.accumulate(np.where(np.isfinite(values), values, 0.0))[:-1])
+    return maxima

@@ -1,0 +1,257 @@
+"""`compare_dumps`: pairs two runs file by file, and sums up what the judge finds."""
+
+import collections
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.align import Alignment, align
+from probe.analysis.bitwise import first_bit_difference
+from probe.analysis.cases import Cases
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.distances import Distances
+from probe.analysis.evidence import as_suspect
+from probe.analysis.findings import Cause, Result, Suspect, Verdict
+from probe.analysis.judge import Judge
+from probe.analysis.leads import History, Lead
+from probe.analysis.mapping import MappingSource, NameMapping
+from probe.analysis.overlap import Overlap
+from probe.analysis.pairing import Pairing, pair_files
+from probe.analysis.settings import differing_settings
+from probe.errors import ProbeError, suggest
+from probe.records import Array
+from probe.store.dump import Dump, as_dump, located_notes
+from probe.store.reader import StepReader
+from probe.store.schema import Status
+from probe.store.trace import Trace
+
+DumpSource = Dump | str | os.PathLike[str]
+
+_SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
+_FLIPS_KEPT = 100
+
+
+def compare_dumps(
+    target: DumpSource,
+    golden: DumpSource,
+    *,
+    bitwise: bool = False,
+    baseline: DumpSource | None = None,
+    module_mapping: MappingSource = None,
+    tensor_mapping: MappingSource = None,
+    replay: bool = True,
+    **unknown: Any,
+) -> Result:
+    """Find where the run under test parts from the trusted one.
+
+    `bitwise` looks for the first differing bit instead. `baseline` is a known-good run in the target's precision,
+    taken as the measure of noise. The mappings are YAML files or dicts of `target: golden` names. With `replay`,
+    ops whose tensors were kept are recomputed in float64.
+    """
+    for name in unknown:
+        raise ProbeError(f"compare_dumps has no option {name!r}. {suggest(name, compare_dumps.__kwdefaults__ or ())}")
+    if bitwise and baseline is not None:
+        raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
+    ours, theirs = as_dump(target), as_dump(golden)
+    comparison = _Comparison(NameMapping(module_mapping, tensor_mapping), bitwise, replay)
+    comparison.notes += [*ours._mixed_runs(), *theirs._mixed_runs()]
+    if baseline is not None:
+        comparison.baselines = {g.path: b for b, g in pair_files(as_dump(baseline), theirs).files}
+    pairing = pair_files(ours, theirs)
+    for readers in pairing.files:
+        comparison.add(*readers)
+    return comparison.result(pairing)
+
+
+class _Comparison:
+    def __init__(self, mapping: NameMapping, bitwise: bool, replay: bool) -> None:
+        self._mapping, self._bitwise, self._replay = mapping, bitwise, replay
+        self.baselines: dict[Any, StepReader] | None = None
+        self.notes: list[str] = []
+        self._histories: dict[int, History] = collections.defaultdict(History)
+        self._overlap = Overlap()
+        self._suspects: list[tuple[tuple[int, float], Suspect]] = []  # with step and share of the step gone by
+        self._flips: list[dict[str, Any]] = []
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._unknown_names: set[str] | None = None
+        self._doubts: list[str] = []  # each rules out "agrees"
+        self._was_cut_short = False
+        self._largest_error = 0.0
+
+    def add(self, ours: StepReader, theirs: StepReader) -> None:
+        target, golden = Dataflow(Trace(ours)), Dataflow(Trace(theirs))
+        alignment = align(target, golden, self._mapping)
+        cases = Cases(Distances(target, golden, alignment))
+        self._overlap.add(cases, alignment)
+        self._note_limits(target, golden, alignment)
+        self._settings = differing_settings(target, golden) | self._settings
+        outputs = cases.output_error[:-1][~target.is_backward[:-1]]
+        self._largest_error = max(
+            self._largest_error, float(np.median(outputs[np.isfinite(outputs)]) if np.isfinite(outputs).any() else 0)
+        )
+        for lead in self._leads(cases):
+            self._suspects.append(((ours.step, lead.record / len(target.records)), as_suspect(lead, cases)))
+
+    def _leads(self, cases: Cases) -> list[Lead]:
+        trace = cases.target.trace
+        history = self._histories[trace.rank]
+        if self._bitwise:
+            lead = None if history.diverged else first_bit_difference(cases)
+            history.diverged |= lead is not None
+            return [lead] if lead else []
+        judge = Judge(cases, history, self._baseline_errors(cases), replay=self._replay)
+        judge.run()
+        for record in judge.flips[: _FLIPS_KEPT - len(self._flips)]:
+            self._flips.append(
+                {
+                    "name": trace.name(record),
+                    "module": cases.target.module(record),
+                    "step": trace.step,
+                    "rank": trace.rank,
+                }
+            )
+        if judge.drift > 1e-5 and history.steps == 1:
+            self.notes.append(
+                f"the weights had drifted apart by {judge.drift:.0e} before step {trace.step}; record from step 0 to see why"
+            )
+        return _merge_sources(judge.leads)
+
+    def _baseline_errors(self, cases: Cases) -> Array | None:
+        """For each row of the target, how far the baseline is from the same tensor of the golden."""
+        if self.baselines is None:
+            return None
+        golden = cases.golden
+        if (reader := self.baselines.get(golden.trace.reader.path)) is None:
+            raise ProbeError(
+                f"The baseline has no step to go with {golden.trace.reader.path}. Record the same steps and ranks."
+            )
+        flow = Dataflow(Trace(reader))
+        distances = Distances(flow, golden, align(flow, golden, self._mapping))
+        by_golden_row = np.full(len(golden.owner), np.nan)
+        by_golden_row[distances.partner] = distances.relative
+        by_golden_row[-1] = np.nan
+        errors: Array = by_golden_row[cases.distances.partner]
+        return errors
+
+    def _note_limits(self, target: Dataflow, golden: Dataflow, alignment: Alignment) -> None:
+        unknown = set(alignment.unknown_names)
+        self._unknown_names = unknown if self._unknown_names is None else self._unknown_names & unknown
+        for run, trace in (("target", target.trace), ("golden", golden.trace)):
+            self.notes += [f"{run}, {note}" for note in located_notes(trace)]
+            status = trace.reader.status
+            self._was_cut_short |= status is not Status.COMPLETE
+            if status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED):
+                self._doubts.append(f"step {trace.step} of the {run} is incomplete")
+            if any(note["kind"] == "error" for note in trace.notes):
+                self._doubts.append(f"the probe failed to record part of the {run}")
+
+    def result(self, pairing: Pairing) -> Result:
+        overlap = self._overlap
+        self._note_unpaired(pairing)
+        suspects = _without_repeats(
+            [
+                suspect
+                for _, suspect in sorted(
+                    self._suspects, key=lambda entry: entry[0][0] if len(self._histories) == 1 else entry[0]
+                )
+            ]
+        )
+        if not overlap.is_enough:  # between unrelated runs, only an op that fails on equal inputs means anything
+            suspects = [
+                s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence or self._bitwise
+            ]
+            self._doubts.insert(
+                0,
+                "too little of the two runs could be paired"
+                if not overlap.unreadable
+                else "too many tensors have no summary",
+            )
+        elif overlap.unreadable:
+            self._doubts.append(f"{overlap.unreadable:,} paired records have a tensor without a summary")
+        if self._was_cut_short and any(overlap.unmatched_counts):
+            self._doubts.append("a step was cut short")
+        verdict, finding = self._verdict(suspects)
+        total = overlap.compared + overlap.unmatched_counts[0]
+        details = {
+            "settings": self._settings,
+            "flips": self._flips,
+            "unmatched": dict(zip(("target", "golden"), overlap.unmatched, strict=True)),
+        }
+        summary = f"{finding}{overlap.compared:,} of {total:,} records compared."
+        return Result(verdict, suspects, overlap.coverage, summary, self._all_notes(), details)
+
+    def _verdict(self, suspects: list[Suspect]) -> tuple[Verdict, str]:
+        if suspects:
+            return "diverged", ""
+        if self._doubts:
+            return "inconclusive", f"No fault was found, but {self._doubts[0]}; "
+        if self._overlap.all_bits_equal and not any(self._overlap.unmatched_counts):
+            return "identical", "Every tensor is equal bit for bit; "
+        if self._overlap.all_bits_equal:
+            return "agrees", "Every paired tensor is equal bit for bit; "
+        return "agrees", f"No op differs by more than rounding explains (median error {self._largest_error:.0e}); "
+
+    def _note_unpaired(self, pairing: Pairing) -> None:
+        for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):
+            paired_ranks = {pair[side].rank for pair in pairing.files}
+            for reader in readers:
+                self._overlap.add_unpaired_file(side, reader.length("records"))
+            if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
+                self._doubts.append(f"only the {run} has rank {_listed(ranks)}")
+                self.notes.append(self._doubts[-1])
+            if steps := sorted({reader.step for reader in readers if reader.rank in paired_ranks}):
+                self.notes.append(f"only the {run} has step {_listed(steps)}, which was not compared")
+        if len(pairing.target_only) > len(pairing.files):
+            self._doubts.append("most steps of the target have no partner")
+
+    def _all_notes(self) -> list[str]:
+        notes = []
+        if self._flips:
+            first, more = self._flips[0], f" (and {len(self._flips) - 1} more ops)" * (len(self._flips) > 1)
+            notes.append(
+                f"a flip on a near tie in {first['name']}, step {first['step']}{more}: no fault, but what follows from it cannot agree"
+            )
+        if self._settings:
+            shown = (
+                f"{name} {pair['target'] or 'off' if pair['target'] is None else pair['target']} against {'off' if pair['golden'] is None else pair['golden']}"
+                for name, pair in self._settings.items()
+            )
+            notes.append(f"settings differ: {'; '.join(shown)}")
+        for run, count, ops in zip(
+            ("target", "golden"), self._overlap.unmatched_counts, self._overlap.unmatched_ops, strict=True
+        ):
+            if ops:
+                notes.append(
+                    f"{count:,} records of the {run} were not compared, most of them {', '.join(op for op, _ in ops.most_common(3))}"
+                )
+        if self._unknown_names:
+            notes.append(f"the mapping names what no step has: {_listed(sorted(self._unknown_names))}")
+        return notes + self.notes
+
+
+def _merge_sources(leads: list[Lead]) -> list[Lead]:
+    for cause in (Cause.WEIGHTS, Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
+        first, *rest = [lead for lead in leads if lead.cause is cause] or [None]
+        if first is not None and len(rest) >= (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
+            first.reason += f"; so do at least {len(rest):,} more"
+            first.spoils += sum(lead.spoils + 1 for lead in rest if lead)
+            leads = [lead for lead in leads if lead.cause is not cause or lead is first]
+    return leads
+
+
+def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
+    """A fault that recurs in every step is one cause."""
+    first: dict[tuple[Any, ...], Suspect] = {}
+    for suspect in suspects:
+        key = (suspect.rank, suspect.name, suspect.module)
+        if key in first:
+            first[key] = dataclasses.replace(first[key], spoils=(first[key].spoils or 0) + (suspect.spoils or 0))
+        else:
+            first[key] = suspect
+    return list(first.values())
+
+
+def _listed(items: list[Any]) -> str:
+    return ", ".join(map(str, items[:8])) + (f" and {len(items) - 8} more" if len(items) > 8 else "")

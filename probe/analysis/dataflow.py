@@ -1,0 +1,234 @@
+"""One trace as a graph: which row of `tensors` is which slot, and which earlier row each one came from."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis.precision import roundoff
+from probe.records import KINDS, SUMMARY, Array, Flag, Layout
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+OP, MODULE, PARAMETER_GRAD, SAVED = range(len(KINDS))
+
+
+class Slot(NamedTuple):
+    name: str
+    layout: Layout
+    row: int
+
+
+def groups(keys: Array) -> Iterator[Array]:
+    """The positions of each distinct key, in order."""
+    order = np.argsort(keys, kind="stable")
+    if len(order):
+        yield from np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+class Dataflow:
+    """Arrays indexed by record or by row end in a spare element, so that NONE is a valid index."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.records = trace, trace.records
+        self.owner = np.append(trace.owners, NONE)
+        self.summary_index = np.append(trace.tensors["summary"], NONE)
+        self.is_output = np.append(np.arange(len(trace.owners)) >= self.records["first_output"][trace.owners], False)
+        self.is_backward = np.append(self.records["phase"] == 1, False)
+        self.forward = np.append(trace.forward_of_call[self.records["call"]], NONE)  # of a backward record
+        self.parent = np.append(trace.forward_of_call[self.records["parent"]], NONE)
+        self._layouts: dict[int, list[tuple[str, Layout]]] = {}
+
+    # ---- records ----
+
+    def op(self, record: int) -> str:
+        return self.trace.string(int(self.records["op"][record]))
+
+    def module(self, record: int) -> str:
+        return self.trace.string(int(self.records["module"][record]))
+
+    def kind(self, record: int) -> int:
+        return int(self.records["kind"][record])
+
+    def traits(self, record: int) -> frozenset[str]:
+        return op_facts.traits(self.op(record)) if self.kind(record) == OP else frozenset()
+
+    def flagged(self, flag: Flag) -> Array:
+        found: Array = self.records["flags"] & flag.value != 0
+        return found
+
+    def ops_with(self, *traits: str) -> Array:
+        ops, inverse = np.unique(self.records["op"], return_inverse=True)
+        has = np.array([not op_facts.traits(self.trace.string(op)).isdisjoint(traits) for op in ops.tolist()], bool)
+        found: Array = has[inverse] & (self.records["kind"] == OP)
+        return found
+
+    def arguments(self, record: int) -> dict[str, Any]:
+        """The plain values among the inputs of a call's forward record."""
+        forward = self.forward[record]
+        form = self.trace.form(int(self.records["inputs"][forward])) if forward != NONE else {}
+        return {slot: value for slot, value in form.items() if not isinstance(value, Layout)}
+
+    @functools.cached_property
+    def has_contents(self) -> Array:
+        """Whether calls inside a record's call were recorded too, so that it only passes on what they did."""
+        calls = np.unique(self.records["parent"][self.records["kind"] <= MODULE])
+        has: Array = np.isin(self.records["call"], calls) & self.flagged(Flag.CONTAINER)
+        custom_backward = (self.records["kind"] == OP) & (self.records["phase"] == 1)
+        inner_backward = self.records["parent"][self.flagged(Flag.DURING_BACKWARD) | (self.records["phase"] == 1)]
+        return has & (~custom_backward | np.isin(self.records["call"], inner_backward))
+
+    # ---- rows ----
+
+    def layouts(self, form: int) -> list[tuple[str, Layout]]:
+        if form not in self._layouts:
+            self._layouts[form] = [(slot, v) for slot, v in self.trace.form(form).items() if isinstance(v, Layout)]
+        return self._layouts[form]
+
+    def inputs(self, record: int) -> list[Slot]:
+        return self._slots(record, "inputs", "first_input")
+
+    def outputs(self, record: int) -> list[Slot]:
+        return self._slots(record, "outputs", "first_output")
+
+    def slot(self, row: int) -> Slot:
+        record = int(self.owner[row])
+        slots = self.outputs(record) if self.is_output[row] else self.inputs(record)
+        return slots[row - slots[0].row]
+
+    def summary(self, row: int) -> np.void | None:
+        index = self.summary_index[row]
+        return None if index == NONE else self.trace.summaries[index]
+
+    def statistic(self, name: str) -> Array:
+        """For each row; 0 where there is no summary."""
+        column: Array = np.append(self.trace.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index]
+        return column
+
+    @functools.cached_property
+    def digests(self) -> Array:
+        return self.statistic("digest")
+
+    @functools.cached_property
+    def roundoff(self) -> Array:
+        return self.per_row(lambda _, layout: roundoff(layout.value_dtype))
+
+    @functools.cached_property
+    def size(self) -> Array:
+        return self.per_row(lambda _, layout: layout.size)
+
+    def per_row(self, describe: Callable[[str, Layout], float]) -> Array:
+        values = np.zeros(len(self.owner))
+        for forms, starts in (("inputs", "first_input"), ("outputs", "first_output")):
+            for members in groups(self.records[forms]):
+                described = [describe(*slot) for slot in self.layouts(int(self.records[forms][members[0]]))]
+                values[self.records[starts][members, None] + np.arange(len(described))] = described
+        return values
+
+    def largest(self, values: Array, *, outputs: bool) -> Array:
+        """For each record, the largest of the values on one side. NaN is passed over."""
+        result = np.zeros(len(self.records) + 1)
+        rows = np.flatnonzero((self.is_output == outputs) & (values > 0))
+        np.maximum.at(result, self.owner[rows], values[rows])
+        return result
+
+    def _slots(self, record: int, form: str, start: str) -> list[Slot]:
+        layouts, first = self.layouts(int(self.records[form][record])), int(self.records[start][record])
+        return [Slot(name, layout, first + offset) for offset, (name, layout) in enumerate(layouts)]
+
+    # ---- edges ----
+
+    @functools.cached_property
+    def origin(self) -> Array:
+        """For each row, the output that last wrote or showed its memory, as the run saw it."""
+        return np.append(self.trace.tensors["origin"], NONE)
+
+    @functools.cached_property
+    def has_exact_origin(self) -> Array:
+        return np.append(self.trace.tensors["exact_origin"] != 0, False)
+
+    @functools.cached_property
+    def producer(self) -> Array:
+        """The origin, or failing that the latest earlier op output with the same bits. Gradients have only that."""
+        digests, rows = self.digests, np.arange(len(self.owner))
+        order = np.lexsort((rows, self.size, digests))
+        kinds = np.append(self.records["kind"], SAVED)[self.owner]
+        makes = self.is_output & (kinds <= MODULE) & ~np.append(self.has_contents, True)[self.owner]
+        positions = np.maximum.accumulate(np.where(makes[order], rows, NONE))
+        earlier = np.append(order, NONE)[np.append(NONE, positions[:-1])]
+        same = (digests[earlier] == digests[order]) & (self.size[earlier] == self.size[order]) & (digests[order] != 0)
+        by_content = np.full(len(rows), NONE)
+        by_content[order[same]] = earlier[same]
+        producers: Array = np.where(self.origin != NONE, self.origin, by_content)
+        return producers
+
+    def gradient_terms(self, row: int) -> list[int]:
+        """The rows that autograd summed into this incoming gradient: one from each use of the forward output."""
+        record = int(self.owner[row])
+        forward, name = int(self.forward[record]), self.slot(row).name
+        if forward == NONE or not self.is_backward[record]:
+            return []
+        mirror = self.inputs(forward) if self.is_output[row] else self.outputs(forward)
+        value = next((slot.row for slot in mirror if slot.name == name), NONE)
+        made = int(self.origin[value]) if self.has_exact_origin[value] else value
+        if value == NONE:
+            return []
+        terms = []
+        for use in self._uses(made):
+            user = int(self.owner[use])
+            backward = self._latest_backward(user, record)
+            if backward != NONE and not self.has_contents[user]:
+                terms += [slot.row for slot in self.outputs(backward) if slot.name == self.slot(use).name]
+        return terms
+
+    def sources(self, row: int) -> list[int]:
+        """The rows that a row's elements came from directly."""
+        return [int(self.producer[row])] if self.producer[row] != NONE else self.gradient_terms(row)
+
+    @functools.cached_property
+    def may_be_uninitialised(self) -> Array:
+        """The rows that only show, or partly fill, memory that came from `empty`."""
+        fresh, unsure = np.zeros(len(self.owner), bool), np.zeros(len(self.owner), bool)
+        makers = self.ops_with("uninitialised") & ~self.is_backward[:-1]
+        if not makers.any():
+            return unsure
+        made = self.is_output & np.append(makers, False)[self.owner]
+        fresh[made] = unsure[made] = True
+        shows, overwrites = self.ops_with("view", "index", "cast"), self.ops_with("ignores_first", "random")
+        rows = np.flatnonzero((self.origin != NONE) & ~made)
+        for row, origin in zip(rows.tolist(), self.origin[rows].tolist(), strict=True):
+            if not fresh[origin]:
+                continue
+            record = self.owner[row]
+            fresh[row] = True
+            is_container = self.kind(record) != OP or self.has_contents[record]
+            unsure[row] |= is_container or shows[record] or (overwrites[record] and not self.is_output[row])
+            if shows[record] and row == self.records["first_input"][record]:
+                copies = slice(self.records["first_output"][record], self.records["end"][record])
+                fresh[copies] = unsure[copies] = True
+        return unsure
+
+    @functools.cached_property
+    def _uses_by_origin(self) -> tuple[Array, Array]:
+        rows = np.flatnonzero((self.origin != NONE) & ~self.is_output)
+        rows = rows[np.argsort(self.origin[rows], kind="stable")]
+        return self.origin[rows], rows
+
+    def _uses(self, row: int) -> list[int]:
+        origins, rows = self._uses_by_origin
+        return list(rows[origins.searchsorted(np.int32(row)) : origins.searchsorted(np.int32(row + 1))].tolist())
+
+    @functools.cached_property
+    def _backward_by_forward(self) -> Array:
+        backward = np.flatnonzero(self.is_backward & (self.forward != NONE))
+        return np.sort(self.forward[backward].astype(np.int64) << 32 | backward)
+
+    def _latest_backward(self, forward: int, before: int) -> int:
+        position = int(self._backward_by_forward.searchsorted(forward << 32 | before)) - 1
+        key = int(self._backward_by_forward[position]) if position >= 0 else NONE
+        return key & 0xFFFFFFFF if key >> 32 == forward else NONE
+
+    def backward_of(self, forward: int) -> int:
+        return self._latest_backward(forward, len(self.records))

@@ -1,0 +1,166 @@
+"""How far each tensor of the target is from its partner in the golden. Knows nothing about tolerances."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis.align import Alignment
+from probe.analysis.dataflow import OP, Dataflow, groups
+from probe.analysis.mapping import without_wrappers
+from probe.analysis.precision import FORMATS
+from probe.records import SKETCH_SIZE, Array, Layout
+from probe.store.schema import NONE
+from probe.summary.keys import extreme_limit
+
+SKETCH_RESOLUTION = 1.5e-7  # relative: sketches are summed and stored in float32
+_BLOCK = 1 << 16
+
+
+class Distances:
+    """Arrays over the target's rows. `error` is NaN where nothing was compared, and infinite where the two tensors
+    differ in shape or in their number of NaN, Inf or mask values."""
+
+    def __init__(self, target: Dataflow, golden: Dataflow, alignment: Alignment) -> None:
+        self.target, self.golden, self.golden_of = target, golden, alignment.golden_of
+        self.partner = np.full(len(target.owner), NONE)
+        self.same_shape, self.same_dtype = np.ones((2, len(self.partner)), bool)
+        self.is_ignored = np.zeros(len(self.partner), bool)  # its elements mean nothing
+        self._pair_rows()
+        self._pair_named_rows(alignment)
+        self.roundoff = np.maximum(target.roundoff, golden.roundoff[self.partner])
+        self.norm = np.maximum(target.statistic("sketched_norm"), self._golden("sketched_norm"))
+        self.same_bits = (target.digests == golden.digests[self.partner]) & self.same_shape & self.same_dtype
+        self.is_exact = np.zeros(len(self.partner), bool)
+        self.error = self._measure()
+        with np.errstate(all="ignore"):
+            self.relative = np.where(self.error == 0, 0.0, self.error / self.norm)
+
+    def values(self, row: int) -> tuple[Array, Array] | None:
+        """The elements of a tensor and its partner, if both were kept."""
+        sides = ((self.target, row), (self.golden, int(self.partner[row])))
+        blobs = [int(flow.trace.tensors["blob"][at]) if at != NONE else NONE for flow, at in sides]
+        if NONE in blobs or not self.same_shape[row]:
+            return None
+        ours, theirs = (flow.trace.values(b, flow.slot(at).layout) for (flow, at), b in zip(sides, blobs, strict=True))
+        return ours, theirs
+
+    def _golden(self, statistic: str) -> Array:
+        column: Array = self.golden.statistic(statistic)[self.partner]
+        return column
+
+    def _pair_rows(self) -> None:
+        ours = np.flatnonzero(self.golden_of != NONE)
+        a, b = self.target.records[ours], self.golden.records[self.golden_of[ours]]
+        for form, start in (("inputs", "first_input"), ("outputs", "first_output")):
+            _, forms = np.unique(a[form].astype(np.int64) << 32 | b[form], return_inverse=True)
+            for members in groups((forms << 32 | a["op"]) * 2 + a["phase"]):
+                first = members[0]
+                left, right = self.target.layouts(int(a[form][first])), self.golden.layouts(int(b[form][first]))
+                is_forward_op = a["kind"][first] == OP and not a["phase"][first]
+                ignored = ignored_slots(self.target.op(ours[first]), form == "outputs") if is_forward_op else set()
+                for offset, (name, _) in enumerate(left):
+                    if name in ignored or name.partition(".")[0] in ignored:
+                        self.is_ignored[a[start][members] + offset] = True
+                for i, j in _pair_slots(left, right):
+                    self._pair(a[start][members] + i, b[start][members] + j, left[i][1], right[j][1])
+
+    def _pair_named_rows(self, alignment: Alignment) -> None:
+        for record, names in alignment.slot_pairs.items():
+            for pair in names:
+                found = [
+                    next((s for s in (flow.outputs if n.is_output else flow.inputs)(at) if s.name == n.slot), None)
+                    for flow, at, n in zip(
+                        (self.target, self.golden), (record, self.golden_of[record]), pair, strict=True
+                    )
+                ]
+                if found[0] is None or found[1] is None:
+                    alignment.unknown_names += [
+                        f"{n.record} slot {n.slot}" for n, s in zip(pair, found, strict=True) if not s
+                    ]
+                else:
+                    self._pair(found[0].row, found[1].row, found[0].layout, found[1].layout)
+
+    def _pair(self, rows: Any, partners: Any, ours: Layout, theirs: Layout) -> None:
+        self.partner[rows] = partners
+        self.same_shape[rows] = _squeezed(ours) == _squeezed(theirs) or ours.size == theirs.size == 0
+        self.same_dtype[rows] = ours.value_dtype == theirs.value_dtype
+
+    def _measure(self) -> Array:
+        target, golden = self.target, self.golden
+        self.is_ignored |= (target.may_be_uninitialised | golden.may_be_uninitialised[self.partner]) & ~self.same_bits
+        known = (target.summary_index != NONE) & (golden.summary_index[self.partner] != NONE) & ~self.is_ignored
+        masked = target.statistic("inf_count") + target.statistic("extreme_count")
+        alike = self.same_shape & (target.statistic("nan_count") == self._golden("nan_count"))
+        alike &= masked == self._golden("inf_count") + self._golden("extreme_count")
+        error = np.where(known, np.where(alike, 0.0, np.inf), np.nan)
+        rows = np.flatnonzero(known & alike & ~self.same_bits)
+        for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
+            ours = target.trace.summaries["sketch"][target.summary_index[block]].astype(np.float64)
+            ours -= golden.trace.summaries["sketch"][golden.summary_index[self.partner[block]]]
+            error[block] = np.sqrt(np.einsum("ik,ik->i", ours, ours) / SKETCH_SIZE)
+        # Bits that differ are never reported as no difference, even if it is too small for the sketch.
+        unseen = rows[self.same_dtype[rows] | (self.roundoff[rows] > 0)]
+        error[unseen] = np.maximum(error[unseen], self.norm[unseen] * SKETCH_RESOLUTION / 4)
+        self._measure_exactly(rows, error)
+        self._measure_extremes(rows[masked[rows] > 0], error)
+        return error
+
+    def _measure_exactly(self, rows: Array, error: Array) -> None:
+        ours, theirs = self.target.trace.tensors["blob"][rows], self.golden.trace.tensors["blob"][self.partner[rows]]
+        kept = (ours != NONE) & (theirs != NONE)
+        rows, keys = rows[kept], ours[kept].astype(np.int64) << 32 | theirs[kept]
+        with self.target.trace.reader.opened(), self.golden.trace.reader.opened():
+            for members in groups(keys):
+                values = self.values(int(rows[members[0]]))
+                assert values is not None
+                error[rows[members]] = math.sqrt(sum(_squared_norm(x - y) for x, y in comparable_blocks(*values)))
+        self.is_exact[rows] = True
+
+    def _measure_extremes(self, rows: Array, error: Array) -> None:
+        """The sketch leaves out huge values. Negative ones are masks, but positive ones may be real."""
+        ours, theirs = self.target.statistic("max")[rows], self._golden("max")[rows]
+        huge = (np.minimum(ours, theirs) >= 2.0**56) & (np.maximum(ours, theirs) < FORMATS["bfloat16"].largest)
+        gap = np.abs(ours - theirs) / np.maximum(np.maximum(ours, theirs), 1.0)
+        error[rows[huge & (gap > 8 * self.roundoff[rows] + 1e-4)]] = np.inf
+
+
+def ignored_slots(op: str, outputs: bool) -> set[str]:
+    if outputs:
+        return set(op_facts.ignored_outputs(op))
+    traits = op_facts.traits(op)
+    return {"out"} | {slot for slot, trait in (("0", "ignores_first"), ("1", "ignores_second")) if trait in traits}
+
+
+def comparable_blocks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
+    """Both tensors as floats, a block at a time, with zeros where either holds NaN, Inf or a mask value."""
+    limits = [extreme_limit(values.dtype.name) for values in (ours, theirs)]
+    narrow = all(values.dtype.name in ("float32", "float16", "bfloat16") for values in (ours, theirs))
+    flat = [v.reshape(-1).view(v.real.dtype) if v.dtype.kind == "c" else v.reshape(-1) for v in (ours, theirs)]
+    for start in range(0, min(map(len, flat)), _BLOCK):
+        x, y = (v[start : start + _BLOCK].astype(np.float32 if narrow else np.float64, copy=False) for v in flat)
+        if not all(-limit < v.min() and v.max() < limit for v, limit in zip((x, y), limits, strict=True)):
+            usable = (np.abs(x) < limits[0]) & (np.abs(y) < limits[1])
+            x, y = np.where(usable, x, 0), np.where(usable, y, 0)
+        yield x, y
+
+
+def _squared_norm(values: Array) -> float:
+    squares = float(np.einsum("i,i->", values, values))
+    return squares if 1e-24 < squares < math.inf else float(np.square(values, dtype=np.float64).sum())
+
+
+def _squeezed(layout: Layout) -> tuple[int, ...]:
+    return tuple(size for size in layout.value_shape if size != 1)
+
+
+def _pair_slots(left: list[tuple[str, Layout]], right: list[tuple[str, Layout]]) -> list[tuple[int, int]]:
+    """By name. What is left pairs by shape, in order: a module's argument may be "0" here and "x" there."""
+    free = {without_wrappers(name): j for j, (name, _) in enumerate(right)}
+    pairs = {i: free.pop(key) for i, (name, _) in enumerate(left) if (key := without_wrappers(name)) in free}
+    for i, (_, layout) in enumerate(left):
+        if i not in pairs and (key := next((k for k, j in free.items() if right[j][1].shape == layout.shape), "")):
+            pairs[i] = free.pop(key)
+    return list(pairs.items())

@@ -1,0 +1,127 @@
+"""Walks one step in execution order, and separates the records that make an error from those that inherit one."""
+
+import collections
+from collections.abc import Iterator
+
+import numpy as np
+
+from probe.analysis.angles import lossy_angles
+from probe.analysis.arrivals import Arrivals
+from probe.analysis.cases import Cases
+from probe.analysis.computations import Computations
+from probe.analysis.confirmation import Confirmation
+from probe.analysis.findings import Cause
+from probe.analysis.leads import History, Lead
+from probe.records import Array, Flag
+from probe.store.schema import NONE
+
+_MAX_LEADS = 200
+
+
+class Judge:
+    def __init__(self, cases: Cases, history: History, baseline: Array | None, *, replay: bool) -> None:
+        self._cases, self._history, self._target = cases, history, cases.target
+        self._computations, self._arrivals = Computations(cases, history, baseline), Arrivals(cases, history, baseline)
+        self._confirmation = Confirmation(cases) if replay else None
+        self.leads: list[Lead] = []
+        self.flips = self._computations.flips
+        self._blamed_for = [NONE] * (len(self._target.records) + 1)  # each record's lead, or the one that it inherits
+
+    @property
+    def drift(self) -> float:
+        return self._arrivals.drift
+
+    def run(self) -> None:
+        rows_by_record: dict[int, list[tuple[bool, int]]] = collections.defaultdict(list)
+        for is_arrival, rows in ((True, self._arrivals.candidates()), (False, self._computations.candidates())):
+            for record, row in zip(self._target.owner[rows].tolist(), rows.tolist(), strict=True):
+                rows_by_record[record].append((is_arrival, row))
+        known = {lead.record: lead for lead in (*self._exceptions(), *lossy_angles(self._cases))}
+        hidden = set(self._confirmation.noisy_ops()) if self._confirmation else set()
+        done = 0
+        for record in sorted({*rows_by_record, *known, *hidden}):
+            self._spread(done, record + 1)
+            done = record + 1
+            if len(self.leads) < _MAX_LEADS:
+                self._examine(record, rows_by_record.get(record, []), known.get(record), record in hidden)
+        self._spread(done, len(self._target.records))
+        self._finish()
+
+    def _examine(self, record: int, rows: list[tuple[bool, int]], known: Lead | None, may_hide: bool) -> None:
+        forward = int(self._target.forward[record])
+        if forward != record and any(lead.record == forward for lead in self.leads):
+            return  # the backward pass of an op that computes something else is no second cause
+        after_fault = self._blamed_for[record] != NONE or self._history.diverged
+        for is_arrival, row in rows:
+            self._arrivals.after_flip |= bool(self.flips)
+            lead = (self._arrivals if is_arrival else self._computations).examine(row, after_fault=after_fault)
+            if lead is not None and self._confirmation is not None:
+                lead = self._confirmation.review(lead)
+            if lead is not None:
+                self._add(lead, record)
+                return
+        if known is not None and (not after_fault or known.cause is Cause.EXCEPTION):
+            self._add(known, record)
+        elif self._confirmation and not after_fault and (may_hide or self.flips[-1:] == [record]):
+            if lead := self._confirmation.search(record):
+                self._add(lead, record)
+
+    def _add(self, lead: Lead, shown_by: int) -> None:
+        """`shown_by` is the record at which the error came to light, which a gap's lead precedes or encloses."""
+        if self.flips[-1:] == [lead.record]:
+            self.flips.pop()
+        number = next((n for n, earlier in enumerate(self.leads) if earlier.record == lead.record), len(self.leads))
+        if number == len(self.leads):
+            self.leads.append(lead)
+        self._blamed_for[lead.record] = self._blamed_for[shown_by] = number
+
+    def _spread(self, start: int, stop: int) -> None:
+        """A record inherits the blame of the producer of its worst input."""
+        if not self.leads:
+            return
+        target, blamed, d = self._target, self._blamed_for, self._cases.distances
+        records = target.records[start:stop]
+        if not len(records):
+            return
+        first_row, end_row = int(records["first_input"][0]), int(records["end"][-1])
+        producers = target.owner[target.producer[first_row:end_row]].tolist()
+        # An input that was not compared is a poor witness, and one within its own rounding is none.
+        errors = np.nan_to_num(d.relative[first_row:end_row], nan=1e-30, posinf=np.inf).tolist()
+        limits = (3 * self._cases.floor[first_row:end_row]).tolist()
+        spans = zip(
+            (records["first_input"] - first_row).tolist(),
+            (records["end"] - first_row).tolist(),
+            target.forward[start:stop].tolist(),
+            strict=True,
+        )
+        for record, (first, end, forward) in enumerate(spans, start):
+            if blamed[record] != NONE:
+                continue
+            worst, blame = 0.0, blamed[forward]
+            for row in range(first, end):
+                producer = producers[row]
+                if producer == NONE and forward != record and errors[row] > limits[row]:
+                    producer = record - 1  # a sum of gradients, of which the latest is one term
+                if errors[row] > worst and blamed[producer] != NONE:
+                    worst, blame = errors[row], blamed[producer]
+            blamed[record] = blame
+
+    def _exceptions(self) -> Iterator[Lead]:
+        target, golden, partners = self._target, self._cases.golden, self._cases.golden_of
+        ours, theirs = target.flagged(Flag.RAISED), np.append(golden.flagged(Flag.RAISED), False)[partners[:-1]]
+        for record in np.flatnonzero((ours != theirs) & (partners[:-1] != NONE))[:1].tolist():
+            flow, at, run = (target, record, "target") if ours[record] else (golden, int(partners[record]), "golden")
+            yield Lead(record, Cause.EXCEPTION, f"it raised in the {run} only: {flow.trace.record(at).error}", NONE)
+
+    def _finish(self) -> None:
+        target, d, history = self._target, self._cases.distances, self._history
+        blamed = np.array(self._blamed_for)
+        counts = np.bincount(blamed[(blamed != NONE) & (self._cases.output_error > 0)], minlength=len(self.leads))
+        for lead, count in zip(self.leads, counts.tolist(), strict=True):
+            lead.spoils = max(count - int(self._cases.output_error[lead.record] > 0), 0)
+        forward = d.relative[~target.is_backward[target.owner] & np.isfinite(d.relative) & (d.roundoff > 0)]
+        history.steps += 1
+        history.noise = max(history.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0)
+        history.flipped |= bool(self.flips)
+        history.diverged |= bool(self.leads)
+        history.differing = np.unique(target.digests[d.relative > 0])

@@ -1,0 +1,38 @@
+"""What the judge finds in one step, and what it carries to the next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.findings import Cause
+from probe.records import Array
+
+
+@dataclass
+class Lead:
+    """A record that makes an error, before it is put into words for a user."""
+
+    record: int
+    cause: Cause
+    reason: str
+    row: int  # the tensor that shows it
+    excess: float = float("inf")  # how many times its expected error
+    ops: list[int] = field(default_factory=list)  # the records that a replay could confirm it by
+    evidence: dict[str, Any] = field(default_factory=dict)
+    spoils: int = 0
+
+
+@dataclass
+class History:
+    """Of one rank, over the steps compared so far."""
+
+    steps: int = 0
+    noise: float = 0.0  # the largest relative error in a forward tensor
+    flipped: bool = False
+    diverged: bool = False
+    differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))  # the last step's digests, in the target
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if 10 <= ratio < 1e7 else f"{ratio:.2g}x"

@@ -1,0 +1,87 @@
+"""How much of two runs was really compared, and what was not."""
+
+import collections
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probe.analysis.align import Alignment
+from probe.analysis.cases import Cases
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.findings import Coverage
+from probe.records import Array, Flag
+from probe.store.schema import NONE
+
+_NAMES_KEPT = 1000
+_ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a whole training step
+
+
+@dataclass
+class Overlap:
+    compared: int = 0
+    unreadable: int = 0  # paired, but with a tensor that one run has no summary of
+    all_bits_equal: bool = True
+    unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
+    unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
+    unmatched_ops: tuple[collections.Counter[str], ...] = field(
+        default_factory=lambda: (collections.Counter(), collections.Counter())
+    )
+    _covered: list[int] = field(default_factory=lambda: [0, 0])
+    _totals: list[int] = field(default_factory=lambda: [0, 0])
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.compared, *self.unmatched_counts)
+
+    @property
+    def is_enough(self) -> bool:
+        return self.compared > 0 and all(
+            c >= _ENOUGH * total for c, total in zip(self._covered, self._totals, strict=True)
+        )
+
+    def add_unpaired_file(self, side: int, records: int) -> None:
+        self.unmatched_counts[side] += records
+
+    def add(self, cases: Cases, alignment: Alignment) -> None:
+        target, golden, d = cases.target, cases.golden, cases.distances
+        paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
+        meaningful = (d.partner != NONE) & ~d.is_ignored
+
+        def any_row(rows: Array) -> Array:
+            return np.bincount(target.owner[:-1][rows[:-1]], minlength=len(paired)) > 0
+
+        # A meta tensor has no elements to miss.
+        has_elements = target.per_row(lambda _, layout: layout.device != "meta") > 0
+        unreadable = any_row(meaningful & ~known & has_elements)
+        misshapen = any_row(meaningful & ~d.same_shape & target.is_output)
+        lopsided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
+        compared = paired & ~unreadable & ~misshapen & ~lopsided
+        golden_compared = np.zeros(len(golden.records) + 1, bool)
+        golden_compared[alignment.golden_of[compared]] = True
+        self.compared += int(compared.sum())
+        self.unreadable += int((paired & unreadable).sum())
+        self.all_bits_equal &= bool(d.same_bits[known].all())
+        for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
+            self._add_side(side, flow, done, alignment.kinds[side])
+
+    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array) -> None:
+        """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
+        covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
+        for phase in (0, 1):
+            in_phase = np.append(flow.records["phase"] == phase, False)
+            encloses = np.zeros(len(covered), bool)
+            encloses[flow.forward[covered & in_phase]] = True
+            encloses[NONE] = False
+            while (inner := np.flatnonzero(encloses[flow.parent] & ~encloses)).size:
+                encloses[inner] = True
+            covered |= in_phase & encloses[flow.parent]
+        self._covered[side] += int(covered.sum())
+        self._totals[side] += len(flow.records)
+        left = np.flatnonzero(~compared[:-1])
+        self.unmatched_counts[side] += len(left)
+        ops, counts = np.unique(flow.records["op"][left], return_counts=True)
+        self.unmatched_ops[side].update(dict(zip(map(flow.trace.string, ops.tolist()), counts.tolist(), strict=True)))
+        room = _NAMES_KEPT - len(self.unmatched[side])
+        self.unmatched[side].extend(
+            f"step{flow.trace.step}/rank{flow.trace.rank}/{flow.trace.name(i)}" for i in left[:room].tolist()
+        )

@@ -1,0 +1,59 @@
+"""Which step and rank of the golden goes with which of the target."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.records import SKETCH_SIZE
+from probe.store.dump import Dump
+from probe.store.reader import StepReader
+
+_FINGERPRINT_ROWS = 8
+
+
+class Pairing(NamedTuple):
+    files: list[tuple[StepReader, StepReader]]
+    target_only: list[StepReader]
+    golden_only: list[StepReader]
+
+
+def pair_files(target: Dump, golden: Dump) -> Pairing:
+    ranks = {rank: rank for rank in target.ranks}
+    if len(target.ranks) == len(golden.ranks) == 1:
+        ranks = {target.ranks[0]: golden.ranks[0]}
+    steps = _pair_steps(target, golden)
+    theirs = dict(golden._readers)
+    pairing = Pairing([], [], [])
+    for (step, rank), reader in target._readers.items():
+        if (partner := theirs.pop((steps.get(step, -1), ranks[rank]), None)) is None:
+            pairing.target_only.append(reader)
+        else:
+            pairing.files.append((reader, partner))
+    pairing.golden_only.extend(theirs.values())
+    return pairing
+
+
+def _pair_steps(target: Dump, golden: Dump) -> dict[int, int]:
+    """By number, unless the numbers differ and the steps begin more alike when taken in order."""
+    in_order, shared = dict(zip(target.steps, golden.steps, strict=False)), sorted({*target.steps} & {*golden.steps})
+    if not shared:
+        return in_order
+    by_number = {step: step for step in shared}
+    if target.steps[0] == golden.steps[0]:
+        return by_number
+    shifted = _distance(_first(target, target.steps[0]), _first(golden, golden.steps[0]))
+    return in_order if shifted < _distance(_first(target, shared[0]), _first(golden, shared[0])) / 10 else by_number
+
+
+def _first(dump: Dump, step: int) -> StepReader:
+    return next(reader for (number, _), reader in dump._readers.items() if number == step)
+
+
+def _distance(ours: StepReader, theirs: StepReader) -> float:
+    """Between the first tensors that two steps read, which are their data and weights."""
+    a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
+    if len(a) != len(b):
+        return math.inf
+    gaps = np.linalg.norm(a["sketch"].astype(np.float64) - b["sketch"], axis=1) / math.sqrt(SKETCH_SIZE)
+    return float((gaps / np.maximum(np.maximum(a["sketched_norm"], b["sketched_norm"]), 1e-300)).sum())

@@ -1,0 +1,32 @@
+"""Where the settings of two runs differ."""
+
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.precision import roundoff
+
+
+def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
+    ours, theirs = _settings(target), _settings(golden)
+    return {
+        name: {"target": ours.get(name), "golden": theirs.get(name)}
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    }
+
+
+def _settings(flow: Dataflow) -> dict[str, Any]:
+    """Devices, dtypes and autocast can change within a step, so they come from its records."""
+    trace, records = flow.trace, flow.records
+    layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
+    autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
+    observed = {
+        "device": {layout.device.partition(":")[0] for layout in layouts},
+        "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
+        "autocast": autocast - {None},
+    }
+    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(
+        trace.header.get("settings", {})
+    )

@@ -1,0 +1,402 @@
+"""How much error a correct op may show, from its dtypes and from the errors of its inputs.
+
+Each rule returns the expected norm of the difference in one output. It treats rounding inside the op as one more
+small error in each operand, so a single formula covers both, and cancellation is allowed for: an error that is
+small against the operands may be large against the result. support_ops/error_rules.yaml assigns ops to rules.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from probe import op_facts
+from probe.analysis.precision import roundoff
+
+# An output is suspect beyond this many times its expected error. Two sketch estimates, each within 25%, can
+# overstate a ratio by 1.7; the rest is for errors that are not as independent of the data as the rules assume.
+MARGIN = 4.0
+# Downstream of a fault, errors are concentrated and aligned with the data, which any op may amplify further.
+MARGIN_AFTER_FAULT = 40.0
+# Against a baseline run the noise is measured, so only the two sketch estimates need room.
+BASELINE_MARGIN = 2.0
+# What a stretch of ops that could not be compared one by one may amplify by, as an attention block does.
+UNSEEN_GAIN = 4.0
+
+_FLOAT32 = roundoff("float32")
+
+
+def rounding_noise(unit_roundoff: float) -> float:
+    """The typical relative error that computing in a dtype adds.
+
+    Rounding to nearest gives 0.42 units in the mean square, and narrow dtypes are computed in float32 and rounded
+    once. In float32 and float64 themselves, library functions are off by one or two units.
+    """
+    return unit_roundoff * (0.5 if unit_roundoff > _FLOAT32 else 2.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """A floating-point tensor of both runs."""
+
+    shape: tuple[int, ...]
+    size: int
+    norm: float
+    high: float
+    low: float
+    mean: float
+    difference: float  # the norm of the measured difference
+    noise: float  # the norm of its rounding inside the op
+
+    @property
+    def error(self) -> float:
+        return math.hypot(self.difference, self.noise)
+
+    @property
+    def relative(self) -> float:
+        return self.error / self.norm if self.norm else 0.0
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.size)
+
+    @property
+    def rms_error(self) -> float:
+        return self.error / math.sqrt(self.size)
+
+    @property
+    def peak(self) -> float:
+        return min(max(self.high, -self.low), self.norm)  # the norm leaves masks out
+
+    @property
+    def unevenness(self) -> float:
+        """1 for bell-shaped values. Where a few dominate the norm, it says less about the error of the rest."""
+        return math.sqrt(max(1.0, self.peak / (4 * self.rms))) if self.norm else 1.0
+
+    @property
+    def spread(self) -> float:
+        return math.sqrt(max(self.rms**2 - self.mean**2, 1e-12 * self.rms**2))
+
+    @property
+    def closeness_to_zero(self) -> float:
+        """How many times smaller than typical its smallest magnitude may be."""
+        nearest = max(self.low, -self.high)
+        return self.rms / nearest if nearest > 0 else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One output of one record."""
+
+    slot: str
+    output: Operand
+    operands: Mapping[str, Operand]  # the forward inputs
+    arguments: Mapping[str, Any]
+    results: Mapping[str, Operand]  # the forward outputs, for a backward record
+    gradient: Operand | None  # the incoming gradient; None for a forward record
+    depth: int = 1  # how many ops it may stand for
+
+    @property
+    def first(self) -> Operand:
+        return next(iter(self.operands.values()), self.output)
+
+    @property
+    def result(self) -> Operand:
+        return next(iter(self.results.values()), self.gradient or self.output)
+
+    def like(self, rms: float) -> float:
+        """The norm of the output, or of one with elements of this size if that is larger."""
+        return max(self.output.norm, rms * math.sqrt(self.output.size))
+
+
+Rule = Callable[[Case], float]
+
+
+def expected_error(op: str, case: Case) -> float:
+    return math.hypot(rule_for(op)(case), case.output.noise)
+
+
+@functools.cache
+def rule_name(op: str) -> str:
+    if op.startswith("Optimizer."):
+        return "optimizer"
+    name = op_facts.base_name(op)
+    default = "linear" if op_facts.traits(op) & {"view", "cast", "collective"} else "unknown"
+    return next((rule for rule, names in op_facts.table("error_rules").items() if name in names), default)
+
+
+def rule_for(op: str) -> Rule:
+    return _RULES[rule_name(op)]
+
+
+def _together(errors: Iterable[float]) -> float:
+    return math.hypot(*errors)
+
+
+def _passed_on(x: Operand, output: Operand, copies: float) -> float:
+    """Each element is copied or summed this many times. Scaling by a plain number keeps the relative error."""
+    return max(x.error * math.sqrt(max(copies, 1.0)), x.relative * output.norm)
+
+
+def _linear(case: Case) -> float:
+    out = case.output
+    if case.gradient:
+        return _passed_on(case.gradient, out, case.gradient.size / out.size)
+    return _together(_passed_on(x, out, out.size / x.size) for x in case.operands.values())
+
+
+def _gather(case: Case) -> float:
+    """At worst every index names the same row."""
+    sources = [case.gradient] if case.gradient else list(case.operands.values())
+    out = case.output
+    if case.gradient:
+        return _passed_on(case.gradient, out, case.gradient.size / min(out.shape[-1:] or (1,)))
+    return _together(_passed_on(x, out, max(out.size / x.size, x.size / out.size, 4.0)) for x in sources)
+
+
+def _sum(case: Case, *, averaged: bool) -> float:
+    """Errors that share a sign add up in full."""
+    if case.gradient:
+        return case.gradient.relative * case.output.norm
+    x, out = case.first, case.output
+    terms = max(x.size / out.size, 1.0) if averaged or x.size != out.size else max(x.shape, default=1)
+    accumulation = _FLOAT32 * math.sqrt(terms) * out.norm / 4 * (x.noise > 1e-10 * x.norm)
+    return max(x.error * math.sqrt(terms) / (terms if averaged else 1), x.relative * out.norm) + accumulation
+
+
+def _product(case: Case, *, terms: Callable[[list[Operand], Operand], float], added_first: bool = False) -> float:
+    """A sum of K products of independent factors is sqrt(K) times their size, and so is its error."""
+    named = list(case.operands.items())
+    addends = dict(named[:1] if added_first else named[2:] if terms is not _any_contraction else ())
+    factors = {slot: x for slot, x in named if slot not in addends}
+    if not factors:
+        return _linear(case)
+    out, count = case.output, terms(list(factors.values()), case.result if case.gradient else case.output)
+    if case.gradient and case.slot in addends:
+        return _linear(case)
+    if case.gradient:
+        count = max(1.0, count * case.gradient.size / out.size)
+        others = [x for slot, x in factors.items() if slot != case.slot or len(factors) == 1]
+        involved, addends = [case.gradient, *others], {}
+    else:
+        involved = list(factors.values())
+    has_plain_factor = len(factors) == 1
+    typical = 0.0 if has_plain_factor else math.prod(x.rms for x in involved) * math.sqrt(count * out.size)
+    accumulation = min(_FLOAT32, max(x.noise / (x.norm or 1.0) for x in involved)) * math.sqrt(count) / 2
+    relative = _together([*(x.relative for x in involved), accumulation]) * max(x.unevenness for x in involved)
+    if out.norm < typical / 8:  # the terms cancel by design, and their errors need not
+        relative *= math.sqrt(count)
+    added = (x.error * math.sqrt(max(out.size / x.size, 1.0)) for x in addends.values())
+    return _together([relative * max(out.norm, typical), *added])
+
+
+def _one_term(factors: list[Operand], result: Operand) -> float:
+    return 1.0
+
+
+def _inner_size(factors: list[Operand], result: Operand) -> float:
+    return max(factors[0].shape[-1:], default=1)
+
+
+def _kernel_size(factors: list[Operand], result: Operand) -> float:
+    return factors[-1].size / max(min(factors[-1].shape[:1], default=1), 1)
+
+
+def _any_contraction(factors: list[Operand], result: Operand) -> float:
+    return max(1.0, math.sqrt(math.prod(x.size for x in factors) / result.size))
+
+
+def _smooth(case: Case) -> float:
+    x = case.first
+    if case.gradient:
+        return case.gradient.error + case.gradient.norm * x.rms_error * case.gradient.unevenness
+    # Large arguments are reduced exactly, so rounding inside the op does not grow with them.
+    return math.hypot(x.difference, x.noise / max(x.rms, 1.0))
+
+
+def _kinked(case: Case) -> float:
+    if not case.gradient:
+        return _linear(case)
+    return _linear(case) + _crossings(case, case.gradient)
+
+
+def _crossings(case: Case, gradient: Operand) -> float:
+    """A share of the elements as large as the inputs' error crosses a kink, and each changes its whole gradient."""
+    moved = [
+        (x.difference / math.sqrt(x.size) / x.spread, x.size) for x in case.operands.values() if x.difference and x.norm
+    ]
+    return max(
+        (gradient.norm * math.sqrt(share) + gradient.peak * (share * n > 1e-5) / 2 for share, n in moved), default=0.0
+    )
+
+
+def _exponential(case: Case) -> float:
+    """An absolute error in the argument is a relative one in the result."""
+    x, out = case.first, case.output
+    shift = math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+    return 2 * shift * out.norm * out.unevenness + (case.gradient.error * case.result.peak if case.gradient else 0.0)
+
+
+def _power(case: Case) -> float:
+    exponent = case.arguments.get("1")
+    if not isinstance(exponent, int | float) or exponent < 1:
+        return _singular(case)
+    x, gradient = case.first, case.gradient
+    if gradient is None:
+        return exponent * x.relative * x.unevenness * case.output.norm
+    size = case.like(exponent * gradient.rms * x.rms ** min(exponent - 1, 8))
+    return (gradient.relative + exponent * x.relative) * max(x.unevenness, gradient.unevenness) * size
+
+
+def _singular(case: Case, *, harmless: int = 0) -> float:
+    """An element near zero turns a small absolute error into a large relative one. The first `harmless` operands
+    are numerators and addends."""
+    operands, out = list(case.operands.values()), case.output
+    worst = max((x.closeness_to_zero for x in operands[harmless:]), default=1.0)
+    sources = [*operands, *filter(None, [case.gradient])]
+    measured = sum(x.difference / x.norm for x in sources if x.norm)
+    relative = (worst * measured if measured else 0.0) + sum(x.noise / x.norm for x in sources if x.norm)
+    if case.gradient:
+        return 2 * relative * out.norm * math.sqrt(max(case.gradient.size / out.size, 1.0))
+    return relative * (out.norm if harmless else max(out.norm, case.like(1.0) * (out.low < 1 and -out.low > 0)))
+
+
+def _ill_conditioned(case: Case) -> float:
+    differs = any(x.difference for x in (*case.operands.values(), *filter(None, [case.gradient])))
+    return math.inf if differs else 16 * _unknown(case)
+
+
+def _softmax(case: Case) -> float:
+    x, out, gradient = case.first, case.output, case.gradient
+    shift = math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+    if gradient is None:
+        is_logarithm = out.low < 0 or out.high > 1
+        return shift * (2 * math.sqrt(out.size) if is_logarithm else out.norm) + 2 * out.noise
+    y = case.result
+    is_logarithm = y.low < 0 or y.high > 1
+    size = max(out.norm, gradient.norm * (1.0 if is_logarithm else y.rms))
+    saved_rounding = y.noise / math.sqrt(y.size) if is_logarithm else y.relative
+    return _together([gradient.relative * gradient.unevenness, shift, saved_rounding]) * size
+
+
+def _normalisation(case: Case) -> float:
+    """Dividing by the spread amplifies an error by size over spread. Backward subtracts two projections."""
+    x, out, gradient = case.first, case.output, case.gradient
+    others = list(case.operands.values())[1:]
+    group = max(x.size / max((y.size for y in others), default=1), 1.0)  # or the number of groups
+    few = 1 + 64 / min(group, x.size / group if others else math.inf) ** 2  # a few values can be close by chance
+    relative = x.relative * x.unevenness * (x.rms / x.spread if x.norm else 1.0) * few
+    relative += _FLOAT32 * math.sqrt(x.size) / 64 * (x.noise > 1e-10 * x.norm)
+    if gradient is None:
+        if out.shape != x.shape:  # running statistics
+            return relative * case.like(max(x.rms, x.rms**2) / 4) + _linear(case) * bool(others) / math.sqrt(group)
+        return _together(
+            [
+                1.5 * relative * out.norm,
+                *(min(y.relative, 1.0) * min(case.like(0), y.rms * math.sqrt(out.size) * 4) for y in others),
+            ]
+        )
+    relative = _together([2 * relative, gradient.relative * gradient.unevenness, *(y.relative for y in others[:1])])
+    if out.shape == x.shape:
+        return relative * case.like(gradient.rms * case.result.rms / (x.spread or 1.0))
+    return relative * max(out.norm, gradient.norm) * (math.sqrt(group) if out.norm < gradient.norm / 8 else 1.0)
+
+
+def _attention(case: Case) -> float:
+    if len(case.operands) < 3:
+        return _unknown(case)
+    (q, k, v), bias = list(case.operands.values())[:3], list(case.operands.values())[3:]
+    width = max(q.shape[-1:], default=1)
+    given = [value for slot, value in case.arguments.items() if slot in ("scale", "scale_value", "8") and value]
+    scale = math.sqrt(width) * (
+        float(given[0]) if given and isinstance(given[0], int | float) else 1 / math.sqrt(width)
+    )
+    shift = _together([q.relative, k.relative]) * q.rms * k.rms * scale * q.unevenness
+    shift += sum(x.difference / math.sqrt(x.size) for x in bias)
+    relative, gradient = (
+        _together([shift, v.relative * v.unevenness, 2 * case.output.noise / (case.output.norm or 1.0)]),
+        case.gradient,
+    )
+    if gradient is None:
+        return relative * case.like(v.rms / 2)
+    other = {"0": k.rms, "1": q.rms}.get(case.slot, 1.0)
+    size = gradient.rms / 2 if case.slot == "2" else gradient.rms * v.rms * other * scale / 2
+    return _together([relative, gradient.relative * gradient.unevenness]) * case.like(size)
+
+
+def _loss(case: Case) -> float:
+    """A loss subtracts its target, so it is as uncertain as the prediction, however small it has become."""
+    shift = _together(x.rms_error * x.unevenness for x in case.operands.values())
+    relative = _together(x.relative for x in case.operands.values())
+    out = case.output
+    if case.gradient is None:
+        return 2 * shift * math.sqrt(out.size * max(1.0, out.rms)) + 2 * relative * out.norm
+    smallness = 1 / min(max(case.result.rms, 1e-12), 1.0)
+    rounding = out.noise / (out.norm or 1.0) * max(smallness, math.log(out.size))
+    return _together([case.gradient.relative, 2 * shift * math.sqrt(smallness), relative, rounding]) * out.norm
+
+
+def _optimizer(case: Case) -> float:
+    """Adam divides a gradient by its own size, so an element that is all noise moves by a full step either way."""
+    kind, _, name = case.slot.partition(".")
+    own = [x for slot, x in case.operands.items() if slot.partition(".")[2] == name]
+    before, out = case.operands.get(case.slot), case.output
+    if kind != "param" or before is None:
+        return 2 * _together(
+            max(x.relative * x.unevenness * out.norm, x.error * (x is before)) for x in own
+        ) + _unknown_state(case, name)
+    rate = max((v for slot, v in case.arguments.items() if slot.endswith(".lr") and isinstance(v, float)), default=1e-2)
+    drift = max((x.difference / x.norm for x in own if x is not before and x.norm), default=0.0)
+    full_step = rate * max(math.sqrt(out.size), *(x.norm for x in own if x is not before), 1.0)
+    rounding = full_step * out.noise / (out.norm or 1.0) * 4
+    return before.error + rounding + (full_step * min(1.0, 2 * math.sqrt(drift)) + rate if drift else 0.0)
+
+
+def _unknown_state(case: Case, name: str) -> float:
+    gradient = case.operands.get(f"grad.{name}")
+    return gradient.error if gradient else 0.0
+
+
+def _unknown(case: Case) -> float:
+    """Any mix of the above, as a custom op, a compiled region or a module without recorded ops may be."""
+    sources = [*case.operands.values(), *filter(None, [case.gradient])]
+    relative = max((x.relative * x.unevenness for x in sources), default=0.0)
+    relative = max(relative, case.output.noise / (case.output.norm or 1.0))
+    reference = case.gradient or case.first
+    error = (
+        UNSEEN_GAIN
+        * math.sqrt(case.depth)
+        * relative
+        * min(case.like(reference.rms), 64 * case.output.norm or math.inf)
+    )
+    return error + (_crossings(case, case.output) if case.gradient else 0.0)
+
+
+_RULES: dict[str, Rule] = {
+    "linear": _linear,
+    "gather": _gather,
+    "sum": functools.partial(_sum, averaged=False),
+    "mean": functools.partial(_sum, averaged=True),
+    "elementwise_product": functools.partial(_product, terms=_one_term),
+    "elementwise_product_added": functools.partial(_product, terms=_one_term, added_first=True),
+    "matrix_product": functools.partial(_product, terms=_inner_size),
+    "matrix_product_added": functools.partial(_product, terms=_inner_size, added_first=True),
+    "convolution": functools.partial(_product, terms=_kernel_size),
+    "contraction": functools.partial(_product, terms=_any_contraction),
+    "smooth": _smooth,
+    "kinked": _kinked,
+    "stepped": _linear,  # the judge tells a jump on a near tie from a fault
+    "exponential": _exponential,
+    "power": _power,
+    "quotient": functools.partial(_singular, harmless=1),
+    "quotient_added": functools.partial(_singular, harmless=2),
+    "singular": _singular,
+    "ill_conditioned": _ill_conditioned,
+    "softmax": _softmax,
+    "normalisation": _normalisation,
+    "attention": _attention,
+    "loss": _loss,
+    "optimizer": _optimizer,
+    "unknown": _unknown,
+}
