@@ -282,8 +282,11 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def in_compiled_backward() -> bool:
-    return type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+def in_backward_kernel() -> bool:
+    """Whether a call made during backward is part of one node's work: compiled code, a dispatch mode or a kernel
+    written in Python. In the forward pass the function mode is off in all of those."""
+    below_autograd = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+    return below_autograd or type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
 
 
 def is_recomputation(frame: FrameType) -> bool:

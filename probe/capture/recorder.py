@@ -105,7 +105,7 @@ class Recorder:
         if (
             thread.blindness
             or not self.writer.is_open
-            or (backward_pass >= 0 and torch_internals.in_compiled_backward())
+            or (backward_pass >= 0 and torch_internals.in_backward_kernel())
         ):
             return None
         call = None
