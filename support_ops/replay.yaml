@@ -13,6 +13,9 @@ refused:
   belongs to one vendor's library: ["*cudnn*", "miopen_*", "*mps*", _triton_*, _nnpack_*]
   draws random numbers: [_philox_*]
 
+# They work out positions in their own dtype, so in 16 bits a correct kernel may read or count a neighbour.
+imprecise_positions: ["grid_sample*", histc]
+
 # Their result depends on the dtype itself, so they are run in the recorded one. So is `view(dtype)`.
 bit_level: [nextafter, nan_to_num, hash_tensor]
 

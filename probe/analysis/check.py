@@ -108,7 +108,7 @@ class _Survey:
     def _why_inconclusive(self) -> str | None:
         tally, is_filtered = self._tally, self._lists.white or self._lists.black
         if tally.failed and not is_filtered:
-            return f"{counted(tally.failed, 'op')} failed as the program ran, but this dump does not show it: {self._rerun}"
+            return f"{counted(tally.failed, 'op')} failed as the program ran, but not from this dump: {self._rerun}"
         if tally.checked and tally.computing_checked >= _ENOUGH * tally.computing:
             return None
         if facts.NOT_KEPT in tally.not_checked:

@@ -50,7 +50,7 @@ class Float64(torch_internals.TorchDispatchMode):
     """Keeps every kernel in float64, and refuses those that would draw random numbers."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rounds = False  # whether any kernel did more than move elements
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,7 +86,7 @@ class Noisy(Float64):
             return result
         # A chain of n additions is off by less than sqrt(n) roundings.
         inner = max(KERNEL_ERROR, math.sqrt(kernel.terms(arguments))) * self._precision.inner_roundoff
-        outer = 0.0 if kernel.rounds_once else self._format.roundoff
+        outer = 0.0 if kernel.rounds_once and not arguments.get("rounding_mode") else self._format.roundoff
         if (operands := self._precision.operands.get(kernel.contraction or "")) is not None:
             outer = 2 * FORMATS[operands].roundoff  # it may truncate rather than round
         size = math.hypot(inner, outer)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe.analysis.precision import FORMATS
+from probe.analysis.precision import FORMATS, roundoff
 from probe.analysis.replay import facts
 from probe.analysis.replay.arithmetic import Precision
 from probe.analysis.replay.functions import dtype_named, widened
 from probe.analysis.replay.invocation import Invocation
+from probe.analysis.replay.outcome import NotReplayable
 from probe.records import Flag, Record, tensors_of
 
 
@@ -26,6 +27,8 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
         for side in (forward.inputs, forward.outputs)
     )
     dtype = max(returned or given or ["float32"], key=lambda name: FORMATS[name].roundoff)
+    if roundoff(dtype) > roundoff("float32") and facts.is_among(forward.op, facts.section("imprecise_positions")):
+        raise NotReplayable(f"it works out positions in {dtype}, which leaves its result open")
     if dtype != "float32":
         return Precision(dtype)
     operands = {}

@@ -204,7 +204,7 @@ def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, An
 
     def distance(exact: dict[str, torch.Tensor]) -> float:
         pairs = [(recorded[slot], exact[slot]) for slot in exact if recorded[slot].shape == exact[slot].shape]
-        return sum(float((found.cdouble() - value).abs().nan_to_num(0, 0).sum()) for found, value in pairs)
+        return sum(float((found.to(torch.complex128) - value).abs().nan_to_num(0, 0).sum()) for found, value in pairs)
 
     candidates = ((work.exact(reading)[0], reading.call.aliases) for reading in work.readings())
     exact, aliases = min(candidates, key=lambda candidate: distance(candidate[0]))
