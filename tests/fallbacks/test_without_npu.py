@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from probe import ProbeError, open_dump
+from probe.analysis.replay import replay
 from probe.config import load_config
 from tests.support.forked import msprobe, run_forked
 
@@ -285,3 +286,19 @@ def test_forms_of_the_setting():
     for key, value in [("npu_fallback", 2.5), ("npu_fallback_map", ["a"]), ("npu_fallback_map", {"a b": "c.d"})]:
         with pytest.raises(ProbeError, match=key):
             load_config({key: value})
+
+
+def test_check_replays_calls_with_lists_and_changes_in_place(tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent(
+            """
+            import torch, torch_npu
+            x, weight, state = torch.randn(3, 4).requires_grad_(), torch.randn(2, 4, 2), list(torch.rand(3, 3, 4))
+            torch_npu.npu_grouped_matmul([x], [weight], group_list=[1, 3])[1].sum().backward()
+            torch_npu.npu_apply_adam_w(0.9, 0.99, 0.1, 0.01, 0.9, 0.99, 1e-8, x.grad, None, False, False, out=state)
+            """
+        )
+    )
+    assert msprobe("dump", "--npu-fallback", "--task", "tensor", "--from-start", "train.py", cwd=tmp_path).status == 0
+    forward, backward, step = (r for r in open_dump(tmp_path / "dump").records() if r.op.startswith("NPU."))
+    assert [replay(*call).status for call in [(forward,), (backward, forward), (step,)]] == ["passed"] * 3

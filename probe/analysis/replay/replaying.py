@@ -159,10 +159,12 @@ class Replay:
     def _without_undefined(self, reading: Reading, exact: Tensors) -> Tensors:
         """The results on trial, with the float64 values in the places that a vendor leaves undefined."""
         found, (prefix, _, name) = self._found, self._forward.op.partition(".")
-        if prefix != "NPU" or self._is_backward or "0" not in found or found["0"].shape != exact["0"].shape:
+        call = reading.call
+        if prefix != "NPU" or (undefined := fallbacks.undefined_elements(name, *call.arrange(call.values))) is None:
             return found
-        undefined = fallbacks.undefined_elements(name, *reading.call.arrange(reading.call.values))
-        if undefined is None:
+        if call.gradients is not None and call.gradients["0"][undefined].any():
+            raise NotReplayable("a gradient arrives at query rows that see no key, whose values an NPU leaves open")
+        if self._is_backward or found["0"].shape != exact["0"].shape:
             return found
         return found | {"0": exact["0"].to(found["0"].dtype).where(undefined, found["0"])}
 
