@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+import torch._dynamo.compiled_autograd
 import torch._dynamo.eval_frame
 import torch._dynamo.utils
 import torch.utils._device
@@ -163,6 +164,7 @@ map_leaves: Callable[[Callable[[Any], Any], Any], Any] = torch.utils._pytree.tre
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_legacy_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+is_tracing: Callable[[], bool] = _C._is_tracing
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
@@ -260,6 +262,7 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 # ---- autograd ----
 
 LEAF_SEQUENCE_NUMBER = 2**64 - 1
+_UNREACHED_VERSION = 2**31 - 1
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 
@@ -267,6 +270,30 @@ backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside ba
 def sequence_number(node: Node) -> int:
     """Nodes are numbered as their thread makes them."""
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def settled_history(view: torch.Tensor) -> Node | None:
+    """A view's `grad_fn`, or None if its base has changed since that was made.
+
+    Asking makes a new node then. Made before its time, it would change the order in which gradients are summed,
+    so the view is left out of date again.
+    """
+    number = next_sequence_number()
+    try:
+        node = view.grad_fn
+    except RuntimeError:  # some views have no history any more
+        return None
+    if next_sequence_number() == number:
+        return node
+    with torch.autograd._unsafe_preserve_version_counter(view):
+        _set_version(view, _UNREACHED_VERSION)
+        view.grad_fn  # noqa: B018 - ties the node to a version that the view will never have
+    return None
+
+
+def _set_version(tensor: torch.Tensor, number: int) -> None:
+    arguments = ((tensor,), (number,)) if torch.__version__ >= "2.7" else (tensor, number)
+    _C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def is_view_write(node: Node) -> bool:
@@ -285,8 +312,19 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 def in_backward_kernel() -> bool:
     """Whether a call made during backward is part of one node's work: compiled code, a dispatch mode or a kernel
     written in Python. In the forward pass the function mode is off in all of those."""
-    below_autograd = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
-    return below_autograd or type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+    return (
+        _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+        or type(_C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
+        or any(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in traceback.walk_stack(sys._getframe()))
+    )
+
+
+def compiles_autograd() -> bool:
+    return bool(torch._dynamo.compiled_autograd.compiled_autograd_enabled)
+
+
+def has_compiled_autograd() -> bool:
+    return bool(torch._dynamo.utils.counters.get("compiled_autograd"))
 
 
 def is_recomputation(frame: FrameType) -> bool:
