@@ -73,6 +73,7 @@ class StepWriter:
         self._tickets = itertools.count(FIRST_TICKET, -1)
         self._accepted_bytes = self._flushed_bytes = self._saved_bytes = self._promised_bytes = self._final_size = 0
         self._max_backlog = _backlog_for(self._free_bytes)
+        self._wake_backlog = 0  # the first record goes at once, so that even an early kill leaves its step marked
 
         self._append_lock = threading.RLock()
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
@@ -229,7 +230,8 @@ class StepWriter:
         backlog = self._accepted_bytes - self._flushed_bytes
         if backlog > self._max_backlog:
             self.flush()
-        elif backlog > _WAKE_BYTES and self._requests.empty():
+        elif backlog > self._wake_backlog and self._requests.empty():
+            self._wake_backlog = _WAKE_BYTES
             self._requests.put(threading.Event())
 
     def _wait_for(self, done: threading.Event) -> None:

@@ -78,6 +78,13 @@ def test_kill_at_a_random_moment(tmp_path, seed):
             assert counts(dump, step) <= CALLS_PER_STEP and f"step {step}, rank 0: incomplete" in dump.notes[0]
 
 
+def test_a_steps_file_appears_with_its_first_record(tmp_path, monkeypatch):
+    monkeypatch.setattr("probe.store.writer._FLUSH_SECONDS", 3600)
+    count_up(PrecisionDebugger(dump_path=tmp_path), calls=1)
+    eventually(lambda: readable_records(tmp_path) == 1)
+    assert not open_dump(tmp_path).complete
+
+
 def test_a_hung_program_has_written_all_before_it_is_killed(tmp_path):
     def hang(_):
         count_up(PrecisionDebugger(dump_path=tmp_path, task="tensor"))
