@@ -8,9 +8,11 @@ refused:
     [as_strided*, _reshape_alias*, set, set_data, slice_inverse, _resize_output, _unsafe_index*, _unsafe_masked_index*,
      _cummax_helper, _cummin_helper, _sobol_*, _*batch_dim, _make_dual*, _unpack_dual, _fw_primal*, _efficientzerotensor]
   works on sparse, nested, packed or quantised tensors:
-    ["*sparse*", "*nested*", "*jagged*", "*quant*", "fbgemm_*", "*mkldnn*", "*int4pack*", "*int8pack*", _cslt_*,
+    ["*sparse*", "*nested*", "*jagged*", "*quantiz*", _dyn_quant_*, "fbgemm_*", "*mkldnn*", "*int4pack*", "*int8pack*", _cslt_*,
      _convert_indices_*, _scaled_mm*, _scaled_grouped_mm*]
   belongs to one vendor's library: ["*cudnn*", "miopen_*", "*mps*", _triton_*, _nnpack_*]
+  has several correct results, which differ in sign or order:
+    ["*linalg_eig", "*linalg_eigh", "*linalg_eigvals", "*svd", linalg_qr, qr, geqrf]
   draws random numbers: [_philox_*]
 
 # They work out positions in their own dtype, so in 16 bits a correct kernel may read or count a neighbour.

@@ -37,7 +37,8 @@ def check_dump(
     dump = as_dump(source)
     survey = _Survey(dump, _usable(device), Lists(white_list, black_list))
     for trace in chosen_traces(dump, step, rank):
-        survey.add(trace)
+        with trace.reader.opened():
+            survey.add(trace)
     return survey.result()
 
 
