@@ -111,6 +111,8 @@ def native_function_behind(function: Any) -> Callable[..., Any] | None:
             if getattr(home, name, None) is function:
                 return natives[name]  # type: ignore[no-any-return]
     return None
+
+
 PARSE_TO: Callable[..., Any] = _C._nn._parse_to  # reads the arguments of `Module.to`
 
 

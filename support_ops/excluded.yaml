@@ -4,15 +4,15 @@
 torch:
   reads or sets a setting, and returns no tensor of the model's:
     [are_deterministic_algorithms_enabled, autocast_*, clear_autocast_cache, compiled_with_cxx11_abi, get_*,
-     init_num_threads, is_*, prepare_multiprocessing_environment, profiler_allow_*, set_*, thread_safe_generator,
-     use_deterministic_algorithms]
+     init_num_threads, initial_seed, is_*, manual_seed, prepare_multiprocessing_environment, profiler_allow_*, seed,
+     set_*, thread_safe_generator, use_deterministic_algorithms]
   works on code, types or Python numbers:
-    [classproperty, compile, import_ir_module*, merge_type_from_type_comment, parse_*, sparse.as_sparse_gradcheck, sym_*,
-     typename, unify_type_list]
+    [broadcast_shapes, classproperty, compile, import_ir_module*, merge_type_from_type_comment, parse_*,
+     sparse.as_sparse_gradcheck, sym_*, typename, unify_type_list]
   runs a function of the user's, whose ops are recorded: [cond, fork, vmap, wait, while_loop]
   wraps or loads memory and computes nothing; the tensor is recorded where an op reads it:
     [from_dlpack, from_numpy, frombuffer, load, save, to_dlpack]
-  is built from ops that are recorded: [sparse.to_sparse_semi_structured]
+  is built from ops that are recorded: [sparse.sum, sparse.to_sparse_semi_structured]
   is the same function as one that is listed: [dsmm, hsmm, saddmm, spmm]
   was removed from torch, and only raises: [eig, lstsq, matrix_rank, solve, symeig]
   exists for torch's own tests and tracing: [_functional_*, _test_*]
@@ -29,7 +29,8 @@ tensor:
 
 functional:
   is a helper that the module imports: [assert_int_or_pair, boolean_dispatch, handle_torch_function, has_torch_function*]
-  only calls an op that is listed: [grouped_mm, scaled_grouped_mm, scaled_mm, upsample, upsample_bilinear, upsample_nearest]
+  only calls an op that is listed:
+    [grouped_mm, scaled_grouped_mm, scaled_mm, sigmoid, tanh, upsample, upsample_bilinear, upsample_nearest]
 
 aten:
   exists for torch's own tests and tracing: [_functional_*, _test_*]

@@ -52,6 +52,8 @@
 - group_norm
 - gumbel_softmax
 - hardshrink
+- hardsigmoid
+- hardswish
 - hardtanh
 - hardtanh_
 - hinge_embedding_loss

@@ -516,6 +516,7 @@
 - type
 - type_as
 - unbind
+- unflatten
 - unfold
 - uniform_
 - unique

@@ -47,7 +47,9 @@ def derive(family: str) -> Iterator[str]:
             if name.startswith("__") or not inspect.isroutine(value):
                 continue
             if inspect.isfunction(value):
-                if not name.startswith("_") and value in overridable:
+                if not name.startswith("_") and (
+                    value in overridable or "handle_torch_function" in value.__code__.co_names
+                ):
                     yield prefix + name
             elif schema_makes_tensor(name if not prefix else value.__name__) or schema_makes_tensor(value.__name__):
                 yield prefix + name

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
 from probe.capture.calls import Call, Reading
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 Gradients = Sequence["torch.Tensor | None"]
 
+_HANDLES_BETWEEN_PRUNINGS = 4096
+
 
 class BackwardHooks:
     """Owns every autograd hook of one step."""
@@ -26,7 +29,7 @@ class BackwardHooks:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._handles: list[Any] = []
-        self._prune_at = 4096
+        self._prune_at = _HANDLES_BETWEEN_PRUNINGS
         self._unfinished: dict[int, dict[object, Callable[[], None]]] = {}
 
     def attach(self, call: Call, wiring: Wiring, input_order: list[str], output_order: list[str]) -> None:
@@ -48,7 +51,7 @@ class BackwardHooks:
         self._handles.append(handle)
         if len(self._handles) >= self._prune_at:
             self._handles = list(filter(torch_internals.hook_is_alive, self._handles))
-            self._prune_at = max(4096, 2 * len(self._handles))
+            self._prune_at = max(_HANDLES_BETWEEN_PRUNINGS, 2 * len(self._handles))
 
     def finish_later(self, backward_pass: int, key: object, finish: Callable[[], None]) -> None:
         """A pass may skip some of a call's nodes. What has not been withdrawn by its end is finished then."""
@@ -111,14 +114,16 @@ class _Collector:
 
     @torch_internals.hidden_from_dynamo
     def before_node(self, arriving: Iterable[Tap], received: Gradients) -> None:
-        self._hooks.recorder.resume(self._call)
-        self._collect(arriving, (), (), received)
+        if not is_dynamo_compiling():  # as it is under compiled autograd
+            self._hooks.recorder.resume(self._call)
+            self._collect(arriving, (), (), received)
 
     @torch_internals.hidden_from_dynamo
     def after_node(
         self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
     ) -> None:
-        self._collect(arriving, leaving, computed, received)
+        if not is_dynamo_compiling():
+            self._collect(arriving, leaving, computed, received)
 
     def _collect(
         self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients

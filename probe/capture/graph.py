@@ -58,19 +58,23 @@ class Wiring:
 class InputEdges:
     """Where a call's inputs hung in the graph before it ran."""
 
-    __slots__ = ("_bases", "_first_node", "_slots", "order")
+    __slots__ = ("_bases", "_first_node", "_slots", "_stale", "order")
 
-    def __init__(self, inputs: Slots) -> None:
+    def __init__(self, inputs: Slots, *, writes: bool) -> None:
+        """`writes`: the call changes an argument, so it asks for the history of all of them at once."""
         self._slots: dict[Any, list[str]] = {}  # by edge, or by id for a leaf
         self._bases: dict[Any, tuple[str, torch.Tensor, torch.Tensor]] = {}
+        self._stale: list[tuple[str, torch.Tensor, int]] = []  # views that get a new node when next used
         self.order: list[str] = []
         for slot, tensor in inputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
-            node = tensor.grad_fn
+            base = torch_internals.view_base(tensor)
+            node = tensor.grad_fn if base is None or writes else torch_internals.settled_history(tensor)
+            if node is None and base is not None and base.requires_grad:
+                self._stale.append((slot, tensor, torch_internals.version(tensor)))
             self._slots.setdefault(id(tensor) if node is None else (node, tensor.output_nr), []).append(slot)
             self.order.append(slot)
-            base = torch_internals.view_base(tensor)
             if base is not None and base.grad_fn is not None:
                 self._bases.setdefault((base.grad_fn, base.output_nr), (slot, tensor, base))
         self._first_node = torch_internals.next_sequence_number()
@@ -78,15 +82,21 @@ class InputEdges:
     def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
         """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
         wiring, made = Wiring(), range(self._first_node, torch_internals.next_sequence_number())
+        for slot, view, version in self._stale:
+            if torch_internals.version(view) == version and (node := torch_internals.settled_history(view)):
+                self._slots.setdefault((node, view.output_nr), []).append(slot)
         for slot, tensor in outputs:
-            if isinstance(tensor, str) or (node := tensor.grad_fn) is None:
+            if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
+            base = torch_internals.view_base(tensor)
+            node = tensor.grad_fn if base is None else torch_internals.settled_history(tensor)
             tap = Tap(tensor.output_nr, slot)
             if input_slots := self._slots.get((node, tap.position)):
                 wiring.handed_back[slot] = input_slots[0]
-            elif (base := torch_internals.view_base(tensor)) is not None:
+            elif base is not None:
                 node, tap = _through_base(node, tap, tensor, base, made)
-            wiring.arriving.setdefault(node, []).append(tap)
+            if node is not None:
+                wiring.arriving.setdefault(node, []).append(tap)
         if self._slots:
             self._find_exits(wiring, made, by_position)
         return wiring
@@ -102,7 +112,7 @@ class InputEdges:
                 if following is None:
                     continue
                 number = sequence_number(following)
-                key = id(following.variable) if number == LEAF_SEQUENCE_NUMBER else edge
+                key = id(getattr(following, "variable", None)) if number == LEAF_SEQUENCE_NUMBER else edge
                 if key in self._slots:
                     exits.setdefault(key, []).append((node, position, None))
                 elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in self._slots:
@@ -134,7 +144,7 @@ def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, 
     if base_node is None or sequence_number(base_node) not in made:
         return node, tap
     is_whole = view.numel() == base.numel()
-    if (is_whole or torch_internals.is_view_write(base_node)) and (window := Window.of(view, base)):
+    if (is_whole or node is None or torch_internals.is_view_write(base_node)) and (window := Window.of(view, base)):
         return base_node, Tap(base.output_nr, tap.slot, window)
     return node, tap
 

@@ -5,6 +5,7 @@ torch's global hooks see no keywords before a call.
 """
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -77,3 +78,7 @@ class _Forward:
             return self._function
         from_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
         return MethodType(self._function if from_torch else self._recording, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle and dill store a script's classes by value, and must store the real function."""
+        return operator.getitem, ((self._function,), 0)

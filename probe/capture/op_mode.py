@@ -100,7 +100,7 @@ def extend_reach(patches: Patches) -> None:
 def _with_the_mode(function: Function) -> Function:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with switched_on():
+        with board.lifted() if torch_internals.compiles_autograd() else switched_on():
             return function(*args, **kwargs)
 
     return run

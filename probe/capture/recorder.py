@@ -105,6 +105,7 @@ class Recorder:
         if (
             thread.blindness
             or not self.writer.is_open
+            or torch_internals.is_tracing()
             or (backward_pass >= 0 and torch_internals.in_backward_kernel())
         ):
             return None
@@ -159,7 +160,7 @@ class Recorder:
         selection, wanted = self.selection, call.choice.wanted
         if selection.has_range and not selection.scope.begin(_name(call, "forward")):
             wanted &= ~FORWARD
-        slots, _, call.detail, _ = running.arguments = call.subject.arguments(args, kwargs)
+        slots, changed, call.detail, _ = running.arguments = call.subject.arguments(args, kwargs)
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
@@ -167,7 +168,7 @@ class Recorder:
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
-            running.edges = InputEdges(call.subject.differentiable(slots))
+            running.edges = InputEdges(call.subject.differentiable(slots), writes=bool(changed))
 
     def _after(self, call: Call, running: Running, outputs: Slots, *, returned: bool) -> None:
         if running.arguments is None:
@@ -255,9 +256,7 @@ class Recorder:
     def read_gradient(self, call: Call, gradient: torch.Tensor) -> Reading:
         return self._reader.read(gradient, bool(call.choice.keeps_values & BACKWARD))
 
-    def finish_backward(
-        self, call: Call, repeat: int, inputs: Readings | None, outputs: Readings
-    ) -> None:
+    def finish_backward(self, call: Call, repeat: int, inputs: Readings | None, outputs: Readings) -> None:
         """`inputs` is None if they went by before the scope began."""
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
         if in_range and (inputs or outputs):
@@ -321,6 +320,8 @@ class Recorder:
             self.abandon(call)
             self._pop(call)
         self.hooks.close()
+        if self.writer.record_count and torch_internals.has_compiled_autograd():
+            self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._provenance.clear()
         if self._keeper is not None:
             self._keeper.close()

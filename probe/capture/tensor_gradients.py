@@ -38,6 +38,8 @@ class TensorGradients:
 
     @torch_internals.hidden_from_dynamo
     def _receive(self, slot: str, gradient: torch.Tensor | None) -> None:
+        if torch.compiler.is_dynamo_compiling():  # under compiled autograd
+            return
         recorder, key = self._recorder, torch_internals.backward_pass_id()
         if gradient is None or key < 0:
             return

@@ -8,7 +8,7 @@ import numpy as np
 
 from probe.records import Array
 from probe.summary.keys import HIGH_WORD_FACTOR, POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
-from probe.summary.totals import Totals
+from probe.summary.totals import EXTREME_SCALE, Totals
 
 _CHUNK = 16 * TILE  # its float64 temporaries stay in cache
 
@@ -66,7 +66,7 @@ def _add_numbers(totals: Totals, numbers: Array, signs: Array, limit: float) -> 
         totals.inf_count += numbers.size - int(np.count_nonzero(finite)) - nans
         totals.extreme_count += extreme.size
         totals.extreme_norm = math.hypot(totals.extreme_norm, _scaled_norm(extreme))
-        totals.sum += float(extreme.sum())
+        totals.extreme_sum += float((extreme * EXTREME_SCALE).sum())
         high = float(numbers.max(where=finite, initial=-math.inf))
         low = float(numbers.min(where=finite, initial=math.inf))
         numbers[~(np.abs(numbers) < limit)] = 0.0

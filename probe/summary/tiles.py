@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from probe.summary.keys import POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
-from probe.summary.totals import Totals
+from probe.summary.totals import EXTREME_SCALE, Totals
 
 # Those whose every value is exact in float32.
 REDUCIBLE = {torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16}
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _GROUP = 16  # tiles whose columns are summed on the device; more would cost float32 precision
-_EXTREME_SCALE = 2.0**-72  # brings the squares of extreme values into float32's range
 
 
 def tile_count(elements: int) -> int:
@@ -51,9 +50,10 @@ def add_tiles(buffer: torch.Tensor, parts: Sequence[tuple[Totals, int]]) -> None
         totals.inf_count += int((non_finite[own] - nans[own]).sum())
         totals.extreme_count += int(extremes[own].sum())
         totals.max, totals.min = max(totals.max, highs[own].max()), min(totals.min, lows[own].min())
-        totals.sum += sums[own].sum() + extreme_sums[own].sum() / _EXTREME_SCALE
+        totals.sum += sums[own].sum()
+        totals.extreme_sum += extreme_sums[own].sum()
         totals.sketched_norm = math.hypot(totals.sketched_norm, math.sqrt((squares[own] * scales[own] ** 2).sum()))
-        totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(extreme_squares[own].sum()) / _EXTREME_SCALE)
+        totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(extreme_squares[own].sum()) / EXTREME_SCALE)
         totals.columns += columns[own_groups].sum(axis=0)
 
 
@@ -79,7 +79,7 @@ def _reduce(
     values.masked_fill_(non_finite, 0.0)
 
     extreme = values.abs() >= extreme_limit(str(tiles.dtype).removeprefix("torch."))
-    extremes = values.masked_fill(~extreme, 0.0).mul_(_EXTREME_SCALE)
+    extremes = values.masked_fill(~extreme, 0.0).mul_(EXTREME_SCALE)
     extreme_sums, extreme_squares = extremes.sum(1), extremes.mul_(extremes).sum(1)
     values.masked_fill_(extreme, 0.0)
 

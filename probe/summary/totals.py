@@ -9,6 +9,8 @@ import numpy as np
 from probe.records import Array
 from probe.summary.keys import MIXER, WIDTH
 
+EXTREME_SCALE = 2.0**-72  # keeps sums of extreme values in range, and their squares in float32's
+
 _pack_head = struct.Struct("<5d3qQ").pack
 
 
@@ -18,6 +20,7 @@ class Totals:
     max: float = -math.inf
     min: float = math.inf
     sum: float = 0.0
+    extreme_sum: float = 0.0  # times EXTREME_SCALE
     sketched_norm: float = 0.0
     extreme_norm: float = 0.0
     nan_count: int = 0
@@ -29,7 +32,8 @@ class Totals:
     def summary(self) -> bytes:
         """A row of `records.SUMMARY`."""
         finite = self.count - self.nan_count - self.inf_count
-        spread = (self.max + 0.0, self.min + 0.0, self.sum / finite) if finite else (math.nan,) * 3
+        mean = finite and self.sum / finite + self.extreme_sum / finite / EXTREME_SCALE
+        spread = (self.max + 0.0, self.min + 0.0, mean) if finite else (math.nan,) * 3
         norms = (math.hypot(self.sketched_norm, self.extreme_norm), self.sketched_norm)
         head = _pack_head(*spread, *norms, self.nan_count, self.inf_count, self.extreme_count, self.digest % 2**64)
         sketch: Array = np.einsum("c,ck->k", self.columns, MIXER)  # not BLAS, whose threads would fight torch's

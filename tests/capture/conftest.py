@@ -8,7 +8,9 @@ from tests.support import observing
 
 def _in_new_folders(function, tmp_path):
     numbers = itertools.count()
-    return functools.wraps(function)(lambda *a, **k: function(tmp_path / f"{function.__name__}{next(numbers)}", *a, **k))
+    return functools.wraps(function)(
+        lambda *a, **k: function(tmp_path / f"{function.__name__}{next(numbers)}", *a, **k)
+    )
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from probe import PrecisionDebugger
-from tests.capture.models import Mlp, train
+from tests.capture.models import Mlp, leaf, train
 from tests.support.observing import Recording, holds
 
 BACKENDS = os.environ.get("PROBE_COMPILE_BACKENDS", "eager aot_eager").split()
@@ -137,3 +137,33 @@ def test_force_eager_looks_inside_and_then_lets_go(record):
     assert dump.names == record(train, Mlp()).names
     train(model)
     assert compiler.frame_count == 1
+
+
+def test_a_compiled_optimizer_step_is_compiled_once(tmp_path):
+    model, compiler = Mlp(), new_compiler()
+    step = torch.compile(torch.optim.SGD(model.parameters(), lr=0.1).step, backend=compiler)
+    train(model)
+    step()
+    expected, debugger = graphs(compiler), PrecisionDebugger(dump_path=tmp_path)
+    for _ in range(2):
+        debugger.start(model)
+        train(model)
+        step()
+        debugger.stop()
+    assert graphs(compiler) == expected
+    assert [record.step for record in Recording(tmp_path).where(op="Compiled.step")] == [0, 1]
+
+
+def test_compiled_autograd_is_unchanged_and_the_dump_says_what_it_lacks(observe):
+    def program(model):
+        compiler, x = new_compiler(), leaf(4)
+        loss = model(x).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=compiler)):
+            loss.backward()
+        return x.grad
+
+    try:
+        dump = observe(program, lambda: nn.Linear(4, 2))
+    finally:
+        torch._dynamo.utils.counters.clear()
+    assert dump.has("Functional.linear.0.forward") and "compiled autograd" in dump.notes[-1]

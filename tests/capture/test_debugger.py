@@ -233,7 +233,10 @@ def test_register_and_restore_custom_api(observe, record):
     dump = observe(program)
     assert dump["kernels.scale.0.forward"].inputs["1"] == 5 and dump["kernels.scale.0.backward"].outputs["0"].mean == 5
     PrecisionDebugger.register_custom_api(module=kernels, api="scale", api_prefix="Mine")
-    assert [name for name in record(program).names if "scale" in name] == ["Mine.scale.0.forward", "Mine.scale.0.backward"]
+    assert [name for name in record(program).names if "scale" in name] == [
+        "Mine.scale.0.forward",
+        "Mine.scale.0.backward",
+    ]
     PrecisionDebugger.restore_custom_api(kernels, "scale")
     assert kernels.scale is original and not record(program).where(op="Mine.scale")
 

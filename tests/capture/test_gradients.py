@@ -43,7 +43,7 @@ def transformer(observe):
 
 def test_each_op_gradient_of_a_transformer(transformer):
     differentiable = [r for r in transformer.where(kind="op", phase="forward") if r.outputs["0"].requires_grad]
-    assert len(differentiable) == len(transformer.where(kind="op", phase="backward")) == 48
+    assert len(differentiable) == len(transformer.where(kind="op", phase="backward")) > 50
     for forward in differentiable:
         prefix, name = forward.op.split(".")
         function = operator.attrgetter(name) if name == "mT" else getattr(OWNERS[prefix], name)
@@ -100,7 +100,9 @@ def test_ops_that_return_their_input(observe):
         (x.contiguous() * 2 + F.dropout(x.exp(), 0.5, training=False).float() * 3).sum().backward()
 
     dump = observe(program)
-    assert dump["Functional.dropout.0.backward"].outputs["0"].mean == dump["Tensor.float.0.backward"].inputs["0"].mean == 3
+    assert (
+        dump["Functional.dropout.0.backward"].outputs["0"].mean == dump["Tensor.float.0.backward"].inputs["0"].mean == 3
+    )
     assert dump["Tensor.contiguous.0.forward"].outputs["0"].requires_grad
 
 

@@ -1,12 +1,11 @@
 """Module records: names, containers, and the ways in which a module gets called."""
 
 import collections
+import copy
 import dataclasses
-import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -235,3 +234,44 @@ def test_recurrent_layers(observe, layer, op, packed):
     assert holds(backward.outputs["3.0" if packed else "2.0"], dump.model.weight_ih_l0.grad)
     assert packed or holds(backward.outputs["0"], dump.result[1])
     assert dump.has(f"Module.{layer.__name__}.backward.0", f"Module.{layer.__name__}.parameters_grad.0")
+
+
+def test_modules_with_unusual_classes(observe):
+    class Static(nn.Module):
+        forward = staticmethod(torch.sin)
+
+    class Falsy(nn.Sequential):
+        __bool__ = __eq__ = None
+        __hash__ = object.__hash__
+
+    class Intercepting(nn.Tanh):
+        def __call__(self, x):
+            return super().__call__(x * 2)
+
+    class Decorated(nn.Module):
+        @torch.autocast("cpu", enabled=False)
+        def forward(self, x):
+            return x.cos()
+
+    dump = observe(train, lambda: Falsy(Static(), Falsy(), Intercepting(), Decorated()))
+    expected = ["Static", "Falsy", "Intercepting", "Decorated", "Falsy"]
+    assert [record.op for record in dump.where(kind="module", phase="forward")] == expected
+    assert sorted(record.op for record in dump.where(kind="module", phase="backward")) == sorted(expected)
+
+
+def test_a_module_that_returns_its_input_beside_a_result(observe):
+    class Residual(nn.Module):
+        def forward(self, x):
+            return x * 2, x
+
+    def program(model):
+        x = leaf(3)
+        doubled, same = model(x + 0)
+        (doubled + same * 5).sum().backward()
+
+    assert observe(program, Residual)["Module.Residual.backward.0"].outputs["0"].mean == 7
+
+
+def test_a_class_pickled_by_value_holds_its_own_forward(record):
+    dump = record(lambda model: copy.copy(vars(Mlp)["forward"]), Mlp())
+    assert dump.result is Mlp.forward

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn, relu
 from torch.nn.functional import gelu
 
-from tests.capture.models import Mlp, leaf, train
 from probe import PrecisionDebugger
+from tests.capture.models import Mlp, leaf, train
 from tests.support.observing import Recording, holds
 
 

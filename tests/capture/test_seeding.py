@@ -23,7 +23,9 @@ def restore(monkeypatch):
 
 
 def draw():
-    return bits([random.random(), np.random.rand(2), torch.randn(2), torch.empty(2).uniform_(), F.dropout(torch.ones(64))])
+    return bits(
+        [random.random(), np.random.rand(2), torch.randn(2), torch.empty(2).uniform_(), F.dropout(torch.ones(64))]
+    )
 
 
 def test_equal_seeds_give_equal_draws():

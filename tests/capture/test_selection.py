@@ -65,7 +65,9 @@ def test_a_scope_is_an_inclusive_range(observe, level, first, last):
 
 def test_a_module_inside_which_a_scope_begins_has_only_outputs(record):
     dump = record(train, Mlp(), scope=["Functional.gelu.0.forward", "Module.Mlp.forward.0"])
-    assert dump["Module.Mlp.forward.0"].inputs == {} and holds(dump["Module.Mlp.forward.0"].outputs["0"], dump.result[0])
+    assert dump["Module.Mlp.forward.0"].inputs == {} and holds(
+        dump["Module.Mlp.forward.0"].outputs["0"], dump.result[0]
+    )
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -164,7 +166,9 @@ def test_add_ops_and_drop_ops(observe):
         return x.grad, x.tolist()
 
     original = fused_scale
-    dump = observe(program, add_ops=["Tensor.tolist", f"{__name__}.fused_scale"], drop_ops=["Tensor.__add__", "Tensor.abs"])
+    dump = observe(
+        program, add_ops=["Tensor.tolist", f"{__name__}.fused_scale"], drop_ops=["Tensor.__add__", "Tensor.abs"]
+    )
     assert dump[f"{__name__}.fused_scale.0.forward"].inputs["1"] == 3 and fused_scale is original
     assert holds(dump[f"{__name__}.fused_scale.0.backward"].outputs["0"], dump.result[0])
     assert dump["Tensor.tolist.0.forward"].outputs["0"] == dump.result[1]

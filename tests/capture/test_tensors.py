@@ -109,7 +109,10 @@ def test_other_layouts_are_recorded_densely(observe, layout):
 
 def test_sparse_gradients_stay_uncoalesced(observe):
     def program(model):
-        (model(torch.tensor([1, 1, 3])).sum() + torch.sparse.mm(torch.eye(5).to_sparse(), model(torch.arange(5))).sum()).backward()
+        (
+            model(torch.tensor([1, 1, 3])).sum()
+            + torch.sparse.mm(torch.eye(5).to_sparse(), model(torch.arange(5))).sum()
+        ).backward()
         torch.optim.SparseAdam(model.parameters()).step()
         return model.weight.grad.is_coalesced()
 
@@ -120,7 +123,9 @@ def test_sparse_gradients_stay_uncoalesced(observe):
 
 def test_a_sparse_tensor_too_large_to_make_dense(observe):
     def program():
-        return (torch.sparse_coo_tensor([[0, 9], [5, 7]], [3.0, 4.0], (10**6, 10**6), check_invariants=True) * 2)._values()
+        return (
+            torch.sparse_coo_tensor([[0, 9], [5, 7]], [3.0, 4.0], (10**6, 10**6), check_invariants=True) * 2
+        )._values()
 
     info = observe(program)["Tensor.mul.0.forward"].outputs["0"]
     assert (info.shape, info.max, info.norm) == ((10**6, 10**6), 8, 10)

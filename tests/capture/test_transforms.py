@@ -132,3 +132,13 @@ def test_make_fx_and_export_while_recording(observe):
 
     dump = observe(program, Mlp)
     assert holds(dump.where(op="Aten.add")[-1].outputs["0"], dump.result[2])
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_tracing_methods_while_recording(observe):
+    def program(model):
+        traced = torch.jit.trace_module(model, {"forward": torch.ones(2, 4)})
+        return [node.kind() for node in traced.inlined_graph.nodes()], traced(torch.randn(3, 4))
+
+    dump = observe(program, Mlp)
+    assert holds(dump.records[-1].outputs["0"], dump.result[1])

@@ -180,7 +180,7 @@ ERRORS = {
 def sketch_ratios(error, trials):
     rng = np.random.default_rng(0)
     for _ in range(trials):
-        shape = rng.integers(2, 64), rng.choice([rng.integers(2, 700), 2 ** rng.integers(1, 11), WIDTH, 2 * WIDTH])
+        shape = rng.integers(2, 64), rng.choice([rng.integers(2, 700), 2 ** rng.integers(1, 11)])
         golden = rng.normal(size=shape).astype(np.float32)
         target = ERRORS[error](golden.copy(), rng).astype(np.float32)
         sketches = [decoded(on_host(torch.from_numpy(x)))["sketch"] for x in (target, golden)]

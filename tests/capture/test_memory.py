@@ -1,0 +1,59 @@
+"""Nothing accumulates. `python -m tests.capture.test_memory FOLDER` measures the same runs at full length."""
+
+import gc
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from probe import PrecisionDebugger
+from tests.capture.models import Mlp, train
+
+
+def many_steps(folder, measure, lengths):
+    model, debugger = Mlp(), PrecisionDebugger(dump_path=folder, task="tensor")
+    optimizer = torch.optim.Adam(model.parameters())
+    for length in lengths:
+        for _ in range(length):
+            with debugger.record(model):
+                train(model)
+                optimizer.step()
+        yield measure()
+
+
+def one_long_step(folder, measure, lengths):
+    """Each pass makes 23 records."""
+    model = Mlp()
+    with PrecisionDebugger(dump_path=folder).record(model):
+        for length in lengths:
+            for _ in range(length):
+                train(model)
+            yield measure()
+
+
+def live_blocks():
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def test_memory_is_flat_over_steps(tmp_path):
+    warm, later = many_steps(tmp_path, live_blocks, [20, 40])
+    assert later - warm < 40 * 15  # a step leaves the path of its file
+
+
+def test_memory_is_flat_within_a_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("probe.store.writer._REMEMBERED", 256)
+    monkeypatch.setattr("probe.capture.backward._HANDLES_BETWEEN_PRUNINGS", 64)
+    warm, later = one_long_step(tmp_path, live_blocks, [50, 400])
+    assert later - warm < 400 * 23 // 5
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    print("peak MB after each 100 steps:", *many_steps(folder / "steps", peak_megabytes, [100] * 10))
+    print("peak MB after each 100,000 records:", *one_long_step(folder / "records", peak_megabytes, [4348] * 10))
