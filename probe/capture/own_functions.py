@@ -33,8 +33,12 @@ def record_autograd_functions(patches: Patches) -> None:
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         run, capture, op = getattr(super(base, cls), name), board.capture, f"Function.{cls.__name__}"
-        if capture is None or cls.__module__.startswith("torch.") or not capture.catalog.admits(op):
-            return run(*args, **kwargs)  # torch's own are plumbing: checkpoints, hooks, DDP
+        if (
+            capture is None
+            or cls.__module__.startswith(("torch.", "probe.analysis."))
+            or not capture.catalog.admits(op)
+        ):
+            return run(*args, **kwargs)  # torch's own are plumbing: checkpoints, hooks, DDP; ours replay
         return capture.recorder.observe(Subject(op, Flag.CONTAINER), run, args, kwargs)
 
     patches.wrap(base, name, lambda _: classmethod(apply))

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from probe import open_dump
 from probe.cli import main
@@ -137,6 +138,19 @@ def test_the_live_task_gives_the_same_answer_from_few_tensors(tmp_path, check, k
     kept = {r.name for r in dump.records() if any(info.has_values for _, info in tensors_of(r.outputs))}
     assert kept == {*culprits, *(name.replace("backward", "forward") for name in culprits)}
     assert [r.name for r in dump.records()] == [r.name for r in open_dump(tmp_path / "tensor").records()]
+
+
+def test_the_live_task_leaves_no_record_of_its_own_work(tmp_path, check):
+    def program():
+        x = randn(1, 2, 16, 8, dtype=torch.bfloat16, grad=True)
+        backward(checkpoint(F.scaled_dot_product_attention, x * 2, x + 1, x, use_reentrant=False))
+        with torch.inference_mode():
+            F.scaled_dot_product_attention(x, x, x)
+
+    tensor, live = (record(tmp_path / task, program, task=task) for task in ("tensor", "acc_check"))
+    assert [r.name for r in open_dump(live).records()] == [r.name for r in open_dump(tensor).records()]
+    assert check(live) == check(tensor)
+    assert check(live)[0] == 0
 
 
 def test_the_live_task_keeps_to_its_lists(tmp_path, check):

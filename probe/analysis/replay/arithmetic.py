@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from probe import torch_internals
@@ -74,8 +75,8 @@ class Noisy(Float64):
     def __init__(self, precision: Precision, seed: int) -> None:
         super().__init__()
         self._precision, self._format = precision, FORMATS[precision.dtype]
-        self._generator = torch.Generator().manual_seed(seed)
-        self._salt = int(torch.randint(2**62, (), generator=self._generator)) * 2 + 1
+        self._generator = np.random.default_rng(seed)  # `seed_all` can make any draw of torch's reseed the program
+        self._salt = int(self._generator.integers(2**62)) * 2 + 1
         self._computed: dict[int, Any] = {}  # storages by address; held, so that no address is used twice
 
     def _compute(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], is_exact: bool) -> Any:
@@ -135,7 +136,7 @@ class Noisy(Float64):
         tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > _MASK_MAGNITUDE, 0).add_(1))
 
     def _noise(self, like: torch.Tensor, size: float) -> torch.Tensor:
-        return torch.empty(like.shape, dtype=torch.float64).uniform_(-size, size, generator=self._generator)
+        return torch.from_numpy(self._generator.uniform(-size, size, like.numel())).view(like.shape)
 
     def _is_computed(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._computed
