@@ -27,6 +27,8 @@ class Window(NamedTuple):
     def of(cls, view: torch.Tensor, base: torch.Tensor) -> "Window | None":
         if view.dtype != base.dtype or view.is_nested or base.is_nested or torch_internals.intercepts_dispatch(view):
             return None
+        if view.is_conj() != base.is_conj() or view.is_neg() != base.is_neg():  # it shows other values than its base
+            return None
         return cls(base.shape, base.stride(), view.shape, view.stride(), view.storage_offset() - base.storage_offset())
 
     def cut(self, gradient: torch.Tensor) -> torch.Tensor:
