@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe import shutdown
-from probe.capture import environment, interception, op_mode, own_functions
+from probe.capture import environment, interception, op_mode, own_functions, saving
 from probe.capture.patches import Patches
 from probe.capture.step import StepCapture
 from probe.config import load_config
@@ -152,7 +152,7 @@ class PrecisionDebugger:
             raise ProbeError(f"save() takes the variable first and then its name as text, not {type(name).__name__}.")
         if (capture := self._open_step()) is not None:
             self._started = True
-            capture.save(variable, name, save_backward)
+            saving.save(capture.recorder, variable, name, save_backward)
 
     @_AlsoOnClass
     def set_init_step(self, step: int) -> None:

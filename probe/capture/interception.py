@@ -70,12 +70,12 @@ def _force_eager() -> Undo:
 def _before_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if board.watcher is not None:
         board.watcher.optimizer_began()
-    if board.capture is not None:
-        board.capture.before_optimizer(optimizer, sys._getframe(1))
+    if board.capture is not None and board.capture.optimizer_steps is not None:
+        board.capture.optimizer_steps.enter(optimizer, sys._getframe(1))
 
 
 def _after_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if board.capture is not None:
-        board.capture.after_optimizer(optimizer, sys._getframe(1))
+    if board.capture is not None and board.capture.optimizer_steps is not None:
+        board.capture.optimizer_steps.leave(optimizer, sys._getframe(1))
     if board.watcher is not None:
         board.watcher.optimizer_stepped()

@@ -10,7 +10,7 @@ from torch import nn
 
 from probe import torch_internals
 from probe.capture.calls import Arguments, Subject
-from probe.capture.slots import Slots, flatten, numbered, tensors_in
+from probe.capture.slots import Slots, flatten, numbered
 from probe.records import Flag
 
 
@@ -27,7 +27,7 @@ class ModuleSubject(Subject):
         self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
         self.hides_contents = name is not None
         self.instance = weakref.ref(module)
-        self.gradients: Any = None  # its ParameterGradients
+        self.gradients: Any = None  # its ParameterWatch
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         slots = flatten([*numbered(args), *kwargs.items()])
@@ -43,41 +43,6 @@ class ModuleSubject(Subject):
         for name, parameter in torch_internals.own_parameters(module).items() if module is not None else ():
             if parameter is not None:
                 yield name, parameter
-
-
-class OptimizerSubject(Subject):
-    """Slots are `param.<name>`, `grad.<name>`, `<state>.<name>` and `group<N>.<setting>`."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
-        super().__init__(f"Optimizer.{type(optimizer).__name__}.step", Flag.CONTAINER)
-        self.optimizer, self._names = optimizer, names
-
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        settings = [
-            (f"group{index}.{key}", value)
-            for index, group in enumerate(self.optimizer.param_groups)
-            for key, value in group.items()
-            if key not in ("params", "param_names")
-        ]
-        gradients = [(f"grad.{name}", p.grad) for name, p in self._parameters() if p.grad is not None]
-        return Arguments(flatten([*self.state().items(), *gradients, *settings]))
-
-    def differentiable(self, slots: Slots) -> Slots:
-        return []
-
-    def state(self) -> dict[str, torch.Tensor]:
-        """All that a step changes."""
-        slots = []
-        for name, parameter in self._parameters():
-            state = self.optimizer.state.get(parameter, {})
-            slots += [(f"param.{name}", parameter), *((f"{key}.{name}", value) for key, value in state.items())]
-        return dict(tensors_in(flatten(slots)))
-
-    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        parameters = (p for group in self.optimizer.param_groups for p in group["params"])
-        for index, parameter in enumerate(parameters):
-            if parameter.requires_grad or parameter.grad is not None:
-                yield self._names.get(id(parameter), str(index)), parameter
 
 
 class ModuleNames:

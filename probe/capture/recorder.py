@@ -5,10 +5,8 @@ import itertools
 import json
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,13 +16,13 @@ from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Reading, Running, Side, Subject
 from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
+from probe.capture.notes import Guard, Notes
 from probe.capture.provenance import Provenance
 from probe.capture.reading import TensorReader
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.slots import Slots, flatten_result, tensors_in
 from probe.capture.stacks import Stacks
 from probe.config import Config
-from probe.errors import warn
 from probe.records import KINDS, Flag, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
@@ -34,7 +32,6 @@ Readings = Sequence[tuple[str, Reading]]  # by slot
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
 _KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
 _NO_SIDE = Side()
-_logged_errors: set[str] = set()
 
 
 class _ThreadState(threading.local):
@@ -44,32 +41,15 @@ class _ThreadState(threading.local):
         self.blindness = 0
 
 
-class _Guard:
-    """For the probe's own code: its calls on tensors are not intercepted, and its errors are only noted."""
-
-    __slots__ = ("_on_error", "_unseen")
-
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._on_error, self._unseen = on_error, torch_internals.no_torch_function()
-
-    def __enter__(self) -> None:
-        self._unseen.__enter__()
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
-        self._unseen.__exit__(None, None, None)
-        if isinstance(error, Exception):
-            self._on_error(error)
-            return True
-        return False
-
-
 class Recorder:
     def __init__(self, config: Config, writer: StepWriter, keeper: Keeper | None) -> None:
         self.writer = writer
         self.selection = Selection(config)
         self.hooks = BackwardHooks(self)
         self.thread = _ThreadState()
-        self.guard = functools.partial(_Guard, self.note_error)
+        notes = Notes(writer)
+        self.note, self.note_error = notes.note, notes.note_error
+        self.guard = functools.partial(Guard, self.note_error)
         self.muted = False  # calls are counted, but not recorded
         self._keeper = keeper
         self._reader = (HoldingReader if keeper else TensorReader)(
@@ -79,7 +59,6 @@ class Recorder:
         self._provenance = Provenance()
         self._numbers = itertools.count()
         self._counts: dict[tuple[str, str], itertools.count[int]] = {}
-        self._noted: set[str] = set()
         self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
 
     # ---- forward ----
@@ -292,23 +271,6 @@ class Recorder:
         if self._keeper is not None:
             self._keeper.review(call, phase, repeat, inputs, outputs)
         return row
-
-    def note(self, kind: str, message: str) -> None:
-        if message not in self._noted:
-            self._noted.add(message)
-            self.writer.note(kind, message)
-
-    def note_error(self, error: Exception) -> None:
-        """Once for each line that fails."""
-        origin = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(origin.filename).name}:{origin.lineno}"
-        message = f"the probe failed at {place}, so records may be missing: {type(error).__name__}: {error!s:.300}"
-        if place not in self._noted:
-            self._noted.add(place)
-            self.writer.note("error", message)
-        if place not in _logged_errors:
-            _logged_errors.add(place)
-            warn(f"{message}. Your program is not affected.")
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait for the summaries that are still on a device."""

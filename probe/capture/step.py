@@ -1,4 +1,4 @@
-"""One step's view of the program: its models, their parameters, its optimizers and what it saves by hand."""
+"""One step's view of the program: which modules it calls, and under what names they are recorded."""
 
 import itertools
 import sys
@@ -6,51 +6,18 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.capture.calls import Arguments, Call, Subject
+from probe.capture.calls import Call
 from probe.capture.catalog import Catalog
 from probe.capture.keeping import Keeper
-from probe.capture.modules import ModuleNames, ModuleSubject, OptimizerSubject
+from probe.capture.modules import ModuleNames, ModuleSubject
+from probe.capture.optimizers import OptimizerSteps
 from probe.capture.recorder import Recorder
-from probe.capture.slots import flatten_result, tensors_in
-from probe.capture.tensor_gradients import TensorGradients
+from probe.capture.tensor_gradients import ParameterWatch
 from probe.config import Config
 from probe.store.writer import StepWriter
-
-
-class _Saved(Subject):
-    kind = "saved"
-
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(flatten_result(args[0]))
-
-
-class _ParameterWatch(Subject):
-    """The subject of one module's `parameters_grad` records."""
-
-    kind = "parameter_grad"
-
-    def __init__(self, recorder: Recorder, owner: ModuleSubject) -> None:
-        super().__init__(owner.op)
-        self.owner = owner
-        self.last_call: Call | None = None  # of the module
-        self._recorder = recorder
-        self._gradients = TensorGradients(recorder, self._begin)
-
-    def refresh(self, module: nn.Module) -> None:
-        """Lazy modules and wrappers replace their parameters."""
-        for name, parameter in torch_internals.own_parameters(module).items():
-            if parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.is_leaf:
-                self._gradients.watch(name, parameter)
-
-    def _begin(self) -> tuple[Call, int]:
-        self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
-        call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
-        call.site = last and last.site
-        return call, 0
 
 
 class StepCapture:
@@ -61,6 +28,7 @@ class StepCapture:
         self.on_new_class: Callable[[type], None] = lambda _: None
         self.renamed: dict[int, str] = {}  # by module_dump
         self._names = ModuleNames()
+        self.optimizer_steps = OptimizerSteps(self.recorder, catalog, self._names) if self.records_ops else None
         self._watches_parameters = "parameter_grad" in self.recorder.selection.scope.kinds and config.includes(
             "backward", "forward"
         )
@@ -128,43 +96,6 @@ class StepCapture:
         subject = calls[-1].subject if calls else None
         return subject.instance() if isinstance(subject, ModuleSubject) else None
 
-    def before_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
-        if not self.records_ops or not self.catalog.admits(f"Optimizer.{type(optimizer).__name__}.step"):
-            return
-        earlier = self._open_step(optimizer)
-        if earlier is not None and earlier.running and _is_caller(earlier.running.frame, frame):
-            return  # `super().step()`
-        if earlier is not None:
-            self.recorder.abandon(earlier)
-        with self.recorder.guard():
-            subject = OptimizerSubject(optimizer, self._names.parameter_names())
-            self.recorder.enter(subject, (), {}, frame)
-
-    def after_optimizer(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
-        call = self._open_step(optimizer)
-        if call is not None and call.running and call.running.frame is frame:
-            assert isinstance(call.subject, OptimizerSubject)
-            with self.recorder.guard():
-                self.recorder.leave(call, call.subject.state())
-
-    def save(self, value: Any, name: str, with_gradient: bool) -> None:
-        recorder = self.recorder
-        with torch.no_grad():
-            call = recorder.enter(_Saved(name), (value,), {}, sys._getframe())
-        if call is None:
-            return
-        recorder.leave(call, value)
-        if with_gradient:
-            repeats = itertools.count()
-            gradients = TensorGradients(recorder, lambda: (call, next(repeats)), as_inputs_too=True)
-            with recorder.guard():
-                for slot, tensor in tensors_in(flatten_result(value)):
-                    gradients.watch(slot, tensor)
-
-    def _open_step(self, optimizer: torch.optim.Optimizer) -> Call | None:
-        calls = self.recorder.thread.open_calls
-        return next((call for call in calls if getattr(call.subject, "optimizer", None) is optimizer), None)
-
     def _prepare(self, module: nn.Module, subject: ModuleSubject | None) -> ModuleSubject | None:
         if self.config.force_eager and torch_internals.compiled_module_inside(module) is not None:
             return None  # the module inside is about to be called
@@ -190,12 +121,6 @@ class StepCapture:
         for module, subject in self._names.adopt(root, prefix, given=given):
             self.on_new_class(type(module))
             if self._watches_parameters and any(p is not None for p in torch_internals.own_parameters(module).values()):
-                subject.gradients = subject.gradients or _ParameterWatch(self.recorder, subject)
+                subject.gradients = subject.gradients or ParameterWatch(self.recorder, subject)
                 subject.gradients.owner = subject
                 subject.gradients.refresh(module)
-
-
-def _is_caller(outer: FrameType, frame: FrameType | None) -> bool:
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is not None

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from probe import torch_internals
-from probe.capture.calls import Call, Reading
+from probe.capture.calls import Call, Reading, Subject
+from probe.capture.modules import ModuleSubject
 from probe.capture.recorder import Recorder
 
 _UNWATCHED: tuple[tuple[int, int], Any] = ((0, 0), None)
@@ -59,3 +61,28 @@ class TensorGradients:
         call, repeat, _, readings = self._passes.pop(key)
         ordered = [(slot, readings[slot]) for slot in self._watched if slot in readings]
         self._recorder.finish_backward(call, repeat, ordered if self._as_inputs_too else [], ordered)
+
+
+class ParameterWatch(Subject):
+    """The subject of one module's `parameters_grad` records."""
+
+    kind = "parameter_grad"
+
+    def __init__(self, recorder: Recorder, owner: ModuleSubject) -> None:
+        super().__init__(owner.op)
+        self.owner = owner
+        self.last_call: Call | None = None  # of the module
+        self._recorder = recorder
+        self._gradients = TensorGradients(recorder, self._begin)
+
+    def refresh(self, module: nn.Module) -> None:
+        """Lazy modules and wrappers replace their parameters."""
+        for name, parameter in torch_internals.own_parameters(module).items():
+            if parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.is_leaf:
+                self._gradients.watch(name, parameter)
+
+    def _begin(self) -> tuple[Call, int]:
+        self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
+        call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
+        call.site = last and last.site
+        return call, 0

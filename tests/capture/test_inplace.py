@@ -46,7 +46,7 @@ def test_a_changed_argument_that_is_not_returned_is_a_mutated_output(observe):
         return x, parts
 
     dump = observe(program)
-    x, parts = dump.result
+    x, _ = dump.result
     assigned, added = dump["Tensor.__setitem__.0.forward"], dump["Torch._foreach_add_.0.forward"]
     assert assigned.inputs["0"].max == 0 and holds(assigned.outputs["mutated.0"], x)
     assert added.inputs["0.1"].max == 1 and [info.max for info in added.outputs.values()] == [2, 3]

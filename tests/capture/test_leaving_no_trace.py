@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import catalog, graph, hook_module, modules, opaque, provenance, reading, scopes, stacks
+from probe.capture import catalog, graph, hook_module, modules, opaque, optimizers, provenance, reading, scopes, stacks
 from probe.store import writer
 from probe.summary import host
 from tests.capture.models import Mlp, leaf, train
@@ -233,7 +233,7 @@ PARTS = [
     (hook_module.HOOKModule, "arguments"),
     (modules.ModuleSubject, "arguments"),
     (modules.ModuleNames, "adopt"),
-    (modules.OptimizerSubject, "state"),
+    (optimizers.OptimizerSubject, "state"),
     (opaque, "_module_behind"),
     (graph.InputEdges, "wire"),
     (graph.Window, "cut"),

@@ -1,0 +1,56 @@
+"""What a step's readers must be told, the probe's own errors above all."""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+
+from probe import torch_internals
+from probe.errors import warn
+from probe.store.writer import StepWriter
+
+_logged_errors: set[str] = set()
+
+
+class Guard:
+    """For the probe's own code: its calls on tensors are not intercepted, and its errors are only noted."""
+
+    __slots__ = ("_on_error", "_unseen")
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error, self._unseen = on_error, torch_internals.no_torch_function()
+
+    def __enter__(self) -> None:
+        self._unseen.__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
+        self._unseen.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self._on_error(error)
+            return True
+        return False
+
+
+class Notes:
+    """Stores each note once in a step, and logs each error once in a process."""
+
+    def __init__(self, writer: StepWriter) -> None:
+        self._writer = writer
+        self._noted: set[str] = set()
+
+    def note(self, kind: str, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._writer.note(kind, message)
+
+    def note_error(self, error: Exception) -> None:
+        """Once for each line that fails."""
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(origin.filename).name}:{origin.lineno}"
+        message = f"the probe failed at {place}, so records may be missing: {type(error).__name__}: {error!s:.300}"
+        if place not in self._noted:
+            self._noted.add(place)
+            self._writer.note("error", message)
+        if place not in _logged_errors:
+            _logged_errors.add(place)
+            warn(f"{message}. Your program is not affected.")
