@@ -53,3 +53,17 @@ asynchronous: [irecv, isend]
 
 # Takes an angle, whose rounding error grows with its size.
 periodic: [cos, polar, sin]
+
+# May be given a mask's -inf on purpose, to pass it on or to turn it into a weight of zero.
+takes_masks: [_native_multi_head_attention, _transformer_encoder_layer_fwd, add, baddbmm, cat, clamp, copy, exp, fill,
+  log_softmax, logsumexp, masked_fill, max, maximum, min, minimum, mul, multi_head_attention_forward, npu_fusion_attention,
+  pad, repeat, scaled_dot_product_attention, softmax, stack, sub, topk, tril, triu, where]
+
+# Can drop a NaN or an Inf that the program expects.
+discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isinf, isnan, masked_fill, masked_select,
+  nan_to_num, nanmean, nansum, where]
+
+logarithm: [log, log10, log2]
+
+# The shape of its result depends on the values that it is given.
+counts_values: [argwhere, nonzero, unique, unique_consecutive, where]

@@ -67,7 +67,7 @@ class _Tree:
             if value & 3 == OP:  # F.gelu in a block is nn.GELU under it
                 while path not in other.known_paths and path:
                     path = path.rpartition(".")[0]
-            name = "" if value & 3 in (MODULE, PARAMETER_GRAD) else op_facts.base_name(op)
+            name = "" if value & 3 in (MODULE, PARAMETER_GRAD) else (op_facts.base_name(op), op_facts.is_foreach(op))
             kinds.append(numbers.setdefault((value & 15, path, name), len(numbers)))
         self.kinds = np.array(kinds, np.int64)[inverse]
 
@@ -106,7 +106,7 @@ class _Tree:
         originals, previous = {}, NONE
         for call in recomputed:
             if candidates := next((known[d] for d in descriptions(call) if d in known), None):
-                previous = originals[call] = min(candidates, key=lambda c: (abs(c - previous - 1), -c))  # noqa: B023
+                previous = originals[call] = min(candidates, key=lambda c: (abs(c - previous - 1), -c))
         return originals
 
     def code(self, record: int) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.findings import Cause
-from probe.analysis.leads import Lead, times
+from probe.analysis.leads import Lead
+from probe.analysis.phrases import times
 from probe.analysis.precision import roundoff
 from probe.store.schema import NONE
 
@@ -37,7 +38,7 @@ def lossy_angles(cases: Cases) -> Iterator[Lead]:
                 f"it rounds angles to {narrow.layout.dtype}, which the golden does not; {target.trace.name(record)} "
                 f"then differs by {d.relative[row]:.0e}, {times(excess)} that dtype's rounding"
             )
-            yield Lead(culprit, Cause.COMPUTATION, reason, row, excess)
+            yield Lead(culprit, Cause.COMPUTATION, reason, row)
 
 
 def _first_narrowing(flow: Dataflow, record: int) -> int:

@@ -27,7 +27,7 @@ def first_bit_difference(cases: Cases) -> Lead | None:
             else "its producer had no partner or it was changed since"
         )
         cause = Cause.INPUT_DATA if target.producer[inputs[0].row] == NONE else Cause.CHANGED_TENSOR
-        if target.is_backward[record] or inputs[0].layout.requires_grad and cause is Cause.INPUT_DATA:
+        if target.is_backward[record] or (inputs[0].layout.requires_grad and cause is Cause.INPUT_DATA):
             cause = Cause.COMPUTATION if target.is_backward[record] else Cause.WEIGHTS
         lead = Lead(record, cause, f"input {inputs[0].name} already differs, and {origin}; the output {size}", row)
     else:

@@ -1,5 +1,6 @@
 """A pair of records in the terms of the tolerance rules, and the errors around each record as arrays."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -41,11 +42,36 @@ class Cases:
         while (outer := target.parent[enclosing & ~enclosing[target.parent]]).size:
             enclosing[outer] = True
         enclosing[NONE] = False
+        # An optimizer's step has a rule of its own, for when the two runs take it with different ops.
+        unpaired = (self.golden_of == NONE) & np.append(target.where_op(_is_optimizer), False)[target.parent]
+        enclosing[target.parent[unpaired]] = False
         # These only pass on what the calls inside them did, and those are compared one by one.
         self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
 
     def is_compared(self, row: int) -> bool:
         return not math.isnan(self.distances.error[row])
+
+    def is_discontinuous(self, row: int) -> bool:
+        """Whether it differs in indices, shape or NaNs, so that anything may follow from it."""
+        error = self.distances.error[row]
+        return bool(math.isinf(error) or (error > 0 and not self.distances.roundoff[row]))
+
+    @functools.cached_property
+    def noise_so_far(self) -> Array:
+        return running_maximum(np.where(self.distances.roundoff > 0, self.distances.relative, 0.0))
+
+    @functools.cached_property
+    def forward_noise_so_far(self) -> Array:
+        is_forward = (self.distances.roundoff > 0) & ~self.target.is_backward[self.target.owner]
+        return running_maximum(np.where(is_forward, self.distances.relative, 0.0))
+
+    def paired_container(self, record: int) -> int:
+        """The nearest call around a record that both runs have, in the record's phase."""
+        target, outer = self.target, int(self.target.parent[record])
+        while outer != NONE and self.golden_of[outer] == NONE:
+            outer = int(target.parent[outer])
+        backward = target.backward_of(outer) if outer != NONE and target.is_backward[record] else NONE
+        return outer if backward == NONE else backward
 
     def arguments(self, record: int) -> tuple[dict[str, Any], dict[str, Any]]:
         return self.target.arguments(record), self.golden.arguments(int(self.golden_of[record]))
@@ -112,10 +138,18 @@ class Cases:
         return {slot.name: self.operand(slot, dtype) for slot in usable}
 
     def _depth(self, record: int) -> int:
-        sides = ((self.target, record), (self.golden, int(self.golden_of[record])))
-        if any(flow.has_contents[at] or flow.records["flags"][at] & Flag.OPAQUE.value for flow, at in sides):
-            return _OPAQUE_DEPTH
-        return 1
+        depth = 1
+        for flow, at in ((self.target, record), (self.golden, int(self.golden_of[record]))):
+            forward = flow.forward[at]
+            inner = flow.content_counts[forward] if forward != NONE else 0
+            has_depth = inner and flow.has_contents[max(forward - inner, 0) : forward].any()
+            is_opaque = flow.records["flags"][at] & Flag.OPAQUE.value
+            depth = max(depth, _OPAQUE_DEPTH if has_depth or is_opaque else int(inner))
+        return depth
+
+
+def _is_optimizer(op: str) -> bool:
+    return tolerances.rule_name(op) == "optimizer"
 
 
 def _inner_formats(flow: Dataflow, record: int) -> list[str]:

@@ -2,11 +2,11 @@
 
 import collections
 import dataclasses
-import os
 from typing import Any
 
 import numpy as np
 
+from probe.analysis import phrases
 from probe.analysis.align import Alignment, align
 from probe.analysis.bitwise import first_bit_difference
 from probe.analysis.cases import Cases
@@ -19,15 +19,13 @@ from probe.analysis.leads import History, Lead
 from probe.analysis.mapping import MappingSource, NameMapping
 from probe.analysis.overlap import Overlap
 from probe.analysis.pairing import Pairing, pair_files
-from probe.analysis.settings import differing_settings
+from probe.analysis.settings import describe_settings, differing_settings
 from probe.errors import ProbeError, suggest
 from probe.records import Array
-from probe.store.dump import Dump, as_dump, located_notes
+from probe.store.dump import DumpSource, as_dump, as_ranges
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.trace import Trace
-
-DumpSource = Dump | str | os.PathLike[str]
 
 _SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
 _FLIPS_KEPT = 100
@@ -72,13 +70,14 @@ class _Comparison:
         self.notes: list[str] = []
         self._histories: dict[int, History] = collections.defaultdict(History)
         self._overlap = Overlap()
+        self._file_notes: dict[str, list[str]] = collections.defaultdict(list)  # each message, and where
         self._suspects: list[tuple[tuple[int, float], Suspect]] = []  # with step and share of the step gone by
         self._flips: list[dict[str, Any]] = []
         self._settings: dict[str, dict[str, Any]] = {}
         self._unknown_names: set[str] | None = None
         self._doubts: list[str] = []  # each rules out "agrees"
         self._was_cut_short = False
-        self._largest_error = 0.0
+        self._typical_error = 0.0
 
     def add(self, ours: StepReader, theirs: StepReader) -> None:
         target, golden = Dataflow(Trace(ours)), Dataflow(Trace(theirs))
@@ -87,10 +86,8 @@ class _Comparison:
         self._overlap.add(cases, alignment)
         self._note_limits(target, golden, alignment)
         self._settings = differing_settings(target, golden) | self._settings
-        outputs = cases.output_error[:-1][~target.is_backward[:-1]]
-        self._largest_error = max(
-            self._largest_error, float(np.median(outputs[np.isfinite(outputs)]) if np.isfinite(outputs).any() else 0)
-        )
+        errors = cases.output_error[~target.is_backward & (cases.output_error > 0) & np.isfinite(cases.output_error)]
+        self._typical_error = max(self._typical_error, float(np.median(errors)) if errors.size else 0.0)
         for lead in self._leads(cases):
             self._suspects.append(((ours.step, lead.record / len(target.records)), as_suspect(lead, cases)))
 
@@ -102,7 +99,8 @@ class _Comparison:
             history.diverged |= lead is not None
             return [lead] if lead else []
         judge = Judge(cases, history, self._baseline_errors(cases), replay=self._replay)
-        judge.run()
+        with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here
+            judge.run()
         for record in judge.flips[: _FLIPS_KEPT - len(self._flips)]:
             self._flips.append(
                 {
@@ -139,7 +137,8 @@ class _Comparison:
         unknown = set(alignment.unknown_names)
         self._unknown_names = unknown if self._unknown_names is None else self._unknown_names & unknown
         for run, trace in (("target", target.trace), ("golden", golden.trace)):
-            self.notes += [f"{run}, {note}" for note in located_notes(trace)]
+            for note in trace.notes:
+                self._file_notes[f"{run}: {note['message']}"].append(f"step {trace.step} of rank {trace.rank}")
             status = trace.reader.status
             self._was_cut_short |= status is not Status.COMPLETE
             if status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED):
@@ -160,7 +159,7 @@ class _Comparison:
         )
         if not overlap.is_enough:  # between unrelated runs, only an op that fails on equal inputs means anything
             suspects = [
-                s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence or self._bitwise
+                s for s in suspects if (s.cause is Cause.COMPUTATION and "input_error" in s.evidence) or self._bitwise
             ]
             self._doubts.insert(
                 0,
@@ -191,7 +190,7 @@ class _Comparison:
             return "identical", "Every tensor is equal bit for bit; "
         if self._overlap.all_bits_equal:
             return "agrees", "Every paired tensor is equal bit for bit; "
-        return "agrees", f"No op differs by more than rounding explains (median error {self._largest_error:.0e}); "
+        return "agrees", f"No op differs by more than rounding explains (typical error {self._typical_error:.0e}); "
 
     def _note_unpaired(self, pairing: Pairing) -> None:
         for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):
@@ -199,35 +198,25 @@ class _Comparison:
             for reader in readers:
                 self._overlap.add_unpaired_file(side, reader.length("records"))
             if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
-                self._doubts.append(f"only the {run} has rank {_listed(ranks)}")
+                self._doubts.append(f"only the {run} has rank {as_ranges(ranks)}")
                 self.notes.append(self._doubts[-1])
             if steps := sorted({reader.step for reader in readers if reader.rank in paired_ranks}):
-                self.notes.append(f"only the {run} has step {_listed(steps)}, which was not compared")
+                self.notes.append(f"only the {run} has step {as_ranges(steps)}, which was not compared")
         if len(pairing.target_only) > len(pairing.files):
             self._doubts.append("most steps of the target have no partner")
 
     def _all_notes(self) -> list[str]:
         notes = []
         if self._flips:
-            first, more = self._flips[0], f" (and {len(self._flips) - 1} more ops)" * (len(self._flips) > 1)
-            notes.append(
-                f"a flip on a near tie in {first['name']}, step {first['step']}{more}: no fault, but what follows from it cannot agree"
-            )
+            names = phrases.listed([f"{flip['name']} (step {flip['step']})" for flip in self._flips], most=2)
+            notes.append(f"a flip on a near tie in {names}: no fault, but what follows from it cannot agree")
         if self._settings:
-            shown = (
-                f"{name} {pair['target'] or 'off' if pair['target'] is None else pair['target']} against {'off' if pair['golden'] is None else pair['golden']}"
-                for name, pair in self._settings.items()
-            )
-            notes.append(f"settings differ: {'; '.join(shown)}")
-        for run, count, ops in zip(
-            ("target", "golden"), self._overlap.unmatched_counts, self._overlap.unmatched_ops, strict=True
-        ):
-            if ops:
-                notes.append(
-                    f"{count:,} records of the {run} were not compared, most of them {', '.join(op for op, _ in ops.most_common(3))}"
-                )
+            notes.append(describe_settings(self._settings))
+        notes += self._overlap.notes()
         if self._unknown_names:
-            notes.append(f"the mapping names what no step has: {_listed(sorted(self._unknown_names))}")
+            notes.append(f"the mapping names what no step has: {phrases.listed(sorted(self._unknown_names))}")
+        for message, places in self._file_notes.items():
+            notes.append(f"{message} ({phrases.listed(places, most=2)})")
         return notes + self.notes
 
 
@@ -251,7 +240,3 @@ def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
         else:
             first[key] = suspect
     return list(first.values())
-
-
-def _listed(items: list[Any]) -> str:
-    return ", ".join(map(str, items[:8])) + (f" and {len(items) - 8} more" if len(items) > 8 else "")

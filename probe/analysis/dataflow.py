@@ -13,6 +13,7 @@ from probe.store.schema import NONE
 from probe.store.trace import Trace
 
 OP, MODULE, PARAMETER_GRAD, SAVED = range(len(KINDS))
+_STRAGGLERS = 4  # records by which an op's backward record may trail that of the module around it
 
 
 class Slot(NamedTuple):
@@ -60,16 +61,32 @@ class Dataflow:
         return found
 
     def ops_with(self, *traits: str) -> Array:
-        ops, inverse = np.unique(self.records["op"], return_inverse=True)
-        has = np.array([not op_facts.traits(self.trace.string(op)).isdisjoint(traits) for op in ops.tolist()], bool)
-        found: Array = has[inverse] & (self.records["kind"] == OP)
+        return self.where_op(lambda op: not op_facts.traits(op).isdisjoint(traits)) & (self.records["kind"] == OP)
+
+    def where_op(self, holds: Callable[[str], bool]) -> Array:
+        answers = np.zeros(self.records["op"].max(initial=0) + 1, bool)
+        for op in np.flatnonzero(np.bincount(self.records["op"])).tolist():
+            answers[op] = holds(self.trace.string(op))
+        found: Array = answers[self.records["op"]]
         return found
+
+    def is_inside(self, record: int, container: int) -> bool:
+        outer = int(self.parent[record])
+        while outer not in (NONE, self.forward[container]):
+            outer = int(self.parent[outer])
+        return outer != NONE and self.is_backward[record] == self.is_backward[container]
 
     def arguments(self, record: int) -> dict[str, Any]:
         """The plain values among the inputs of a call's forward record."""
         forward = self.forward[record]
         form = self.trace.form(int(self.records["inputs"][forward])) if forward != NONE else {}
         return {slot: value for slot, value in form.items() if not isinstance(value, Layout)}
+
+    def is_random(self, record: int) -> bool:
+        settings = self.trace.header.get("settings", {})
+        return not self.is_backward[record] and op_facts.draws_random_numbers(
+            self.op(record), self.arguments(record), settings
+        )
 
     @functools.cached_property
     def has_contents(self) -> Array:
@@ -79,6 +96,21 @@ class Dataflow:
         custom_backward = (self.records["kind"] == OP) & (self.records["phase"] == 1)
         inner_backward = self.records["parent"][self.flagged(Flag.DURING_BACKWARD) | (self.records["phase"] == 1)]
         return has & (~custom_backward | np.isin(self.records["call"], inner_backward))
+
+    @functools.cached_property
+    def content_counts(self) -> Array:
+        """For each forward record, how many calls it made directly."""
+        return np.bincount(self.parent[:-1][self.records["phase"] == 0] % len(self.parent), minlength=len(self.parent))
+
+    @functools.cached_property
+    def hands_back(self) -> Array:
+        """The backward records of calls that returned their first input as it was, as `x.to(x.dtype)` does."""
+        records, last_row = self.records, len(self.owner) - 1
+        given, made = (np.minimum(records[column], last_row) for column in ("first_input", "first_output"))
+        same = self.has_exact_origin[made] & (self.origin[made] == self.origin[given])
+        unchanged = (self.digests[made] == self.digests[given]) & (records["end"] > made) & (made > given)
+        found: Array = np.append(same & unchanged, False)[self.forward] & self.is_backward & np.append(unchanged, False)
+        return found
 
     # ---- rows ----
 
@@ -152,15 +184,17 @@ class Dataflow:
     @functools.cached_property
     def producer(self) -> Array:
         """The origin, or failing that the latest earlier op output with the same bits. Gradients have only that."""
-        digests, rows = self.digests, np.arange(len(self.owner))
-        order = np.lexsort((rows, self.size, digests))
-        kinds = np.append(self.records["kind"], SAVED)[self.owner]
-        makes = self.is_output & (kinds <= MODULE) & ~np.append(self.has_contents, True)[self.owner]
-        positions = np.maximum.accumulate(np.where(makes[order], rows, NONE))
-        earlier = np.append(order, NONE)[np.append(NONE, positions[:-1])]
-        same = (digests[earlier] == digests[order]) & (self.size[earlier] == self.size[order]) & (digests[order] != 0)
-        by_content = np.full(len(rows), NONE)
-        by_content[order[same]] = earlier[same]
+        digests, size, rows = self.digests, self.size, np.arange(len(self.owner))
+        makers = np.append((self.records["kind"] <= MODULE) & ~self.has_contents, False) & ~self.hands_back
+        makes, by_content = self.is_output & makers[self.owner], np.full(len(rows), NONE)
+        # A module's input gradient is whole, and recorded, a moment before the op that made it is done with its weight.
+        closes_early = self.is_output & self.is_backward[self.owner] & ~makes
+        for direction, wanted in ((-1, closes_early), (1, digests != 0)):
+            order = np.lexsort((direction * rows, size, digests))
+            positions = np.maximum.accumulate(np.where(makes[order], rows, NONE))
+            nearest = np.append(order, NONE)[np.append(NONE, positions[:-1])]
+            same = (digests[nearest] == digests[order]) & (size[nearest] == size[order]) & (nearest != NONE)
+            by_content[order[same & wanted[order]]] = nearest[same & wanted[order]]
         producers: Array = np.where(self.origin != NONE, self.origin, by_content)
         return producers
 
@@ -178,8 +212,8 @@ class Dataflow:
         terms = []
         for use in self._uses(made):
             user = int(self.owner[use])
-            backward = self._latest_backward(user, record)
-            if backward != NONE and not self.has_contents[user]:
+            backward = self._latest_backward(user, record + _STRAGGLERS * bool(self.is_output[row]))
+            if backward != NONE and not self.has_contents[user] and not self.hands_back[backward]:
                 terms += [slot.row for slot in self.outputs(backward) if slot.name == self.slot(use).name]
         return terms
 

@@ -37,6 +37,9 @@ class Distances:
         self.error = self._measure()
         with np.errstate(all="ignore"):
             self.relative = np.where(self.error == 0, 0.0, self.error / self.norm)
+            self.stretch = np.nan_to_num(
+                (target.statistic("sketched_norm") - self._golden("sketched_norm")) / self.norm
+            )
 
     def values(self, row: int) -> tuple[Array, Array] | None:
         """The elements of a tensor and its partner, if both were kept."""
@@ -87,10 +90,17 @@ class Distances:
         self.partner[rows] = partners
         self.same_shape[rows] = _squeezed(ours) == _squeezed(theirs) or ours.size == theirs.size == 0
         self.same_dtype[rows] = ours.value_dtype == theirs.value_dtype
+        dtypes = {ours.value_dtype, theirs.value_dtype}
+        if "bool" in dtypes and dtypes & FORMATS.keys():  # one mask, spelt in two ways
+            self.is_ignored[rows] = True
 
     def _measure(self) -> Array:
         target, golden = self.target, self.golden
         self.is_ignored |= (target.may_be_uninitialised | golden.may_be_uninitialised[self.partner]) & ~self.same_bits
+        # A call that hands its input back has no node, and shows the gradient of all uses rather than its own.
+        self.is_ignored |= (target.hands_back != golden.hands_back[self.golden_of])[target.owner] & (
+            self.partner != NONE
+        )
         known = (target.summary_index != NONE) & (golden.summary_index[self.partner] != NONE) & ~self.is_ignored
         masked = target.statistic("inf_count") + target.statistic("extreme_count")
         alike = self.same_shape & (target.statistic("nan_count") == self._golden("nan_count"))

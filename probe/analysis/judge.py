@@ -29,7 +29,7 @@ class Judge:
 
     @property
     def drift(self) -> float:
-        return self._arrivals.drift
+        return self._arrivals.sources.drift
 
     def run(self) -> None:
         rows_by_record: dict[int, list[tuple[bool, int]]] = collections.defaultdict(list)
@@ -53,7 +53,6 @@ class Judge:
             return  # the backward pass of an op that computes something else is no second cause
         after_fault = self._blamed_for[record] != NONE or self._history.diverged
         for is_arrival, row in rows:
-            self._arrivals.after_flip |= bool(self.flips)
             lead = (self._arrivals if is_arrival else self._computations).examine(row, after_fault=after_fault)
             if lead is not None and self._confirmation is not None:
                 lead = self._confirmation.review(lead)
@@ -70,10 +69,20 @@ class Judge:
         """`shown_by` is the record at which the error came to light, which a gap's lead precedes or encloses."""
         if self.flips[-1:] == [lead.record]:
             self.flips.pop()
-        number = next((n for n, earlier in enumerate(self.leads) if earlier.record == lead.record), len(self.leads))
+        number = next(
+            (
+                n
+                for n, earlier in enumerate(self.leads)
+                if earlier.record == lead.record or self._encloses(earlier, lead)
+            ),
+            len(self.leads),
+        )
         if number == len(self.leads):
             self.leads.append(lead)
         self._blamed_for[lead.record] = self._blamed_for[shown_by] = number
+
+    def _encloses(self, outer: Lead, inner: Lead) -> bool:
+        return outer.cause is Cause.COMPUTATION and self._target.is_inside(inner.record, outer.record)
 
     def _spread(self, start: int, stop: int) -> None:
         """A record inherits the blame of the producer of its worst input."""
@@ -122,6 +131,5 @@ class Judge:
         forward = d.relative[~target.is_backward[target.owner] & np.isfinite(d.relative) & (d.roundoff > 0)]
         history.steps += 1
         history.noise = max(history.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0)
-        history.flipped |= bool(self.flips)
         history.diverged |= bool(self.leads)
         history.differing = np.unique(target.digests[d.relative > 0])

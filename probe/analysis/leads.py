@@ -17,7 +17,6 @@ class Lead:
     cause: Cause
     reason: str
     row: int  # the tensor that shows it
-    excess: float = float("inf")  # how many times its expected error
     ops: list[int] = field(default_factory=list)  # the records that a replay could confirm it by
     evidence: dict[str, Any] = field(default_factory=dict)
     spoils: int = 0
@@ -32,7 +31,3 @@ class History:
     flipped: bool = False
     diverged: bool = False
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))  # the last step's digests, in the target
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if 10 <= ratio < 1e7 else f"{ratio:.2g}x"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from probe.analysis import phrases
 from probe.analysis.align import Alignment
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
@@ -23,7 +24,7 @@ class Overlap:
     all_bits_equal: bool = True
     unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
     unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
-    unmatched_ops: tuple[collections.Counter[str], ...] = field(
+    _unmatched_ops: tuple[collections.Counter[str], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
     _covered: list[int] = field(default_factory=lambda: [0, 0])
@@ -38,6 +39,13 @@ class Overlap:
         return self.compared > 0 and all(
             c >= _ENOUGH * total for c, total in zip(self._covered, self._totals, strict=True)
         )
+
+    def notes(self) -> list[str]:
+        return [
+            f"not compared in the {run}: {phrases.listed([f'{n:,} {op}' for op, n in ops.most_common()], most=3)}"
+            for run, ops in zip(("target", "golden"), self._unmatched_ops, strict=True)
+            if ops
+        ]
 
     def add_unpaired_file(self, side: int, records: int) -> None:
         self.unmatched_counts[side] += records
@@ -80,7 +88,7 @@ class Overlap:
         left = np.flatnonzero(~compared[:-1])
         self.unmatched_counts[side] += len(left)
         ops, counts = np.unique(flow.records["op"][left], return_counts=True)
-        self.unmatched_ops[side].update(dict(zip(map(flow.trace.string, ops.tolist()), counts.tolist(), strict=True)))
+        self._unmatched_ops[side].update(dict(zip(map(flow.trace.string, ops.tolist()), counts.tolist(), strict=True)))
         room = _NAMES_KEPT - len(self.unmatched[side])
         self.unmatched[side].extend(
             f"step{flow.trace.step}/rank{flow.trace.rank}/{flow.trace.name(i)}" for i in left[:room].tolist()

@@ -17,6 +17,14 @@ def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str
     }
 
 
+def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
+    def shown(value: Any) -> str:
+        return "unset" if value is None else str(value)
+
+    parts = (f"{name} {shown(pair['target'])} against {shown(pair['golden'])}" for name, pair in differences.items())
+    return f"settings differ: {'; '.join(parts)}"
+
+
 def _settings(flow: Dataflow) -> dict[str, Any]:
     """Devices, dtypes and autocast can change within a step, so they come from its records."""
     trace, records = flow.trace, flow.records

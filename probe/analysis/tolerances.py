@@ -19,6 +19,8 @@ from probe.analysis.precision import roundoff
 MARGIN = 4.0
 # Downstream of a fault, errors are concentrated and aligned with the data, which any op may amplify further.
 MARGIN_AFTER_FAULT = 40.0
+# An error that only scales a tensor shows in its norm, which is exact and which noise barely moves.
+SCALING_MARGIN = 2.0
 # Against a baseline run the noise is measured, so only the two sketch estimates need room.
 BASELINE_MARGIN = 2.0
 # What a stretch of ops that could not be compared one by one may amplify by, as an attention block does.
@@ -300,6 +302,7 @@ def _normalisation(case: Case) -> float:
     relative = _together([2 * relative, gradient.relative * gradient.unevenness, *(y.relative for y in others[:1])])
     if out.shape == x.shape:
         return relative * case.like(gradient.rms * case.result.rms / (x.spread or 1.0))
+    relative += gradient.noise / (gradient.norm or 1.0) * math.sqrt(group) / 8  # some kernels sum these in the dtype
     return relative * max(out.norm, gradient.norm) * (math.sqrt(group) if out.norm < gradient.norm / 8 else 1.0)
 
 

@@ -76,6 +76,9 @@ class Dump:
         return f"<Dump {self.path}: steps {self.steps}, ranks {self.ranks}>"
 
 
+DumpSource = Dump | str | os.PathLike[str]
+
+
 def open_dump(path: "str | os.PathLike[str]") -> Dump:
     """Open a dump folder, one step's folder or one file."""
     dump = as_dump(path)
@@ -84,7 +87,7 @@ def open_dump(path: "str | os.PathLike[str]") -> Dump:
     return dump
 
 
-def as_dump(source: "Dump | str | os.PathLike[str]") -> Dump:
+def as_dump(source: DumpSource) -> Dump:
     if isinstance(source, Dump):
         return source
     if not isinstance(source, str | os.PathLike):

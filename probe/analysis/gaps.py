@@ -1,0 +1,152 @@
+"""Judges a stretch of ops that the two runs do not share, such as eager against fused attention, by its result."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis import phrases, tolerances
+from probe.analysis.cases import Cases
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.findings import Cause
+from probe.analysis.leads import History, Lead
+from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT, UNSEEN_GAIN, rounding_noise
+from probe.records import SKETCH_SIZE, Array
+from probe.store.schema import NONE
+
+_MAX_RECORDS = 512
+_PREDICTABLE_RULES = {"linear", "smooth", "kinked"}  # these hardly amplify an error
+
+
+@dataclass
+class _Gap:
+    """What lies between a tensor and the nearest compared tensors upstream, in one run."""
+
+    flow: Dataflow
+    reached: list[int] = field(default_factory=list)  # the compared rows
+    records: list[int] = field(default_factory=list)  # nearest first
+    computing: list[int] = field(default_factory=list)  # those that do more than show or cast numbers
+    roundoff: float = 0.0
+    may_jump: bool = False  # a choice or a singular op lies on the way, so a small error can become any error
+
+    @classmethod
+    def walk(cls, flow: Dataflow, rows: list[int], is_compared: Array) -> "_Gap":
+        gap, todo, seen = cls(flow), list(rows), set(rows)
+        while todo and len(gap.records) < _MAX_RECORDS:
+            row = todo.pop()
+            if is_compared[row]:
+                gap.reached.append(row)
+                continue
+            following = gap._enter(row) if flow.is_output[row] else flow.sources(row)
+            todo += [source for source in following if source not in seen]
+            seen.update(following)
+        return gap
+
+    def _enter(self, output: int) -> list[int]:
+        flow, record = self.flow, int(self.flow.owner[output])
+        inputs = [slot.row for at in {record, int(flow.forward[record])} - {NONE} for slot in flow.inputs(at)]
+        takes_floats, op = bool(flow.roundoff[inputs].any()), flow.op(record)
+        jumps = not flow.roundoff[output] or tolerances.rule_name(op) in ("stepped", "ill_conditioned")
+        self.may_jump |= takes_floats and jumps
+        self.roundoff = max(self.roundoff, flow.roundoff[[output, *inputs]].max())
+        if record not in self.records:
+            self.records.append(record)
+            only_shows = flow.traits(record) & {"view", "cast"} or op_facts.base_name(op) == "__getitem__"
+            if not only_shows and (takes_floats or flow.is_random(record)):
+                self.computing.append(record)
+        return inputs
+
+    def ops(self) -> str:
+        return phrases.listed(list(dict.fromkeys(map(self.flow.op, sorted(self.computing))))) or "nothing"
+
+
+class Gaps:
+    def __init__(self, cases: Cases, history: History) -> None:
+        self._cases, self._history = cases, history
+        self._target, self._golden, self._distances = cases.target, cases.golden, cases.distances
+        self._is_compared = ~np.isnan(self._distances.error)
+        self._golden_is_compared = np.zeros(len(self._golden.owner), bool)
+        self._golden_is_compared[self._distances.partner[self._is_compared]] = True
+
+    def adds_up(self, row: int, terms: list[int]) -> bool:
+        """Whether these are all the terms of a gradient. Sketches are linear, so either run can show that."""
+        tolerance, partner = 8 * self._cases.floor[row], int(self._distances.partner[row])
+        if _is_sum(self._target, row, terms, tolerance):
+            return True
+        theirs = self._golden.gradient_terms(partner)
+        return len(theirs) == len(terms) and _is_sum(self._golden, partner, theirs, tolerance)
+
+    def examine(self, row: int, sources: list[int], *, after_fault: bool) -> Lead | None:
+        target, cases, d = self._target, self._cases, self._distances
+        record, margin = int(target.owner[row]), MARGIN_AFTER_FAULT if after_fault else MARGIN
+        direct = float((d.error[sources] + cases.floor[sources] * d.norm[sources]).sum())
+        if d.error[row] <= margin * direct:  # the common case: a sum of gradients, all of them compared
+            return None
+        ours = _Gap.walk(target, sources, self._is_compared)
+        theirs = _Gap.walk(self._golden, self._golden.sources(int(d.partner[row])), self._golden_is_compared)
+        computes = bool(ours.computing or theirs.computing)
+        container = cases.paired_container((ours.computing or ours.records or [record])[0])
+        in_optimizer = container != NONE and tolerances.rule_name(target.op(container)) == "optimizer"
+        if any(map(cases.is_discontinuous, ours.reached)) or (in_optimizer if computes else self._history.flipped):
+            return None
+
+        upstream = float(d.relative[ours.reached].max(initial=0.0))
+        if computes and container != NONE:  # its weights, say, may be compared nowhere else
+            given = [slot.row for slot in (*target.inputs(container), *cases.forward_inputs(container))]
+            upstream = max([upstream, *(d.relative[r] for r in given if d.roundoff[r] and d.relative[r] < math.inf)])
+        if upstream and (ours.may_jump or theirs.may_jump):
+            return None
+        expected = self._expected_error(row, ours, theirs, upstream)
+        excess = float(d.error[row] / expected) if expected else math.inf
+        # Swapped operands, say, leave the result of the op that reads them alone.
+        is_harmless = not target.is_output[row] and cases.output_error[record] * d.norm[row] <= margin * expected
+        if not excess > margin or (is_harmless and d.relative[row] > 0.5):
+            return None
+        size = phrases.difference(d, row)
+        if math.isfinite(excess):
+            size += f", {phrases.times(excess)} what the inputs' error ({upstream:.0e}) and rounding explain"
+        if computes:
+            return self._blame_ops(row, container, ours, theirs, size)
+        name = phrases.tensor_name(target, row)
+        if len(sources) > 1:
+            return Lead(record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row)
+        return Lead(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
+
+    def _expected_error(self, row: int, ours: _Gap, theirs: _Gap, upstream: float) -> float:
+        target, d = self._target, self._distances
+        noise = rounding_noise(max(d.roundoff[row], ours.roundoff, theirs.roundoff)) + self._cases.floor[row]
+        expected = (upstream + noise) * d.norm[row]
+        rules = {tolerances.rule_name(gap.flow.op(record)) for gap in (ours, theirs) for record in gap.computing}
+        is_backward = target.is_backward[target.owner[row]]
+        passed_on = [r for r in ours.reached if target.is_backward[target.owner[r]] == is_backward]
+        if is_backward and "kinked" in rules:
+            expected += math.sqrt(upstream) * d.norm[row]
+        if rules <= _PREDICTABLE_RULES:
+            return float(max(expected, (d.error[passed_on] + noise * d.norm[passed_on]).sum()))
+        if is_backward and d.norm[row]:  # a gradient far smaller than the one it came from has lost digits
+            largest = (d.norm[passed_on] / np.sqrt(np.maximum(target.size[passed_on], 1))).max(initial=0.0)
+            expected *= max(2.0, largest * math.sqrt(target.size[row]) / d.norm[row])
+        return float(UNSEEN_GAIN * expected)
+
+    def _blame_ops(self, row: int, container: int, ours: _Gap, theirs: _Gap, size: str) -> Lead:
+        target, cause, hint = self._target, Cause.COMPUTATION, ""
+        if any(gap.flow.is_random(record) for gap in (ours, theirs) for record in gap.computing):
+            cause, hint = Cause.RANDOM_NUMBERS, ", drawing random numbers (call seed_all with rm_dropout=True)"
+        elif len(ours.computing) == 1 and not theirs.computing and target.op(ours.computing[0]).endswith("_"):
+            cause, hint = Cause.CHANGED_TENSOR, ", and so changes a tensor between its producer and its consumer"
+        if len(ours.computing) == 1 or container == NONE:
+            blamed = min(ours.computing, default=int(target.owner[row]))
+        else:
+            blamed = container
+        reason = f"the target runs {ours.ops()} where the golden runs {theirs.ops()}{hint}; the result {size}"
+        return Lead(blamed, cause, reason, row, sorted(ours.computing))
+
+
+def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> bool:
+    rows = [row, *terms]
+    if (flow.summary_index[rows] == NONE).any() or (flow.size[rows] != flow.size[row]).any():
+        return False
+    summaries = flow.trace.summaries[flow.summary_index[rows]]
+    rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
+    return bool(math.sqrt(rest @ rest / SKETCH_SIZE) <= tolerance * summaries["sketched_norm"][1:].sum())

@@ -1,0 +1,89 @@
+"""Inspectors for the tasks that keep only the tensors of the records that go wrong."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.nonfinite import what_it_makes
+from probe.errors import ProbeError
+from probe.records import Flag, Record, tensors_of
+from probe.store.dump import as_dump
+from probe.store.trace import Trace
+
+
+class _Limited:
+    """Keeps up to `limit` records in the whole run; -1 means all."""
+
+    def __init__(self, limit: int, kind: str) -> None:
+        self._left, self._kind = math.inf if limit < 0 else limit, kind
+
+    def begin_step(self, step: int, rank: int) -> bool:
+        return self._left > 0
+
+    def inspect(self, record: Record, forward: Record | None) -> str | None:
+        is_leaf = record.kind == self._kind and (
+            record.kind != "op" or not record._flags & Flag.CONTAINER or record.opaque
+        )
+        reason = self._reason(record, forward) if self._left > 0 and (is_leaf or record.opaque) else None
+        self._left -= reason is not None
+        return reason
+
+    def end_step(self) -> list[tuple[str, str]]:
+        return []
+
+    def _reason(self, record: Record, forward: Record | None) -> str | None:
+        raise NotImplementedError
+
+
+class OverflowInspector(_Limited):
+    needs_forward = True
+
+    def _reason(self, record: Record, forward: Record | None) -> str | None:
+        return what_it_makes(record, forward)
+
+
+class DepartureInspector(_Limited):
+    """Looks for the first outputs whose bits differ from those of the same record in an earlier dump."""
+
+    needs_forward = False
+
+    def __init__(self, golden: Path, limit: int, kind: str) -> None:
+        super().__init__(limit, kind)
+        try:
+            self._golden = as_dump(golden)
+        except ProbeError as error:
+            raise ProbeError(f"bench_path must be an earlier dump: {error}") from None
+        self._flow: Dataflow | None = None
+        self._indices: dict[str, int] = {}
+        self._unknown = 0
+
+    def begin_step(self, step: int, rank: int) -> bool:
+        reader = self._golden._readers.get((step, rank))
+        self._flow, self._unknown = Dataflow(Trace(reader)) if reader else None, 0
+        trace = self._flow.trace if self._flow else None
+        self._indices = {trace.name(index): index for index in range(len(trace))} if trace else {}
+        return super().begin_step(step, rank)
+
+    def end_step(self) -> list[tuple[str, str]]:
+        message = f"bench_path has no record of the same name for {self._unknown:,} records, so none of those was kept"
+        return [("bench_path", message)] if self._unknown else []
+
+    def _reason(self, record: Record, forward: Record | None) -> str | None:
+        if self._flow is None or record.name not in self._indices:
+            self._unknown += 1
+            return None
+        flow = self._flow
+        theirs = {slot.name: slot for slot in flow.outputs(self._indices[record.name])}
+        for name, info in tensors_of(record.outputs):
+            slot, ours = theirs.get(name), info._summary
+            if slot is None or ours is None or name in op_facts.ignored_outputs(record.op):
+                continue
+            summary = flow.summary(slot.row)
+            if summary is not None and not flow.may_be_uninitialised[slot.row]:
+                same_layout = (slot.layout.dtype, slot.layout.shape) == (info.dtype, info.shape)
+                if not same_layout or not np.array_equal(summary["digest"], ours["digest"]):
+                    return f"output {name} differs from bench_path's"
+        return None

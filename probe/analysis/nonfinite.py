@@ -1,0 +1,49 @@
+"""Whether one call made a NaN, an Inf or a saturated value out of inputs that had none."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis import masks
+from probe.analysis.distances import ignored_slots
+from probe.analysis.precision import FORMATS
+from probe.records import Record, TensorInfo, tensors_of
+
+HALF_LIMIT = FORMATS["float16"].largest  # where a saturating NPU leaves what overflows
+
+
+def what_it_makes(record: Record, forward: Record | None) -> str | None:
+    """Such as "output 0 has 3 Inf". `forward` is the forward record of a backward one."""
+    call = forward or record
+    if record.phase == "forward" and "uninitialised" in op_facts.traits(record.op):
+        return None
+    ignored = ignored_slots(call.op, outputs=False)
+    given = [info for slot, info in tensors_of(call.inputs) if slot.partition(".")[0] not in ignored]
+    if forward is not None:
+        given += [info for side in (record.inputs, forward.outputs) for _, info in tensors_of(side)]
+    summaries = [info._summary for info in given if info._summary is not None]
+    arguments = [value for value in call.inputs.values() if isinstance(value, int | float)]
+    if any(s["nan_count"] for s in summaries) or any(value != value for value in arguments):
+        return None
+    # A mask, or a clamp to the dtype's range, puts such values there on purpose.
+    low_is_given = any(map(masks.looks_masked, summaries)) or masks.has_mask_argument(arguments)
+    high_is_given = any(s["max"] == HALF_LIMIT for s in summaries) or HALF_LIMIT in arguments
+    inf_is_given = low_is_given or any(abs(value) == np.inf for value in arguments)
+    for slot, info in tensors_of(record.outputs):
+        if slot in ignored_slots(record.op, outputs=True) and forward is None:
+            continue
+        found = [f"{info.nan_count:,} NaN"] * bool(info.nan_count)
+        found += [f"{info.inf_count:,} Inf"] * bool(info.inf_count and not inf_is_given)
+        if info.dtype == "float16" and not info.inf_count and _is_pinned(info, low_is_given, high_is_given, summaries):
+            found.append(f"values pinned at the float16 limit of {HALF_LIMIT:.0f}, as a saturating device leaves them")
+        if found:
+            name = f"the gradient of input {slot}" if record.phase == "backward" else f"output {slot}"
+            return f"{name} ({info.dtype}) has {' and '.join(found)}"
+    return None
+
+
+def _is_pinned(info: TensorInfo, low_is_given: bool, high_is_given: bool, inputs: Iterable[Any]) -> bool:
+    was_pinned = any(summary["min"] == -HALF_LIMIT for summary in inputs) or high_is_given
+    return not was_pinned and (info.max == HALF_LIMIT or (info.min == -HALF_LIMIT and not low_is_given))

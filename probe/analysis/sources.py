@@ -1,0 +1,161 @@
+"""Judges a differing tensor that no recorded op produced: data, a weight, or the work of ops that went unseen."""
+
+import functools
+import math
+
+import numpy as np
+
+from probe.analysis import phrases, tolerances
+from probe.analysis.cases import Cases
+from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD
+from probe.analysis.findings import Cause
+from probe.analysis.leads import History, Lead
+from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.records import Array, Flag
+from probe.store.schema import NONE
+
+_UNRELATED = 0.3  # a relative error that no amount of rounding excuses
+_UNRECORDED_DEPTH = 16  # how many roundings may have gone into an input of a dump that begins mid-model
+
+
+class Sources:
+    def __init__(self, cases: Cases, history: History) -> None:
+        self._cases, self._history, self._target, self._distances = cases, history, cases.target, cases.distances
+        target, config = self._target, cases.target.trace.header.get("config", {})
+        self._in_backward = target.is_backward[:-1] | target.flagged(Flag.DURING_BACKWARD)
+        self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
+        self._records_ops = bool((target.records["kind"] == OP).any())
+        self._is_partial = bool(config.get("list") or config.get("scope") or config.get("level") == "debug")
+        self._misses_ops = self._is_partial or config.get("risk_level", "ALL") != "ALL" or bool(config.get("drop_ops"))
+        self._judged = set(history.differing.tolist())  # digests; the last step has answered for its own
+        self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
+
+    def examine(self, row: int, *, after_fault: bool) -> Lead | None:
+        target, history = self._target, self._history
+        digest, record = int(target.digests[row]), int(target.owner[row])
+        if digest in self._judged or history.diverged:
+            return None
+        self._judged.add(digest)
+        is_gradient = self._in_backward[record] or self._may_be_gradient(row)
+        is_untouched = not is_gradient and target.origin[row] == NONE
+        if is_untouched and self._is_weight(row):
+            return self._examine_weight(row)
+        if history.flipped or (after_fault and is_gradient):
+            return None
+        container = record if target.is_output[row] else self._cases.paired_container(record)
+        noise = max(history.noise, (self._cases.noise_so_far if is_gradient else self._cases.forward_noise_so_far)[row])
+        if is_untouched and (container == NONE or digest in self._passed_in):
+            return self._examine_data(row, noise)
+        return self._examine_unseen_work(row, container, noise)
+
+    def _examine_data(self, row: int, noise: float) -> Lead | None:
+        """It may still have been made from earlier results, through NumPy or Python."""
+        target, d = self._target, self._distances
+        expected = min(max(self._floor(row), noise), _UNRELATED / MARGIN) if d.roundoff[row] else 0.0
+        if d.relative[row] <= MARGIN * expected:
+            return None
+        heading = "it went wrong before the recorded part" if self._is_partial else "different input data"
+        what = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
+        return Lead(int(target.owner[row]), Cause.INPUT_DATA, f"{heading}: {what}, and no recorded op produced it", row)
+
+    def _examine_unseen_work(self, row: int, container: int, noise: float) -> Lead | None:
+        target, d, record = self._target, self._distances, int(self._target.owner[row])
+        if container != NONE:  # a module's record follows its contents, so its inputs are not among the errors so far
+            noise = max(noise, self._cases.input_error[container])
+        expected = UNSEEN_GAIN * (noise + self._floor(row)) + math.sqrt(noise) * self._in_backward[record]
+        if target.kind(record) == PARAMETER_GRAD and d.norm[row]:
+            # A bias gradient that is zero in theory is all noise, on the scale of the weight's beside it.
+            expected *= max(d.norm[slot.row] for slot in target.outputs(record)) / d.norm[row]
+        if d.relative[row] <= MARGIN * expected or (noise and not d.roundoff[row]):
+            return None
+        what = f"{phrases.tensor_name(target, row)} of {target.trace.name(record)} {phrases.difference(d, row)}"
+        if target.origin[row] != NONE and self._records_ops:
+            writer = int(target.owner[target.origin[row]])
+            return Lead(writer, Cause.COMPUTATION, f"it last wrote to the memory from which {what}", row, [writer])
+        blamed = record if container == NONE or target.kind(record) == PARAMETER_GRAD else container
+        reason = f"{what}, far more than what came before ({noise:.0e}); the ops that made it were not recorded"
+        return Lead(blamed, Cause.COMPUTATION, reason, row)
+
+    def _examine_weight(self, row: int) -> Lead | None:
+        """Weights must start equal, up to their dtypes. Training then lets them drift apart by rounding."""
+        target, cases, history = self._target, self._cases, self._history
+        relative, layout, typical = self._distances.relative[row], target.slot(row).layout, self._typical_drift
+        is_parameter = layout.requires_grad or target.digests[row] in self._parameters
+        # A buffer may have been computed on the device, or be no buffer but the result of an op that went unseen.
+        expected = (
+            cases.floor[row] if is_parameter else 2 * cases.floor[row] + UNSEEN_GAIN * cases.forward_noise_so_far[row]
+        )
+        if relative <= MARGIN * expected:
+            return None
+        is_later_step = history.steps or min(target.trace.step, cases.golden.trace.step) > 0
+        was_trained = is_later_step or target.owner[row] > self._first_backward
+        # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
+        stands_out = is_parameter and len(layout.shape) > 1 and relative > max(100 * typical, 0.1)
+        if was_trained and (typical or history.noise) and typical < _UNRELATED and not stands_out:
+            self.drift = typical
+            return None
+        reason = (
+            f"different {'weights' if is_parameter else 'weights or buffers'}: {phrases.tensor_name(target, row)}, "
+            f"{layout.dtype}{list(layout.shape)}, {phrases.difference(self._distances, row)} before any op changed it"
+        )
+        return Lead(int(target.owner[row]), Cause.WEIGHTS, reason, row)
+
+    def _floor(self, row: int) -> float:
+        return float(self._cases.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
+
+    def _is_weight(self, row: int) -> bool:
+        target = self._target
+        digest, record = target.digests[row], int(target.owner[row])
+        around = {record, int(target.parent[record])} - {NONE}
+        if digest in self._parameters or any(tolerances.rule_name(target.op(at)) == "optimizer" for at in around):
+            return True
+        if digest in self._passed_in or target.kind(record) != OP or target.records["parent"][record] == NONE:
+            return False
+        is_second_operand = row != target.records["first_input"][record] and self._distances.roundoff[row]
+        if self._misses_ops:
+            return False
+        return bool(target.parent[record] != NONE or is_second_operand)  # the latter, where modules have no records
+
+    def _may_be_gradient(self, row: int) -> bool:
+        """Accumulation and DDP change `.grad` without any op."""
+        target, layout = self._target, self._target.slot(row).layout
+        is_known = target.digests[row] in self._parameters or target.digests[row] in self._passed_in
+        looks_like_one = not layout.requires_grad and layout.shape in self._gradient_shapes
+        return bool(target.owner[row] > self._first_backward and looks_like_one and not is_known)
+
+    @functools.cached_property
+    def _module_inputs(self) -> Array:
+        """The rows that no recorded op produced."""
+        target = self._target
+        is_call = np.append(target.records["kind"] == MODULE, False) & ~target.is_backward
+        return np.flatnonzero(is_call[target.owner] & ~target.is_output & (target.origin == NONE))
+
+    @functools.cached_property
+    def _parameters(self) -> set[int]:
+        """Their digests. Without op records, a keyword argument also has a name and no producer."""
+        is_parameter = self._target.per_row(
+            lambda slot, layout: (
+                slot in ("weight", "bias")
+                or (slot.isidentifier() and layout.requires_grad and not self._misses_ops and self._records_ops)
+            )
+        )
+        return set(self._target.digests[self._module_inputs[is_parameter[self._module_inputs] > 0]].tolist())
+
+    @functools.cached_property
+    def _passed_in(self) -> set[int]:
+        target, rows = self._target, self._module_inputs
+        return set(target.digests[rows[target.parent[target.owner[rows]] == NONE]].tolist()) - self._parameters
+
+    @functools.cached_property
+    def _gradient_shapes(self) -> set[tuple[int, ...]]:
+        target = self._target
+        forms = np.unique(target.records["outputs"][target.records["phase"] == 1]).tolist()
+        return {layout.shape for form in forms for _, layout in target.layouts(form)}
+
+    @functools.cached_property
+    def _typical_drift(self) -> float:
+        target = self._target
+        is_trained_matrix = target.per_row(lambda _, layout: layout.requires_grad and len(layout.shape) > 1) > 0
+        errors = self._distances.relative[is_trained_matrix & (target.origin == NONE) & ~target.is_output]
+        errors = errors[~np.isnan(errors)]
+        return float(np.quantile(errors, 0.5, method="lower")) if errors.size else 0.0

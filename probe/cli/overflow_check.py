@@ -1,0 +1,26 @@
+"""`msprobe overflow_check`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from probe.cli import verdicts
+
+if TYPE_CHECKING:
+    from probe.cli.verdicts import Commands
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "overflow_check", help="find where the first NaN or Inf was made", epilog=verdicts.EPILOG
+    )
+    parser.add_argument("dump", metavar="DUMP", help="a dump folder, one step's folder or one file")
+    verdicts.add_output_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from probe.analysis.overflow import check_overflow
+
+    return verdicts.deliver(check_overflow(arguments.dump), arguments)
