@@ -124,9 +124,10 @@ def _listed() -> Iterator[tuple[Function, str]]:
     for family, prefix in op_facts.FAMILIES.items():
         for name in op_facts.table(family) if prefix in _NAMESPACES else ():
             try:
-                yield operator.attrgetter(name)(_NAMESPACES[prefix]), f"{prefix}.{name}"
+                function = operator.attrgetter(name)(_NAMESPACES[prefix])
             except AttributeError:
                 continue  # not in this release of torch
+            yield inspect.unwrap(function, stop=torch_internals.is_torchs_own), f"{prefix}.{name}"
     operators = op_facts.table("operators")
     for dunder, name in ({name: name for name in operators["kept"]} | operators["renamed"]).items():
         if hasattr(torch.Tensor, dunder):

@@ -152,6 +152,9 @@ class Recorder:
     def _after(self, call: Call, running: Running, outputs: Slots, *, returned: bool) -> None:
         if running.arguments is None:
             return
+        if call.flags & _OPAQUE and not self.muted:  # even if the call is not wanted, since its contents may be
+            seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
+            self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
         changed = _changed_inputs(running) if returned else []
         outputs = outputs if returned else []
@@ -169,10 +172,6 @@ class Recorder:
 
     def _write_forward(self, call: Call, running: Running, outputs: Slots, changed_ids: set[int]) -> None:
         assert running.arguments is not None
-        if call.flags & _OPAQUE:
-            self.note(
-                "opaque", f"{call.subject.stem} was compiled or scripted, so only its inputs and outputs are recorded"
-            )
         if not self._wants_outputs:
             self._write(call, 0, 0, running.inputs, None)
             return

@@ -74,6 +74,14 @@ def test_starting_and_stopping_cause_no_compilation(tmp_path, model_class):
     assert [record.step for record in dump.where(kind="module", phase="forward")] == [0, 2] and not dump.errors
 
 
+@pytest.mark.parametrize("level", ["L0", "L1"])
+def test_a_region_is_noted_at_levels_that_do_not_record_it(record, level):
+    model = Mlp()
+    compiled = torch.compile(model if level == "L1" else lambda x: model(x), backend="eager")
+    dump = record(lambda: train(compiled), level=level)
+    assert "compiled" in dump.notes[0] and not dump.where(opaque=True)
+
+
 def wrap(model):
     model[1] = torch.compile(model[1], backend="aot_eager")
 

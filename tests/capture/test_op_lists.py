@@ -61,6 +61,13 @@ def test_a_name_missing_from_the_installed_torch_is_skipped(monkeypatch):
     assert "Torch.cumsum" in op_facts.listed_ops() - found and "Torch.cumprod" in found
 
 
+@pytest.mark.parametrize("op", ["Functional.softmax", "Functional.gelu", "Torch.matmul", "Tensor.add", "Tensor.norm"])
+def test_a_function_that_was_replaced_before_the_probe_was_imported_keeps_its_name(monkeypatch, op):
+    [function] = {function for function, name in catalog._listed() if name == op and "__" not in function.__name__}
+    monkeypatch.setattr(catalog, "_LISTED_FUNCTIONS", {})
+    assert Catalog(load_config())[function].op == op
+
+
 def test_an_op_has_one_template_for_all_runs():
     first, second = Catalog(load_config()), Catalog(load_config(task="tensor"))
     assert first[torch.add] is second[torch.add] and first[torch.add].op == "Torch.add"
