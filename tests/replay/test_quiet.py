@@ -76,6 +76,33 @@ def repeated_tokens(dtype):
     backward(F.embedding(torch.randint(3, (400,)), table) + table[torch.randint(3, (400,))])
 
 
+def small_terms_after_a_large_one(dtype):
+    x, weight, bias = (randn(*shape, dtype=dtype, grad=True) for shape in ((600, 32), (32,), (32,)))
+    gradient = randn(32, dtype=dtype).repeat(600, 1) * torch.finfo(dtype).eps / 8
+    gradient[0] = gradient[1].sign()
+    F.layer_norm(x, (32,), weight, bias).backward(gradient)
+    F.embedding(torch.zeros(600, dtype=torch.long), x).backward(gradient)
+
+
+def equal_terms(dtype):
+    image, weight, bias = (randn(*shape, dtype=dtype, grad=True) for shape in ((3, 2, 90, 90), (4, 2, 1, 1), (4,)))
+    F.conv2d(image, weight, bias).mean().backward()
+    F.batch_norm(image, None, None, bias[:2], bias[2:], training=True).mean().backward()
+    torch.full((4, 3000), 0.1, dtype=dtype) @ torch.full((3000, 4), 0.7, dtype=dtype)
+
+
+def underflow_in_a_sum(dtype):
+    for size in (3, 7):
+        image, weight = randn(2, 4, 12, 12, dtype=dtype, grad=True), randn(4, 1, size, size, dtype=dtype) / 50
+        output = F.conv2d(image, weight, groups=4)
+        output.backward(torch.randn_like(output) * 3e-6)
+
+
+def spectra(dtype):
+    x = randn(4, 64, grad=True)
+    backward(torch.fft.ifft(x.to(dtype).float()))  # a conjugated view of the forward transform
+
+
 def recurrent(dtype):
     backward(nn.LSTM(8, 12, 2, dtype=dtype)(randn(10, 3, 8, dtype=dtype))[0])
 
@@ -102,6 +129,10 @@ PROGRAMS = [
     shared_inputs,
     views_and_writes,
     repeated_tokens,
+    small_terms_after_a_large_one,
+    equal_terms,
+    underflow_in_a_sum,
+    spectra,
     recurrent,
     checkpointed,
     grouped,

@@ -17,7 +17,7 @@ import torch
 from probe import torch_internals
 from probe.analysis.precision import FORMATS, Format
 from probe.analysis.replay import facts
-from probe.analysis.replay.functions import widened
+from probe.analysis.replay.functions import dtype_named, widened
 from probe.analysis.replay.kernels import Kernel, describe
 from probe.analysis.replay.outcome import NotReplayable
 
@@ -26,6 +26,8 @@ KERNEL_ERROR = 4.0
 # The i-th of n additions rounds a partial sum of sqrt(i / n) times the result, by 0.43 roundoffs on average: in all,
 # 0.3 sqrt(n) roundoffs. Evenly spread noise of this size, on the operands and the result, comes to the same.
 _CHAIN_ERROR = 0.37
+# In a shorter chain, even errors that all go one way stay near that estimate.
+_LONG_CHAIN = 16
 # A value this large stands for infinity, and absorbs what is added to it in any precision.
 _MASK_MAGNITUDE = 1e30
 _EXPONENT_BITS = 0x7FF << 52
@@ -85,22 +87,45 @@ class Noisy(Float64):
             if any(map(self._is_computed, _floats(list(arguments.values())))):
                 self._mark(result)
             return result
-        # A chain of n additions is off by less than sqrt(n) roundings.
-        inner = max(KERNEL_ERROR, math.sqrt(kernel.terms(arguments))) * self._precision.inner_roundoff
-        outer = 0.0 if kernel.rounds_once and not arguments.get("rounding_mode") else self._format.roundoff
-        if (operands := self._precision.operands.get(kernel.contraction or "")) is not None:
-            outer = 2 * FORMATS[operands].roundoff  # it may truncate rather than round
-        size = math.hypot(inner, outer)
         arguments = {name: self._handed_over(value, name in kernel.written) for name, value in arguments.items()}
         before = _each(torch.clone, arguments) if kernel.sums_in_dtype else {}
+        size = self._error_size(kernel, arguments)
         result = self._disturbed(kernel, call, arguments, size)
         for position, output in enumerate(torch_internals.leaves(result) if before else ()):
             if _is_float(output) and (terms := kernel.terms_in_dtype(before, position, output)) > 1:
                 long_sum = math.hypot(size, _CHAIN_ERROR * math.sqrt(terms) * self._format.roundoff)
-                rough = self._disturbed(kernel, call, _each(torch.clone, before), long_sum)
-                output.copy_(torch_internals.leaves(rough)[position])
+                rough = torch_internals.leaves(self._disturbed(kernel, call, _each(torch.clone, before), long_sum))
+                underflow = self._noise(output, math.sqrt(terms) * self._format.smallest / 2) * (output != 0)
+                output.copy_(rough[position] + underflow + self._absorbed(call, before, position, terms))
         self._mark([result, [arguments.get(name) for name in kernel.written]])
         return result
+
+    def _error_size(self, kernel: Kernel, arguments: dict[str, Any]) -> float:
+        """The largest relative disturbance of a kernel's operands and results."""
+        # A chain of n additions is off by less than sqrt(n) roundings, unless its terms are equal and round alike.
+        terms = kernel.terms(arguments)
+        chain = terms / 4 if terms > _LONG_CHAIN and _has_equal_terms(kernel, arguments) else math.sqrt(terms)
+        inner = max(KERNEL_ERROR, chain) * self._precision.inner_roundoff
+        if (operands := self._precision.operands.get(kernel.contraction or "")) is not None:
+            return math.hypot(inner, 2 * FORMATS[operands].roundoff)  # it may truncate rather than round
+        rounds_once = kernel.rounds_once and not arguments.get("rounding_mode")
+        return inner if rounds_once else math.hypot(inner, self._format.roundoff)
+
+    def _absorbed(self, call: Callable[..., Any], arguments: dict[str, Any], position: int, terms: int) -> Any:
+        """A long sum loses its small terms outright, which is no random error. Only a real sum shows how much.
+
+        That kernel is not trusted: it excuses no more than one rounding for each term, the most any sum can lose.
+        """
+        if terms < _LONG_CHAIN:
+            return 0.0
+        dtype = dtype_named(self._precision.dtype)
+        exact, coarse = (
+            torch_internals.leaves(call(_each(change, arguments)))[position]
+            for change in (torch.clone, lambda tensor: tensor.to(dtype))
+        )
+        lost = (coarse - exact).nan_to_num_(0.0, 0.0, 0.0)
+        limit = terms * (self._format.roundoff * exact.abs() + self._format.smallest / 2).norm()
+        return lost * (limit / lost.norm()).nan_to_num_(0.0).clamp_(max=1.0)
 
     def _disturbed(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], size: float) -> Any:
         """Disturbed operands show what cancels; a disturbed result covers what merely adds up."""
@@ -156,6 +181,17 @@ def _call(function: Any, positional: int, arguments: Mapping[str, Any]) -> Any:
     if "dtype" in describe(function).names[positional:]:
         return function(*args, **kwargs | {"dtype": widened(result.dtype)})
     return result.to(widened(result.dtype))
+
+
+def _has_equal_terms(kernel: Kernel, arguments: Mapping[str, Any]) -> bool:
+    """As in the gradient of a mean. A product's terms are equal only if both factors' are."""
+
+    def is_uniform(tensor: torch.Tensor) -> bool:
+        magnitudes = tensor.abs()
+        return bool(tensor.numel() and ((magnitudes == magnitudes.max()) | (magnitudes == 0)).all())
+
+    tensors = _floats(list(arguments.values()))
+    return all(map(is_uniform, tensors[-2:] if kernel.contraction == "matmuls" else tensors[:1]))
 
 
 def _is_float(value: Any) -> bool:

@@ -19,6 +19,7 @@ ELEMENT_LIMIT = 16.0
 TRIALS = 16
 # Attention masks reach from -10,000 down. They are judged apart, or their rounding would drown all else.
 _MASK_BELOW = -9900.0
+_SPOILED = "its inputs hold NaN or Inf already"
 
 
 class Comparison:
@@ -74,6 +75,8 @@ class Comparison:
             wrong &= self._squares == 0  # the others lie on an edge that rounding can cross
         if not wrong.any():
             return Outcome("passed", f"{self._label} is exact", self._slot)
+        if self._spoiled and self._format is None:  # such as the index or the integer value of a NaN
+            return Outcome("not_checked", _SPOILED, self._slot)
         error = _ratio(
             _norm(found[wrong].double() - rounded[wrong].double()), _norm(rounded.double().nan_to_num(0, 0, 0))
         )
@@ -95,7 +98,7 @@ class Comparison:
     def _judge_numbers(self) -> Outcome:
         usable = self._found.isfinite() & self._exact.isfinite()
         if not usable.any() and self._spoiled:
-            return Outcome("not_checked", "its inputs hold NaN or Inf already", self._slot)
+            return Outcome("not_checked", _SPOILED, self._slot)
         is_mask = self._exact < _MASK_BELOW
         outcome = self._judge_part(usable & ~is_mask, self._largest[0])
         if outcome.status == "passed" and is_mask.any():
