@@ -185,7 +185,7 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
 def apply_pending_writes(tensor: torch.Tensor) -> None:
     """Under `functionalize`, a write through one view reaches the others only when they are next used."""
     if torch._is_functional_tensor(tensor):
-        torch._sync(tensor)
+        torch._sync(tensor)  # type: ignore[attr-defined, no-untyped-call]
 
 
 def intercepts_dispatch(tensor: torch.Tensor) -> bool:
@@ -287,7 +287,7 @@ def settled_history(view: torch.Tensor) -> Node | None:
         return None
     if next_sequence_number() == number:
         return node
-    with torch.autograd._unsafe_preserve_version_counter(view):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(view):
         _set_version(view, _UNREACHED_VERSION)
         view.grad_fn  # noqa: B018 - ties the node to a version that the view will never have
     return None
@@ -410,7 +410,7 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     """Also all that it calls. For hooks, which run wherever a compiled function calls `backward`."""
     frames = _C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
-        return torch.compiler.disable(function)  # type: ignore[return-value]
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function

@@ -54,7 +54,7 @@ class Reading(NamedTuple):
     summary: int
     blob: int
     storage: Any  # with `place`, which memory it was; None if that is unknown
-    place: tuple[int, Any]
+    place: tuple[Any, Any]  # offset and geometry
 
 
 class Side(NamedTuple):

@@ -56,7 +56,7 @@ def numerics_settings() -> dict[str, Any]:
     settings: dict[str, Any] = {name: os.environ[name] for name in NUMERICS_VARIABLES if name in os.environ}
     for name, read in _READERS.items():
         try:
-            value = read()  # type: ignore[operator]
+            value = read()
         except (AttributeError, KeyError, RuntimeError):  # absent, or set through an API that this one cannot read
             continue
         if value is not None:

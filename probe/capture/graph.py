@@ -29,7 +29,8 @@ class Window(NamedTuple):
             return None
         if view.is_conj() != base.is_conj() or view.is_neg() != base.is_neg():  # it shows other values than its base
             return None
-        return cls(base.shape, base.stride(), view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+        offset = int(view.storage_offset() - base.storage_offset())
+        return cls(base.shape, base.stride(), view.shape, view.stride(), offset)
 
     def cut(self, gradient: torch.Tensor) -> torch.Tensor:
         if gradient.shape != self.base_shape or gradient.layout is not torch.strided:

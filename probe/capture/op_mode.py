@@ -137,7 +137,7 @@ def _ignoring_the_mode(has_torch_function: Function) -> Function:
     return check
 
 
-def _run_inside(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+def _run_inside(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Run a Python function of torch with the mode on, through a copy that does not hand the call back to it."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)

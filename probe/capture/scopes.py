@@ -29,7 +29,8 @@ class RangeScope:
     kinds: ClassVar[frozenset[str]] = frozenset({"saved"})
 
     def __init__(self, names: tuple[str, ...]) -> None:
-        self.first, self.last = [op_facts.respell_operators(name) for name in names] or (None, None)
+        self.first = op_facts.respell_operators(names[0]) if names else None
+        self.last = op_facts.respell_operators(names[-1]) if names else None
         self.began = self.first is None
         self.ended = False
         for name in names:

@@ -84,5 +84,5 @@ class ParameterWatch(Subject):
     def _begin(self) -> tuple[Call, int]:
         self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
         call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
-        call.site = last and last.site
+        call.site = last.site if last else None
         return call, 0

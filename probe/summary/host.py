@@ -57,7 +57,7 @@ class Geometry:
         return np.ndarray(self.shape, self.element, memory, 0, [step * self.element.itemsize for step in self.stride])
 
 
-_Bytes = ctypes.c_char * (1 << 46)  # one type for all sizes, since ctypes keeps every array type that it makes
+_Bytes: Any = ctypes.c_char * (1 << 46)  # one type for all sizes, since ctypes keeps every array type that it makes
 
 
 def summarise(address: int, geometry: Geometry) -> bytes:
