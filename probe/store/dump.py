@@ -120,7 +120,9 @@ def _step_files(path: Path) -> list[Path]:
         folders = [path, *(folder for folder in path.glob("step*") if folder.is_dir())]
         files = [file for folder in folders for file in folder.iterdir()]  # `glob` would skip what it may not read
     except OSError as error:
-        raise ProbeError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions.") from error
+        raise ProbeError(
+            f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions."
+        ) from error
     if files := sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name)):
         return files
     inner = sorted({str(file.parent.parent) for file in path.glob("*/step*/rank*.h5")})
