@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from probe import open_dump
 from probe.cli import main
 from probe.records import tensors_of
+from tests.support.forked import msprobe
 from tests.support.kernel_faults import altered, aten, backward, randn, record, scaled, tanh_gelu
 
 ROOT = Path(__file__).parents[2]
@@ -157,6 +158,28 @@ def test_the_live_task_keeps_to_its_lists(tmp_path, check):
     train(tmp_path, WRONG_GELU, task="acc_check", acc_check={"white_list": ["linear", "gelu"], "black_list": ["gelu"]})
     status, result = check(tmp_path)
     assert (status, result["coverage"]["compared"]) == (0, 6)
+
+
+@pytest.mark.parametrize(("factor", "culprits"), [(1.0, []), (1.03, ["NPU.npu_swiglu.0.forward"])])
+def test_fused_npu_ops_are_checked_live_in_an_unedited_script(tmp_path, check, factor, culprits):
+    (tmp_path / "train.py").write_text(f"""
+import torch, torch_npu
+from tests.support.kernel_faults import Kernels, aten, backward, randn, scaled
+
+x, gamma = randn(2, 16, 64, dtype=torch.bfloat16, grad=True), randn(64, dtype=torch.bfloat16, grad=True)
+normed = torch_npu.npu_rms_norm(x, gamma)[0]
+mask = torch.ones(16, 16, dtype=torch.bool).triu(1)
+attended = torch_npu.npu_fusion_attention(normed, normed * 2, x, 4, "BSH", atten_mask=mask, scale=0.25)[0]
+with Kernels({{aten.silu: scaled({factor}), aten.sigmoid: scaled({factor})}}):
+    gated = torch_npu.npu_swiglu(attended)
+backward(gated)
+""")
+    ending = msprobe("dump", "--task", "acc_check", "--npu-fallback", "--from-start", "train.py", cwd=tmp_path)
+    assert ending.status == 0, ending.err
+    assert ("NPU.npu_swiglu.0.forward, step 0: output 0 differs" in ending.err) == bool(culprits)
+    _, result = check(tmp_path / "dump")
+    assert names(result)[:1] == culprits
+    assert set(result["not_checked"]) == {"it draws random numbers"}
 
 
 def test_another_device_is_judged_on_the_recorded_inputs(tmp_path):

@@ -41,7 +41,7 @@ def _attention(
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
     sees_nothing = scores.isneginf().all(-1, keepdim=True)
-    output: torch.Tensor = _WeightedValues.apply(scores, sees_nothing, value)
+    output: torch.Tensor = _WeightedValues.apply(scores, sees_nothing, value)  # type: ignore[no-untyped-call]
     return output
 
 

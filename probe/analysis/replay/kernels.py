@@ -94,7 +94,7 @@ def _repeats(arguments: Arguments, _: torch.Tensor) -> int:
     if "kernel_size" in arguments:
         return _taps(arguments, indices[0])
     count = min(int(index.unique(return_counts=True)[1].max()) for index in indices)
-    return min(count, int(indices[0].size(arguments["dim"]))) if "dim" in arguments and indices[0].dim() > 1 else count
+    return min(count, indices[0].size(int(arguments["dim"]))) if "dim" in arguments and indices[0].dim() > 1 else count
 
 
 _COUNTERS: dict[str, Callable[[Arguments, torch.Tensor], int]] = {
