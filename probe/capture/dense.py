@@ -8,6 +8,7 @@ from probe import torch_internals
 from probe.records import Layout
 
 _MAX_DENSE_ELEMENTS = 1 << 24
+MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -41,7 +42,8 @@ def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
     if torch_internals.intercepts_dispatch(tensor):
         return _unwrap_subclass(tensor), "nested" if tensor.is_nested else "strided"
     if tensor.is_nested:
-        return torch.cat([part.reshape(-1) for part in tensor.unbind()]), "nested"
+        parts = [part.reshape(-1) for part in tensor.unbind()]
+        return torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype, device=tensor.device), "nested"
     if tensor.is_quantized:
         return tensor.dequantize(), "quantized"
     if tensor.layout is not torch.strided:
@@ -49,6 +51,8 @@ def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
         if tensor.is_mkldnn or tensor.numel() <= _MAX_DENSE_ELEMENTS:
             return tensor.detach().to_dense(), storage
         return torch_internals.sparse_values(tensor.detach()), storage
+    if tensor.numel() > MAX_BROADCAST_ELEMENTS and 0 in tensor.stride():
+        return f"it is a broadcast of {tensor.numel():,} elements", "strided"
     if torch_internals.is_zero_placeholder(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), "strided"
     return torch.Tensor.detach(tensor).resolve_conj().resolve_neg(), "strided"

@@ -14,7 +14,7 @@ import torch
 from probe import torch_internals
 from probe.capture import npu
 from probe.capture.calls import Reading
-from probe.capture.dense import densify, dtype_name
+from probe.capture.dense import MAX_BROADCAST_ELEMENTS, densify, dtype_name
 from probe.records import Array, Layout
 from probe.store.forms import encode_layout
 from probe.store.schema import NONE
@@ -41,7 +41,9 @@ class Kind(NamedTuple):
 def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> Kind:
     name = dtype_name(dtype)
     layout = Layout(name, tuple(shape), str(device), stride, grad)
-    needs_care = device.type == "meta" or dtype.is_complex or name.startswith("q")
+    needs_care = (
+        device.type == "meta" or dtype.is_complex or name.startswith("q") or layout.size > MAX_BROADCAST_ELEMENTS
+    )
     geometry = _geometry(name, dtype.itemsize, tuple(shape), stride)
     return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
 

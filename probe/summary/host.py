@@ -28,6 +28,7 @@ _NATIVE_CODES = {
     "uint8": 6,
     "bool": 6,
 }
+_MAX_NATIVE_AXES = 63
 _portable_results: dict[tuple[bytes, str], bytes] = {}
 
 
@@ -46,7 +47,7 @@ class Geometry:
     def of(cls, dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
         element = numpy_dtype(dtype)
         span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
-        code = _NATIVE_CODES.get(dtype) if HAS_NATIVE else None
+        code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         return cls(dtype, shape, stride, np.dtype(f"u{item_size}") if element is None else element, span, code)
 
     def view(self, address: int) -> Array:

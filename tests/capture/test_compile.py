@@ -105,6 +105,12 @@ def test_a_compiled_part_of_an_eager_model(observe, compile_part, while_recordin
     assert dump.has("Tensor.square.0.forward")
 
 
+def test_a_compiled_function_has_gradients_at_its_boundary(observe):
+    dump = observe(lambda model: train(torch.compile(lambda x: model(x).sin(), backend="aot_eager")), Mlp)
+    assert holds(dump["Compiled.<lambda>.0.backward"].outputs["0"], dump.result[1])
+    assert holds(dump["Module.fc1.Linear.parameters_grad.0"].outputs["weight"], dump.model.fc1.weight.grad)
+
+
 def test_a_compiled_function_that_runs_a_whole_training_step(observe):
     def program(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

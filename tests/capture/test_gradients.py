@@ -249,6 +249,17 @@ def test_each_backward_pass_keeps_its_records(observe):
     assert [r.outputs["bias"].mean for r in dump.where(kind="parameter_grad", module="fc2")] == [2, 4, 8]
 
 
+def test_each_backward_pass_recomputes_a_checkpoint(observe):
+    def program(model):
+        loss = checkpoint(model, leaf(4), use_reentrant=False).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    dump = observe(program, Mlp)
+    assert [record.recomputed for record in dump.where(op="Functional.gelu", phase="forward")] == [False, True, True]
+    assert dump.has("Functional.gelu.0.backward", "Functional.gelu.0.backward.1")
+
+
 def test_accumulated_gradients_are_recorded_pass_by_pass(observe):
     dump = observe(lambda model: [train(model) for _ in range(3)], Mlp)
     parts = [dump[f"Module.fc1.Linear.parameters_grad.{n}"].outputs["weight"].load() for n in range(3)]

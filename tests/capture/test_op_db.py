@@ -20,6 +20,8 @@ SHARDS = range(16 if EVERYTHING else 1)
 SLICE_OPS, SLICE_SAMPLES = 60, 2
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# Python functions that read their input in several ops, so that each record holds a part of its gradient.
+SEVERAL_USES = {"masked.normalize", "masked.std", "masked.var"}
 
 
 @functools.cache
@@ -34,6 +36,8 @@ def chosen_ops():
 def samples_of(op):
     torch.manual_seed(0)
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
+    if op.name == "linalg.lstsq":  # this LAPACK driver differs from run to run on its own
+        samples = (sample for sample in samples if "gelsy" not in (*sample.args[1:], *sample.kwargs.values()))
     return list(itertools.islice(samples, None if EVERYTHING else SLICE_SAMPLES))
 
 
@@ -86,7 +90,8 @@ def check_op(op, folder, counts):
         given = tensors_in([sample.input, sample.args, sample.kwargs])
         made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]
         assert {content(tensor) for tensor in made} <= recorded_outputs, f"an output of sample {index} is missing"
-        if len(made) == len(tensors_in(result)):  # an input that is handed back passes no node
+        hands_back_input = len(made) < len(tensors_in(result))
+        if not hands_back_input and op.name not in SEVERAL_USES:
             gradients = [gradient for gradient in gradients if gradient is not None]
             assert {content(g) for g in gradients} <= recorded_gradients, f"a gradient of sample {index} is missing"
             counts["gradients"] += len(gradients)

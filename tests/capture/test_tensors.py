@@ -193,6 +193,18 @@ def test_a_tensor_whose_memory_was_freed_is_not_read(observe):
     assert "freed" in observe(program)["Tensor.detach.0.forward"].inputs["0"].missing
 
 
+def test_a_vast_broadcast_is_not_read(observe):
+    dump = observe(lambda: torch.ones(1).expand(10**6, 10**6)[:2, :2])
+    assert (
+        "broadcast" in dump["Tensor.expand.0.forward"].outputs["0"].missing and dump.records[-1].outputs["0"].norm == 2
+    )
+
+
+def test_a_nested_tensor_of_no_parts_and_a_tensor_of_64_axes(observe):
+    dump = observe(lambda: (torch.nested.nested_tensor([]).clone().size(0), torch.ones([1] * 64).item()))
+    assert dump["Tensor.clone.0.forward"].outputs["0"].norm == 0 and dump["Torch.ones.0.forward"].outputs["0"].norm == 1
+
+
 def test_inference_mode(observe):
     @torch.inference_mode()
     def program(model):
