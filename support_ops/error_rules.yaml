@@ -50,8 +50,8 @@ ill_conditioned: [_fused_adagrad, _fused_adam, _fused_adamw, acos, acosh, angle,
   pinverse, prod, qr, slogdet, svd, tan]
 
 softmax: [log_softmax, logsumexp, npu_scaled_masked_softmax, softmax, softmin, LogSoftmax, Softmax]
-normalisation: [batch_norm, group_norm, instance_norm, layer_norm, normalize, npu_add_rms_norm, npu_rms_norm, rms_norm,
-  BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm]
+normalisation: [layer_norm, normalize, npu_add_rms_norm, npu_rms_norm, rms_norm, LayerNorm, RMSNorm]
+channel_normalisation: [batch_norm, group_norm, instance_norm, BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm]
 attention: [npu_fusion_attention, npu_incre_flash_attention, npu_prompt_flash_attention, scaled_dot_product_attention]
 loss: [binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, mse_loss, nll_loss,
   smooth_l1_loss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss]

@@ -59,9 +59,9 @@ takes_masks: [_native_multi_head_attention, _transformer_encoder_layer_fwd, add,
   log_softmax, logsumexp, masked_fill, max, maximum, min, minimum, mul, multi_head_attention_forward, npu_fusion_attention,
   pad, repeat, scaled_dot_product_attention, softmax, stack, sub, topk, tril, triu, where]
 
-# Can drop a NaN or an Inf that the program expects.
+# Can drop a NaN or an Inf that the program expects, or gives the right limit for it.
 discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isinf, isnan, masked_fill, masked_select,
-  nan_to_num, nanmean, nansum, where]
+  nan_to_num, nanmean, nansum, sigmoid, tanh, where]
 
 logarithm: [log, log10, log2]
 

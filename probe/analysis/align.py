@@ -5,6 +5,7 @@ run has. Each backward record then follows its forward one, and a recomputed cal
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,14 +13,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import sequences
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.mapping import NameMapping, TensorName, without_wrappers
+from probe.analysis.sequences import Aligner
 from probe.records import SKETCH_SIZE, Array, Flag
 from probe.store.schema import NONE
 
 _UNRELATED = 0.3  # a relative distance; independent tensors are 1.4 apart
-_BEST_SCORE = 4.0
 
 
 @dataclass
@@ -109,25 +109,38 @@ class _Tree:
                 previous = originals[call] = min(candidates, key=lambda c: (abs(c - previous - 1), -c))
         return originals
 
+    @functools.cached_property
+    def fingerprints(self) -> list[int]:
+        """Some signs of the sketch of each record's first output, which rounding seldom turns."""
+        signs = np.packbits(self.flow.trace.summaries["sketch"][:, :32] > 0, axis=1).view(np.uint32)
+        made = self.flow.summary_index[self.records["first_output"]]
+        return list((np.append(signs, 0)[made].astype(np.int64) * 2 + self.has_backward).tolist())
+
     def code(self, record: int) -> str:
         return self.flow.trace.stack(int(self.records["stack"][record])).code
 
 
 def _pair_calls(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
     our_children, their_children = ours.children(theirs), theirs.children(ours)
-    our_kinds, their_kinds = ours.kinds.tolist(), theirs.kinds.tolist()
     todo = [(NONE, NONE)]
     while todo:
         our_parent, their_parent = todo.pop()
-        left, right = our_children.get(our_parent, []), their_children.get(their_parent, [])
-        positions = sequences.align(
-            [our_kinds[call] for call in left],
-            [their_kinds[call] for call in right],
-            lambda i, j: _score(ours, theirs, left[i], right[j]),  # noqa: B023
-            _BEST_SCORE,
-        )
-        golden_of[[left[i] for i, _ in positions]] = [right[j] for _, j in positions]
-        todo += [(left[i], right[j]) for i, j in positions if left[i] in our_children]
+        for call, partner in _pair_siblings(ours, theirs, our_children[our_parent], their_children[their_parent]):
+            golden_of[call] = partner
+            if call in our_children:
+                todo.append((call, partner))
+
+
+def _pair_siblings(ours: _Tree, theirs: _Tree, left: list[int], right: list[int]) -> Iterable[tuple[int, int]]:
+    keys = ours.kinds[left].tolist(), theirs.kinds[right].tolist()
+    if keys[0] == keys[1]:
+        return zip(left, right, strict=True)
+    aligner = Aligner(
+        keys,
+        score=lambda i, j: _score(ours, theirs, left[i], right[j]),
+        fingerprint=lambda side, at: theirs.fingerprints[right[at]] if side else ours.fingerprints[left[at]],
+    )
+    return ((left[i], right[j]) for i, j in aligner.pairs())
 
 
 def _score(ours: _Tree, theirs: _Tree, a: int, b: int) -> float:

@@ -13,7 +13,7 @@ from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.analysis.distances import SKETCH_RESOLUTION, Distances
 from probe.analysis.precision import FORMATS, roundoff
 from probe.analysis.tolerances import Case, Operand, rounding_noise
-from probe.records import Array, Flag
+from probe.records import Array, Flag, Layout
 from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
@@ -33,8 +33,11 @@ class Cases:
         backward = np.flatnonzero(target.is_backward)
         for mine in (self.input_error, self.roundoff):  # a gradient also depends on the forward inputs
             mine[backward] = np.maximum(mine[backward], mine[target.forward[backward]])
-        resolution = np.where(d.is_exact, 0.0, SKETCH_RESOLUTION)
-        self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff + resolution * (d.roundoff > 0)
+        # For each row, the relative error that storing it and summarising it give.
+        self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff
+        self.floor += SKETCH_RESOLUTION * (~d.is_exact & (d.roundoff > 0))
+        underflow = np.maximum(target.per_row(_underflow), self.golden.per_row(_underflow)[d.partner])
+        self.floor += np.divide(underflow, d.norm, out=np.zeros_like(underflow), where=d.norm > 0)
 
         paired = (self.golden_of[:-1] != NONE) & (target.records["kind"] <= MODULE)
         enclosing = np.zeros(len(self.golden_of), bool)
@@ -143,9 +146,14 @@ class Cases:
             forward = flow.forward[at]
             inner = flow.content_counts[forward] if forward != NONE else 0
             has_depth = inner and flow.has_contents[max(forward - inner, 0) : forward].any()
-            is_opaque = flow.records["flags"][at] & Flag.OPAQUE.value
+            is_opaque = flow.records["flags"][at] & Flag.OPAQUE.value or forward == NONE
             depth = max(depth, _OPAQUE_DEPTH if has_depth or is_opaque else int(inner))
         return depth
+
+
+def _underflow(_: str, layout: Layout) -> float:
+    """The norm of the error that subnormal numbers may have."""
+    return FORMATS[layout.value_dtype].smallest * math.sqrt(layout.size) / 2 if layout.value_dtype in FORMATS else 0.0
 
 
 def _is_optimizer(op: str) -> bool:

@@ -29,6 +29,7 @@ from probe.store.trace import Trace
 
 _SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
 _FLIPS_KEPT = 100
+_NOTABLE_DRIFT = 1e-5
 
 
 def compare_dumps(
@@ -110,10 +111,10 @@ class _Comparison:
                     "rank": trace.rank,
                 }
             )
-        if judge.drift > 1e-5 and history.steps == 1:
-            self.notes.append(
-                f"the weights had drifted apart by {judge.drift:.0e} before step {trace.step}; record from step 0 to see why"
-            )
+        for record in judge.harmless_overflows[:1]:
+            self._note_file(trace, f"{trace.name(record)} overflows, but to no effect")
+        if judge.drift > _NOTABLE_DRIFT and history.steps == 1:
+            self._note_file(trace, f"the weights had already drifted by {judge.drift:.0e}; step 0 would show why")
         return _merge_sources(judge.leads)
 
     def _baseline_errors(self, cases: Cases) -> Array | None:
@@ -133,12 +134,15 @@ class _Comparison:
         errors: Array = by_golden_row[cases.distances.partner]
         return errors
 
+    def _note_file(self, trace: Trace, message: str) -> None:
+        self._file_notes[message].append(f"step {trace.step} of rank {trace.rank}")
+
     def _note_limits(self, target: Dataflow, golden: Dataflow, alignment: Alignment) -> None:
         unknown = set(alignment.unknown_names)
         self._unknown_names = unknown if self._unknown_names is None else self._unknown_names & unknown
         for run, trace in (("target", target.trace), ("golden", golden.trace)):
             for note in trace.notes:
-                self._file_notes[f"{run}: {note['message']}"].append(f"step {trace.step} of rank {trace.rank}")
+                self._note_file(trace, f"{run}: {note['message']}")
             status = trace.reader.status
             self._was_cut_short |= status is not Status.COMPLETE
             if status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED):

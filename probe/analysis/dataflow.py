@@ -109,7 +109,9 @@ class Dataflow:
         given, made = (np.minimum(records[column], last_row) for column in ("first_input", "first_output"))
         same = self.has_exact_origin[made] & (self.origin[made] == self.origin[given])
         unchanged = (self.digests[made] == self.digests[given]) & (records["end"] > made) & (made > given)
-        found: Array = np.append(same & unchanged, False)[self.forward] & self.is_backward & np.append(unchanged, False)
+        returned_input = np.append(same & unchanged, False)[self.forward]
+        returned_input[:-1] |= (self.forward[:-1] == NONE) & self.ops_with("cast")  # with only backward recorded
+        found: Array = returned_input & self.is_backward & np.append(unchanged, False)
         return found
 
     # ---- rows ----
@@ -210,7 +212,7 @@ class Dataflow:
         if value == NONE:
             return []
         terms = []
-        for use in self._uses(made):
+        for use in self.uses(made):
             user = int(self.owner[use])
             backward = self._latest_backward(user, record + _STRAGGLERS * bool(self.is_output[row]))
             if backward != NONE and not self.has_contents[user] and not self.hands_back[backward]:
@@ -250,7 +252,7 @@ class Dataflow:
         rows = rows[np.argsort(self.origin[rows], kind="stable")]
         return self.origin[rows], rows
 
-    def _uses(self, row: int) -> list[int]:
+    def uses(self, row: int) -> list[int]:
         origins, rows = self._uses_by_origin
         return list(rows[origins.searchsorted(np.int32(row)) : origins.searchsorted(np.int32(row + 1))].tolist())
 

@@ -19,9 +19,10 @@ def as_suspect(lead: Lead, cases: Cases) -> Suspect:
     evidence: dict[str, Any] = {"golden_name": None if partner == NONE else cases.golden.trace.name(partner)}
     reason = lead.reason
     if lead.row != NONE and cases.is_compared(lead.row):
+        side = "output" if target.is_output[lead.row] else "input"
         evidence |= {
             "method": "tensors" if d.is_exact[lead.row] else "sketch",
-            "tensor": f"{target.trace.name(int(target.owner[lead.row]))}.{'output' if target.is_output[lead.row] else 'input'}.{target.slot(lead.row).name}",
+            "tensor": f"{target.trace.name(target.owner[lead.row])}.{side}.{target.slot(lead.row).name}",
             "error": float(d.relative[lead.row]),
             **_elementwise(d, lead.row),
         }

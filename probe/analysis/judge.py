@@ -12,6 +12,7 @@ from probe.analysis.computations import Computations
 from probe.analysis.confirmation import Confirmation
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
+from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -24,6 +25,8 @@ class Judge:
         self._computations, self._arrivals = Computations(cases, history, baseline), Arrivals(cases, history, baseline)
         self._confirmation = Confirmation(cases) if replay else None
         self.leads: list[Lead] = []
+        self.harmless_overflows: list[int] = []
+        self._latest_blamed = NONE
         self.flips = self._computations.flips
         self._blamed_for = [NONE] * (len(self._target.records) + 1)  # each record's lead, or the one that it inherits
 
@@ -54,6 +57,9 @@ class Judge:
         after_fault = self._blamed_for[record] != NONE or self._history.diverged
         for is_arrival, row in rows:
             lead = (self._arrivals if is_arrival else self._computations).examine(row, after_fault=after_fault)
+            if lead is not None and lead.cause is Cause.OVERFLOW and self._is_absorbed(row):
+                self.harmless_overflows.append(record)
+                return
             if lead is not None and self._confirmation is not None:
                 lead = self._confirmation.review(lead)
             if lead is not None:
@@ -61,9 +67,24 @@ class Judge:
                 return
         if known is not None and (not after_fault or known.cause is Cause.EXCEPTION):
             self._add(known, record)
-        elif self._confirmation and not after_fault and (may_hide or self.flips[-1:] == [record]):
-            if lead := self._confirmation.search(record):
+        elif not after_fault and (may_hide or self.flips[-1:] == [record]):
+            lead = self._confirmation.search(record) if self._confirmation else None
+            if lead is not None:
                 self._add(lead, record)
+
+    def _is_absorbed(self, row: int) -> bool:
+        """Whether an overflow leaves no trace, as when the cube inside GELU overflows and tanh gives 1 all the same."""
+        target, cases, d = self._target, self._cases, self._cases.distances
+        limit = MARGIN * UNSEEN_GAIN * (cases.input_error[target.owner[row]] + cases.floor[row])
+        infinite, results = [row], []
+        for current in infinite:
+            users = {int(target.owner[use]) for use in target.uses(current)}
+            outputs = [slot.row for user in users for slot in target.outputs(user)]
+            if not outputs or len(infinite) > _MAX_LEADS:
+                return False
+            infinite += [out for out in outputs if np.isinf(d.error[out]) and out not in infinite]
+            results += [out for out in outputs if not np.isinf(d.error[out])]
+        return bool(results) and bool((d.relative[results] <= limit).all())
 
     def _add(self, lead: Lead, shown_by: int) -> None:
         """`shown_by` is the record at which the error came to light, which a gap's lead precedes or encloses."""
@@ -79,6 +100,7 @@ class Judge:
         )
         if number == len(self.leads):
             self.leads.append(lead)
+        self._latest_blamed = shown_by
         self._blamed_for[lead.record] = self._blamed_for[shown_by] = number
 
     def _encloses(self, outer: Lead, inner: Lead) -> bool:
@@ -105,15 +127,18 @@ class Judge:
         )
         for record, (first, end, forward) in enumerate(spans, start):
             if blamed[record] != NONE:
+                self._latest_blamed = record
                 continue
+            is_backward, latest = forward != record, self._latest_blamed
             worst, blame = 0.0, blamed[forward]
             for row in range(first, end):
                 producer = producers[row]
-                if producer == NONE and forward != record and errors[row] > limits[row]:
-                    producer = record - 1  # a sum of gradients, of which the latest is one term
+                if not NONE < producer < record and is_backward and errors[row] > limits[row]:
+                    producer = latest  # a sum of gradients, or one whose producer is yet to be recorded
                 if errors[row] > worst and blamed[producer] != NONE:
                     worst, blame = errors[row], blamed[producer]
             blamed[record] = blame
+            self._latest_blamed = latest if blame == NONE else record
 
     def _exceptions(self) -> Iterator[Lead]:
         target, golden, partners = self._target, self._cases.golden, self._cases.golden_of

@@ -43,7 +43,7 @@ def check_overflow(source: DumpSource) -> Result:
             if origin.cause is not Cause.OVERFLOW and any(when[0] < trace.step for when, _ in found):
                 continue  # weights that an earlier step has ruined
             if _is_handled(flow, origin):
-                notes.append(f"{trace.name(origin.record)} makes NaN or Inf, which the program then masks out")
+                notes.append(f"{trace.name(origin.record)} makes NaN or Inf, which later ops remove")
             else:
                 found.append(((trace.step, origin.record / len(trace)), _as_suspect(flow, origin)))
     suspects = [suspect for _, suspect in sorted(found, key=lambda entry: entry[0])]
@@ -83,8 +83,11 @@ class _Search:
             inputs += [s.row for s in (*flow.inputs(forward), *flow.outputs(forward)) if self._is_odd[s.row]]
         passes_on = flow.has_contents[record] or flow.kind(record) > MODULE
         origin = next(filter(None, map(self._inherited, outputs + inputs if passes_on else inputs)), None)
-        if origin is None and passes_on and flow.kind(record) <= MODULE and (flow.producer[outputs] != NONE).all():
-            return  # masks, which the calls inside it have answered for
+        if origin is None and passes_on and (flow.producer[outputs] != NONE).all():
+            # The op that made it answers for it, and may be recorded only a moment later.
+            origin = self._origins[-1] if self._origins and flow.is_backward[record] else None
+            if origin is None:
+                return
         if origin is None:
             origin = self._start(record, inputs, outputs)
             if origin is None:
@@ -145,12 +148,12 @@ class _Search:
 
 def _is_handled(flow: Dataflow, origin: _Origin) -> bool:
     """As in `where(x > 0, x.log(), 0)`, or a mask made as the logarithm of zeros and ones."""
-    removers = {"discards", "takes_masks"} if "logarithm" in flow.traits(origin.record) else {"discards"}
     absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
     escapes = any(
         flow.is_backward[at] or (flow.kind(at) == MODULE and flow.parent[at] == NONE) for at in origin.reached
     )
-    is_removed = bool(absorbers) and all(flow.traits(record) & removers for record in absorbers)
+    is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
+    is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
     return is_removed and not escapes and origin.first_nan in (NONE, origin.record)
 
 

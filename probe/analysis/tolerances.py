@@ -150,11 +150,19 @@ def _linear(case: Case) -> float:
 
 def _gather(case: Case) -> float:
     """At worst every index names the same row."""
-    sources = [case.gradient] if case.gradient else list(case.operands.values())
-    out = case.output
-    if case.gradient:
-        return _passed_on(case.gradient, out, case.gradient.size / min(out.shape[-1:] or (1,)))
-    return _together(_passed_on(x, out, max(out.size / x.size, x.size / out.size, 4.0)) for x in sources)
+    out, gradient = case.output, case.gradient
+    if gradient is None:
+        copies = (max(out.size / x.size, x.size / out.size, 4.0) for x in case.operands.values())
+        return _together(_passed_on(x, out, n) for x, n in zip(case.operands.values(), copies, strict=True))
+    passed_on = _passed_on(gradient, out, gradient.size / min(out.shape[-1:] or (1,)))
+    return passed_on + _running_sum(gradient, 2 * gradient.size / out.size) * out.norm
+
+
+def _running_sum(x: Operand, terms: float) -> float:
+    """The relative error of a sum kept in its terms' own dtype, as some backward kernels of torch keep it.
+    In a narrow dtype such a sum stops growing once it dwarfs its terms."""
+    unit = x.noise / (x.norm or 1.0)
+    return min(1.0, unit * (terms / 2 if unit > 4 * _FLOAT32 else math.sqrt(terms) / 8))
 
 
 def _sum(case: Case, *, averaged: bool) -> float:
@@ -260,8 +268,11 @@ def _singular(case: Case, *, harmless: int = 0) -> float:
     measured = sum(x.difference / x.norm for x in sources if x.norm)
     relative = (worst * measured if measured else 0.0) + sum(x.noise / x.norm for x in sources if x.norm)
     if case.gradient:
-        return 2 * relative * out.norm * math.sqrt(max(case.gradient.size / out.size, 1.0))
-    return relative * (out.norm if harmless else max(out.norm, case.like(1.0) * (out.low < 1 and -out.low > 0)))
+        terms = max(case.gradient.size / out.size, 1.0)
+        divided = case.gradient.rms * case.result.rms / (case.operands.get(case.slot, out).rms or 1.0)
+        return 2 * relative * math.sqrt(terms) * (case.like(divided * math.sqrt(terms)) if terms > 1 else out.norm)
+    may_be_logarithm = not harmless and out.low <= 0  # whose absolute error is its argument's relative one
+    return relative * case.like(1.0 if may_be_logarithm else 0.0)
 
 
 def _ill_conditioned(case: Case) -> float:
@@ -282,28 +293,29 @@ def _softmax(case: Case) -> float:
     return _together([gradient.relative * gradient.unevenness, shift, saved_rounding]) * size
 
 
-def _normalisation(case: Case) -> float:
+def _normalisation(case: Case, *, per_channel: bool) -> float:
     """Dividing by the spread amplifies an error by size over spread. Backward subtracts two projections."""
     x, out, gradient = case.first, case.output, case.gradient
     others = list(case.operands.values())[1:]
-    group = max(x.size / max((y.size for y in others), default=1), 1.0)  # or the number of groups
-    few = 1 + 64 / min(group, x.size / group if others else math.inf) ** 2  # a few values can be close by chance
-    relative = x.relative * x.unevenness * (x.rms / x.spread if x.norm else 1.0) * few
-    relative += _FLOAT32 * math.sqrt(x.size) / 64 * (x.noise > 1e-10 * x.norm)
+    width = max((y.size for y in others), default=max(x.shape[1:2] if per_channel else x.shape[-1:], default=1))
+    rows = max(x.size / width, 1.0)
+    sample = rows if per_channel else width  # how many values one mean and spread are taken from
+    if sample < 8 and x.difference:
+        return math.inf  # so few may be arbitrarily close by chance
+    relative = x.relative * x.unevenness * (x.rms / x.spread if x.norm else 1.0) * (1 + 64 / sample**2)
+    relative += min(_FLOAT32, x.noise / (x.norm or 1.0)) * math.sqrt(x.size) / 64
+    if gradient is None and out.shape != x.shape:  # running statistics
+        return relative * case.like(max(x.rms, x.rms**2) / 4) + _together(y.error for y in others)
     if gradient is None:
-        if out.shape != x.shape:  # running statistics
-            return relative * case.like(max(x.rms, x.rms**2) / 4) + _linear(case) * bool(others) / math.sqrt(group)
-        return _together(
-            [
-                1.5 * relative * out.norm,
-                *(min(y.relative, 1.0) * min(case.like(0), y.rms * math.sqrt(out.size) * 4) for y in others),
-            ]
-        )
+        scales = (min(y.relative * out.norm, 4 * y.rms_error * math.sqrt(out.size)) for y in others)
+        return _together([1.5 * relative * out.norm, *scales])
     relative = _together([2 * relative, gradient.relative * gradient.unevenness, *(y.relative for y in others[:1])])
     if out.shape == x.shape:
         return relative * case.like(gradient.rms * case.result.rms / (x.spread or 1.0))
-    relative += gradient.noise / (gradient.norm or 1.0) * math.sqrt(group) / 8  # some kernels sum these in the dtype
-    return relative * max(out.norm, gradient.norm) * (math.sqrt(group) if out.norm < gradient.norm / 8 else 1.0)
+    cancels = out.norm < gradient.norm / 8
+    return (relative * (math.sqrt(rows) if cancels else 1.0) + _running_sum(gradient, rows)) * max(
+        out.norm, gradient.norm
+    )
 
 
 def _attention(case: Case) -> float:
@@ -397,7 +409,8 @@ _RULES: dict[str, Rule] = {
     "singular": _singular,
     "ill_conditioned": _ill_conditioned,
     "softmax": _softmax,
-    "normalisation": _normalisation,
+    "normalisation": functools.partial(_normalisation, per_channel=False),
+    "channel_normalisation": functools.partial(_normalisation, per_channel=True),
     "attention": _attention,
     "loss": _loss,
     "optimizer": _optimizer,

@@ -46,7 +46,8 @@ def _describe(suspect: Suspect, heading: str) -> Iterator[str]:
         yield f"  in {place}" + (f":  {suspect.code:.80}" if suspect.code else "")
     yield f"  {suspect.reason}"
     if suspect.spoils:
-        yield f"  {counted(suspect.spoils, 'later record')} {'differs' if suspect.spoils == 1 else 'differ'} because of it"
+        verb = "differs" if suspect.spoils == 1 else "differ"
+        yield f"  {counted(suspect.spoils, 'later record')} {verb} because of it"
     if suspect.command:
         yield f"  Confirm it: {suspect.command}"
 
