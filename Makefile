@@ -21,8 +21,8 @@ test-ops: setup
 faults: setup
 	$(BIN)/python -m benchmarks.faults
 
-bench: setup
-	$(BIN)/python -m benchmarks.speed
+bench: setup .venv-peer/.installed
+	$(BIN)/python -m benchmarks.speed --peer .venv-peer
 
 setup: .venv/.installed
 
@@ -30,4 +30,11 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt $(wildcard probe/summary/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The peer also installs a command named msprobe, so it needs an environment of its own.
+.venv-peer/.installed: constraints.txt | setup
+	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+		torch mindstudio-probe==26.2.0 "$$($(BIN)/python -m pip freeze | grep '^transformers==')"
 	touch $@

@@ -313,6 +313,7 @@ def _normalisation(case: Case, *, per_channel: bool) -> float:
     if out.shape == x.shape:
         return relative * case.like(gradient.rms * case.result.rms / (x.spread or 1.0))
     cancels = out.norm < gradient.norm / 8
+    relative *= case.result.unevenness
     return (relative * (math.sqrt(rows) if cancels else 1.0) + _running_sum(gradient, rows)) * max(
         out.norm, gradient.norm
     )

@@ -1,0 +1,1 @@
+"""Speed and size, beside mindstudio-probe. Run `make bench` on an otherwise idle machine."""
