@@ -82,7 +82,7 @@ class Cases:
     def differing_arguments(self, record: int) -> dict[str, tuple[Any, Any]]:
         """By keyword where one was used. Devices, dtypes and objects say nothing about the numbers."""
         ours, theirs = self.arguments(record)
-        keywords = {}
+        keywords: dict[str, str] = {}
         for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
             keywords |= flow.trace.detail(int(flow.records["detail"][at])).get("keywords", {})
         pairs = {slot: (ours.get(slot), theirs.get(slot)) for slot in ours | theirs}

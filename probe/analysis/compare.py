@@ -226,10 +226,11 @@ class _Comparison:
 
 def _merge_sources(leads: list[Lead]) -> list[Lead]:
     for cause in (Cause.WEIGHTS, Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
-        first, *rest = [lead for lead in leads if lead.cause is cause] or [None]
-        if first is not None and len(rest) >= (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
+        alike = [lead for lead in leads if lead.cause is cause]
+        if len(alike) > (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
+            first, *rest = alike
             first.reason += f"; so do at least {len(rest):,} more"
-            first.spoils += sum(lead.spoils + 1 for lead in rest if lead)
+            first.spoils += sum(lead.spoils + 1 for lead in rest)
             leads = [lead for lead in leads if lead.cause is not cause or lead is first]
     return leads
 

@@ -61,7 +61,8 @@ class Dataflow:
         return found
 
     def ops_with(self, *traits: str) -> Array:
-        return self.where_op(lambda op: not op_facts.traits(op).isdisjoint(traits)) & (self.records["kind"] == OP)
+        is_op: Array = self.records["kind"] == OP
+        return self.where_op(lambda op: not op_facts.traits(op).isdisjoint(traits)) & is_op
 
     def where_op(self, holds: Callable[[str], bool]) -> Array:
         answers = np.zeros(self.records["op"].max(initial=0) + 1, bool)
@@ -95,7 +96,8 @@ class Dataflow:
         has: Array = np.isin(self.records["call"], calls) & self.flagged(Flag.CONTAINER)
         custom_backward = (self.records["kind"] == OP) & (self.records["phase"] == 1)
         inner_backward = self.records["parent"][self.flagged(Flag.DURING_BACKWARD) | (self.records["phase"] == 1)]
-        return has & (~custom_backward | np.isin(self.records["call"], inner_backward))
+        has &= ~custom_backward | np.isin(self.records["call"], inner_backward)
+        return has
 
     @functools.cached_property
     def content_counts(self) -> Array:

@@ -22,7 +22,8 @@ class Aligner:
     fingerprint: Callable[[int, int], Hashable]  # of a side and a position; mostly equal for true partners
 
     def pairs(self) -> Pairs:
-        (left, right), pairs = self.keys, []
+        left, right = self.keys
+        pairs: Pairs = []
         todo = [(range(len(left)), range(len(right)), True)]
         while todo:
             a, b, may_anchor = todo.pop()

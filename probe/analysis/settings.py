@@ -30,7 +30,7 @@ def _settings(flow: Dataflow) -> dict[str, Any]:
     trace, records = flow.trace, flow.records
     layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
     autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
-    observed = {
+    observed: dict[str, set[Any]] = {
         "device": {layout.device.partition(":")[0] for layout in layouts},
         "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
         "autocast": autocast - {None},
