@@ -46,6 +46,15 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def unobserved_if_needed(*tensors: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    """For views and sums, with torch functions disabled already. Most of the time nothing else could see those."""
+    is_watched = _C._len_torch_dispatch_stack() or transforms_active() or torch.is_inference_mode_enabled()
+    return unobserved() if is_watched or any(tensor.requires_grad for tensor in tensors) else _NO_GUARD
+
+
+_NO_GUARD = contextlib.nullcontext()
+
+
 # ---- the stack of function modes ----
 
 
@@ -377,7 +386,7 @@ def owns_script_method(module: Any, method: Any) -> bool:
 
 def without_compile_wrappers(path: str) -> str:
     """A module's path as it was before it, or any module around it, went through `torch.compile`."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    return ".".join(part for part in path.split(".") if part != "_orig_mod") if "_orig_mod" in path else path
 
 
 def compiled_module_inside(module: torch.nn.Module) -> torch.nn.Module | None:

@@ -171,19 +171,20 @@ class _Collector:
         while state.parts:
             slot, partial_sum = state.parts.popitem()
             state.outputs[slot] = recorder.read_gradient(self._call, partial_sum)
-        inputs, outputs = (
-            [(slot, readings[slot]) for slot in order if slot in readings]
-            for order, readings in zip(self._orders, (state.inputs, state.outputs), strict=True)
-        )
+        inputs, outputs = _in_order(state.inputs, self._orders[0]), _in_order(state.outputs, self._orders[1])
         recorder.finish_backward(self._call, state.repeat, inputs if state.wanted else None, outputs)
+
+
+def _in_order(readings: dict[str, Reading], order: list[str]) -> list[tuple[str, Reading]]:
+    return [*readings.items()] if len(readings) < 2 else [(slot, readings[slot]) for slot in order if slot in readings]
 
 
 def _gradient_at(tap: Tap, gradients: Gradients) -> torch.Tensor | None:
     gradient = gradients[tap.position]
     if gradient is None or (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
         return gradient
-    with torch_internals.unobserved():
-        gradient = gradient.detach()
+    with torch_internals.unobserved_if_needed(gradient):
+        gradient = gradient.detach() if gradient.requires_grad else gradient
         return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
 
 
@@ -201,7 +202,7 @@ def _sum(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if not (_is_plain(first) and _is_plain(second)):
         with torch.no_grad():  # only its own class or transform can add it
             return first + second
-    with torch_internals.unobserved():
+    with torch_internals.unobserved_if_needed(first, second):
         return second + first if first.is_sparse else first + second
 
 

@@ -1,5 +1,6 @@
 """What the recorder knows about a call, and what it asks of the thing that is called."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -11,6 +12,15 @@ from probe.capture.scopes import Choice
 from probe.capture.slots import Slots, flatten, numbered
 from probe.capture.stacks import Site
 from probe.records import Flag
+from probe.store.writer import TensorRow
+
+
+class FixedDetail(dict[str, Any]):
+    """A detail that many calls share, encoded once."""
+
+    def __init__(self, **content: Any) -> None:
+        super().__init__(content)
+        self.text = json.dumps(content)
 
 
 class Arguments(NamedTuple):
@@ -47,21 +57,11 @@ class Boundary(Subject):
         super().__init__(op, Flag.OPAQUE | Flag.CONTAINER)
 
 
-class Reading(NamedTuple):
-    """One tensor, as it was at one moment."""
-
-    layout: str  # JSON
-    summary: int
-    blob: int
-    storage: Any  # with `place`, which memory it was; None if that is unknown
-    place: tuple[Any, Any]  # offset and geometry
-
-
-class Side(NamedTuple):
-    """A record's inputs or outputs, ready to be written."""
-
-    form: tuple[tuple[str, str], ...] = ()
-    rows: Sequence[tuple[int, int, int, bool]] = ()
+# These two are made several times for each call, so they are plain tuples.
+# One tensor at one moment: its layout as JSON, its summary and blob, its storage (or None) and its place in that.
+Reading = tuple[str, int, int, Any, Any]
+# A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
+Side = tuple[tuple[tuple[str, str], ...], Sequence[TensorRow]]
 
 
 @dataclass(slots=True, eq=False)
@@ -78,6 +78,7 @@ class Call:
     site: Site | None = None
     detail: Mapping[str, Any] | None = None
     running: "Running | None" = None
+    names: tuple[int, ...] | None = None  # its columns that are strings, once written
     held: Any = None  # belongs to the recorder's `Keeper`
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from probe import op_facts, torch_internals
-from probe.capture.calls import Arguments, Subject
+from probe.capture.calls import Arguments, FixedDetail, Subject
 from probe.capture.inplace import InplaceOpChecker
 from probe.capture.signatures import Overload, best_overload, overloads_of
 from probe.capture.slots import flatten, numbered
@@ -59,7 +59,7 @@ class HOOKModule(Subject):
         ordered = sorted(
             slots.items(), key=lambda item: (int(item[1]), "") if item[1].isdigit() else (1 << 30, item[1])
         )
-        detail = {"keywords": {slot: keyword for keyword, slot in ordered if slot != keyword}}
+        detail = FixedDetail(keywords={slot: keyword for keyword, slot in ordered if slot != keyword})
         declared = overload.written if has_schema else frozenset()
         may_change = bool(declared) or self._checker.may_change(keywords)
         return _Plan(tuple(ordered), detail if detail["keywords"] else None, declared, may_change)

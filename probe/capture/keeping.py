@@ -41,6 +41,8 @@ class _Held(int):
 
 
 class HoldingReader(TensorReader):
+    holds_values = True
+
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         if not kind.on_host:
             with torch_internals.unobserved():
@@ -91,11 +93,13 @@ class Keeper:
 
 
 def _tickets(side: Side) -> Iterator[_Held]:
-    return (blob for _, blob, _, _ in side.rows if isinstance(blob, _Held))
+    _, rows = side
+    return (blob for _, blob, _, _ in rows if isinstance(blob, _Held))
 
 
 def _slots(side: Side) -> dict[str, object]:
-    slots, blobs = decode_form(encode_form(side.form)), (blob for _, blob, _, _ in side.rows)
+    form, rows = side
+    slots, blobs = decode_form(encode_form(form)), (blob for _, blob, _, _ in rows)
     for slot, value in slots.items():
         if isinstance(value, Layout):
             blob = next(blobs)

@@ -30,7 +30,7 @@ class Provenance:
         row = memory.views.get(place)
         return (memory.last_write, False) if row is None else (row, True)
 
-    def produced(self, storage: Any, place: Any, row: int, *, wrote: bool) -> None:
+    def produced(self, storage: Any, place: Any, row: int, wrote: bool) -> None:
         if storage is None:
             return
         memory = self._memories.get(id(storage))

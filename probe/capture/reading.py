@@ -23,7 +23,6 @@ from probe.summary import host
 from probe.summary.device import DeviceSummariser
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_NOWHERE = (0, None)
 
 
 class Kind(NamedTuple):
@@ -58,11 +57,32 @@ def kind_of(tensor: torch.Tensor) -> Kind:
 class TensorReader:
     """Call it with torch functions disabled."""
 
+    holds_values = False
+
     def __init__(self, writer: StepWriter, on_error: Callable[[Exception], None], *, summarise: bool) -> None:
         self._writer, self._on_error, self._summarise = writer, on_error, summarise
         self._devices: DeviceSummariser | None = None
+        self._has_shortcut = summarise and not self.holds_values
 
     def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+        """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
+        if self._has_shortcut and type(tensor) in _PLAIN_TYPES:
+            try:
+                _, text, geometry, item_size, on_host, needs_care = _kind(
+                    tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
+                )
+                if on_host and not needs_care and not tensor.is_neg():
+                    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+                    base, start = storage.data_ptr(), int(offset) * item_size
+                    if base and start + geometry.span <= storage.nbytes():
+                        summary = self._writer.summary(host.summarise(base + start, geometry))
+                        blob = self._writer.blob(geometry.view(base + start)) if with_values else NONE
+                        return text, summary, blob, storage, (offset, geometry)
+            except Exception:  # sparse, nested and transformed tensors refuse some of the questions
+                pass
+        return self._read_any(tensor, with_values)
+
+    def _read_any(self, tensor: torch.Tensor, with_values: bool) -> Reading:
         try:
             if (
                 type(tensor) in _PLAIN_TYPES
@@ -74,14 +94,11 @@ class TensorReader:
                 return self._read_plain(tensor, kind, kind.layout, kind.text, with_values)
             dense, layout = densify(tensor)
             if dense is None:
-                return Reading(encode_layout(layout), NONE, NONE, None, _NOWHERE)
+                return encode_layout(layout), NONE, NONE, None, None
             return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values)
         except Exception as error:
             self._on_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
-
-    def skip(self, tensor: torch.Tensor, reason: str) -> Reading:
-        return _unread(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device)), reason)
 
     def drain(self, timeout: float | None = None) -> None:
         if self._devices is not None:
@@ -99,13 +116,13 @@ class TensorReader:
             with torch_internals.unobserved():
                 copy = tensor.detach().cpu()  # the one op that is sure to work on it
             summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)
-            return Reading(text, summary, blob, storage, (offset, geometry))
+            return text, summary, blob, storage, (offset, geometry)
         if geometry.span and storage.nbytes() < offset * kind.item_size + geometry.span:
             return _unread(layout, "its memory had been freed")
         if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return _unread(layout, "a CUDA graph was being captured")
         summary, blob = self._read_elements(tensor, kind, layout, with_values)
-        return Reading(text, summary, blob, storage, (offset, geometry))
+        return text, summary, blob, storage, (offset, geometry)
 
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         """Returns the summary and the blob, or tickets for them."""
@@ -125,8 +142,12 @@ class TensorReader:
             self._writer.redeem(blob_ticket, self._writer.blob(values))
 
 
+def unread(tensor: torch.Tensor, reason: str) -> Reading:
+    return _unread(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device)), reason)
+
+
 def _unread(layout: Layout, reason: str) -> Reading:
-    return Reading(_unread_text(layout, reason), NONE, NONE, None, _NOWHERE)
+    return _unread_text(layout, reason), NONE, NONE, None, None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,12 +13,12 @@ import torch
 
 from probe import torch_internals
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, Reading, Running, Side, Subject
+from probe.capture.calls import Call, FixedDetail, Reading, Running, Side, Subject
 from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.notes import Guard, Notes
 from probe.capture.provenance import Provenance
-from probe.capture.reading import TensorReader
+from probe.capture.reading import TensorReader, unread
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.slots import Slots, flatten_result, tensors_in
 from probe.capture.stacks import Stacks
@@ -28,10 +28,11 @@ from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 
 Readings = Sequence[tuple[str, Reading]]  # by slot
+NamedTensors = Sequence[tuple[str, torch.Tensor]]
 
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
 _KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
-_NO_SIDE = Side()
+_NO_SIDE: Side = ((), ())
 
 
 class _ThreadState(threading.local):
@@ -143,7 +144,7 @@ class Recorder:
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._read_side(call, slots)[0] if self._wants_inputs else None
+            running.inputs = self._read_side(call, slots, []) if self._wants_inputs else None
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
@@ -156,12 +157,13 @@ class Recorder:
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
             self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
-        changed = _changed_inputs(running) if returned else []
+        changed = _changed_inputs(running) if returned and (running.arguments.changed or running.versions) else ()
         outputs = outputs if returned else []
-        returned_ids = {id(value) for _, value in outputs} if changed else ()
-        outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
+        if changed:
+            returned_ids = {id(value) for _, value in outputs}
+            outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
         if call.choice.wanted & FORWARD and in_range:
-            self._write_forward(call, running, outputs, {id(tensor) for _, tensor in changed})
+            self._write_forward(call, running, outputs, changed)
         else:
             for _, tensor in changed:
                 self._provenance.overwritten(torch_internals.storage_of(tensor))
@@ -170,36 +172,34 @@ class Recorder:
             if wiring.arriving:
                 self.hooks.attach(call, wiring, running.edges.order, [slot for slot, _ in outputs])
 
-    def _write_forward(self, call: Call, running: Running, outputs: Slots, changed_ids: set[int]) -> None:
+    def _write_forward(self, call: Call, running: Running, outputs: Slots, changed: NamedTensors) -> None:
         assert running.arguments is not None
         if not self._wants_outputs:
             self._write(call, 0, 0, running.inputs, None)
             return
-        side, readings = self._read_side(call, outputs, pending=running.arguments.result_is_pending)
-        row = self._write(call, 0, 0, running.inputs, side)
+        memories: list[tuple[int, Any, Any]] = []
+        side = self._read_side(call, outputs, memories, running.arguments.result_is_pending)
+        first_row = self._write(call, 0, 0, running.inputs, side)
         # A container's changes were made by the calls inside it, unless those went unseen.
-        writes = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
-        for offset, (tensor, reading) in enumerate(readings):
-            wrote = bool(writes) and id(tensor) in changed_ids
-            self._provenance.produced(reading.storage, reading.place, row + offset, wrote=wrote)
+        is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
+        written = {id(tensor) for _, tensor in changed} if changed and is_writer else ()
+        for row, (identity, storage, place) in enumerate(memories, first_row):
+            self._provenance.produced(storage, place, row, identity in written)
 
-    def _read_side(
-        self, call: Call, slots: Slots, *, pending: bool = False
-    ) -> tuple[Side, list[tuple[torch.Tensor, Reading]]]:
-        form, rows, readings = [], [], []
-        with_values = bool(call.choice.keeps_values & FORWARD)
+    def _read_side(self, call: Call, slots: Slots, memories: list[tuple[int, Any, Any]], pending: bool = False) -> Side:
+        """Adds each tensor's id, storage and place to `memories`."""
+        form, rows = [], []
+        read = _skip_pending if pending else self._reader.read
+        origin, with_values = self._provenance.origin, call.choice.keeps_values & FORWARD > 0
         for slot, value in slots:
-            if isinstance(value, str):
+            if type(value) is str:
                 form.append((slot, value))
                 continue
-            if pending:
-                reading = self._reader.skip(value, "an asynchronous collective was still writing it")
-            else:
-                reading = self._reader.read(value, with_values)
-            form.append((slot, reading.layout))
-            rows.append((reading.summary, reading.blob, *self._provenance.origin(reading.storage, reading.place)))
-            readings.append((value, reading))
-        return Side(tuple(form), rows), readings
+            layout, summary, blob, storage, place = read(value, with_values)  # type: ignore[arg-type]
+            form.append((slot, layout))
+            rows.append((summary, blob, *origin(storage, place)))
+            memories.append((id(value), storage, place))
+        return tuple(form), rows
 
     def _pop(self, call: Call) -> None:
         open_calls = self.thread.open_calls
@@ -250,26 +250,21 @@ class Recorder:
             inputs, flags = _NO_SIDE, flags | Flag.NO_INPUTS.value
         if outputs is None:
             outputs, flags = _NO_SIDE, flags | Flag.NO_OUTPUTS.value
-        columns = (
-            call.number,
-            call.parent,
-            _KIND_CODES[subject.kind],
-            phase,
-            flags,
-            call.count,
-            repeat,
-            writer.string(subject.stem),
-            writer.string(subject.op),
-            writer.string(call.module),
-            NONE if self._stacks is None else self._stacks.store(call.site),
-            writer.string(json.dumps(call.detail)) if call.detail else NONE,
-            writer.form(inputs.form),
-            writer.form(outputs.form),
-        )
-        row = writer.record(columns, inputs.rows, outputs.rows)
+        if call.names is None:  # the same for all of its records
+            strings = (subject.stem, subject.op, call.module)
+            stack = NONE if self._stacks is None else self._stacks.store(call.site)
+            call.names = (*map(writer.string, strings), stack, self._detail_string(call.detail))
+        kind, forms = _KIND_CODES[subject.kind], (writer.form(inputs[0]), writer.form(outputs[0]))
+        columns = (call.number, call.parent, kind, phase, flags, call.count, repeat, *call.names, *forms)
+        row = writer.record(columns, inputs[1], outputs[1])
         if self._keeper is not None:
             self._keeper.review(call, phase, repeat, inputs, outputs)
         return row
+
+    def _detail_string(self, detail: Mapping[str, Any] | None) -> int:
+        if not detail:
+            return NONE
+        return self.writer.string(detail.text if isinstance(detail, FixedDetail) else json.dumps(detail))
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait for the summaries that are still on a device."""
@@ -295,10 +290,15 @@ def _name(call: Call, phase: str, repeat: int = 0) -> str:
 
 
 def _side(readings: Readings) -> Side:
-    return Side(
-        tuple([(slot, reading.layout) for slot, reading in readings]),
-        [(reading.summary, reading.blob, NONE, False) for _, reading in readings],
-    )
+    form, rows = [], []
+    for slot, (layout, summary, blob, _, _) in readings:
+        form.append((slot, layout))
+        rows.append((summary, blob, NONE, False))
+    return tuple(form), rows
+
+
+def _skip_pending(tensor: torch.Tensor, with_values: bool) -> Reading:
+    return unread(tensor, "an asynchronous collective was still writing it")
 
 
 def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:

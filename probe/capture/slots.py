@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
-import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +21,10 @@ _MAX_PLAIN_ITEMS = 256
 _MAX_TEXT = 1000
 _POSITIONS = tuple(map(str, range(256)))
 _CONSTANTS = {None: "null", True: "true", False: "false"}
+_ATOMS = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device}
+_SHAPES = (tuple, list, torch.Size)
+_HOLDERS = (torch.Tensor, Mapping)
+_simple_texts: dict[tuple[type, str], str] = {}
 
 
 def numbered(values: tuple[Any, ...] | list[Any]) -> Iterable[tuple[str, Any]]:
@@ -31,16 +35,19 @@ def flatten(named: Iterable[tuple[str, Any]], into: Slots | None = None, within:
     """A sequence that holds no tensor stays whole, as one plain value."""
     slots = [] if into is None else into
     for slot, value in named:
-        if isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind is torch.Tensor:
             slots.append((slot, value))
-        elif value is None or value is True or value is False:
+        elif kind is int or (kind is float and math.isfinite(value)):
+            slots.append((slot, repr(value)))
+        elif value is None or kind is bool:
             slots.append((slot, _CONSTANTS[value]))
-        elif type(value) is int:
-            slots.append((slot, str(value)))
+        elif kind in _ATOMS or (kind in _SHAPES and len(value) < _MAX_DEPTH and all(map(_is_atom, value))):
+            slots.append((slot, _encode_simple(value)))
+        elif isinstance(value, torch.Tensor):
+            slots.append((slot, value))
         elif (parts := _parts(value)) is not None and len(within) < _MAX_DEPTH and id(value) not in within:
             flatten([(f"{slot}.{name}", part) for name, part in parts], slots, (*within, id(value)))
-        elif type(value) in (float, str, torch.dtype, torch.device) and value != 0:  # 0.0 and -0.0 hash alike
-            slots.append((slot, _encode_hashable(value)))
         else:
             slots.append((slot, encode_plain(_plain(value, _MAX_DEPTH))))
     return slots
@@ -70,18 +77,30 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]] | None:
 
 def _holds_tensor(items: Iterable[Any], depth: int) -> bool:
     for item in items:
-        if type(item) in (int, float, slice) or item is None:
+        if type(item) in _ATOMS or type(item) is slice:
             continue
-        if isinstance(item, torch.Tensor | Mapping) or dataclasses.is_dataclass(item):
+        if isinstance(item, _HOLDERS) or dataclasses.is_dataclass(item):
             return True
         if depth and isinstance(item, tuple | list) and _holds_tensor(item, depth - 1):
             return True
     return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _encode_hashable(value: Any) -> str:
-    return encode_plain(_plain(value, 0))
+def _is_atom(value: Any) -> bool:
+    if type(value) is slice:
+        return type(value.start) in _ATOMS and type(value.stop) in _ATOMS and type(value.step) in _ATOMS
+    return type(value) in _ATOMS
+
+
+def _encode_simple(value: Any) -> str:
+    """Remembered by `repr`, which unlike a hash tells 0.0 from -0.0 and 1 from True."""
+    key = (type(value), repr(value))
+    text = _simple_texts.get(key)
+    if text is None:
+        if len(_simple_texts) >= 4096:
+            _simple_texts.clear()
+        text = _simple_texts[key] = encode_plain(_plain(value, _MAX_DEPTH))
+    return text
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -43,8 +43,8 @@ class StepCapture:
         self.recorder.muted = token_range is not None
         self._roots = {id(torch_internals.uncompiled(model)) for _, model in models}
         with self.recorder.guard():
-            for module in self.known_modules():
-                self.on_new_class(type(module))
+            for module_class in {type(module) for module in self.known_modules()}:
+                self.on_new_class(module_class)
             for prefix, model in models:
                 self._adopt(model, prefix, given=True)
 

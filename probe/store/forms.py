@@ -6,7 +6,7 @@ Calls that differ only in their tensors' elements share a form, so it is stored 
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from probe.records import Layout
@@ -26,9 +26,9 @@ class Symbol(str):
         return str(self)
 
 
-def encode_form(slots: Iterable[tuple[str, str]]) -> str:
+def encode_form(slots: tuple[tuple[str, str], ...]) -> str:
     """Join slots whose values are JSON already."""
-    return "{" + ",".join(f"{json.dumps(slot)}:{value}" for slot, value in slots) + "}"
+    return "{" + ",".join([f"{encode_basestring_ascii(slot)}:{value}" for slot, value in slots]) + "}"
 
 
 def encode_layout(layout: Layout) -> str:

@@ -142,7 +142,7 @@ class StepWriter:
 
     def record(self, columns: Sequence[int], inputs: Sequence[TensorRow], outputs: Sequence[TensorRow]) -> int:
         """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
-        rows = b"".join([_pack_tensor(*row) for side in (inputs, outputs) for row in side])
+        rows = b"".join(itertools.starmap(_pack_tensor, (*inputs, *outputs)))
         if not self._fits(len(rows) + self._promised_bytes) or self._status is not _IN_FLIGHT:
             return NONE
         with self._append_lock:

@@ -5,6 +5,7 @@
  * path in float32; any other tile is done in float64. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <dlfcn.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -15,10 +16,12 @@
 #endif
 
 enum { WIDTH = 509, PADDED_WIDTH = 512, TILE = 8 * WIDTH, SKETCH = 64, MAX_DIMS = 64 };
-enum { FLUSH_TILES = 4, UNLOCK_COUNT = 1 << 15 };
+enum { FLUSH_TILES = 4, UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 16, MAX_THREADS = 8 };
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, UINT8, DTYPE_COUNT } Dtype; /* as in host.py */
 static const int ITEM_SIZE[DTYPE_COUNT] = {4, 2, 2, 8, 8, 4, 1};
 static const uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ULL;
+
+typedef float Floats __attribute__((vector_size(32)));
 
 typedef struct { /* records.SUMMARY */
     double max, min, mean, norm, sketched_norm;
@@ -39,11 +42,13 @@ typedef struct { /* what the fast path finds in one tile */
     float max, min;
     double sum, squares;
     uint64_t digest;
-    float signed_values[TILE + 8];
+    float signed_values[TILE + 8] __attribute__((aligned(32)));
 } TileSums;
 
 static uint32_t position_keys[TILE];
-static float mixer[WIDTH][SKETCH];
+/* The mixer, as a bit for each sign, so that it stays in the first-level cache. */
+static uint8_t mixer_bits[WIDTH][SKETCH / 8];
+static Floats signs_of_bits[256];
 
 static uint64_t splitmix64(uint64_t n) {
     uint64_t z = (n + 1) * GOLDEN_RATIO;
@@ -138,48 +143,60 @@ AVX2 INLINE __m256d widen(__m256 v) {
     return _mm256_add_pd(_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1)));
 }
 
-AVX2 INLINE void scan_avx2(TileSums *s, const void *data, int count, uint32_t tile_key, Dtype dtype) {
-    const __m256i multiplier = _mm256_set1_epi32((int)tile_key), sign_bit = _mm256_set1_epi32(INT32_MIN);
-    __m256 high = _mm256_set1_ps(-INFINITY), low = _mm256_set1_ps(INFINITY);
-    __m256d wide_sum = _mm256_setzero_pd(), wide_squares = wide_sum;
-    __m256i digest = _mm256_setzero_si256();
-    const int whole = count & ~7;
-    for (int start = 0; start < whole; start += 256) {
-        __m256 sum = _mm256_setzero_ps(), squares = sum;
-        const int end = whole - start < 256 ? whole : start + 256;
-        for (int i = start; i < end; i += 8) {
-            const char *at = (const char *)data + i * ITEM_SIZE[dtype];
-            __m256i word;
-            __m256 x;
-            _mm_prefetch(at + 2048, _MM_HINT_T0);
-            if (dtype == FLOAT32) {
-                word = _mm256_loadu_si256((const __m256i *)at);
-                x = _mm256_castsi256_ps(word);
-            } else {
-                __m128i halves = _mm_loadu_si128((const __m128i *)at);
-                word = _mm256_cvtepi16_epi32(halves);
-                x = dtype == FLOAT16 ? _mm256_cvtph_ps(halves) : _mm256_castsi256_ps(_mm256_slli_epi32(word, 16));
-            }
-            __m256i key = _mm256_mullo_epi32(_mm256_loadu_si256((const __m256i *)(position_keys + i)), multiplier);
-            __m256i odd_lanes = _mm256_mul_epi32(_mm256_srli_epi64(word, 32), _mm256_srli_epi64(key, 32));
-            digest = _mm256_add_epi64(digest, _mm256_add_epi64(_mm256_mul_epi32(word, key), odd_lanes));
-            high = _mm256_max_ps(high, x);
-            low = _mm256_min_ps(low, x);
-            sum = _mm256_add_ps(sum, x);
-            squares = _mm256_fmadd_ps(x, x, squares);
-            __m256 sign = _mm256_castsi256_ps(_mm256_and_si256(key, sign_bit));
-            _mm256_storeu_ps(s->signed_values + i, _mm256_xor_ps(x, sign));
-        }
-        wide_sum = _mm256_add_pd(wide_sum, widen(sum));
-        wide_squares = _mm256_add_pd(wide_squares, widen(squares));
+typedef struct {
+    __m256 high, low, sum, squares;
+    __m256i digest;
+} Lanes;
+
+AVX2 INLINE void scan_eight(Lanes *l, float *signed_values, const void *data, size_t i, __m256i tile_key, Dtype dtype) {
+    const char *at = (const char *)data + i * (size_t)ITEM_SIZE[dtype];
+    __m256i word;
+    __m256 x;
+    if (dtype == FLOAT32) {
+        word = _mm256_loadu_si256((const __m256i *)at);
+        x = _mm256_castsi256_ps(word);
+    } else {
+        __m128i halves = _mm_loadu_si128((const __m128i *)at);
+        word = _mm256_cvtepi16_epi32(halves);
+        x = dtype == FLOAT16 ? _mm256_cvtph_ps(halves) : _mm256_castsi256_ps(_mm256_slli_epi32(word, 16));
     }
+    __m256i key = _mm256_mullo_epi32(_mm256_loadu_si256((const __m256i *)(position_keys + i)), tile_key);
+    __m256i odd_lanes = _mm256_mul_epi32(_mm256_srli_epi64(word, 32), _mm256_srli_epi64(key, 32));
+    l->digest = _mm256_add_epi64(l->digest, _mm256_add_epi64(_mm256_mul_epi32(word, key), odd_lanes));
+    l->high = _mm256_max_ps(l->high, x);
+    l->low = _mm256_min_ps(l->low, x);
+    l->sum = _mm256_add_ps(l->sum, x);
+    l->squares = _mm256_fmadd_ps(x, x, l->squares);
+    __m256 sign = _mm256_castsi256_ps(_mm256_and_si256(key, _mm256_set1_epi32(INT32_MIN)));
+    _mm256_store_ps(signed_values + i, _mm256_xor_ps(x, sign));
+}
+
+AVX2 INLINE void scan_avx2(TileSums *s, const void *data, int count, uint32_t tile_key, Dtype dtype) {
+    const __m256i key = _mm256_set1_epi32((int)tile_key);
+    const int whole = count & ~7;
+    Lanes l = {.high = _mm256_set1_ps(-INFINITY), .low = _mm256_set1_ps(INFINITY)};
+    __m256d sum = _mm256_setzero_pd(), squares = sum;
+    for (int start = 0; start < whole; start += 256) {
+        const size_t end = (size_t)(whole - start < 256 ? whole : start + 256);
+        size_t i = (size_t)start;
+        l.sum = l.squares = _mm256_setzero_ps();
+        for (; i + 16 <= end; i += 16) {
+            _mm_prefetch((const char *)data + i * (size_t)ITEM_SIZE[dtype] + 4096, _MM_HINT_T0);
+            scan_eight(&l, s->signed_values, data, i, key, dtype);
+            scan_eight(&l, s->signed_values, data, i + 8, key, dtype);
+        }
+        if (i < end) scan_eight(&l, s->signed_values, data, i, key, dtype);
+        sum = _mm256_add_pd(sum, widen(l.sum));
+        squares = _mm256_add_pd(squares, widen(l.squares));
+    }
+    const Lanes last = l; /* indexing `l` itself would keep it in memory throughout */
     for (int lane = 0; lane < 8; lane++) {
-        s->max = high[lane] > s->max ? high[lane] : s->max;
-        s->min = low[lane] < s->min ? low[lane] : s->min;
+        s->max = last.high[lane] > s->max ? last.high[lane] : s->max;
+        s->min = last.low[lane] < s->min ? last.low[lane] : s->min;
     }
     for (int lane = 0; lane < 4; lane++)
-        s->sum += wide_sum[lane], s->squares += wide_squares[lane], s->digest += (uint64_t)digest[lane];
-    scan_plainly(s, data, whole, count, tile_key, dtype);
+        s->sum += sum[lane], s->squares += squares[lane], s->digest += (uint64_t)last.digest[lane];
+    if (whole < count) scan_plainly(s, data, whole, count, tile_key, dtype);
 }
 #endif
 
@@ -189,7 +206,13 @@ INLINE int accept_tile(Totals *t, TileSums *s, int count, double limit) {
     if (!(magnitude < limit) || isnan(s->squares) || (magnitude < 0x1p-44f && magnitude != 0)) return 0;
     t->max = fmax(t->max, s->max), t->min = fmin(t->min, s->min);
     t->sum += s->sum, t->squares += s->squares, t->digest += s->digest;
-    memset(s->signed_values + count, 0, (size_t)(TILE + 8 - count) * sizeof(float));
+    if (count < TILE) {
+        for (int start = 0; start < count; start += WIDTH) {
+            const int length = count - start < WIDTH ? count - start : WIDTH;
+            for (int column = 0; column < length; column++) t->recent_columns[column] += s->signed_values[start + column];
+        }
+        return 1;
+    }
     for (int column = 0; column < PADDED_WIDTH; column++) { /* the padding columns are never read */
         const float *v = s->signed_values + column;
         t->recent_columns[column] += ((v[0] + v[WIDTH]) + (v[2 * WIDTH] + v[3 * WIDTH])) +
@@ -203,16 +226,30 @@ INLINE void flush_columns(Totals *t) {
     memset(t->recent_columns, 0, sizeof t->recent_columns);
 }
 
-INLINE void finish(Summary *out, Totals *t, int64_t count) {
-    int64_t finite = count - t->nan_count - t->inf_count;
+INLINE void finish(Summary *out, const Totals *t, int64_t count) {
+    const int64_t finite = count - t->nan_count - t->inf_count;
+    const int used = count < WIDTH ? (int)count : WIDTH;
     double sketch[SKETCH] = {0};
-    flush_columns(t);
-    for (int column = 0; column < WIDTH && column < count; column++)
-        for (int k = 0; k < SKETCH; k++) sketch[k] += t->columns[column] * mixer[column][k];
+    for (int start = 0; start < used; start += 16) { /* short runs in float32, joined in float64 */
+        Floats run[SKETCH / 8] = {{0}};
+        for (int column = start; column < start + 16 && column < used; column++)
+            for (int k = 0; k < SKETCH / 8; k++) run[k] += (float)t->columns[column] * signs_of_bits[mixer_bits[column][k]];
+        float sums[SKETCH];
+        memcpy(sums, run, sizeof sums);
+        for (int k = 0; k < SKETCH; k++) sketch[k] += sums[k];
+    }
     *out = (Summary){finite ? t->max + 0.0 : NAN, finite ? t->min + 0.0 : NAN, finite ? t->sum / (double)finite : NAN,
                      sqrt(t->squares + t->extreme_squares), sqrt(t->squares),
                      t->nan_count, t->inf_count, t->extreme_count, t->digest, {0}};
     for (int k = 0; k < SKETCH; k++) out->sketch[k] = (float)sketch[k];
+}
+
+static void merge(Totals *into, const Totals *t) {
+    into->max = fmax(into->max, t->max), into->min = fmin(into->min, t->min);
+    into->sum += t->sum, into->squares += t->squares, into->extreme_squares += t->extreme_squares;
+    into->nan_count += t->nan_count, into->inf_count += t->inf_count, into->extreme_count += t->extreme_count;
+    into->digest += t->digest;
+    for (int column = 0; column < WIDTH; column++) into->columns[column] += t->columns[column];
 }
 
 /* ---- walking a strided tensor in logical order ---- */
@@ -250,36 +287,89 @@ static const void *take(Cursor *c, int count, void *buffer) {
     return buffer;
 }
 
-/* One body, compiled once for each instruction set. SCAN gets a constant dtype, so that it specialises. */
-#define DEFINE_SUMMARISE(name, attributes, SCAN)                                                          \
-    attributes static void name(Summary *out, Cursor *cursor, Dtype dtype) {                              \
-        const double limit = dtype == FLOAT16 ? 61440.0 : 0x1p56;                                         \
-        Totals totals = {.max = -INFINITY, .min = INFINITY};                                              \
-        TileSums sums;                                                                                    \
-        uint64_t buffer[TILE];                                                                            \
-        for (int64_t tile = 0; tile * TILE < cursor->count; tile++) {                                     \
-            int count = cursor->count - tile * TILE < TILE ? (int)(cursor->count - tile * TILE) : TILE;   \
-            uint32_t key = odd_key((1ULL << 32) + (uint64_t)tile);                                        \
-            const void *data = take(cursor, count, buffer);                                               \
-            sums.max = -INFINITY, sums.min = INFINITY, sums.sum = sums.squares = 0, sums.digest = 0;      \
-            if (dtype == FLOAT32) SCAN(FLOAT32);                                                          \
-            else if (dtype == BFLOAT16) SCAN(BFLOAT16);                                                   \
-            else if (dtype == FLOAT16) SCAN(FLOAT16);                                                     \
-            if (dtype > FLOAT16 || !accept_tile(&totals, &sums, count, limit))                            \
-                add_tile_exactly(&totals, data, count, key, dtype, limit);                                \
-            if (tile % FLUSH_TILES == FLUSH_TILES - 1) flush_columns(&totals);                            \
-        }                                                                                                 \
-        finish(out, &totals, cursor->count);                                                              \
-    }
+static void skip(Cursor *c, int64_t count) {
+    for (int dim = c->dims - 1; dim >= 0 && count; count /= c->size[dim--])
+        c->index[dim] = count % c->size[dim], c->at += c->index[dim] * c->step[dim];
+}
+
+/* ---- one body, compiled for each instruction set ---- */
+
+typedef struct {
+    void (*add_tiles)(Totals *, Cursor *, int64_t first, int64_t end, Dtype);
+    void (*finish)(Summary *, const Totals *, int64_t count);
+} Kernel;
+
+/* SCAN gets a constant dtype, so that it specialises. */
+#define DEFINE_KERNEL(name, attributes, SCAN)                                                                    \
+    attributes static void name##_add_tiles(Totals *t, Cursor *cursor, int64_t first, int64_t end, Dtype dtype) { \
+        const double limit = dtype == FLOAT16 ? 61440.0 : 0x1p56;                                                \
+        TileSums sums;                                                                                           \
+        uint64_t buffer[TILE];                                                                                   \
+        *t = (Totals){.max = -INFINITY, .min = INFINITY};                                                        \
+        memset(sums.signed_values + TILE, 0, 8 * sizeof(float));                                                 \
+        for (int64_t tile = first; tile < end; tile++) {                                                         \
+            int count = cursor->count - tile * TILE < TILE ? (int)(cursor->count - tile * TILE) : TILE;          \
+            uint32_t key = odd_key((1ULL << 32) + (uint64_t)tile);                                               \
+            const void *data = take(cursor, count, buffer);                                                      \
+            sums.max = -INFINITY, sums.min = INFINITY, sums.sum = sums.squares = 0, sums.digest = 0;             \
+            if (dtype == FLOAT32) SCAN(FLOAT32);                                                                 \
+            else if (dtype == BFLOAT16) SCAN(BFLOAT16);                                                          \
+            else if (dtype == FLOAT16) SCAN(FLOAT16);                                                            \
+            if (dtype > FLOAT16 || !accept_tile(t, &sums, count, limit))                                         \
+                add_tile_exactly(t, data, count, key, dtype, limit);                                             \
+            if (tile % FLUSH_TILES == FLUSH_TILES - 1 || tile == end - 1) flush_columns(t);                      \
+        }                                                                                                        \
+    }                                                                                                            \
+    attributes static void name##_finish(Summary *out, const Totals *t, int64_t count) { finish(out, t, count); } \
+    static const Kernel name = {name##_add_tiles, name##_finish};
 
 #define SCAN_PLAINLY(dtype) scan_plainly(&sums, data, 0, count, key, dtype)
-DEFINE_SUMMARISE(summarise_plainly, , SCAN_PLAINLY)
+DEFINE_KERNEL(plain_kernel, , SCAN_PLAINLY)
 #ifdef HAVE_AVX2
 #define SCAN_AVX2(dtype) scan_avx2(&sums, data, count, key, dtype)
-DEFINE_SUMMARISE(summarise_avx2, AVX2, SCAN_AVX2)
+DEFINE_KERNEL(avx2_kernel, AVX2, SCAN_AVX2)
 #endif
 
-static void (*summarise_best)(Summary *, Cursor *, Dtype) = summarise_plainly;
+static const Kernel *best_kernel = &plain_kernel;
+
+/* ---- sharing a large tensor among torch's own threads ----
+ *
+ * They spin between ops anyway, and obey torch.set_num_threads. Their runtime is looked up, not linked: a second
+ * copy of it would bring a second pool. */
+
+static void (*run_in_parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+static int (*thread_limit)(void);
+
+typedef struct {
+    const Kernel *kernel;
+    const Cursor *cursor;
+    Dtype dtype;
+    int64_t tiles;
+    int parts, next_part;
+    Totals totals[MAX_THREADS];
+} Work;
+
+static void do_parts(void *shared) {
+    Work *w = shared;
+    for (int part; (part = __atomic_fetch_add(&w->next_part, 1, __ATOMIC_RELAXED)) < w->parts;) {
+        const int64_t first = w->tiles * part / w->parts, end = w->tiles * (part + 1) / w->parts;
+        Cursor cursor = *w->cursor;
+        skip(&cursor, first * TILE);
+        w->kernel->add_tiles(&w->totals[part], &cursor, first, end, w->dtype);
+    }
+}
+
+static void summarise_tensor(Summary *out, const Kernel *kernel, const Cursor *cursor, Dtype dtype) {
+    Work w;
+    w.kernel = kernel, w.cursor = cursor, w.dtype = dtype, w.tiles = (cursor->count + TILE - 1) / TILE;
+    w.parts = 1, w.next_part = 0;
+    if (w.tiles >= 2 * TILES_PER_THREAD && run_in_parallel && thread_limit)
+        w.parts = (int)fmin(fmin(thread_limit(), MAX_THREADS), (double)(w.tiles / TILES_PER_THREAD));
+    if (w.parts > 1) run_in_parallel(do_parts, &w, 0, 0); /* the whole team: another size would rebuild the pool */
+    else do_parts(&w);
+    for (int part = 1; part < w.parts; part++) merge(&w.totals[0], &w.totals[part]);
+    kernel->finish(out, &w.totals[0], cursor->count);
+}
 
 /* ---- Python ---- */
 
@@ -316,7 +406,7 @@ static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t a
     Summary summary;
     int plainly = arg_count == 5 && args[4] == Py_True;
     PyThreadState *unlocked = cursor.count >= UNLOCK_COUNT ? PyEval_SaveThread() : NULL;
-    (plainly ? summarise_plainly : summarise_best)(&summary, &cursor, (Dtype)dtype);
+    summarise_tensor(&summary, plainly ? &plain_kernel : best_kernel, &cursor, (Dtype)dtype);
     if (unlocked) PyEval_RestoreThread(unlocked);
 
     double magnitude = fmax(summary.max, -summary.min);
@@ -330,10 +420,14 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     for (int i = 0; i < TILE; i++) position_keys[i] = odd_key((uint64_t)i);
     for (int column = 0; column < WIDTH; column++)
-        for (int k = 0; k < SKETCH; k++)
-            mixer[column][k] = splitmix64((1ULL << 31) + (uint64_t)column) >> k & 1 ? -1.0f : 1.0f;
+        for (int k = 0; k < SKETCH / 8; k++)
+            mixer_bits[column][k] = (uint8_t)(splitmix64((1ULL << 31) + (uint64_t)column) >> 8 * k);
+    for (int bits = 0; bits < 256; bits++)
+        for (int lane = 0; lane < 8; lane++) signs_of_bits[bits][lane] = bits >> lane & 1 ? -1.0f : 1.0f;
+    *(void **)&run_in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    *(void **)&thread_limit = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
 #ifdef HAVE_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) summarise_best = summarise_avx2;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) best_kernel = &avx2_kernel;
 #endif
     return PyModule_Create(&definition);
 }

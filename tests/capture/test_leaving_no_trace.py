@@ -228,7 +228,7 @@ def test_a_wrong_operand_still_falls_back_to_its_reflected_operator(observe):
 
 PARTS = [
     (host, "summarise"),
-    (reading, "kind_of"),
+    (reading, "_kind"),
     (catalog, "_name_of"),
     (hook_module.HOOKModule, "arguments"),
     (modules.ModuleSubject, "arguments"),
