@@ -27,10 +27,11 @@ smooth: [asinh, atan, celu, cos, elu, erf, erfc, fast_gelu, gelu, logsigmoid, mi
   softplus, softsign, tanh, tanhshrink, GELU, SiLU, Sigmoid, Tanh]
 
 # Continuous, but the gradient jumps where two values tie.
+rectifier: [leaky_relu, prelu, relu, relu6, LeakyReLU, ReLU, ReLU6]
 kinked: [abs, adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d, amax, amin, aminmax, clamp, clamp_max,
-  clamp_min, cummax, cummin, hardsigmoid, hardswish, hardtanh, kthvalue, leaky_relu, max, max_pool1d,
-  max_pool1d_with_indices, max_pool2d, max_pool2d_with_indices, max_pool3d, max_pool3d_with_indices, maximum, median, min,
-  minimum, prelu, relu, relu6, selu, softshrink, sort, topk, LeakyReLU, MaxPool2d, ReLU, ReLU6]
+  clamp_min, cummax, cummin, hardsigmoid, hardswish, hardtanh, max, max_pool1d, max_pool1d_with_indices, max_pool2d,
+  max_pool2d_with_indices, max_pool3d, max_pool3d_with_indices, maximum, min, minimum, selu, softshrink, MaxPool2d]
+ranking: [kthvalue, median, msort, sort, topk]
 
 # The value itself jumps.
 stepped: [argmax, argmin, argsort, bucketize, ceil, eq, fake_quantize_per_channel_affine,
@@ -41,7 +42,9 @@ exponential: [__rpow__, cosh, exp, exp2, expm1, sinh]
 power: [pow]
 quotient: [div]
 quotient_added: [addcdiv]
-singular: [__rtruediv__, log, log10, log1p, log2, reciprocal, rsqrt, sqrt]
+singular: [__rtruediv__, reciprocal, rsqrt]
+root: [sqrt]
+logarithm: [log, log10, log1p, log2]
 
 # Nothing in a summary bounds how much these amplify, so they are judged only on inputs that agree bit for bit.
 ill_conditioned: [_fused_adagrad, _fused_adam, _fused_adamw, acos, acosh, angle, asin, atan2, atanh, cholesky, cumprod,

@@ -59,7 +59,7 @@ class Arrivals:
     def _examine_change(self, row: int) -> Lead | None:
         target, golden, d = self._target, self._golden, self._distances
         ours, theirs, origin = self._changed[0][row], self._changed[1][row], int(target.origin[row])
-        before = d.relative[origin] if self._cases.is_compared(origin) else self._cases.noise_so_far[row]
+        before = d.relative[origin] if self._cases.is_compared(origin) else self._cases.noise_before(row)
         is_proven = ours != theirs and self._both_traced[row]
         if not is_proven and not d.relative[row] > MARGIN * UNSEEN_GAIN * (before + self._cases.floor[row]):
             return None  # an op that neither run can see, such as a C++ extension

@@ -19,6 +19,7 @@ from probe.store.schema import NONE
 
 _MATMUL_FORMATS = {"high": "tf32", "medium": "bfloat16"}
 _USES_MATMUL = {"matrix_product", "matrix_product_added", "convolution", "contraction", "attention", "unknown"}
+_RECENT_ROWS = 128
 _OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
@@ -59,21 +60,32 @@ class Cases:
         error = self.distances.error[row]
         return bool(math.isinf(error) or (error > 0 and not self.distances.roundoff[row]))
 
-    @functools.cached_property
-    def noise_so_far(self) -> Array:
-        return running_maximum(np.where(self.distances.roundoff > 0, self.distances.relative, 0.0))
+    def noise_before(self, row: int, *, with_gradients: bool = False) -> float:
+        """The relative error that the run has reached, passing over the odd tensor that is all noise."""
+        rows = self._measured_rows[with_gradients]
+        end = int(rows.searchsorted(row))
+        recent = rows[max(end - _RECENT_ROWS, 0) : end]
+        errors = np.sort(self.distances.relative[recent[self.target.digests[recent] != self.target.digests[row]]])
+        return float(errors[len(errors) * 7 // 8]) if errors.size else 0.0
 
     @functools.cached_property
-    def forward_noise_so_far(self) -> Array:
-        is_forward = (self.distances.roundoff > 0) & ~self.target.is_backward[self.target.owner]
-        return running_maximum(np.where(is_forward, self.distances.relative, 0.0))
+    def _measured_rows(self) -> tuple[Array, Array]:
+        target, measured = self.target, (self.distances.roundoff > 0) & np.isfinite(self.distances.relative)
+        return np.flatnonzero(measured & ~target.is_backward[target.owner]), np.flatnonzero(measured)
+
+    def error_entering(self, container: int, row: int) -> float:
+        """The largest in the inputs of a call, whose record follows its contents. `row` itself may be among them."""
+        target, d = self.target, self.distances
+        rows = [slot.row for slot in (*target.inputs(container), *self.forward_inputs(container))]
+        others = (r for r in rows if d.roundoff[r] and target.digests[r] != target.digests[row])
+        return float(max((d.relative[r] for r in others if d.relative[r] < math.inf), default=0.0))
 
     def paired_container(self, record: int) -> int:
         """The nearest call around a record that both runs have, in the record's phase."""
         target, outer = self.target, int(self.target.parent[record])
         while outer != NONE and self.golden_of[outer] == NONE:
             outer = int(target.parent[outer])
-        backward = target.backward_of(outer) if outer != NONE and target.is_backward[record] else NONE
+        backward = target.backward_of(outer) if outer != NONE and target.in_backward[record] else NONE
         return outer if backward == NONE else backward
 
     def arguments(self, record: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -186,9 +198,3 @@ def _as_list(value: Any) -> Any:
         if value != value
         else value
     )
-
-
-def running_maximum(values: Array) -> Array:
-    """For each position, the largest finite value before it."""
-    maxima: Array = np.append(0.0, np.maximum.accumulate(np.where(np.isfinite(values), values, 0.0))[:-1])
-    return maxima

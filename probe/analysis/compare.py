@@ -19,6 +19,7 @@ from probe.analysis.leads import History, Lead
 from probe.analysis.mapping import MappingSource, NameMapping
 from probe.analysis.overlap import Overlap
 from probe.analysis.pairing import Pairing, pair_files
+from probe.analysis.precision import roundoff
 from probe.analysis.settings import describe_settings, differing_settings
 from probe.errors import ProbeError, suggest
 from probe.records import Array
@@ -29,6 +30,7 @@ from probe.store.trace import Trace
 
 _SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
 _FLIPS_KEPT = 100
+_PARTED = 0.05  # a typical error that float32 rounding reaches only through chaos
 _NOTABLE_DRIFT = 1e-5
 
 
@@ -91,6 +93,9 @@ class _Comparison:
         self._typical_error = max(self._typical_error, float(np.median(errors)) if errors.size else 0.0)
         for lead in self._leads(cases):
             self._suspects.append(((ours.step, lead.record / len(target.records)), as_suspect(lead, cases)))
+        is_precise = cases.roundoff.max() <= roundoff("float32") and not self._histories[ours.rank].flipped
+        if is_precise and self._typical_error > _PARTED:
+            self._doubts.append(f"the runs have parted by step {ours.step} (typical error {self._typical_error:.0e})")
 
     def _leads(self, cases: Cases) -> list[Lead]:
         trace = cases.target.trace
@@ -153,26 +158,15 @@ class _Comparison:
     def result(self, pairing: Pairing) -> Result:
         overlap = self._overlap
         self._note_unpaired(pairing)
-        suspects = _without_repeats(
-            [
-                suspect
-                for _, suspect in sorted(
-                    self._suspects, key=lambda entry: entry[0][0] if len(self._histories) == 1 else entry[0]
-                )
-            ]
-        )
-        if not overlap.is_enough:  # between unrelated runs, only an op that fails on equal inputs means anything
-            suspects = [
-                s for s in suspects if (s.cause is Cause.COMPUTATION and "input_error" in s.evidence) or self._bitwise
-            ]
-            self._doubts.insert(
-                0,
-                "too little of the two runs could be paired"
-                if not overlap.unreadable
-                else "too many tensors have no summary",
-            )
-        elif overlap.unreadable:
-            self._doubts.append(f"{overlap.unreadable:,} paired records have a tensor without a summary")
+        # Within a rank, leads are in order already. Across ranks, the share of the step gone by stands for time.
+        timed = sorted(self._suspects, key=lambda entry: entry[0] if len(self._histories) > 1 else entry[0][:1])
+        suspects = _without_repeats([suspect for _, suspect in timed])
+        if not overlap.are_related and not self._bitwise:  # only an op that fails on equal inputs means anything then
+            suspects = [s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence]
+        if overlap.unreadable:
+            self._doubts.insert(0, f"{overlap.unreadable:,} paired records have a tensor without a summary")
+        elif not overlap.is_enough:
+            self._doubts.insert(0, "too little of the two runs could be paired")
         if self._was_cut_short and any(overlap.unmatched_counts):
             self._doubts.append("a step was cut short")
         verdict, finding = self._verdict(suspects)
@@ -190,7 +184,11 @@ class _Comparison:
             return "diverged", ""
         if self._doubts:
             return "inconclusive", f"No fault was found, but {self._doubts[0]}; "
-        if self._overlap.all_bits_equal and not any(self._overlap.unmatched_counts):
+        if (
+            self._overlap.all_bits_equal
+            and not any(self._overlap.unmatched_counts)
+            and not self._overlap.with_lone_tensors
+        ):
             return "identical", "Every tensor is equal bit for bit; "
         if self._overlap.all_bits_equal:
             return "agrees", "Every paired tensor is equal bit for bit; "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from probe.analysis import masks, phrases, tolerances
-from probe.analysis.cases import Cases, running_maximum
+from probe.analysis.cases import Cases
 from probe.analysis.dataflow import MODULE, Slot
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
@@ -16,6 +16,8 @@ from probe.store.schema import NONE
 
 _SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
 _MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
+_FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
+_TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
 _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
 
 Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the target and the golden
@@ -27,8 +29,9 @@ class Computations:
         self._cases, self._history, self._baseline = cases, history, baseline
         self._target, self._distances = cases.target, cases.distances
         self.flips: list[int] = []
-        scalars = np.where(self._target.size == 1, self._distances.relative, 0.0)
-        self._scalar_error = running_maximum(scalars)  # what may have reached an argument through `.item()`
+        is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
+        # What may have reached an argument through `.item()`, up to each row.
+        self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
 
     def candidates(self) -> Array:
         """The output rows that are worth a closer look."""
@@ -133,8 +136,7 @@ class Computations:
         if "data_source" in self._target.traits(record):
             return Lead(record, Cause.INPUT_DATA, f"different input data: {measurement}", row)
         if arguments:
-            shown = "; ".join(_describe_argument(name, *values) for name, values in list(arguments.items())[:3])
-            return Lead(record, Cause.ARGUMENT, f"a different argument: {shown}; {measurement}", row)
+            return Lead(record, Cause.ARGUMENT, f"{phrases.differing_arguments(arguments)}; {measurement}", row)
         if self._is_random(record) and self._distances.relative[row] > _OTHER_DRAW:
             advice = "call seed_all in both runs, with rm_dropout=True across devices"
             return Lead(record, Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {measurement}", row)
@@ -151,15 +153,21 @@ class Computations:
         if not floats or (arguments and not inherited):
             return False
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
-        if values:  # `topk` and `sort` show by their values that they chose equal elements
-            limits = tolerances.MARGIN * (cases.input_error[record] + cases.floor[values])
-            return bool((d.relative[values] <= limits).all())
-        moved = inherited + max(d.relative[s.row] + cases.floor[s.row] * (not d.same_bits[s.row]) for s in floats)
-        is_mask = output.layout.dtype == "bool"
-        changed_share = d.error[output.row] ** 2 / size if is_mask else d.relative[output.row] ** 2 / 2
-        # In a sort, every element has a whole row of rivals.
-        rivals = max(output.layout.shape, default=1) if not is_mask and floats[0].layout.size == size else 1
-        return bool(moved and changed_share <= 8 / size + 1000 * moved * rivals)
+        if (d.relative[values] > tolerances.MARGIN * (cases.input_error[record] + cases.floor[values])).any():
+            return False  # `topk` and `sort` show by their values whether they chose equal elements
+        # Those two may also break an exact tie either way.
+        moved = inherited + max(
+            d.relative[s.row] + cases.floor[s.row] * (values != [] or not d.same_bits[s.row]) for s in floats
+        )
+        if not moved:
+            return False
+        chosen_from, result = (cases.operand(slot, "float64") for slot in (floats[0], output))
+        step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
+        rivals = (
+            output.layout.shape[-1] if output.layout.shape and (values or "argsort" in self._target.op(record)) else 1
+        )
+        crowding = chosen_from.rms / chosen_from.spread if chosen_from.norm else 1.0
+        return bool(d.error[output.row] ** 2 / step <= _FEW_FLIPS + _TIE_DENSITY * moved * crowding * rivals * size)
 
     def _has_unknown_inputs(self, record: int) -> bool:
         """An input that either run failed to read may differ in any way."""
@@ -185,8 +193,3 @@ class Computations:
 
 def _is_stepped(op: str) -> bool:
     return tolerances.rule_name(op) == "stepped"
-
-
-def _describe_argument(name: str, ours: Any, theirs: Any) -> str:
-    shown = ["not given" if value is None else f"{value!r:.60}" for value in (ours, theirs)]
-    return f"{f'argument {name}' if name.isdigit() else name} is {shown[0]}, and in the golden {shown[1]}"

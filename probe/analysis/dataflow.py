@@ -38,6 +38,7 @@ class Dataflow:
         self.summary_index = np.append(trace.tensors["summary"], NONE)
         self.is_output = np.append(np.arange(len(trace.owners)) >= self.records["first_output"][trace.owners], False)
         self.is_backward = np.append(self.records["phase"] == 1, False)
+        self.in_backward = self.is_backward | np.append(self.flagged(Flag.DURING_BACKWARD), False)
         self.forward = np.append(trace.forward_of_call[self.records["call"]], NONE)  # of a backward record
         self.parent = np.append(trace.forward_of_call[self.records["parent"]], NONE)
         self._layouts: dict[int, list[tuple[str, Layout]]] = {}
@@ -70,6 +71,9 @@ class Dataflow:
             answers[op] = holds(self.trace.string(op))
         found: Array = answers[self.records["op"]]
         return found
+
+    def in_optimizer(self, record: int) -> bool:
+        return any(self.op(at).startswith("Optimizer.") for at in (record, int(self.parent[record])) if at != NONE)
 
     def is_inside(self, record: int, container: int) -> bool:
         outer = int(self.parent[record])
@@ -154,6 +158,16 @@ class Dataflow:
     @functools.cached_property
     def size(self) -> Array:
         return self.per_row(lambda _, layout: layout.size)
+
+    @functools.cached_property
+    def requires_grad(self) -> Array:
+        return self.per_row(lambda _, layout: layout.requires_grad) > 0
+
+    @functools.cached_property
+    def parameter_names(self) -> set[str]:
+        """Within their modules, for those that got a gradient."""
+        forms = np.unique(self.records["outputs"][self.records["kind"] == PARAMETER_GRAD]).tolist()
+        return {name for form in forms for name, _ in self.layouts(form)}
 
     def per_row(self, describe: Callable[[str, Layout], float]) -> Array:
         values = np.zeros(len(self.owner))

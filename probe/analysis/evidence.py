@@ -71,6 +71,8 @@ def _next_command(lead: Lead, cases: Cases) -> str:
         return shlex.join(["msprobe", "overflow_check", file])
     if lead.cause is not Cause.COMPUTATION:
         return shlex.join(["msprobe", "show", file, name])
+    if target.has_contents[record] and cases.is_transparent[record] and lead.ops:  # other ops, not a wrong one
+        return shlex.join(["msprobe", "show", file, target.module(record) or name])
     has_values = lead.row != NONE and trace.tensors["blob"][lead.row] != NONE
     if has_values and target.kind(record) == OP and not target.has_contents[record]:
         return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])

@@ -16,7 +16,7 @@ from probe.records import SKETCH_SIZE, Array
 from probe.store.schema import NONE
 
 _MAX_RECORDS = 512
-_PREDICTABLE_RULES = {"linear", "smooth", "kinked"}  # these hardly amplify an error
+_PREDICTABLE_RULES = {"linear", "smooth", "rectifier", "kinked"}  # these hardly amplify an error
 
 
 @dataclass
@@ -87,14 +87,16 @@ class Gaps:
         theirs = _Gap.walk(self._golden, self._golden.sources(int(d.partner[row])), self._golden_is_compared)
         computes = bool(ours.computing or theirs.computing)
         container = cases.paired_container((ours.computing or ours.records or [record])[0])
-        in_optimizer = container != NONE and tolerances.rule_name(target.op(container)) == "optimizer"
-        if any(map(cases.is_discontinuous, ours.reached)) or (in_optimizer if computes else self._history.flipped):
+        if theirs.computing and not ours.computing:  # the target lacks ops, so the golden knows where they belong
+            container = self._container_of_golden(theirs.computing[0])
+        if any(map(cases.is_discontinuous, ours.reached)) or (self._history.flipped and not computes):
             return None
+        if any(gap.flow.in_optimizer(at) for gap in (ours, theirs) for at in gap.computing):
+            return None  # the step is judged as a whole
 
         upstream = float(d.relative[ours.reached].max(initial=0.0))
         if computes and container != NONE:  # its weights, say, may be compared nowhere else
-            given = [slot.row for slot in (*target.inputs(container), *cases.forward_inputs(container))]
-            upstream = max([upstream, *(d.relative[r] for r in given if d.roundoff[r] and d.relative[r] < math.inf)])
+            upstream = max(upstream, cases.error_entering(container, row))
         if upstream and (ours.may_jump or theirs.may_jump):
             return None
         expected = self._expected_error(row, ours, theirs, upstream)
@@ -109,9 +111,20 @@ class Gaps:
         if computes:
             return self._blame_ops(row, container, ours, theirs, size)
         name = phrases.tensor_name(target, row)
+        if target.is_backward[target.owner[sources[0]]] and not target.in_backward[record]:
+            return Lead(record, Cause.CHANGED_TENSOR, f"{phrases.NOT_FROM_BACKWARD}: {name} {size}", row)
         if len(sources) > 1:
             return Lead(record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row)
         return Lead(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
+
+    def _container_of_golden(self, record: int) -> int:
+        golden, outer = self._golden, int(self._golden.parent[record])
+        while outer != NONE and not (partners := np.flatnonzero(self._cases.golden_of == outer)).size:
+            outer = int(golden.parent[outer])
+        if outer == NONE:
+            return NONE
+        backward = self._target.backward_of(int(partners[0])) if golden.in_backward[record] else NONE
+        return int(partners[0]) if backward == NONE else backward
 
     def _expected_error(self, row: int, ours: _Gap, theirs: _Gap, upstream: float) -> float:
         target, d = self._target, self._distances
@@ -120,7 +133,7 @@ class Gaps:
         rules = {tolerances.rule_name(gap.flow.op(record)) for gap in (ours, theirs) for record in gap.computing}
         is_backward = target.is_backward[target.owner[row]]
         passed_on = [r for r in ours.reached if target.is_backward[target.owner[r]] == is_backward]
-        if is_backward and "kinked" in rules:
+        if is_backward and rules & {"rectifier", "kinked", "ranking"}:
             expected += math.sqrt(upstream) * d.norm[row]
         if rules <= _PREDICTABLE_RULES:
             return float(max(expected, (d.error[passed_on] + noise * d.norm[passed_on]).sum()))

@@ -2,9 +2,11 @@
 
 import collections
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from probe.analysis import phrases
 from probe.analysis.angles import lossy_angles
 from probe.analysis.arrivals import Arrivals
 from probe.analysis.cases import Cases
@@ -12,7 +14,7 @@ from probe.analysis.computations import Computations
 from probe.analysis.confirmation import Confirmation
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
-from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN, rule_name
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -39,7 +41,12 @@ class Judge:
         for is_arrival, rows in ((True, self._arrivals.candidates()), (False, self._computations.candidates())):
             for record, row in zip(self._target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((is_arrival, row))
-        known = {lead.record: lead for lead in (*self._exceptions(), *lossy_angles(self._cases))}
+        optimizers = list(self._differing_optimizers())
+        plain = (*self._exceptions(), *lossy_angles(self._cases), *self._arrivals.sources.frozen_weights(), *optimizers)
+        known = {lead.record: lead for lead in plain}
+        for lead in optimizers:  # the settings are the cause, and not each op that applies them
+            for record in [lead.record, *np.flatnonzero(self._target.parent == lead.record).tolist()]:
+                rows_by_record.pop(record, None)
         hidden = set(self._confirmation.noisy_ops()) if self._confirmation else set()
         done = 0
         for record in sorted({*rows_by_record, *known, *hidden}):
@@ -104,7 +111,11 @@ class Judge:
         self._blamed_for[lead.record] = self._blamed_for[shown_by] = number
 
     def _encloses(self, outer: Lead, inner: Lead) -> bool:
-        return outer.cause is Cause.COMPUTATION and self._target.is_inside(inner.record, outer.record)
+        """Or repeats it for the next parameter of an optimizer."""
+        target, (a, b) = self._target, (outer.record, inner.record)
+        if target.in_optimizer(b) and (target.parent[a], target.op(a)) == (target.parent[b], target.op(b)):
+            return True
+        return outer.cause is Cause.COMPUTATION and target.is_inside(b, a)
 
     def _spread(self, start: int, stop: int) -> None:
         """A record inherits the blame of the producer of its worst input."""
@@ -147,6 +158,18 @@ class Judge:
             flow, at, run = (target, record, "target") if ours[record] else (golden, int(partners[record]), "golden")
             yield Lead(record, Cause.EXCEPTION, f"it raised in the {run} only: {flow.trace.record(at).error}", NONE)
 
+    def _differing_optimizers(self) -> Iterator[Lead]:
+        """Noise can hide even a tenfold learning rate in Adam's first steps, but no setting is without effect."""
+        for record in self._optimizer_steps():
+            differences = self._cases.differing_arguments(record)
+            numeric = {name: pair for name, pair in differences.items() if _differ_in_value(*pair)}
+            if numeric and self._cases.output_error[record] > 0:
+                yield Lead(record, Cause.ARGUMENT, phrases.differing_arguments(numeric), NONE)
+
+    def _optimizer_steps(self) -> list[int]:
+        is_step = self._target.where_op(lambda op: rule_name(op) == "optimizer")
+        return list(np.flatnonzero(is_step & (self._cases.golden_of[:-1] != NONE)).tolist())
+
     def _finish(self) -> None:
         target, d, history = self._target, self._cases.distances, self._history
         blamed = np.array(self._blamed_for)
@@ -154,7 +177,16 @@ class Judge:
         for lead, count in zip(self.leads, counts.tolist(), strict=True):
             lead.spoils = max(count - int(self._cases.output_error[lead.record] > 0), 0)
         forward = d.relative[~target.is_backward[target.owner] & np.isfinite(d.relative) & (d.roundoff > 0)]
+        self._arrivals.sources.remember_weights()
+        history.had_optimizer = bool(self._optimizer_steps())
         history.steps += 1
         history.noise = max(history.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0)
         history.diverged |= bool(self.leads)
         history.differing = np.unique(target.digests[d.relative > 0])
+
+
+def _differ_in_value(ours: Any, theirs: Any) -> bool:
+    """Switches such as `foreach` only choose the ops."""
+    numbers = [np.array(value) for value in (ours, theirs)]
+    comparable = numbers[0].shape == numbers[1].shape and all(array.dtype.kind in "if" for array in numbers)
+    return comparable and not np.allclose(*numbers, rtol=1e-6, atol=0)

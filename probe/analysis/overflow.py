@@ -167,7 +167,7 @@ def _as_suspect(flow: Dataflow, origin: _Origin) -> Suspect:
     if loss := next((at for at in forward if flow.size[flow.records["first_output"][at]] == 1), None):
         harm.append(f"reaches the scalar result of {trace.name(loss)}")
     if gradients:
-        harm.append(f"spoils the gradients of {len(gradients):,} modules, first {trace.name(gradients[0])}")
+        harm.append(f"spoils the gradients in {phrases.listed([trace.name(at) for at in gradients], most=1)}")
     if not harm and origin.absorbers:
         harm.append(f"is turned into ordinary but wrong values by {trace.name(origin.absorbers[0])}")
     reason += f"; it {', and '.join(harm)}" if harm else ""

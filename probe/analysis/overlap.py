@@ -21,12 +21,14 @@ _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a
 class Overlap:
     compared: int = 0
     unreadable: int = 0  # paired, but with a tensor that one run has no summary of
+    with_lone_tensors: int = 0  # paired, but with a tensor that only one run has
     all_bits_equal: bool = True
     unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
     unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
     _unmatched_ops: tuple[collections.Counter[str], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
+    _paired: int = 0
     _covered: list[int] = field(default_factory=lambda: [0, 0])
     _totals: list[int] = field(default_factory=lambda: [0, 0])
 
@@ -39,6 +41,11 @@ class Overlap:
         return self.compared > 0 and all(
             c >= _ENOUGH * total for c, total in zip(self._covered, self._totals, strict=True)
         )
+
+    @property
+    def are_related(self) -> bool:
+        """Whether the runs make the same calls, be it on other shapes."""
+        return self.is_enough or self._paired >= _ENOUGH * max(self._totals)
 
     def notes(self) -> list[str]:
         return [
@@ -69,6 +76,11 @@ class Overlap:
         self.compared += int(compared.sum())
         self.unreadable += int((paired & unreadable).sum())
         self.all_bits_equal &= bool(d.same_bits[known].all())
+        sizes = [flow.records["end"] - flow.records["first_input"] for flow in (target, golden)]
+        partnered = np.bincount(target.owner[d.partner != NONE], minlength=len(paired))[paired]
+        lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][alignment.golden_of[paired]])
+        self.with_lone_tensors += int(lone.sum())
+        self._paired += int(paired.sum())
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
             self._add_side(side, flow, done, alignment.kinds[side])
 

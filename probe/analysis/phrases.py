@@ -1,10 +1,12 @@
 """The pieces from which reasons are put together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from probe.analysis.dataflow import PARAMETER_GRAD, Dataflow
 from probe.analysis.distances import Distances
+
+NOT_FROM_BACKWARD = "a gradient is not what the backward pass produced (check zero_grad, accumulation and all-reduce)"
 
 
 def times(ratio: float) -> str:
@@ -31,6 +33,14 @@ def difference(distances: Distances, row: int) -> str:
     if math.isfinite(distances.relative[row]):
         return f"differs by {distances.relative[row]:.0e}"
     return f"has {_oddities(target, row)}, and in the golden {_oddities(golden, partner)}"
+
+
+def differing_arguments(values: Mapping[str, tuple[object, object]]) -> str:
+    parts = []
+    for name, pair in list(values.items())[:3]:
+        ours, theirs = ("not given" if value is None else f"{value!r:.60}" for value in pair)
+        parts.append(f"{f'argument {name}' if name.isdigit() else name} is {ours}, and in the golden {theirs}")
+    return f"a different argument: {'; '.join(parts)}"
 
 
 def listed(items: Sequence[object], most: int = 4) -> str:

@@ -1,17 +1,19 @@
 """Judges a differing tensor that no recorded op produced: data, a weight, or the work of ops that went unseen."""
 
+import collections
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from probe.analysis import phrases, tolerances
+from probe.analysis import phrases
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
-from probe.records import Array, Flag
+from probe.records import Array
 from probe.store.schema import NONE
 
 _UNRELATED = 0.3  # a relative error that no amount of rounding excuses
@@ -22,7 +24,6 @@ class Sources:
     def __init__(self, cases: Cases, history: History) -> None:
         self._cases, self._history, self._target, self._distances = cases, history, cases.target, cases.distances
         target, config = self._target, cases.target.trace.header.get("config", {})
-        self._in_backward = target.is_backward[:-1] | target.flagged(Flag.DURING_BACKWARD)
         self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
         self._records_ops = bool((target.records["kind"] == OP).any())
         self._is_partial = bool(config.get("list") or config.get("scope") or config.get("level") == "debug")
@@ -36,17 +37,31 @@ class Sources:
         if digest in self._judged or history.diverged:
             return None
         self._judged.add(digest)
-        is_gradient = self._in_backward[record] or self._may_be_gradient(row)
+        may_be_gradient = not target.in_backward[record] and self._may_be_gradient(row)
+        is_gradient = bool(target.in_backward[record] or may_be_gradient)
         is_untouched = not is_gradient and target.origin[row] == NONE
         if is_untouched and self._is_weight(row):
             return self._examine_weight(row)
         if history.flipped or (after_fault and is_gradient):
             return None
         container = record if target.is_output[row] else self._cases.paired_container(record)
-        noise = max(history.noise, (self._cases.noise_so_far if is_gradient else self._cases.forward_noise_so_far)[row])
+        noise = max(history.noise, self._cases.noise_before(row, with_gradients=is_gradient))
+        if may_be_gradient:
+            return self._examine_accumulation(row, noise)
         if is_untouched and (container == NONE or digest in self._passed_in):
             return self._examine_data(row, noise)
         return self._examine_unseen_work(row, container, noise)
+
+    def _examine_accumulation(self, row: int, noise: float) -> Lead | None:
+        """`.grad` is a sum of gradients of its shape, so it may be as far off as they are together."""
+        target, d = self._target, self._distances
+        terms = [term for term in self._gradients_by_shape[target.slot(row).layout.shape] if term < row]
+        passes = 1 + max((int(target.records["count"][target.owner[term]]) for term in terms), default=0)
+        expected = passes * np.nan_to_num(d.error[terms]).max(initial=0.0) + (noise + self._floor(row)) * d.norm[row]
+        if d.error[row] <= MARGIN * expected or self._misses_ops:
+            return None
+        what = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
+        return Lead(int(target.owner[row]), Cause.CHANGED_TENSOR, f"{phrases.NOT_FROM_BACKWARD}: {what}", row)
 
     def _examine_data(self, row: int, noise: float) -> Lead | None:
         """It may still have been made from earlier results, through NumPy or Python."""
@@ -60,13 +75,16 @@ class Sources:
 
     def _examine_unseen_work(self, row: int, container: int, noise: float) -> Lead | None:
         target, d, record = self._target, self._distances, int(self._target.owner[row])
-        if container != NONE:  # a module's record follows its contents, so its inputs are not among the errors so far
-            noise = max(noise, self._cases.input_error[container])
-        expected = UNSEEN_GAIN * (noise + self._floor(row)) + math.sqrt(noise) * self._in_backward[record]
+        if container != NONE:
+            noise = max(noise, self._cases.error_entering(container, row))
+        if noise and not (d.roundoff[row] and d.same_shape[row]):
+            self._history.flipped = True  # indices or counts, which an unseen near tie may have changed
+            return None
+        expected = UNSEEN_GAIN * (noise + self._floor(row)) + math.sqrt(noise) * target.in_backward[record]
         if target.kind(record) == PARAMETER_GRAD and d.norm[row]:
             # A bias gradient that is zero in theory is all noise, on the scale of the weight's beside it.
             expected *= max(d.norm[slot.row] for slot in target.outputs(record)) / d.norm[row]
-        if d.relative[row] <= MARGIN * expected or (noise and not d.roundoff[row]):
+        if d.relative[row] <= MARGIN * expected:
             return None
         what = f"{phrases.tensor_name(target, row)} of {target.trace.name(record)} {phrases.difference(d, row)}"
         if target.origin[row] != NONE and self._records_ops:
@@ -82,23 +100,55 @@ class Sources:
         relative, layout, typical = self._distances.relative[row], target.slot(row).layout, self._typical_drift
         is_parameter = layout.requires_grad or target.digests[row] in self._parameters
         # A buffer may have been computed on the device, or be no buffer but the result of an op that went unseen.
-        expected = (
-            cases.floor[row] if is_parameter else 2 * cases.floor[row] + UNSEEN_GAIN * cases.forward_noise_so_far[row]
-        )
+        expected = cases.floor[row] if is_parameter else 2 * cases.floor[row] + UNSEEN_GAIN * cases.noise_before(row)
         if relative <= MARGIN * expected:
             return None
         is_later_step = history.steps or min(target.trace.step, cases.golden.trace.step) > 0
         was_trained = is_later_step or target.owner[row] > self._first_backward
+        when = "before any op changed it"
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
-        stands_out = is_parameter and len(layout.shape) > 1 and relative > max(100 * typical, 0.1)
-        if was_trained and (typical or history.noise) and typical < _UNRELATED and not stands_out:
+        is_matrix = is_parameter and len(layout.shape) > 1
+        digests = target.digests[row], cases.golden.digests[self._distances.partner[row]]
+        is_stale = [digest in before for digest, before in zip(digests, history.weights, strict=True)]
+        if is_matrix and is_stale[0] != is_stale[1]:
+            when = f"as only the {'golden' if is_stale[0] else 'target'} has changed it since the last step"
+        elif is_matrix and history.had_optimizer and relative > MARGIN * typical:
+            when = "and is not what the optimizer left in the last step"
+        elif (
+            was_trained
+            and (typical or history.noise)
+            and typical < _UNRELATED
+            and not (is_matrix and relative > max(100 * typical, 0.1))
+        ):
             self.drift = typical
             return None
         reason = (
             f"different {'weights' if is_parameter else 'weights or buffers'}: {phrases.tensor_name(target, row)}, "
-            f"{layout.dtype}{list(layout.shape)}, {phrases.difference(self._distances, row)} before any op changed it"
+            f"{layout.dtype}{list(layout.shape)}, {phrases.difference(self._distances, row)}, {when}"
         )
         return Lead(int(target.owner[row]), Cause.WEIGHTS, reason, row)
+
+    def frozen_weights(self) -> Iterator[Lead]:
+        """The first parameter that only one run trains."""
+        target, golden, partner = self._target, self._cases.golden, self._distances.partner
+        if not (target.is_backward.any() and golden.is_backward.any()):
+            return
+        rows = self._module_inputs[partner[self._module_inputs] != NONE]
+        for row in rows[target.requires_grad[rows] != golden.requires_grad[partner[rows]]].tolist():
+            flow, at = (target, row) if target.requires_grad[row] else (golden, int(partner[row]))
+            if flow.slot(at).name in flow.parameter_names:
+                run = "target" if flow is target else "golden"
+                reason = f"{target.slot(row).name} requires a gradient only in the {run}; the other run has frozen it"
+                yield Lead(int(target.owner[row]), Cause.WEIGHTS, reason, NONE)
+                return
+
+    def remember_weights(self) -> None:
+        target, golden = self._target, self._cases.golden
+        rows = np.flatnonzero(target.requires_grad & (target.origin == NONE) & ~target.is_output)
+        self._history.weights = (
+            np.unique(target.digests[rows]),
+            np.unique(golden.digests[self._distances.partner[rows]]),
+        )
 
     def _floor(self, row: int) -> float:
         return float(self._cases.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
@@ -106,8 +156,7 @@ class Sources:
     def _is_weight(self, row: int) -> bool:
         target = self._target
         digest, record = target.digests[row], int(target.owner[row])
-        around = {record, int(target.parent[record])} - {NONE}
-        if digest in self._parameters or any(tolerances.rule_name(target.op(at)) == "optimizer" for at in around):
+        if digest in self._parameters or target.in_optimizer(record):
             return True
         if digest in self._passed_in or target.kind(record) != OP or target.records["parent"][record] == NONE:
             return False
@@ -120,7 +169,7 @@ class Sources:
         """Accumulation and DDP change `.grad` without any op."""
         target, layout = self._target, self._target.slot(row).layout
         is_known = target.digests[row] in self._parameters or target.digests[row] in self._passed_in
-        looks_like_one = not layout.requires_grad and layout.shape in self._gradient_shapes
+        looks_like_one = not layout.requires_grad and layout.shape in self._gradients_by_shape
         return bool(target.owner[row] > self._first_backward and looks_like_one and not is_known)
 
     @functools.cached_property
@@ -132,13 +181,9 @@ class Sources:
 
     @functools.cached_property
     def _parameters(self) -> set[int]:
-        """Their digests. Without op records, a keyword argument also has a name and no producer."""
-        is_parameter = self._target.per_row(
-            lambda slot, layout: (
-                slot in ("weight", "bias")
-                or (slot.isidentifier() and layout.requires_grad and not self._misses_ops and self._records_ops)
-            )
-        )
+        """Their digests. A frozen one has no gradient to show its name, but the usual names give most away."""
+        names = self._target.parameter_names | {"weight", "bias"}
+        is_parameter = self._target.per_row(lambda slot, _: slot.rpartition(".")[2] in names)
         return set(self._target.digests[self._module_inputs[is_parameter[self._module_inputs] > 0]].tolist())
 
     @functools.cached_property
@@ -147,10 +192,14 @@ class Sources:
         return set(target.digests[rows[target.parent[target.owner[rows]] == NONE]].tolist()) - self._parameters
 
     @functools.cached_property
-    def _gradient_shapes(self) -> set[tuple[int, ...]]:
-        target = self._target
-        forms = np.unique(target.records["outputs"][target.records["phase"] == 1]).tolist()
-        return {layout.shape for form in forms for _, layout in target.layouts(form)}
+    def _gradients_by_shape(self) -> dict[tuple[int, ...], list[int]]:
+        """The rows of the parameters' gradients; where those have no records, of all gradients that ops made."""
+        target, rows = self._target, collections.defaultdict(list)
+        is_own = target.records["kind"] == PARAMETER_GRAD
+        for record in np.flatnonzero(is_own if is_own.any() else target.is_backward).tolist():
+            for slot in target.outputs(record):
+                rows[slot.layout.shape].append(slot.row)
+        return dict(rows)
 
     @functools.cached_property
     def _typical_drift(self) -> float:

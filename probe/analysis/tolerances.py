@@ -225,20 +225,19 @@ def _smooth(case: Case) -> float:
     return math.hypot(x.difference, x.noise / max(x.rms, 1.0))
 
 
-def _kinked(case: Case) -> float:
-    if not case.gradient:
-        return _linear(case)
-    return _linear(case) + _crossings(case, case.gradient)
+def _kinked(case: Case, *, kinks: Callable[[Case], float]) -> float:
+    return _linear(case) + (_crossings(case, case.gradient, kinks(case)) if case.gradient else 0.0)
 
 
-def _crossings(case: Case, gradient: Operand) -> float:
-    """A share of the elements as large as the inputs' error crosses a kink, and each changes its whole gradient."""
-    moved = [
-        (x.difference / math.sqrt(x.size) / x.spread, x.size) for x in case.operands.values() if x.difference and x.norm
-    ]
-    return max(
-        (gradient.norm * math.sqrt(share) + gradient.peak * (share * n > 1e-5) / 2 for share, n in moved), default=0.0
-    )
+def _crossings(case: Case, gradient: Operand, kinks: float = 1.0) -> float:
+    """A share of the elements about as large as the inputs' error crosses a kink, and its gradient jumps."""
+    errors = [0.0]
+    for x in case.operands.values():
+        if x.difference and x.norm:
+            share = min(1.0, kinks * x.difference / math.sqrt(x.size) / x.spread)
+            a_single_one = gradient.peak / 2 if share * x.size > 1e-6 else 0.0
+            errors.append(math.hypot(x.unevenness * gradient.norm * math.sqrt(share), a_single_one))
+    return max(errors)
 
 
 def _exponential(case: Case) -> float:
@@ -273,6 +272,15 @@ def _singular(case: Case, *, harmless: int = 0) -> float:
         return 2 * relative * math.sqrt(terms) * (case.like(divided * math.sqrt(terms)) if terms > 1 else out.norm)
     may_be_logarithm = not harmless and out.low <= 0  # whose absolute error is its argument's relative one
     return relative * case.like(1.0 if may_be_logarithm else 0.0)
+
+
+def _root(case: Case, *, is_logarithm: bool) -> float:
+    """These stay mild near zero: only the share of elements that is within the error of it moves far."""
+    x, out = case.first, case.output
+    if case.gradient or not x.norm:
+        return _singular(case)
+    reach = math.sqrt(x.relative) * x.unevenness
+    return min(_singular(case), 2 * reach * math.sqrt(out.size) + 4 if is_logarithm else reach * out.norm)
 
 
 def _ill_conditioned(case: Case) -> float:
@@ -312,11 +320,9 @@ def _normalisation(case: Case, *, per_channel: bool) -> float:
     relative = _together([2 * relative, gradient.relative * gradient.unevenness, *(y.relative for y in others[:1])])
     if out.shape == x.shape:
         return relative * case.like(gradient.rms * case.result.rms / (x.spread or 1.0))
-    cancels = out.norm < gradient.norm / 8
+    cancels, running_sum = out.norm < gradient.norm / 8, 0.0 if per_channel else _running_sum(gradient, rows)
     relative *= case.result.unevenness
-    return (relative * (math.sqrt(rows) if cancels else 1.0) + _running_sum(gradient, rows)) * max(
-        out.norm, gradient.norm
-    )
+    return (relative * (math.sqrt(rows) if cancels else 1.0) + running_sum) * max(out.norm, gradient.norm)
 
 
 def _attention(case: Case) -> float:
@@ -401,13 +407,17 @@ _RULES: dict[str, Rule] = {
     "convolution": functools.partial(_product, terms=_kernel_size),
     "contraction": functools.partial(_product, terms=_any_contraction),
     "smooth": _smooth,
-    "kinked": _kinked,
+    "rectifier": functools.partial(_kinked, kinks=lambda _: 0.25),  # the share that changes sign is the error over pi
+    "kinked": functools.partial(_kinked, kinks=lambda _: 1.0),
+    "ranking": functools.partial(_kinked, kinks=lambda case: max(case.first.shape, default=1) / 4 + 1),
     "stepped": _linear,  # the judge tells a jump on a near tie from a fault
     "exponential": _exponential,
     "power": _power,
     "quotient": functools.partial(_singular, harmless=1),
     "quotient_added": functools.partial(_singular, harmless=2),
     "singular": _singular,
+    "root": functools.partial(_root, is_logarithm=False),
+    "logarithm": functools.partial(_root, is_logarithm=True),
     "ill_conditioned": _ill_conditioned,
     "softmax": _softmax,
     "normalisation": functools.partial(_normalisation, per_channel=False),

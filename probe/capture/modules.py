@@ -27,6 +27,7 @@ class ModuleSubject(Subject):
         self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
         self.hides_contents = name is not None
         self.instance = weakref.ref(module)
+        self._is_sealed = is_script or shown is not module  # no module inside it will record its own parameters
         self.gradients: Any = None  # its ParameterWatch
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -40,9 +41,10 @@ class ModuleSubject(Subject):
 
     def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         module = self.instance()
-        for name, parameter in torch_internals.own_parameters(module).items() if module is not None else ():
-            if parameter is not None:
-                yield name, parameter
+        if module is not None and self._is_sealed:
+            yield from torch_internals.uncompiled(module).named_parameters()
+        elif module is not None:
+            yield from ((name, p) for name, p in torch_internals.own_parameters(module).items() if p is not None)
 
 
 class ModuleNames:

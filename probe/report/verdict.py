@@ -46,8 +46,7 @@ def _describe(suspect: Suspect, heading: str) -> Iterator[str]:
         yield f"  in {place}" + (f":  {suspect.code:.80}" if suspect.code else "")
     yield f"  {suspect.reason}"
     if suspect.spoils:
-        verb = "differs" if suspect.spoils == 1 else "differ"
-        yield f"  {counted(suspect.spoils, 'later record')} {verb} because of it"
+        yield f"  it spoils {counted(suspect.spoils, 'later record')}"
     if suspect.command:
         yield f"  Confirm it: {suspect.command}"
 

@@ -309,3 +309,55 @@ def test_comparing_statistics_does_not_import_torch(record):
     code = "import sys, probe; print(probe.compare_dumps(*sys.argv[1:]).verdict, 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, record(kernel=TANH_GELU), record()]
     assert subprocess.check_output(command, text=True).split() == ["diverged", "False"]
+
+
+def training(*, clips=False, clears=True, steps=True):
+    def run(model, x):
+        optimizer = vars(model).setdefault("_optimizer", torch.optim.SGD(model.parameters(), lr=0.5))
+        if clears:
+            optimizer.zero_grad()
+        for half in x.chunk(2):
+            train(model, half)
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        if steps:
+            optimizer.step()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("bug", "step", "words"),
+    [
+        ({"run": training(clears=False)}, 1, "zero_grad"),
+        ({"run": training(clips=True)}, 0, "the target runs Torch._foreach_norm"),
+        ({"run": training(steps=False)}, 1, "only the golden has changed it"),
+        ({"run": training(), "edit": lambda m: m[1].up.weight.requires_grad_(False)}, 0, "frozen"),
+    ],
+    ids=["no zero_grad", "clipping in one run", "no optimizer step", "a frozen weight"],
+)
+def test_a_bug_in_the_training_loop_is_found(record, bug, step, words):
+    golden = record(training(), steps=2)
+    first = compare_dumps(record(steps=2, **bug), golden).suspects[0]
+    assert first.step == step
+    assert words in first.reason
+    assert compare_dumps(golden, record(steps=2, **bug)).verdict == "diverged"
+    assert compare_dumps(record(training(), steps=2, dtype=torch.float16), golden).verdict == "agrees"
+
+
+def test_a_stray_detach_is_found_in_the_backward_pass(record):
+    target, golden = with_activation(lambda x: x + x.tanh().detach()), with_activation(lambda x: x + x.tanh())
+    first = compare_dumps(record(edit=target), record(edit=golden)).suspects[0]
+    assert first.name == "Module.1.act.Call.backward.0"
+
+
+def test_scrambled_topk_indices_are_no_flip(record):
+    route = with_activation(lambda x: x.scatter(-1, x.topk(4).indices, 5.0))
+    wrong = Kernel((aten.topk,), altered(lambda t: t.flip(0), output=1))
+    assert only_suspect(record(edit=route, kernel=wrong), record(edit=route, kernel=EXACT)).op == "Tensor.topk"
+
+
+def test_another_batch_size_is_different_data(record):
+    first = compare_dumps(record(lambda m, x: train(m, torch.from_numpy(x.numpy()[:3]))), record()).suspects[0]
+    assert (first.cause, first.module) == ("input data", "0.norm")
+    assert "[3, 16, 32]" in first.reason
