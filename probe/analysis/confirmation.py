@@ -25,9 +25,9 @@ class Confirmation:
         self._cases, self._target, self._golden = cases, cases.target, cases.golden
 
     def noisy_ops(self) -> list[int]:
-        """The ops whose noise, or lack of a partner, could hide a fault from the tolerances."""
+        """The ops whose low-precision noise, or lack of a partner, could hide a fault from the tolerances."""
         cases, target = self._cases, self._target
-        if not (target.trace.tensors["blob"] != NONE).any():
+        if not (target.trace.tensors["blob"] != NONE).any() or cases.roundoff.max() <= roundoff("float32"):
             return []
         noisy = (cases.input_error > _CONCEALING_ERROR) | (cases.roundoff > roundoff("float32"))
         differs = (cases.output_error > 0) | (cases.golden_of == NONE)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +16,23 @@ from probe import torch_internals
 from probe.capture.calls import Call, Reading
 from probe.capture.graph import Tap, Wiring
 from probe.records import Flag
+from probe.torch_internals import sequence_number
 
 if TYPE_CHECKING:
     from probe.capture.recorder import Recorder
 
 Gradients = Sequence["torch.Tensor | None"]
+Taps = Iterable[Tap]
 
 _HANDLES_BETWEEN_PRUNINGS = 4096
+
+
+class _NodeReadings(threading.local):
+    """An op and the modules around it hook the same node. Only those hooks run between one's reading and the next's."""
+
+    def __init__(self) -> None:
+        self.node: tuple[int, int] | None = None  # the pass, and the node's number
+        self.known: dict[Hashable, tuple[weakref.ref[torch.Tensor], Reading]] = {}
 
 
 class BackwardHooks:
@@ -30,6 +42,7 @@ class BackwardHooks:
         self.recorder = recorder
         self._handles: list[Any] = []
         self._prune_at = _HANDLES_BETWEEN_PRUNINGS
+        self.at_node = _NodeReadings()
         self._unfinished: dict[int, dict[object, Callable[[], None]]] = {}
 
     def attach(self, call: Call, wiring: Wiring, input_order: list[str], output_order: list[str]) -> None:
@@ -39,13 +52,15 @@ class BackwardHooks:
         early = call.flags & Flag.CONTAINER.value or wiring.handed_back
         for node, taps in wiring.arriving.items():
             if early:  # its backward pass begins before that of any call inside it
-                self.keep(node.register_prehook(functools.partial(collector.before_node, taps)))
+                hook = functools.partial(collector.before_node, sequence_number(node), taps)
+                self.keep(node.register_prehook(hook))
             else:
-                self.keep(
-                    node.register_hook(functools.partial(collector.after_node, taps, wiring.leaving.pop(node, ())))
+                hook = functools.partial(
+                    collector.after_node, sequence_number(node), taps, wiring.leaving.pop(node, ())
                 )
+                self.keep(node.register_hook(hook))
         for node, taps in wiring.leaving.items():
-            self.keep(node.register_hook(functools.partial(collector.after_node, (), taps)))
+            self.keep(node.register_hook(functools.partial(collector.after_node, sequence_number(node), (), taps)))
 
     def keep(self, handle: Any) -> None:
         self._handles.append(handle)
@@ -66,6 +81,7 @@ class BackwardHooks:
     def close(self) -> None:
         for backward_pass in list(self._unfinished):  # an exception cut these short
             self._finish_pass(backward_pass)
+        self.at_node = _NodeReadings()
         while self._handles:
             self._handles.pop().remove()
 
@@ -113,24 +129,22 @@ class _Collector:
         self._begun = 0
 
     @torch_internals.hidden_from_dynamo
-    def before_node(self, arriving: Iterable[Tap], received: Gradients) -> None:
+    def before_node(self, node: int, arriving: Taps, received: Gradients) -> None:
         if not is_dynamo_compiling():  # as it is under compiled autograd
             self._hooks.recorder.resume(self._call)
-            self._collect(arriving, (), (), received)
+            self._collect(node, arriving, (), (), received)
 
     @torch_internals.hidden_from_dynamo
-    def after_node(
-        self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
-    ) -> None:
+    def after_node(self, node: int, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
         if not is_dynamo_compiling():
-            self._collect(arriving, leaving, computed, received)
+            self._collect(node, arriving, leaving, computed, received)
 
-    def _collect(
-        self, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
-    ) -> None:
-        recorder, call = self._hooks.recorder, self._call
+    def _collect(self, node: int, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
+        recorder, call, at_node = self._hooks.recorder, self._call, self._hooks.at_node
         with recorder.guard():
             key = torch_internals.backward_pass_id()
+            if at_node.node != (key, node):
+                at_node.node, at_node.known = (key, node), {}
             state = self._passes.get(key)
             if is_new := state is None:
                 wanted = recorder.begin_backward(call, self._begun)
@@ -149,21 +163,29 @@ class _Collector:
                 self._passes[key] = state
                 self._hooks.finish_later(key, self, functools.partial(self._finish, key, state))
 
-    def _read(
-        self, state: _Pass, arriving: Iterable[Tap], leaving: Iterable[Tap], computed: Gradients, received: Gradients
-    ) -> None:
-        recorder, call = self._hooks.recorder, self._call
+    def _read(self, state: _Pass, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
         for tap in arriving:
-            if (gradient := _gradient_at(tap, received)) is not None:
-                state.inputs[tap.slot] = recorder.read_gradient(call, gradient)
+            if (gradient := received[tap.position]) is not None:
+                state.inputs[tap.slot] = self._read_once(tap, gradient, "received")
                 if tap.slot in self._handed_back:
                     state.outputs[self._handed_back[tap.slot]] = state.inputs[tap.slot]
         for tap in leaving:
-            gradient = _gradient_at(tap, computed)
-            if self._part_counts is not None:
-                gradient = _add_part(state, tap.slot, gradient)
-            if gradient is not None:
-                state.outputs[tap.slot] = recorder.read_gradient(call, gradient)
+            gradient = computed[tap.position]
+            if self._part_counts is not None and self._part_counts[tap.slot] > 1:
+                part = None if gradient is None else _as_tapped(tap, gradient)
+                if (total := _add_part(state, tap.slot, part)) is not None:
+                    state.outputs[tap.slot] = self._hooks.recorder.read_gradient(self._call, total)
+            elif gradient is not None:
+                state.outputs[tap.slot] = self._read_once(tap, gradient, "computed")
+
+    def _read_once(self, tap: Tap, gradient: torch.Tensor, side: str) -> Reading:
+        known, version = self._hooks.at_node.known, torch_internals.version(gradient)
+        key = (side, tap.position, tap.window, tap.dtype, version, self._call.choice.keeps_values)
+        entry = known.get(key)
+        if entry is None or entry[0]() is not gradient:  # a hook of the user's may have replaced it
+            layout, summary, blob, _, _ = self._hooks.recorder.read_gradient(self._call, _as_tapped(tap, gradient))
+            entry = known[key] = weakref.ref(gradient), (layout, summary, blob, None, None)
+        return entry[1]
 
     def _finish(self, key: int, state: _Pass) -> None:
         self._passes.pop(key, None)
@@ -179,9 +201,8 @@ def _in_order(readings: dict[str, Reading], order: list[str]) -> list[tuple[str,
     return [*readings.items()] if len(readings) < 2 else [(slot, readings[slot]) for slot in order if slot in readings]
 
 
-def _gradient_at(tap: Tap, gradients: Gradients) -> torch.Tensor | None:
-    gradient = gradients[tap.position]
-    if gradient is None or (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
+def _as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
+    if (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
         return gradient
     with torch_internals.unobserved_if_needed(gradient):
         gradient = gradient.detach() if gradient.requires_grad else gradient
