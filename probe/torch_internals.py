@@ -91,6 +91,20 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
     return True
 
 
+def blind_to(mode: TorchFunctionMode, has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Attention and transformer layers leave their fused path if a mode is on, which changes their output."""
+
+    def check(arguments: Any) -> bool:
+        if torch.compiler.is_dynamo_compiling() or not remove_mode(mode):
+            return has_torch_function(arguments)
+        try:
+            return has_torch_function(arguments)
+        finally:
+            insert_mode(mode)
+
+    return check
+
+
 # ---- ops and their schemas ----
 
 OP_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)

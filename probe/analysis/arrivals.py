@@ -78,7 +78,7 @@ class Arrivals:
     def _only_masks_differ(self, row: int) -> bool:
         ours, theirs = self._target.summary(row), self._golden.summary(int(self._distances.partner[row]))
         assert ours is not None and theirs is not None
-        comparable = self._distances.same_shape[row] and ours["nan_count"] == theirs["nan_count"]
+        comparable = self._distances.same_shape[row] and masks.may_differ_only_in_fill(ours, theirs)
         fills_differ = (ours["min"], ours["inf_count"] > 0) != (theirs["min"], theirs["inf_count"] > 0)
         return bool(comparable and fills_differ and masks.looks_masked(ours) and masks.looks_masked(theirs))
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from probe.analysis import phrases
 from probe.analysis.cases import Cases
+from probe.analysis.dataflow import Slot
 from probe.analysis.findings import Cause
 from probe.analysis.leads import Lead
 from probe.store.schema import NONE
@@ -11,28 +13,29 @@ from probe.store.schema import NONE
 def first_bit_difference(cases: Cases) -> Lead | None:
     target, d = cases.target, cases.distances
     differs = ~d.same_bits & ~np.isnan(d.error)
-    rows = np.flatnonzero(differs & target.is_output)
+    spoiled = differs & target.is_output
+    # A module's gradient can be recorded a moment before that of the op that made it.
+    rows = np.flatnonzero(spoiled & (target.producer <= np.arange(len(spoiled))))
     if not rows.size:
         return None
-    row = int(rows[0])
-    record, size = (
-        int(target.owner[row]),
-        f"differs by {d.relative[row]:.0e}" if d.relative[row] else "differs in its bits or dtype",
-    )
-    inputs = [s for s in (*cases.forward_inputs(record), *target.inputs(record)) if differs[s.row]]
-    if inputs:
-        origin = (
-            "no recorded op produced it"
-            if target.producer[inputs[0].row] == NONE
-            else "its producer had no partner or it was changed since"
-        )
-        cause = Cause.INPUT_DATA if target.producer[inputs[0].row] == NONE else Cause.CHANGED_TENSOR
-        if target.is_backward[record] or (inputs[0].layout.requires_grad and cause is Cause.INPUT_DATA):
-            cause = Cause.COMPUTATION if target.is_backward[record] else Cause.WEIGHTS
-        lead = Lead(record, cause, f"input {inputs[0].name} already differs, and {origin}; the output {size}", row)
-    else:
-        cause = Cause.ARGUMENT if cases.differing_arguments(record) else Cause.COMPUTATION
-        cause = Cause.RANDOM_NUMBERS if "random" in target.traits(record) else cause
-        lead = Lead(record, cause, f"inputs agree bit for bit; output {target.slot(row).name} {size}", row)
-    lead.spoils = len(np.unique(target.owner[rows])) - 1
-    return lead
+    row, record = int(rows[0]), int(target.owner[rows[0]])
+    size = phrases.difference(d, row) if d.relative[row] else "differs in its bits or its dtype"
+    inputs = [slot for slot in (*cases.forward_inputs(record), *target.inputs(record)) if differs[slot.row]]
+    cause, given = _blame_input(cases, inputs[0]) if inputs else (_blame_op(cases, record), "inputs agree bit for bit")
+    reason = f"{given}; {phrases.tensor_name(target, row)} {size}"
+    return Lead(record, cause, reason, row, spoils=len(np.unique(target.owner[spoiled])) - 1)
+
+
+def _blame_op(cases: Cases, record: int) -> Cause:
+    if cases.differing_arguments(record):
+        return Cause.ARGUMENT
+    return Cause.RANDOM_NUMBERS if cases.target.is_random(record) else Cause.COMPUTATION
+
+
+def _blame_input(cases: Cases, slot: Slot) -> tuple[Cause, str]:
+    target, differs = cases.target, f"{phrases.tensor_name(cases.target, slot.row)} already differs"
+    if target.is_backward[target.owner[slot.row]]:
+        return Cause.COMPUTATION, f"{differs}, from autograd's sum of gradients that do not"
+    if target.producer[slot.row] != NONE:
+        return Cause.CHANGED_TENSOR, f"{differs}: it was changed, or made by an op that only one run has"
+    return Cause.WEIGHTS if slot.layout.requires_grad else Cause.INPUT_DATA, f"{differs}, and no recorded op made it"

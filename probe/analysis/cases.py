@@ -146,7 +146,7 @@ class Cases:
         noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
         high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
         mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
-        return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise)
+        return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise, underflow)
 
     def _operands(self, slots: Iterable[Slot], dtype: str) -> dict[str, Operand]:
         usable = (s for s in slots if self.distances.roundoff[s.row] and s.layout.size and self.is_compared(s.row))

@@ -125,10 +125,11 @@ class Computations:
             flow.summary(at) for slot in inputs for flow, at in ((target, slot.row), (golden, d.partner[slot.row]))
         ]
         is_mask = any(map(masks.looks_masked, given)) or self._fills_a_mask(row, arguments)
-        if is_mask and ours["nan_count"] == theirs["nan_count"]:
+        if is_mask and masks.may_differ_only_in_fill(ours, theirs):
             return None  # a mask's fill is infinite in one dtype and finite in another
         lead = self._lead(row, arguments, measurement)
-        lead.cause = Cause.OVERFLOW if lead.cause is Cause.COMPUTATION else lead.cause
+        if lead.cause is Cause.COMPUTATION and (not is_mask or ours["nan_count"] != theirs["nan_count"]):
+            lead.cause = Cause.OVERFLOW
         return lead
 
     def _lead(self, row: int, arguments: Differences, measurement: str) -> Lead:

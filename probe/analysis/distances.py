@@ -8,8 +8,8 @@ import numpy as np
 
 from probe import op_facts
 from probe.analysis.align import Alignment
-from probe.analysis.dataflow import OP, Dataflow, groups
-from probe.analysis.mapping import without_wrappers
+from probe.analysis.dataflow import OP, Dataflow, Slot, groups
+from probe.analysis.mapping import TensorName, without_wrappers
 from probe.analysis.precision import FORMATS
 from probe.records import SKETCH_SIZE, Array, Layout
 from probe.store.schema import NONE
@@ -72,19 +72,14 @@ class Distances:
 
     def _pair_named_rows(self, alignment: Alignment) -> None:
         for record, names in alignment.slot_pairs.items():
-            for pair in names:
-                found = [
-                    next((s for s in (flow.outputs if n.is_output else flow.inputs)(at) if s.name == n.slot), None)
-                    for flow, at, n in zip(
-                        (self.target, self.golden), (record, self.golden_of[record]), pair, strict=True
-                    )
-                ]
-                if found[0] is None or found[1] is None:
-                    alignment.unknown_names += [
-                        f"{n.record} slot {n.slot}" for n, s in zip(pair, found, strict=True) if not s
-                    ]
+            for our_name, their_name in names:
+                ours = _find_slot(self.target, record, our_name)
+                theirs = _find_slot(self.golden, int(self.golden_of[record]), their_name)
+                if ours and theirs:
+                    self._pair(ours.row, theirs.row, ours.layout, theirs.layout)
                 else:
-                    self._pair(found[0].row, found[1].row, found[0].layout, found[1].layout)
+                    missing = their_name if ours else our_name
+                    alignment.unknown_names.append(f"slot {missing.slot} of {missing.record}")
 
     def _pair(self, rows: Any, partners: Any, ours: Layout, theirs: Layout) -> None:
         self.partner[rows] = partners
@@ -98,9 +93,8 @@ class Distances:
         target, golden = self.target, self.golden
         self.is_ignored |= (target.may_be_uninitialised | golden.may_be_uninitialised[self.partner]) & ~self.same_bits
         # A call that hands its input back has no node, and shows the gradient of all uses rather than its own.
-        self.is_ignored |= (target.hands_back != golden.hands_back[self.golden_of])[target.owner] & (
-            self.partner != NONE
-        )
+        hands_back_in_one = target.hands_back != golden.hands_back[self.golden_of]
+        self.is_ignored |= hands_back_in_one[target.owner] & (self.partner != NONE)
         known = (target.summary_index != NONE) & (golden.summary_index[self.partner] != NONE) & ~self.is_ignored
         masked = target.statistic("inf_count") + target.statistic("extreme_count")
         alike = self.same_shape & (target.statistic("nan_count") == self._golden("nan_count"))
@@ -160,6 +154,11 @@ def comparable_blocks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array
 def _squared_norm(values: Array) -> float:
     squares = float(np.einsum("i,i->", values, values))
     return squares if 1e-24 < squares < math.inf else float(np.square(values, dtype=np.float64).sum())
+
+
+def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:
+    slots = flow.outputs(record) if name.is_output else flow.inputs(record)
+    return next((slot for slot in slots if slot.name == name.slot), None)
 
 
 def _squeezed(layout: Layout) -> tuple[int, ...]:

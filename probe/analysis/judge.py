@@ -189,4 +189,4 @@ def _differ_in_value(ours: Any, theirs: Any) -> bool:
     """Switches such as `foreach` only choose the ops."""
     numbers = [np.array(value) for value in (ours, theirs)]
     comparable = numbers[0].shape == numbers[1].shape and all(array.dtype.kind in "if" for array in numbers)
-    return comparable and not np.allclose(*numbers, rtol=1e-6, atol=0)
+    return comparable and not np.allclose(numbers[0], numbers[1], rtol=1e-6, atol=0)

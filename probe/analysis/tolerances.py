@@ -50,6 +50,7 @@ class Operand:
     mean: float
     difference: float  # the norm of the measured difference
     noise: float  # the norm of its rounding inside the op
+    underflow: float  # the part of that which does not shrink with its values
 
     @property
     def error(self) -> float:
@@ -198,7 +199,7 @@ def _product(case: Case, *, terms: Callable[[list[Operand], Operand], float], ad
     if out.norm < typical / 8:  # the terms cancel by design, and their errors need not
         relative *= math.sqrt(count)
     added = (x.error * math.sqrt(max(out.size / x.size, 1.0)) for x in addends.values())
-    return _together([relative * max(out.norm, typical), *added])
+    return _together([relative * max(out.norm, typical), out.underflow * math.sqrt(count), *added])
 
 
 def _one_term(factors: list[Operand], result: Operand) -> float:

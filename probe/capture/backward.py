@@ -182,7 +182,8 @@ class _Collector:
         known, version = self._hooks.at_node.known, torch_internals.version(gradient)
         key = (side, tap.position, tap.window, tap.dtype, version, self._call.choice.keeps_values)
         entry = known.get(key)
-        if entry is None or entry[0]() is not gradient:  # a hook of the user's may have replaced it
+        # A hook of the user's may have replaced it. Held values must belong to one record, which keeps or drops them.
+        if entry is None or entry[0]() is not gradient or self._hooks.recorder.holds_values:
             layout, summary, blob, _, _ = self._hooks.recorder.read_gradient(self._call, _as_tapped(tap, gradient))
             entry = known[key] = weakref.ref(gradient), (layout, summary, blob, None, None)
         return entry[1]

@@ -53,7 +53,7 @@ _holders: set[int] = set()  # threads that have it, not counting the autograd en
 def switch_on() -> bool:
     """For this thread. Returns whether it was off."""
     if not _holders:
-        board.for_mode.wrap(torch.overrides, "has_torch_function", _ignoring_the_mode)
+        board.for_mode.wrap(torch.overrides, "has_torch_function", functools.partial(torch_internals.blind_to, _MODE))
     _holders.add(threading.get_ident())
     return torch_internals.insert_mode(_MODE)
 
@@ -121,20 +121,6 @@ def _run_thread(thread: threading.Thread) -> None:
     del vars(thread)["run"]
     with switched_on():
         thread.run()
-
-
-def _ignoring_the_mode(has_torch_function: Function) -> Function:
-    """Attention and transformer layers leave their fused path if this is true, which changes their output."""
-
-    def check(arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not torch_internals.remove_mode(_MODE):
-            return has_torch_function(arguments)
-        try:
-            return has_torch_function(arguments)
-        finally:
-            torch_internals.insert_mode(_MODE)
-
-    return check
 
 
 def _run_inside(function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,7 @@ class Recorder:
         self.note, self.note_error = notes.note, notes.note_error
         self.guard = functools.partial(Guard, self.note_error)
         self.muted = False  # calls are counted, but not recorded
-        self._keeper = keeper
+        self._keeper, self.holds_values = keeper, keeper is not None
         self._reader = (HoldingReader if keeper else TensorReader)(
             writer, self.note_error, summarise=config.task != "structure"
         )

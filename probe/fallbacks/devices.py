@@ -80,7 +80,7 @@ def redirect() -> None:
     torch_internals.insert_mode(_MODE)
     _patches.wrap(*torch_internals.ENGINE_RUN, _with_the_mode)
     _patches.wrap(threading.Thread, "start", _passing_the_mode_on)
-    _patches.wrap(torch.overrides, "has_torch_function", _ignoring_the_mode)
+    _patches.wrap(torch.overrides, "has_torch_function", functools.partial(torch_internals.blind_to, _MODE))
     torch.Tensor.npu, torch.nn.Module.npu = _tensor_to_npu, _module_to_npu  # type: ignore[attr-defined]
     torch.Tensor.is_npu = property(lambda tensor: tensor.device.type == actual_type())  # type: ignore[attr-defined]
     # Optimizers then take the path that they take on an accelerator, and so make the same records.
@@ -149,20 +149,6 @@ def _run_thread(thread: threading.Thread, run: Function) -> None:
             run()
     finally:
         vars(thread).pop("run", None)
-
-
-def _ignoring_the_mode(has_torch_function: Function) -> Function:
-    """Attention and transformer layers leave their fused path if this is true."""
-
-    def check(arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not torch_internals.remove_mode(_MODE):
-            return has_torch_function(arguments)
-        try:
-            return has_torch_function(arguments)
-        finally:
-            torch_internals.insert_mode(_MODE)
-
-    return check
 
 
 # ---- what the mode does not see ----

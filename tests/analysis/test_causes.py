@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -361,3 +362,27 @@ def test_another_batch_size_is_different_data(record):
     first = compare_dumps(record(lambda m, x: train(m, torch.from_numpy(x.numpy()[:3]))), record()).suspects[0]
     assert (first.cause, first.module) == ("input data", "0.norm")
     assert "[3, 16, 32]" in first.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mask_that_hides_other_positions_is_a_cause(record, dtype):
+    def attend(first):
+        return with_activation(lambda x: (x + torch.full_like(x[0], torch.finfo(x.dtype).min).triu(first)).softmax(-1))
+
+    suspect = only_suspect(record(edit=attend(41), dtype=dtype), record(edit=attend(40)))
+    assert (suspect.op, suspect.cause) == ("Tensor.triu", "argument")
+
+
+def test_bitwise_names_the_op_and_not_the_module_around_it(record):
+    def without_bias(model):
+        model[1].up.bias = None
+
+    fault = Kernel(MATMULS, scaled(1 + 2**-23), "1.up", "backward")
+    suspect = only_suspect(record(edit=without_bias, kernel=fault), record(edit=without_bias), bitwise=True)
+    assert suspect.name == "Functional.linear.2.backward"
+
+
+def test_the_demo_names_its_planted_op():
+    output = subprocess.check_output([sys.executable, Path(__file__).parents[2] / "examples/demo.py"], text=True)
+    assert "First suspect: Functional.gelu.2.forward" in output
+    assert "in blocks.2, demo.py:" in output

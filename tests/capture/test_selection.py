@@ -26,7 +26,9 @@ def everything(record):
 
 
 @pytest.mark.parametrize(
-    ("level", "kinds"), [("L0", {"module", "parameter_grad"}), ("L1", {"op"}), ("debug", set())], ids=str
+    ("level", "kinds"),
+    [("L0", {"module", "parameter_grad"}), ("L1", {"op"}), ("debug", set())],
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_levels(observe, everything, level, kinds):
     dump = observe(train, nested, level=level)
@@ -137,7 +139,7 @@ def test_tensor_list_keeps_some_values_under_statistics(observe, everything):
         (["backward", "output"], {"backward"}, (False, True)),
         (["forward", "backward", "input", "output"], {"forward", "backward"}, (True, True)),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_data_mode(observe, everything, mode, phases, sides):
     dump = observe(train, nested, data_mode=mode)
