@@ -47,7 +47,7 @@ class Cases:
             enclosing[outer] = True
         enclosing[NONE] = False
         # An optimizer's step has a rule of its own, for when the two runs take it with different ops.
-        unpaired = (self.golden_of == NONE) & np.append(target.where_op(_is_optimizer), False)[target.parent]
+        unpaired = (self.golden_of == NONE) & np.append(target.optimizer_steps, False)[target.parent]
         enclosing[target.parent[unpaired]] = False
         # These only pass on what the calls inside them did, and those are compared one by one.
         self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
@@ -168,33 +168,22 @@ def _underflow(_: str, layout: Layout) -> float:
     return FORMATS[layout.value_dtype].smallest * math.sqrt(layout.size) / 2 if layout.value_dtype in FORMATS else 0.0
 
 
-def _is_optimizer(op: str) -> bool:
-    return tolerances.rule_name(op) == "optimizer"
-
-
 def _inner_formats(flow: Dataflow, record: int) -> list[str]:
     """What autocast and TF32 may have used inside a call whose tensors are all float32."""
-    rule = tolerances.rule_name(flow.op(record))
+    rule, slots = tolerances.rule_name(flow.op(record)), flow.inputs(record)
     if rule not in _USES_MATMUL:
         return []
     formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule == "unknown" else []
-    settings, slots = flow.trace.header.get("settings", {}), flow.inputs(record)
     if slots and slots[0].layout.value_dtype == "float32":
-        on_gpu = slots[0].layout.device.startswith("cuda")
+        settings = flow.trace.header.get("settings", {})
         formats.append(_MATMUL_FORMATS.get(settings.get("matmul_precision", "")))
-        formats.append(
-            "tf32"
-            if on_gpu and settings.get("tf32_cudnn" if rule in ("convolution", "unknown") else "tf32_matmul")
-            else None
-        )
+        switch = "tf32_cudnn" if rule in ("convolution", "unknown") else "tf32_matmul"
+        formats += ["tf32"] * bool(settings.get(switch) and slots[0].layout.device.startswith("cuda"))
     return list(filter(None, formats))
 
 
 def _as_list(value: Any) -> Any:
-    return (
-        [_as_list(item) for item in value]
-        if isinstance(value, list | tuple)
-        else repr(value)
-        if value != value
-        else value
-    )
+    """So that a tuple equals a list, and NaN equals NaN."""
+    if isinstance(value, list | tuple):
+        return [_as_list(item) for item in value]
+    return "nan" if isinstance(value, float) and math.isnan(value) else value

@@ -72,8 +72,12 @@ class Dataflow:
         found: Array = answers[self.records["op"]]
         return found
 
+    @functools.cached_property
+    def optimizer_steps(self) -> Array:
+        return self.where_op(lambda op: op.startswith("Optimizer."))
+
     def in_optimizer(self, record: int) -> bool:
-        return any(self.op(at).startswith("Optimizer.") for at in (record, int(self.parent[record])) if at != NONE)
+        return any(self.optimizer_steps[at] for at in (record, self.parent[record]) if at != NONE)
 
     def is_inside(self, record: int, container: int) -> bool:
         outer = int(self.parent[record])

@@ -14,7 +14,7 @@ from probe.analysis.computations import Computations
 from probe.analysis.confirmation import Confirmation
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
-from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN, rule_name
+from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -160,15 +160,11 @@ class Judge:
 
     def _differing_optimizers(self) -> Iterator[Lead]:
         """Noise can hide even a tenfold learning rate in Adam's first steps, but no setting is without effect."""
-        for record in self._optimizer_steps():
+        for record in np.flatnonzero(self._target.optimizer_steps & (self._cases.golden_of[:-1] != NONE)).tolist():
             differences = self._cases.differing_arguments(record)
             numeric = {name: pair for name, pair in differences.items() if _differ_in_value(*pair)}
             if numeric and self._cases.output_error[record] > 0:
                 yield Lead(record, Cause.ARGUMENT, phrases.differing_arguments(numeric), NONE)
-
-    def _optimizer_steps(self) -> list[int]:
-        is_step = self._target.where_op(lambda op: rule_name(op) == "optimizer")
-        return list(np.flatnonzero(is_step & (self._cases.golden_of[:-1] != NONE)).tolist())
 
     def _finish(self) -> None:
         target, d, history = self._target, self._cases.distances, self._history
@@ -178,7 +174,6 @@ class Judge:
             lead.spoils = max(count - int(self._cases.output_error[lead.record] > 0), 0)
         forward = d.relative[~target.is_backward[target.owner] & np.isfinite(d.relative) & (d.roundoff > 0)]
         self._arrivals.sources.remember_weights()
-        history.had_optimizer = bool(self._optimizer_steps())
         history.steps += 1
         history.noise = max(history.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0)
         history.diverged |= bool(self.leads)

@@ -22,10 +22,6 @@ class Lead:
     spoils: int = 0
 
 
-def _no_digests() -> Array:
-    return np.zeros(0, np.uint64)
-
-
 @dataclass
 class History:
     """Of one rank, over the steps compared so far."""
@@ -34,7 +30,6 @@ class History:
     noise: float = 0.0  # the largest relative error in a forward tensor
     flipped: bool = False
     diverged: bool = False
-    had_optimizer: bool = False  # the last step, in both runs
-    # Digests of the last step: the target's tensors that differed, and the weights that each run began it with.
-    differing: Array = field(default_factory=_no_digests)
-    weights: tuple[Array, Array] = field(default_factory=lambda: (_no_digests(), _no_digests()))
+    # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
+    differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    weights: list[list[Array]] = field(default_factory=list)

@@ -96,37 +96,41 @@ class Sources:
 
     def _examine_weight(self, row: int) -> Lead | None:
         """Weights must start equal, up to their dtypes. Training then lets them drift apart by rounding."""
-        target, cases, history = self._target, self._cases, self._history
+        target, cases = self._target, self._cases
         relative, layout, typical = self._distances.relative[row], target.slot(row).layout, self._typical_drift
         is_parameter = layout.requires_grad or target.digests[row] in self._parameters
         # A buffer may have been computed on the device, or be no buffer but the result of an op that went unseen.
         expected = cases.floor[row] if is_parameter else 2 * cases.floor[row] + UNSEEN_GAIN * cases.noise_before(row)
         if relative <= MARGIN * expected:
             return None
-        is_later_step = history.steps or min(target.trace.step, cases.golden.trace.step) > 0
-        was_trained = is_later_step or target.owner[row] > self._first_backward
-        when = "before any op changed it"
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
         is_matrix = is_parameter and len(layout.shape) > 1
-        digests = target.digests[row], cases.golden.digests[self._distances.partner[row]]
-        is_stale = [digest in before for digest, before in zip(digests, history.weights, strict=True)]
-        if is_matrix and is_stale[0] != is_stale[1]:
-            when = f"as only the {'golden' if is_stale[0] else 'target'} has changed it since the last step"
-        elif is_matrix and history.had_optimizer and relative > MARGIN * typical:
-            when = "and is not what the optimizer left in the last step"
-        elif (
-            was_trained
-            and (typical or history.noise)
-            and typical < _UNRELATED
-            and not (is_matrix and relative > max(100 * typical, 0.1))
-        ):
+        changer = self._only_run_that_changed(row) if is_matrix else None
+        stands_out = changer is not None or (is_matrix and relative > max(100 * typical, 0.1))
+        if self._may_have_drifted(row) and not stands_out:
             self.drift = typical
             return None
+        when = f"as only the {changer} has changed it since the last step" if changer else "before any op changed it"
         reason = (
             f"different {'weights' if is_parameter else 'weights or buffers'}: {phrases.tensor_name(target, row)}, "
             f"{layout.dtype}{list(layout.shape)}, {phrases.difference(self._distances, row)}, {when}"
         )
         return Lead(int(target.owner[row]), Cause.WEIGHTS, reason, row)
+
+    def _may_have_drifted(self, row: int) -> bool:
+        target, history, typical = self._target, self._history, self._typical_drift
+        is_later_step = history.steps or min(target.trace.step, self._cases.golden.trace.step) > 0
+        was_trained = is_later_step or target.owner[row] > self._first_backward
+        return bool(was_trained and (typical or history.noise) and typical < _UNRELATED)
+
+    def _only_run_that_changed(self, row: int) -> str | None:
+        """Since the last compared step began or, if both runs recorded their updates, since those."""
+        digests = self._target.digests[row], self._cases.golden.digests[self._distances.partner[row]]
+        for known in self._history.weights:
+            ours, theirs = (digest in run for digest, run in zip(digests, known, strict=True))
+            if ours != theirs and all(run.size for run in known):
+                return "golden" if ours else "target"
+        return None
 
     def frozen_weights(self) -> Iterator[Lead]:
         """The first parameter that only one run trains."""
@@ -143,12 +147,10 @@ class Sources:
                 return
 
     def remember_weights(self) -> None:
-        target, golden = self._target, self._cases.golden
-        rows = np.flatnonzero(target.requires_grad & (target.origin == NONE) & ~target.is_output)
-        self._history.weights = (
-            np.unique(target.digests[rows]),
-            np.unique(golden.digests[self._distances.partner[rows]]),
-        )
+        flows = self._target, self._cases.golden
+        read = [flow.digests[flow.requires_grad & (flow.origin == NONE) & ~flow.is_output] for flow in flows]
+        updated = [flow.digests[flow.is_output & np.append(flow.optimizer_steps, False)[flow.owner]] for flow in flows]
+        self._history.weights = [read, updated]
 
     def _floor(self, row: int) -> float:
         return float(self._cases.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
@@ -161,9 +163,10 @@ class Sources:
         if digest in self._passed_in or target.kind(record) != OP or target.records["parent"][record] == NONE:
             return False
         is_second_operand = row != target.records["first_input"][record] and self._distances.roundoff[row]
-        if self._misses_ops:
-            return False
-        return bool(target.parent[record] != NONE or is_second_operand)  # the latter, where modules have no records
+        is_inside_module = (
+            target.parent[record] != NONE or is_second_operand
+        )  # the latter where modules have no records
+        return bool(is_inside_module and not self._misses_ops)
 
     def _may_be_gradient(self, row: int) -> bool:
         """Accumulation and DDP change `.grad` without any op."""

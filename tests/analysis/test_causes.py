@@ -180,7 +180,7 @@ def optimising(**options):
     return run
 
 
-@pytest.mark.parametrize("step", [None, 4])
+@pytest.mark.parametrize("step", [None, 4, [0, 4]], ids=str)
 @pytest.mark.parametrize("other", [{"kernel": EXACT}, {"dtype": torch.bfloat16}], ids=["other kernels", "bfloat16"])
 def test_weights_that_drifted_by_rounding_stay_quiet(record, step, other):
     target, golden = (
