@@ -73,7 +73,7 @@ class PrecisionDebugger:
         self._run = Run(load_config(source, task=task, dump_path=dump_path, level=level, step=step, **settings))
         self._step = 0
         self._rank: int | None = None
-        self._recording = self._started = self._optimizer_has_stepped = False
+        self._recording = self._started = self._optimizer_has_stepped = self._stop_ended_step = False
         self._guesses_steps = self._run.config.auto_step is None
         self._optimizer_hook = Patches()
         if PrecisionDebugger._on_creation is not None:
@@ -95,7 +95,7 @@ class PrecisionDebugger:
         _check_token_range(token_range)
         if rank_id is not None:
             self._rank = _whole_number(rank_id, "rank_id")
-        for other in [debugger for debugger in _unfinished if debugger is not self and debugger._started]:
+        for other in [debugger for debugger in _unfinished if debugger is not self and debugger._is_in_step]:
             other._end_step()
         _current = self
         if self._optimizer_has_stepped and self._guesses_steps:
@@ -104,7 +104,7 @@ class PrecisionDebugger:
         capture = self._open_step()
         if self._guesses_steps and not self._started:
             self._optimizer_hook.add(lambda: register_optimizer_step_post_hook(self._note_optimizer_step).remove)
-        self._started = True
+        self._started, self._stop_ended_step = True, False
         if capture is not None:
             capture.renamed = _dumped_modules
             capture.recorder.writer.mark_stopped(False)
@@ -119,8 +119,9 @@ class PrecisionDebugger:
     def stop(self) -> None:
         """Intercept no more calls. A backward pass before `step()` is still recorded, for the calls that were."""
         self._detach()
-        if self._run.config.auto_step and self._started:
+        if self._run.config.auto_step and self._is_in_step:
             self._end_step()
+            self._stop_ended_step = True
         else:
             self._run.pause()
 
@@ -128,8 +129,9 @@ class PrecisionDebugger:
     def step(self) -> None:
         """Finish this step's file, and go on to the next step."""
         self._guesses_steps = False
-        if self._started or not self._run.config.auto_step:  # else `stop()` has just done it
+        if not self._stop_ended_step:
             self._end_step()
+        self._stop_ended_step = False
 
     @contextlib.contextmanager
     def record(
@@ -151,7 +153,6 @@ class PrecisionDebugger:
         if not isinstance(name, str) or not name:
             raise ProbeError(f"save() takes the variable first and then its name as text, not {type(name).__name__}.")
         if (capture := self._open_step()) is not None:
-            self._started = True
             saving.save(capture.recorder, variable, name, save_backward)
 
     @_AlsoOnClass
@@ -183,6 +184,11 @@ class PrecisionDebugger:
             raise ProbeError(f"{api!r} is not registered. Give the same module and name as to register_custom_api().")
         _custom_apis.pop((id(module), api)).clear()
 
+    @property
+    def _is_in_step(self) -> bool:
+        """`save()` begins one too."""
+        return self._started or self._run.capture is not None
+
     def _open_step(self) -> StepCapture | None:
         if self._run.config.dump_enable is False:
             return None
@@ -207,7 +213,7 @@ class PrecisionDebugger:
         self._optimizer_has_stepped = True
 
     def _finish(self, status: Status) -> None:
-        last_step = self._step if self._started else max(self._step - 1, 0)
+        last_step = self._step if self._is_in_step else max(self._step - 1, 0)
         self._end_step(status)
         if self in _unfinished:
             _unfinished.remove(self)

@@ -118,7 +118,7 @@ class Run:
             return f"list never matched: no record's name contains {' or '.join(map(repr, config.list))}"
         if config.level == "debug":
             return 'the level is "debug", and save() was never called'
-        return f"nothing that level {config.level} records ran between start() and stop()"
+        return f"nothing that level {config.level} records ran between start() and stop(), within any token_range"
 
     def _check_folder(self, step: int, rank: int) -> None:
         folder, first = self.config.dump_path, self.config.step.first_from(step)

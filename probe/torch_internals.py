@@ -15,7 +15,6 @@ import torch
 import torch._dynamo.compiled_autograd
 import torch._dynamo.eval_frame
 import torch._dynamo.utils
-import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.checkpoint
@@ -72,12 +71,13 @@ def _set_function_modes(modes: list[Any]) -> None:
 def insert_mode(mode: TorchFunctionMode) -> bool:
     """Put a mode beneath the user's, whose `with` blocks may end while it stays. False if it was there.
 
-    The default-device mode insists on the very bottom, and the one that redirects devices stays next to it.
+    The mode of `set_default_device` insists on the very bottom, and the one that redirects devices stays next to it.
+    That of `with torch.device(...)` has the same class, but lacks `old_device` and is popped from the top.
     """
     modes = function_modes()
     if mode in modes:
         return False
-    beneath = [m for m in modes if isinstance(m, torch.utils._device.DeviceContext) or hasattr(m, "stays_beneath")]
+    beneath = [m for m in modes if hasattr(m, "old_device") or hasattr(m, "stays_beneath")]
     modes.insert(len(beneath), mode)
     _set_function_modes(modes)
     return True

@@ -1,6 +1,7 @@
 """Prints the table of docs/figures.md. Every measurement runs in a process of its own."""
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -9,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 from benchmarks.speed.generated import repeat_step
-from probe import open_dump
+from probe import compare_dumps, open_dump
 
 REPEATS = {"llama": 21, "resnet": 5, "gpt2": 5}
 PEER_REPEATS = {"llama": 3, "resnet": 2, "gpt2": 2}
@@ -55,7 +57,9 @@ class Bench:
         def dump(tool):
             result = goldens[tool] = self.record(tool, task, workload)
             files = f", {result['files']:,} files" * (result["files"] > 3)
-            return f"{result['ratio']:.2f}x of {result['plain'] * 1e3:,.0f} ms, {result['bytes'] / 1e6:,.2f} MB{files}"
+            time_taken = f"{result['ratio']:.2f}x of {result['plain'] * 1e3:,.0f} ms"
+            memory = f"{result['added_memory'] / 1e6:+,.0f} MB of memory"
+            return f"{time_taken}; {result['bytes'] / 1e6:,.2f} MB{files}; {memory}"
 
         def compare(tool):
             target = self.record(tool, task, workload, "--perturb", name="target", repeats=1)
@@ -79,7 +83,8 @@ class Bench:
             options = (f"--layers={layers}", "--perturb")
             target = self.record("probe", "statistics", "llama", *options, name=f"t{layers}", repeats=1)
             count = sum(1 for _ in open_dump(golden["path"]).records())
-            seconds, _ = self.compare("probe", target["path"], golden["path"], 3)
+            work = functools.partial(compare_dumps, target["path"], golden["path"])
+            seconds = statistics.median(timeit.repeat(work, number=1, repeat=5))  # without the start-up of a process
             per_record.append(((golden["recorded"] - golden["plain"]) / count, seconds / count))
             if layers == 8:
                 sources = target["path"], golden["path"]

@@ -6,6 +6,7 @@ It runs in the peer's environment too, so it imports the tools only on demand.
 import argparse
 import contextlib
 import json
+import resource
 import shutil
 import statistics
 import time
@@ -55,6 +56,10 @@ def seconds(context, step):
     return time.perf_counter() - start
 
 
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def measure(options):
     torch.set_num_threads(2)
     model, step = workloads.llama(options.layers) if options.layers else workloads.WORKLOADS[options.workload]()
@@ -64,6 +69,8 @@ def measure(options):
     if options.perturb:
         with torch.no_grad():
             next(model.parameters()).mul_(1 + 2**-22)
+    step()
+    plain_peak = peak_memory()
     context, recorded = recorder(options.tool, options.task, options.folder, model), []
     for number in range(options.repeats):
         if options.tool != "peer":
@@ -78,6 +85,7 @@ def measure(options):
         "ratio": statistics.median(a / b for a, b in zip(recorded, plain, strict=True)),
         "bytes": sum(path.stat().st_size for path in files),
         "files": len(files),
+        "added_memory": peak_memory() - plain_peak,
     }
 
 

@@ -28,10 +28,10 @@ _HANDLES_BETWEEN_PRUNINGS = 4096
 
 
 class _NodeReadings(threading.local):
-    """An op and the modules around it hook the same node. Only those hooks run between one's reading and the next's."""
+    """An op and the modules around it hook one node, and share a reading unless a user's call came between."""
 
     def __init__(self) -> None:
-        self.node: tuple[int, int] | None = None  # the pass, and the node's number
+        self.moment: tuple[int, int, int] | None = None  # the pass, the node's number, and the calls seen so far
         self.known: dict[Hashable, tuple[weakref.ref[torch.Tensor], Reading]] = {}
 
 
@@ -143,8 +143,8 @@ class _Collector:
         recorder, call, at_node = self._hooks.recorder, self._call, self._hooks.at_node
         with recorder.guard():
             key = torch_internals.backward_pass_id()
-            if at_node.node != (key, node):
-                at_node.node, at_node.known = (key, node), {}
+            if at_node.moment != (moment := (key, node, recorder.calls_seen)) or not recorder.shares_readings:
+                at_node.moment, at_node.known = moment, {}
             state = self._passes.get(key)
             if is_new := state is None:
                 wanted = recorder.begin_backward(call, self._begun)
@@ -182,8 +182,7 @@ class _Collector:
         known, version = self._hooks.at_node.known, torch_internals.version(gradient)
         key = (side, tap.position, tap.window, tap.dtype, version, self._call.choice.keeps_values)
         entry = known.get(key)
-        # A hook of the user's may have replaced it. Held values must belong to one record, which keeps or drops them.
-        if entry is None or entry[0]() is not gradient or self._hooks.recorder.holds_values:
+        if entry is None or entry[0]() is not gradient:  # a hook may have replaced it
             layout, summary, blob, _, _ = self._hooks.recorder.read_gradient(self._call, _as_tapped(tap, gradient))
             entry = known[key] = weakref.ref(gradient), (layout, summary, blob, None, None)
         return entry[1]

@@ -24,6 +24,7 @@ def attach(capture: StepCapture) -> None:
         board.for_capture.add(_force_eager)
     if capture.records_ops:
         op_mode.switch_on()
+        capture.recorder.sees_every_call = True
         op_mode.extend_reach(board.for_capture)
         opaque.record_script_functions(board.for_capture)
         own_functions.record_autograd_functions(board.for_capture)
@@ -35,6 +36,7 @@ def attach(capture: StepCapture) -> None:
 def detach() -> None:
     if board.capture is not None:
         board.capture.on_new_class = lambda _: None
+        board.capture.recorder.sees_every_call = False
     board.capture = None
     board.for_capture.clear()
     op_mode.switch_off()

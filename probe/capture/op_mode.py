@@ -34,6 +34,7 @@ class _OpMode(TorchFunctionMode):
             func, kwargs = original_call(func, args, kwargs, sys._getframe().f_back)
         if capture is None:
             return func(*args, **kwargs)
+        capture.recorder.calls_seen += 1
         try:
             template = capture.catalog[func]
         except Exception as error:

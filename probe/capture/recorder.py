@@ -52,7 +52,9 @@ class Recorder:
         self.note, self.note_error = notes.note, notes.note_error
         self.guard = functools.partial(Guard, self.note_error)
         self.muted = False  # calls are counted, but not recorded
-        self._keeper, self.holds_values = keeper, keeper is not None
+        self.calls_seen = 0  # by the function mode, listed or not
+        self.sees_every_call = False  # whether that mode is on
+        self._keeper = keeper
         self._reader = (HoldingReader if keeper else TensorReader)(
             writer, self.note_error, summarise=config.task != "structure"
         )
@@ -216,6 +218,11 @@ class Recorder:
 
     # ---- backward ----
 
+    @property
+    def shares_readings(self) -> bool:
+        """Held values must belong to one record, which keeps or drops them."""
+        return self.sees_every_call and self._keeper is None
+
     def resume(self, call: Call) -> None:
         """Calls made from now on in this backward pass, outside any module, belong to `call`."""
         self.thread.resumed = (torch_internals.backward_pass_id(), call)
@@ -279,7 +286,7 @@ class Recorder:
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._provenance.clear()
-        if self._keeper is not None:
+        if self._keeper is not None and self.writer.record_count:  # notes alone would make an empty step's file
             self._keeper.close()
         self.drain(timeout)
         self._reader.close()

@@ -279,3 +279,63 @@ def test_a_new_debugger_ends_the_step_of_the_old_one(tmp_path):
 def test_bad_arguments_are_refused(make, call, message):
     with pytest.raises(ProbeError, match=message):
         call(make())
+
+
+def test_save_before_start_leaves_automatic_steps_alone(make, tmp_path):
+    model, debugger = Mlp(), make()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        debugger.save(1.0, "rate")
+        debugger.start(model)
+        train(model)
+        optimizer.step()
+        debugger.stop()
+    assert calls_per_step(tmp_path) == {0: 1, 1: 1, 2: 1}
+
+
+def test_save_between_stop_and_step_adds_no_step(make, tmp_path):
+    model, debugger = Mlp(), make(auto_step=True, step=[0, 1, 2])
+    for _ in range(3):
+        debugger.start(model)
+        train(model)
+        debugger.stop()
+        debugger.save(1.0, "loss")
+        debugger.step()
+    assert calls_per_step(tmp_path) == {0: 1, 1: 1, 2: 1}
+
+
+def test_recording_may_begin_inside_a_device_block(make, tmp_path):
+    debugger = make()
+    with torch.device("meta"):
+        debugger.start()
+    outside = torch.ones(2)
+    debugger.stop()
+    assert outside.is_cpu
+    assert torch.ones(2).is_cpu
+    assert Recording(tmp_path).names == ["Torch.ones.0.forward"]
+
+
+@pytest.mark.parametrize("stops_first", [False, True])
+def test_a_gradient_that_a_node_hook_changes_through_numpy_is_read_again(make, tmp_path, stops_first):
+    def double(gradients):
+        gradients[0].numpy()[...] *= 2
+
+    model, debugger = nn.Linear(3, 2), make(task="tensor")
+    debugger.start(model)
+    output = model(torch.ones(4, 3, requires_grad=True))
+    output.grad_fn.register_prehook(double)
+    loss = (output * torch.full((4, 2), 3.0)).sum()
+    if stops_first:
+        debugger.stop()
+    loss.backward()
+    debugger.step()
+    assert holds(Recording(tmp_path)["Functional.linear.0.backward"].inputs["0"], torch.full((4, 2), 6.0))
+
+
+def test_a_live_check_writes_no_file_for_a_step_without_records(make, tmp_path):
+    model, debugger = Mlp(), make(task="acc_check")
+    with debugger.record(model):
+        train(model)
+    with debugger.record(model):
+        pass
+    assert open_dump(tmp_path).steps == [0]

@@ -80,7 +80,7 @@ class Child:
     def _become_a_program(self, cwd):
         os.dup2(self._out.fileno(), 1), os.dup2(self._err.fileno(), 2)
         sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
-        sys.last_value = None
+        sys.last_value, sys.excepthook = None, sys.__excepthook__  # a process group leaves its own hook behind
         logging.root.handlers.clear()
         atexit._clear()
         signal.signal(signal.SIGINT, signal.default_int_handler)

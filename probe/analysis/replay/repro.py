@@ -30,7 +30,8 @@ _SCRIPT = string.Template('''\
 """Runs one op on recorded inputs and shows its error against float64.
 
 Usage: python repro.py [DEVICE]
-The exit status is 1 if this machine shows about as large an error as a run that failed the check.
+The exit status is 1 if this machine shows about as large an error as a run that failed the check, and 2 if it
+cannot run the op.
 """
 
 import sys
@@ -109,14 +110,17 @@ def usable(device):
 
 def main():
     device = sys.argv[1] if len(sys.argv) > 1 else RECORDED_DEVICE if usable(RECORDED_DEVICE) else "cpu"
-    if not usable(device):
-        sys.exit(f"This machine has no {device} device.")
     data = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
     print(f"{RECORD}, recorded on {RECORDED_DEVICE}: {FINDING}")
     print(f"recorded with {SETTINGS}")
     errors = {slot: relative_error(data["recorded"][slot], exact) for slot, exact in data["float64"].items()}
     for slot, error in errors.items():
         print(f"$label {slot}: relative error against float64 {error:.3e} in the recorded run")
+    if RECORD.startswith("NPU.") and not device.startswith("npu"):
+        device = "npu"  # a fused op runs nowhere else
+    if not usable(device):
+        print(f"This machine has no {device} device.", file=sys.stderr)
+        return 2
     torch.set_float32_matmul_precision($matmul_precision)
     torch.backends.cudnn.allow_tf32 = $tf32_cudnn
     reproduced = False
