@@ -6,6 +6,7 @@ import sys
 import traceback
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -176,6 +177,7 @@ def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> Non
     builtins = torch.jit._builtins
     if name := builtins._find_builtin(original):
         builtins._register_builtin(function, name)
+        weakref.finalize(function, builtins._get_builtin_table().pop, id(function), None)  # its id will be reused
 
 
 # ---- kernels, as a dispatch mode sees them ----

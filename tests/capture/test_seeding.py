@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -99,3 +100,11 @@ def test_rm_dropout_does_not_break_compilers():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(ProbeError, match="must be"):
         seed_all(**arguments)
+
+
+def test_torchscript_takes_no_later_function_for_a_discarded_wrapper():
+    seed_all(rm_dropout=True, is_enhanced=True)
+    seed_all()
+    gc.collect()
+    functions = [lambda: None for _ in range(5000)]
+    assert not any(map(torch.jit._builtins._find_builtin, functions))
