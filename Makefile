@@ -33,8 +33,8 @@ setup: .venv/.installed
 	touch $@
 
 # The peer also installs a command named msprobe, so it needs an environment of its own.
-.venv-peer/.installed: constraints.txt | setup
+.venv-peer/.installed: constraints.txt
 	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
-		torch mindstudio-probe==26.2.0 "$$($(BIN)/python -m pip freeze | grep '^transformers==')"
+		torch transformers mindstudio-probe==26.2.0
 	touch $@
