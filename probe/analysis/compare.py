@@ -148,11 +148,10 @@ class _Comparison:
         for run, trace in (("target", target.trace), ("golden", golden.trace)):
             for note in trace.notes:
                 self._note_file(trace, f"{run}: {note['message']}")
-            status = trace.reader.status
-            self._was_cut_short |= status is not Status.COMPLETE
-            if status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED):
+            self._was_cut_short |= trace.reader.status is not Status.COMPLETE
+            if trace.lost_its_end:
                 self._doubts.append(f"step {trace.step} of the {run} is incomplete")
-            if any(note["kind"] == "error" for note in trace.notes):
+            if trace.has_probe_errors:
                 self._doubts.append(f"the probe failed to record part of the {run}")
 
     def result(self, pairing: Pairing) -> Result:

@@ -97,14 +97,8 @@ class Judge:
         """`shown_by` is the record at which the error came to light, which a gap's lead precedes or encloses."""
         if self.flips[-1:] == [lead.record]:
             self.flips.pop()
-        number = next(
-            (
-                n
-                for n, earlier in enumerate(self.leads)
-                if earlier.record == lead.record or self._encloses(earlier, lead)
-            ),
-            len(self.leads),
-        )
+        same = (n for n, old in enumerate(self.leads) if old.record == lead.record or self._encloses(old, lead))
+        number = next(same, len(self.leads))
         if number == len(self.leads):
             self.leads.append(lead)
         self._latest_blamed = shown_by

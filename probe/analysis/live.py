@@ -24,10 +24,9 @@ class _Limited:
         return self._left > 0
 
     def inspect(self, record: Record, forward: Record | None) -> str | None:
-        is_leaf = record.kind == self._kind and (
-            record.kind != "op" or not record._flags & Flag.CONTAINER or record.opaque
-        )
-        reason = self._reason(record, forward) if self._left > 0 and (is_leaf or record.opaque) else None
+        has_contents = record.kind == "op" and record._flags & Flag.CONTAINER
+        is_leaf = record.opaque or (record.kind == self._kind and not has_contents)
+        reason = self._reason(record, forward) if self._left > 0 and is_leaf else None
         self._left -= reason is not None
         return reason
 

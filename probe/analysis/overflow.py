@@ -11,7 +11,7 @@ from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_comm
 from probe.analysis.nonfinite import HALF_LIMIT, what_it_makes
 from probe.records import Array, Flag
 from probe.store.dump import DumpSource, as_dump, located_notes
-from probe.store.schema import NONE, Status
+from probe.store.schema import NONE
 from probe.store.trace import Trace
 
 _MAX_ORIGINS = 50
@@ -34,8 +34,7 @@ def check_overflow(source: DumpSource) -> Result:
     for trace in dump._traces():
         flow = Dataflow(trace)
         notes += located_notes(trace)
-        is_whole &= trace.reader.status in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED)
-        is_whole &= not any(note["kind"] == "error" for note in trace.notes)
+        is_whole &= not (trace.lost_its_end or trace.has_probe_errors)
         blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
         blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
         judged, unjudged = judged + len(trace) - len(blind), unjudged + len(blind)

@@ -13,7 +13,7 @@ import numpy as np
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.forms import decode_form
 from probe.store.reader import StepReader
-from probe.store.schema import FIRST_TICKET, NONE
+from probe.store.schema import FIRST_TICKET, NONE, Status
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,15 @@ class Trace:
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
         return list(self._notes)
+
+    @property
+    def lost_its_end(self) -> bool:
+        """Whether the program may have run on after the last record: it was killed, or recording had to end."""
+        return self.reader.status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED)
+
+    @property
+    def has_probe_errors(self) -> bool:
+        return any(note["kind"] == "error" for note in self.notes)
 
     def string(self, index: int) -> str:
         text = self._strings.get(index)
@@ -120,9 +129,6 @@ class Trace:
             dtype = np.dtype(f"u{data.size // max(math.prod(layout.value_shape), 1) or 1}")
         with self.reader.explaining_damage():
             return data.view(dtype).reshape(layout.value_shape)
-
-    def content_hash(self, blob: int) -> bytes:
-        return bytes(self._blobs["hash"][blob])
 
     @functools.cached_property
     def owners(self) -> Array:
