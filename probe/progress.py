@@ -1,0 +1,97 @@
+"""One line of progress on standard error, for work that turns out to be long.
+
+It shows only on a terminal, only after a second, and is wiped at the end. It uses no escape code, so there is
+nothing for NO_COLOR to turn off. Work inside other work shares the line.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import TextIO, TypeVar
+
+_T = TypeVar("_T")
+
+_PATIENCE = 1.0  # seconds before the line first shows
+_INTERVAL = 0.2
+
+_tasks: list["Task"] = []  # outermost first
+
+
+@dataclass(eq=False)
+class Task:
+    label: str
+    total: int | None = None
+    unit: str = ""
+    done: int = 0
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+
+    def __str__(self) -> str:
+        if self.total is None and not self.done:
+            return self.label
+        of_total = "" if self.total is None else f"/{self.total:,}"
+        return f"{self.label} {self.done:,}{of_total} {self.unit}".rstrip()
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int | None = None, unit: str = "") -> Iterator[Task]:
+    """Shows as "Comparing 3/8 files". The label is ours, never a user's text. Print nothing inside the block."""
+    task = Task(label, total, unit)
+    line = _Line(sys.stderr) if not _tasks and _is_watched(sys.stderr) else None
+    _tasks.append(task)
+    try:
+        yield task
+    finally:
+        _tasks.remove(task)
+        if line is not None:
+            line.wipe()
+
+
+def track(items: Iterable[_T], label: str, unit: str = "", total: int | None = None) -> Iterator[_T]:
+    """`progress` around a loop."""
+    with progress(label, len(items) if total is None and isinstance(items, Sized) else total, unit) as task:
+        for item in items:
+            yield item
+            task.done += 1
+
+
+class _Line:
+    """Drawn by a thread, so that it also moves during one long call."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._width, self._start = stream, 0, time.monotonic()
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._keep_drawing, name="probe-progress", daemon=True)
+        self._thread.start()
+
+    def wipe(self) -> None:
+        self._over.set()
+        self._thread.join()
+        if self._width:
+            self._draw("")
+
+    def _keep_drawing(self) -> None:
+        self._over.wait(_PATIENCE)
+        while not self._over.is_set():
+            self._draw(f"{', '.join(map(str, _tasks))} ({time.monotonic() - self._start:.0f} s)")
+            self._over.wait(_INTERVAL)
+
+    def _draw(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the terminal may have gone
+            text = text[: (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1]
+            self._stream.write(f"\r{text:{self._width}}\r")
+            self._stream.flush()
+            self._width = len(text)
+
+
+def _is_watched(stream: TextIO | None) -> bool:
+    """A worker process shares its parent's terminal, and leaves the line to it."""
+    workers = sys.modules.get("multiprocessing.process")
+    if stream is None or stream.closed or (workers is not None and workers.parent_process() is not None):
+        return False
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
