@@ -2,10 +2,11 @@
 
 import enum
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from probe.analysis.sheets import Sheet
 from probe.records import PHASES
 from probe.store.trace import Trace
 
@@ -77,6 +78,9 @@ class Result:
     summary: str  # one sentence for a verdict that has no suspect
     notes: list[str] = field(default_factory=list)  # what limits the verdict
     details: Mapping[str, Any] = field(default_factory=dict)  # more keys for the JSON, particular to the command
+    # How each record fared, if the analysis was asked to itemise; else `_again` runs it once more, and asks.
+    _sheets: Sequence[Sheet] | None = field(default=None, compare=False)
+    _again: "Callable[[], Result] | None" = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         finding = f"{self.suspects[0].name}: {self.suspects[0].reason}" if self.suspects else self.summary

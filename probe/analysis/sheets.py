@@ -1,0 +1,57 @@
+"""How each record of one step and rank fared: the data behind tables and pages.
+
+A sheet is a few small arrays and the readers of its files, so a worker can send it and a result can hold many.
+Names, statistics and stacks stay in the dump until they are shown.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal
+
+from probe.records import Array
+from probe.store.reader import StepReader
+
+
+class Grade(enum.IntEnum):
+    """From harmless to grave, so that the grade of a module is the largest among its records."""
+
+    IDENTICAL = 0
+    AGREES = 1  # within rounding; for `overflow_check`, finite
+    NOT_JUDGED = 2
+    GOLDEN_ONLY = 3
+    TARGET_ONLY = 4
+    DIFFERS = 5  # beyond rounding, but neither a suspect nor traced to one
+    INHERITS = 6
+    SUSPECT = 7
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """What only a comparison has. NONE stands for no partner."""
+
+    golden: StepReader
+    record: Array  # for each record of the target, its partner
+    input_error: Array  # ... the largest relative error among its inputs
+    row: Array  # for each tensor of the target, its partner
+    row_error: Array  # ... their relative distance; NaN if they were not compared
+    row_is_exact: Array  # ... whether that comes from the elements, and not from summaries
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Arrays over the records of the target."""
+
+    command: Literal["compare", "check", "overflow_check"]
+    target: StepReader
+    grade: Array
+    measure: Array  # the largest relative error among the outputs; for `overflow_check`, the largest magnitude
+    limit: Array  # how much of that rounding explains, or the dtype holds
+    remarks: dict[int, str] = field(default_factory=dict)
+    pairs: Pairs | None = None
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.target.step, self.target.rank
