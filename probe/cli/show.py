@@ -22,6 +22,10 @@ def register(commands: Commands) -> None:
 
 def add_dump_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dump", metavar="DUMP", help="a dump folder, one step's folder or one file")
+    add_place_options(parser)
+
+
+def add_place_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="only this step")
     parser.add_argument("--rank", type=int, metavar="R", help="only this rank")
 
