@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from probe.analysis.findings import Result, Suspect
-from probe.report.text import counted, printable
+from probe.report.text import counted, printable, strict
 
 _SUSPECTS_SHOWN = 3
 _NOTES_SHOWN = 6
@@ -26,7 +24,7 @@ def as_json(result: Result) -> str:
         "notes": result.notes,
         **result.details,
     }
-    return json.dumps(_strict(content), indent=2, allow_nan=False)
+    return json.dumps(strict(content), indent=2, allow_nan=False)
 
 
 def _lines(result: Result) -> Iterator[str]:
@@ -49,12 +47,3 @@ def _describe(suspect: Suspect, heading: str) -> Iterator[str]:
         yield f"  it spoils {counted(suspect.spoils, 'later record')}"
     if suspect.command:
         yield f"  Confirm it: {suspect.command}"
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or Infinity."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    return [_strict(item) for item in value] if isinstance(value, list | tuple) else value
