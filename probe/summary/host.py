@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from probe.records import Array, numpy_dtype
+from probe.records import SUMMARY, Array, numpy_dtype
 from probe.summary import portable
 
 try:
-    from probe.summary._native import summarise as _summarise_natively
+    from probe.summary import _native
 except ImportError:
     HAS_NATIVE = False
 else:
     HAS_NATIVE = os.environ.get("PROBE_PORTABLE") != "1"
+
+# Min, max, mean and norm of the finite elements; how many are NaN, are infinite, and have a magnitude under eps.
+Measures = tuple[float, float, float, float, int, int, int]
 
 _NATIVE_CODES = {
     "float32": 0,
@@ -64,10 +67,22 @@ _Bytes: Any = ctypes.c_char * (1 << 46)  # one type for all sizes, since ctypes 
 def summarise(address: int, geometry: Geometry) -> bytes:
     """A row of `records.SUMMARY`."""
     if geometry.native_code is not None:
-        row = _summarise_natively(address, geometry.native_code, geometry.shape, geometry.stride)
+        row = _native.summarise(address, geometry.native_code, geometry.shape, geometry.stride)
         if row is not None:
             return row
     return _summarise_portably(np.ascontiguousarray(geometry.view(address)), geometry.dtype)
+
+
+def measure(address: int, geometry: Geometry, eps: float) -> Measures:
+    """A lighter pass, with no sketch and no digest."""
+    if geometry.native_code is not None:
+        measures = _native.measure(address, geometry.native_code, geometry.shape, geometry.stride, eps)
+        if measures is not None:
+            return measures
+    values = np.ascontiguousarray(geometry.view(address))
+    row = np.frombuffer(portable.summarise(values, geometry.dtype), SUMMARY)[0]
+    high, low, mean, norm, _, nan_count, inf_count, *_ = row.item()
+    return low, high, mean, norm, nan_count, inf_count, portable.count_small(values, geometry.dtype, eps)
 
 
 def _summarise_portably(values: Array, dtype: str) -> bytes:

@@ -24,19 +24,24 @@ def summarise(values: Array, dtype: str) -> bytes:
 def add(totals: Totals, values: Array, dtype: str) -> None:
     """Continue with a tensor's next elements. All parts but the last must be whole tiles."""
     limit = extreme_limit(dtype)
-    if values.dtype.kind == "c":
-        values = values[..., None].view(values.real.dtype)
-    elif dtype == "complex32":  # NumPy lacks it
-        values = values[..., None].view(np.float16)
     with np.errstate(all="ignore"):
-        for chunk in _chunks(values):
+        for chunk in _chunks(values, dtype):
             keys, signs = _keys(totals.count // TILE)
             totals.digest += int(np.einsum("i,i->", _words(chunk), keys[: chunk.size]))
             totals.count += chunk.size
             _add_numbers(totals, chunk.astype(np.float64), signs, limit)
 
 
-def _chunks(values: Array) -> Iterator[Array]:
+def count_small(values: Array, dtype: str, eps: float) -> int:
+    with np.errstate(all="ignore"):
+        return sum(int(np.count_nonzero(np.abs(chunk.astype(np.float64)) < eps)) for chunk in _chunks(values, dtype))
+
+
+def _chunks(values: Array, dtype: str) -> Iterator[Array]:
+    if values.dtype.kind == "c":
+        values = values[..., None].view(values.real.dtype)
+    elif dtype == "complex32":  # NumPy lacks it
+        values = values[..., None].view(np.float16)
     flat = values.reshape(-1)
     return (flat[start : start + _CHUNK] for start in range(0, values.size, _CHUNK))
 

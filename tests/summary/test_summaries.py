@@ -1,5 +1,6 @@
 """Every code path computes one function, and that function is what keys.py says it is."""
 
+import dataclasses
 import functools
 import math
 import subprocess
@@ -15,7 +16,7 @@ from probe.summary.keys import TILE, WIDTH
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 OTHERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float8_e5m2, torch.cfloat]
-SIZES = [1, 7, 8, WIDTH + 1, TILE - 1, TILE, TILE + 9, 37 * TILE + 5]
+SIZES = [1, 7, 8, WIDTH, WIDTH + 1, 3 * WIDTH + 130, TILE - 1, TILE, TILE + 9, 37 * TILE + 5]
 
 
 def geometry_of(tensor):
@@ -110,6 +111,22 @@ def test_all_paths_give_the_true_statistics_and_one_digest_and_sketch(path, dtyp
         assert (summary["digest"], summary["extreme_count"]) == (expected["digest"], expected["extreme_count"])
         assert summary["sketched_norm"] == pytest.approx(expected["sketched_norm"], rel=1e-6, abs=0)
         assert np.abs(summary["sketch"] - expected["sketch"]).max() <= 1e-6 * expected["sketched_norm"]
+
+
+@pytest.mark.parametrize("path", ["best on the host", "plain C", "NumPy"])
+@pytest.mark.parametrize("dtype", FLOATS + OTHERS, ids=str)
+def test_the_lighter_pass_gives_the_true_statistics_and_counts_small_magnitudes(path, dtype):
+    for tensor in samples(dtype):
+        geometry, eps, measures = geometry_of(tensor), 9.0, None
+        if path == "NumPy":
+            geometry = dataclasses.replace(geometry, native_code=None)
+        elif path == "plain C" and geometry.native_code is not None:
+            arguments = (geometry.native_code, geometry.shape, geometry.stride, eps, True)
+            measures = host._native.measure(tensor.data_ptr(), *arguments)
+        *statistics, small = measures or host.measure(tensor.data_ptr(), geometry, eps)
+        names = ("min", "max", "mean", "norm", "nan_count", "inf_count")
+        assert_statistics(dict(zip(names, statistics, strict=True)), tensor)
+        assert small == ((torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().abs() < eps).sum()
 
 
 def test_sketch_and_digest_follow_their_definition():
