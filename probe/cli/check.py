@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from probe.cli import show, verdicts
+from probe.cli import dump_paths, show, verdicts
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
@@ -15,7 +15,8 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "check", aliases=["acc_check"], help="replay each op in float64; needs no golden run", epilog=verdicts.EPILOG
     )
-    show.add_dump_arguments(parser)
+    dump_paths.add_single(parser, "-api_info", "--api_info_file")
+    show.add_place_options(parser)
     add = parser.add_argument
     add("--device", default="cpu", help="run the recorded inputs on this device, such as cuda:0, and judge its results")
     for colour, purpose in (("white", "check only"), ("black", "leave out")):
@@ -35,4 +36,4 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.check import check_dump
 
     options = {key: getattr(arguments, key) for key in ("device", "white_list", "black_list", "step", "rank")}
-    return verdicts.deliver(check_dump(arguments.dump, **options), arguments)
+    return verdicts.deliver(check_dump(dump_paths.get(arguments, "dump"), **options), arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from probe.cli import verdicts
+from probe.cli import dump_paths, verdicts
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
 def register(commands: Commands) -> None:
     parser = commands.add_parser("compare", help="find where two dumps part", epilog=verdicts.EPILOG)
     add = parser.add_argument
-    add("target", metavar="TARGET", help="the dump of the run under test")
-    add("golden", metavar="GOLDEN", help="the dump of the trusted run")
+    dump_paths.add(parser, "target", "the dump of the run under test", "-tp", "--target_path")
+    dump_paths.add(parser, "golden", "the dump of the trusted run", "-gp", "--golden_path")
     add("--bitwise", action="store_true", help="find the first bit that differs, to chase nondeterminism")
     add("--baseline", metavar="DUMP", help="a known-good run in the target's precision, as the measure of noise")
-    add("-cm", "--module-mapping", metavar="FILE", help="YAML of `target: golden` for renamed modules")
-    add("-dm", "--tensor-mapping", metavar="FILE", help="YAML of `target: golden` for records or single tensors")
+    add("-cm", "--module-mapping", "--cell_mapping", metavar="FILE", help="YAML of `target: golden` for modules")
+    add("-dm", "--tensor-mapping", "--data_mapping", metavar="FILE", help="the same for records or single tensors")
     add("--no-replay", dest="replay", action="store_false", help="do not recompute ops from tensor dumps")
+    add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
+    add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
     verdicts.add_output_options(parser)
     parser.set_defaults(run=_run)
 
@@ -31,4 +33,5 @@ def _run(arguments: argparse.Namespace) -> int:
     options = {
         key: getattr(arguments, key) for key in ("bitwise", "baseline", "module_mapping", "tensor_mapping", "replay")
     }
-    return verdicts.deliver(compare_dumps(arguments.target, arguments.golden, **options), arguments)
+    target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
+    return verdicts.deliver(compare_dumps(target, golden, **options), arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from probe.cli import verdicts
+from probe.cli import dump_paths, verdicts
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
@@ -15,7 +15,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "overflow_check", help="find where the first NaN or Inf was made", epilog=verdicts.EPILOG
     )
-    parser.add_argument("dump", metavar="DUMP", help="a dump folder, one step's folder or one file")
+    dump_paths.add_single(parser)
     verdicts.add_output_options(parser)
     parser.set_defaults(run=_run)
 
@@ -23,4 +23,4 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.overflow import check_overflow
 
-    return verdicts.deliver(check_overflow(arguments.dump), arguments)
+    return verdicts.deliver(check_overflow(dump_paths.get(arguments, "dump")), arguments)
