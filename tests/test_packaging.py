@@ -23,6 +23,7 @@ def test_a_wheel_built_without_a_compiler_dumps_and_compares(tmp_path):
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     expected = {file.relative_to(source).as_posix() for file in source.glob("probe/**/*.py")}
+    expected |= {f"probe/report/assets/{file.name}" for file in source.glob("probe/report/assets/*")}
     expected |= {f"probe/support_ops/{file.name}" for file in source.glob("support_ops/*")}
 
     def python(*arguments):
