@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-ops faults bench setup
+.PHONY: test demo lint test-ops test-mmcv faults bench setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2
@@ -17,6 +17,9 @@ lint: setup
 
 test-ops: setup
 	PROBE_ALL_OPS=1 $(BIN)/python -m pytest -n 2 tests/capture/test_op_db.py
+
+test-mmcv: .venv-mmcv/.installed
+	.venv-mmcv/bin/python -m pytest tests/integrations/test_mmcv.py
 
 faults: setup
 	$(BIN)/python -m benchmarks.faults
@@ -37,4 +40,12 @@ setup: .venv/.installed
 	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 		torch transformers mindstudio-probe==26.2.0
+	touch $@
+
+# MMCV 1.x builds only with an old setuptools, and imports torchvision, which needs the torch that it was built for.
+.venv-mmcv/.installed: pyproject.toml
+	test -x .venv-mmcv/bin/pip || $(PYTHON) -m venv .venv-mmcv
+	.venv-mmcv/bin/python -m pip install --quiet --disable-pip-version-check \
+		torch==2.14.1 torchvision==0.29.1 'setuptools<81' wheel hypothesis pytest --editable .
+	.venv-mmcv/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation mmcv==1.7.2
 	touch $@
