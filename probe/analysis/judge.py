@@ -13,7 +13,7 @@ from probe.analysis.cases import Cases
 from probe.analysis.computations import Computations
 from probe.analysis.confirmation import Confirmation
 from probe.analysis.findings import Cause
-from probe.analysis.leads import History, Lead
+from probe.analysis.leads import History, Lead, Tidings
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Array, Flag
 from probe.store.schema import NONE
@@ -22,15 +22,17 @@ _MAX_LEADS = 200
 
 
 class Judge:
-    def __init__(self, cases: Cases, history: History, baseline: Array | None, *, replay: bool) -> None:
-        self._cases, self._history, self._target = cases, history, cases.target
+    def __init__(
+        self, cases: Cases, history: History, baseline: Array | None, tidings: Tidings, *, replay: bool
+    ) -> None:
+        self._cases, self._history, self._target, self._tidings = cases, history, cases.target, tidings
         self._computations, self._arrivals = Computations(cases, history, baseline), Arrivals(cases, history, baseline)
         self._confirmation = Confirmation(cases) if replay else None
         self.leads: list[Lead] = []
         self.harmless_overflows: list[int] = []
         self._latest_blamed = NONE
         self.flips = self._computations.flips
-        self._blamed_for = [NONE] * (len(self._target.records) + 1)  # each record's lead, or the one that it inherits
+        self.blamed_for = [NONE] * (len(self._target.records) + 1)  # each record's lead, or the one that it inherits
 
     @property
     def drift(self) -> float:
@@ -61,7 +63,7 @@ class Judge:
         forward = int(self._target.forward[record])
         if forward != record and any(lead.record == forward for lead in self.leads):
             return  # the backward pass of an op that computes something else is no second cause
-        after_fault = self._blamed_for[record] != NONE or self._history.diverged
+        after_fault = self.blamed_for[record] != NONE or self._history.diverged
         for is_arrival, row in rows:
             lead = (self._arrivals if is_arrival else self._computations).examine(row, after_fault=after_fault)
             if lead is not None and lead.cause is Cause.OVERFLOW and self._is_absorbed(row):
@@ -94,7 +96,7 @@ class Judge:
         return bool(results) and bool((d.relative[results] <= limit).all())
 
     def _add(self, lead: Lead, shown_by: int) -> None:
-        """`shown_by` is the record at which the error came to light, which a gap's lead precedes or encloses."""
+        lead.shown_by = shown_by
         if self.flips[-1:] == [lead.record]:
             self.flips.pop()
         same = (n for n, old in enumerate(self.leads) if old.record == lead.record or self._encloses(old, lead))
@@ -102,7 +104,7 @@ class Judge:
         if number == len(self.leads):
             self.leads.append(lead)
         self._latest_blamed = shown_by
-        self._blamed_for[lead.record] = self._blamed_for[shown_by] = number
+        self.blamed_for[lead.record] = self.blamed_for[shown_by] = number
 
     def _encloses(self, outer: Lead, inner: Lead) -> bool:
         """Or repeats it for the next parameter of an optimizer."""
@@ -115,7 +117,7 @@ class Judge:
         """A record inherits the blame of the producer of its worst input."""
         if not self.leads:
             return
-        target, blamed, d = self._target, self._blamed_for, self._cases.distances
+        target, blamed, d = self._target, self.blamed_for, self._cases.distances
         records = target.records[start:stop]
         if not len(records):
             return
@@ -162,7 +164,7 @@ class Judge:
 
     def _finish(self) -> None:
         target, d, history = self._target, self._cases.distances, self._history
-        blamed = np.array(self._blamed_for)
+        blamed = np.array(self.blamed_for)
         counts = np.bincount(blamed[(blamed != NONE) & (self._cases.output_error > 0)], minlength=len(self.leads))
         for lead, count in zip(self.leads, counts.tolist(), strict=True):
             lead.spoils = max(count - int(self._cases.output_error[lead.record] > 0), 0)

@@ -1,4 +1,4 @@
-"""What the judge finds in one step, and what it carries to the next."""
+"""What the judge finds in one step, what it hears from other ranks, and what it carries to the next."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,15 @@ class Lead:
     ops: list[int] = field(default_factory=list)  # the records that a replay could confirm it by
     evidence: dict[str, Any] = field(default_factory=dict)
     spoils: int = 0
+    shown_by: int = 0  # the record at which the error came to light, which a gap's lead precedes or encloses
+
+
+@dataclass(frozen=True)
+class Tidings:
+    """What the other ranks tell about this one, in one step."""
+
+    reached: int | None = None  # the record at which an error from elsewhere arrives
+    leads: tuple[Lead, ...] = ()  # collectives that are at fault themselves
 
 
 @dataclass

@@ -57,7 +57,26 @@ class Overlap:
     def add_unpaired_file(self, side: int, records: int) -> None:
         self.unmatched_counts[side] += records
 
-    def add(self, cases: Cases, alignment: Alignment) -> None:
+    def add(self, other: "Overlap") -> None:
+        self.compared += other.compared
+        self.unreadable += other.unreadable
+        self.with_lone_tensors += other.with_lone_tensors
+        self.all_bits_equal &= other.all_bits_equal
+        self._paired += other._paired
+        for side in (0, 1):
+            self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
+            self.unmatched_counts[side] += other.unmatched_counts[side]
+            self._unmatched_ops[side].update(other._unmatched_ops[side])
+            self._covered[side] += other._covered[side]
+            self._totals[side] += other._totals[side]
+
+    @classmethod
+    def of(cls, cases: Cases, alignment: Alignment) -> "Overlap":
+        overlap = cls()
+        overlap._add_file(cases, alignment)
+        return overlap
+
+    def _add_file(self, cases: Cases, alignment: Alignment) -> None:
         target, golden, d = cases.target, cases.golden, cases.distances
         paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
         meaningful = (d.partner != NONE) & ~d.is_ignored

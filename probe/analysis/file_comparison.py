@@ -1,0 +1,168 @@
+"""Compares one step of one rank. This is a worker's part of `compare`, so what goes in and out is small."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.align import Alignment, align
+from probe.analysis.bitwise import first_bit_difference
+from probe.analysis.cases import Cases
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.distances import Distances
+from probe.analysis.evidence import as_suspect
+from probe.analysis.findings import Cause, Suspect
+from probe.analysis.itemising import comparison_sheet
+from probe.analysis.judge import Judge
+from probe.analysis.leads import History, Lead, Tidings
+from probe.analysis.mapping import NameMapping
+from probe.analysis.overlap import Overlap
+from probe.analysis.precision import roundoff
+from probe.analysis.settings import differing_settings
+from probe.analysis.sheets import Sheet
+from probe.records import Array
+from probe.store.reader import StepReader
+from probe.store.schema import NONE, Status
+from probe.store.trace import Trace
+
+FLIPS_KEPT = 100
+_SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
+_NOTABLE_DRIFT = 1e-5
+
+
+@dataclass(frozen=True)
+class Options:
+    mapping: NameMapping
+    bitwise: bool
+    replay: bool
+    itemise: bool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    options: Options
+    target: StepReader
+    golden: StepReader
+    baseline: StepReader | None
+    history: History
+    tidings: Tidings = field(default_factory=Tidings)
+
+
+@dataclass
+class Extent:
+    """What was compared, and what limits that. Other ranks have no bearing on it."""
+
+    overlap: Overlap
+    settings: dict[str, dict[str, Any]]
+    unknown_names: set[str]  # of the mappings
+    typical_error: float
+    is_precise: bool  # nothing is narrower than float32
+    was_cut_short: bool = False
+    notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # each rules out "agrees"
+
+
+@dataclass
+class Judgement:
+    history: History  # for the next step
+    length: int  # in records
+    suspects: list[tuple[int, Suspect]] = field(default_factory=list)  # each with the record that brought it to light
+    flips: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unblamed: Array = field(default_factory=lambda: np.zeros(0, np.uint8))  # a bit for each record that merely differs
+    sheet: Sheet | None = None
+
+    def count_unblamed(self, start: int) -> int:
+        return int(np.unpackbits(self.unblamed)[start:].sum())
+
+
+def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
+    target, golden = Dataflow(Trace(assignment.target)), Dataflow(Trace(assignment.golden))
+    alignment = align(target, golden, assignment.options.mapping)
+    cases = Cases(Distances(target, golden, alignment))
+    return _extent(cases, alignment), _judge(cases, assignment)
+
+
+def _extent(cases: Cases, alignment: Alignment) -> Extent:
+    target, golden, errors = cases.target, cases.golden, cases.output_error
+    errors = errors[~target.is_backward & (errors > 0) & np.isfinite(errors)]
+    extent = Extent(
+        Overlap.of(cases, alignment),
+        differing_settings(target, golden),
+        set(alignment.unknown_names),
+        typical_error=float(np.median(errors)) if errors.size else 0.0,
+        is_precise=bool(cases.roundoff.max() <= roundoff("float32")),
+    )
+    for run, trace in (("target", target.trace), ("golden", golden.trace)):
+        extent.notes += [f"{run}: {note['message']}" for note in trace.notes]
+        extent.was_cut_short |= trace.reader.status is not Status.COMPLETE
+        if trace.lost_its_end:
+            where = f" on rank {trace.rank}" * (trace.header.get("world_size", 1) > 1)
+            extent.doubts.append(f"step {trace.step} of the {run} is incomplete{where}")
+        if trace.has_probe_errors:
+            extent.doubts.append(f"the probe failed to record part of the {run}")
+    return extent
+
+
+def _judge(cases: Cases, assignment: Assignment) -> Judgement:
+    target, options, tidings = cases.target, assignment.options, assignment.tidings
+    judgement = Judgement(dataclasses.replace(assignment.history), len(target.records))
+    if options.bitwise:
+        leads, blamed = _first_bit(cases, judgement.history, tidings), np.full(judgement.length + 1, NONE)
+        blamed[leads[0].record if leads else len(blamed) :] = 0
+    else:
+        judge = Judge(cases, judgement.history, _baseline_errors(cases, assignment), tidings, replay=options.replay)
+        with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here
+            judge.run()
+        _take_remarks(judge, target, judgement)
+        leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
+    judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
+    judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
+    if options.itemise:
+        if tidings.reached is not None:
+            blamed[tidings.reached :] = np.maximum(blamed[tidings.reached :], 0)
+        judgement.sheet = comparison_sheet(cases, () if options.bitwise else blamed.tolist())
+    return judgement
+
+
+def _first_bit(cases: Cases, history: History, tidings: Tidings) -> list[Lead]:
+    own = None if history.diverged else first_bit_difference(cases)
+    leads = [] if own is None or (tidings.reached is not None and own.record >= tidings.reached) else [own]
+    leads = sorted([*leads, *tidings.leads], key=lambda lead: lead.record)[:1]
+    history.diverged |= bool(leads)
+    return [dataclasses.replace(lead, shown_by=lead.record) for lead in leads]
+
+
+def _take_remarks(judge: Judge, target: Dataflow, judgement: Judgement) -> None:
+    trace = target.trace
+    for record in judge.flips[:FLIPS_KEPT]:
+        flip = {"name": trace.name(record), "module": target.module(record), "step": trace.step, "rank": trace.rank}
+        judgement.flips.append((record, flip))
+    judgement.notes += [f"{trace.name(record)} overflows, but to no effect" for record in judge.harmless_overflows[:1]]
+    if judge.drift > _NOTABLE_DRIFT and judgement.history.steps == 1:
+        judgement.notes.append(f"the weights had already drifted by {judge.drift:.0e}; step 0 would show why")
+
+
+def _baseline_errors(cases: Cases, assignment: Assignment) -> Array | None:
+    """For each row of the target, how far the baseline is from the same tensor of the golden."""
+    if assignment.baseline is None:
+        return None
+    flow, golden = Dataflow(Trace(assignment.baseline)), cases.golden
+    distances = Distances(flow, golden, align(flow, golden, assignment.options.mapping))
+    by_golden_row = np.full(len(golden.owner), np.nan)
+    by_golden_row[distances.partner] = distances.relative
+    by_golden_row[-1] = np.nan
+    errors: Array = by_golden_row[cases.distances.partner]
+    return errors
+
+
+def _merge_sources(leads: list[Lead]) -> list[Lead]:
+    for cause in (Cause.WEIGHTS, Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
+        alike = [lead for lead in leads if lead.cause is cause]
+        if len(alike) > (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
+            first, *rest = alike
+            first.reason += f"; so do at least {len(rest):,} more"
+            first.spoils += sum(lead.spoils + 1 for lead in rest)
+            leads = [lead for lead in leads if lead.cause is not cause or lead is first]
+    return leads
