@@ -1,6 +1,7 @@
 """The ranks of a job that its dumps lack. No file shows them, but every file says how many there were."""
 
 import collections
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -44,10 +45,6 @@ def _wanted(dump: Dump, ranks: set[int]) -> set[int]:
     """Those that the run was told to record, unless the user has picked out one file."""
     if dump.path.is_file():
         return set()
-    chosen = next(iter(dump._readers.values())).header.get("config", {}).get("rank")
-    if not chosen:
-        return ranks
-    spans = [str(entry).partition("-") for entry in chosen]
-    return ranks & {
-        rank for low, _, high in spans for rank in range(int(low), min(int(high or low), max(ranks, default=0)) + 1)
-    }
+    chosen = str(next(iter(dump._readers.values())).header.get("config", {}).get("rank"))  # "all", or "0, 4-6"
+    spans = [range(int(low), int(high or low) + 1) for low, high in re.findall(r"(\d+)(?:-(\d+))?", chosen)]
+    return {rank for rank in ranks if not spans or any(rank in span for span in spans)}
