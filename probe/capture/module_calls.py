@@ -32,21 +32,31 @@ def watch_direct_calls(patches: Patches, module_class: type) -> None:
         patches.wrap(owner, "forward", _Forward)
 
 
-def _observed(function: Function) -> Function:
+def _observed(function: Function, announces: bool = True) -> Function:
     @functools.wraps(function)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(module, *args, **kwargs)
         watcher = board.watcher
+        run = _announce if announces and board.module_listeners else _record
         if watcher is None:
-            return _record(module, function, args, kwargs)
+            return run(module, function, args, kwargs)
         watcher.call_began(module)
         try:
-            return _record(module, function, args, kwargs)
+            return run(module, function, args, kwargs)
         finally:
             watcher.call_ended()
 
     return call
+
+
+def _announce(module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    waiting = [listener(module, args, kwargs) for listener in board.module_listeners]
+    result = _record(module, function, args, kwargs)
+    for take in waiting:
+        if take is not None:
+            take(result)
+    return result
 
 
 def _record(module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,7 +73,7 @@ class _Forward:
     """Gives the program a `forward` that records, and gives torch the real one."""
 
     def __init__(self, function: FunctionType) -> None:
-        observed = _observed(function)
+        observed = _observed(function, announces=False)  # a monitor's rows must not depend on a debugger
 
         @functools.wraps(function)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,28 @@
 """The process-wide state of interception: who is listening, and what has been patched for them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from types import FrameType
+from typing import Any, Protocol
 
-from torch import nn
+from torch import nn, optim
 
 from probe.capture.patches import Patches
 from probe.capture.step import StepCapture
+
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Hears of a module's call, and may return a function to be given its result.
+ModuleListener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Callable[[Any], None] | None]
+
+
+class OptimizerListener(Protocol):
+    """`frame` is that of the optimizer's `step`."""
+
+    def update_began(self, optimizer: optim.Optimizer, frame: FrameType, arguments: Arguments) -> Arguments: ...
+
+    def update_ended(self, optimizer: optim.Optimizer, frame: FrameType) -> None: ...
 
 
 class Watcher(Protocol):
@@ -28,9 +42,15 @@ class Watcher(Protocol):
 class Switchboard:
     capture: StepCapture | None = None
     watcher: Watcher | None = None
-    for_anyone: Patches = field(default_factory=Patches)  # while there is a capture or a watcher
+    optimizer_listeners: tuple[OptimizerListener, ...] = ()  # one for each running monitor
+    module_listeners: tuple[ModuleListener, ...] = ()  # come and go while those are there
+    for_anyone: Patches = field(default_factory=Patches)  # unless idle
     for_capture: Patches = field(default_factory=Patches)
     for_mode: Patches = field(default_factory=Patches)  # while any thread has the function mode on its stack
+
+    @property
+    def is_idle(self) -> bool:
+        return self.capture is None and self.watcher is None and not self.optimizer_listeners
 
     def lift(self) -> None:
         for patches in (self.for_mode, self.for_capture, self.for_anyone):
