@@ -23,15 +23,20 @@ def register(commands: Commands) -> None:
     add("--no-replay", dest="replay", action="store_false", help="do not recompute ops from tensor dumps")
     add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
     add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
+    add("-j", "--jobs", type=int, default=1, metavar="N", help="share the ranks among N processes; 0 for all cores")
     verdicts.add_output_options(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_dumps
+    from probe.analysis.ranks.workers import run_command
 
     options = {
         key: getattr(arguments, key) for key in ("bitwise", "baseline", "module_mapping", "tensor_mapping", "replay")
     }
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
-    return verdicts.deliver(compare_dumps(target, golden, **options), arguments)
+    return run_command(
+        lambda workers: verdicts.deliver(compare_dumps(target, golden, jobs=workers, **options), arguments),
+        arguments.jobs,
+    )
