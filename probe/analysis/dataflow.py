@@ -41,6 +41,8 @@ class Dataflow:
         self.in_backward = self.is_backward | np.append(self.flagged(Flag.DURING_BACKWARD), False)
         self.forward = np.append(trace.forward_of_call[self.records["call"]], NONE)  # of a backward record
         self.parent = np.append(trace.forward_of_call[self.records["parent"]], NONE)
+        self.scale = np.ones(len(self.owner))  # the loss scale that has been divided out of each row
+        self.overflows_from = len(self.records)  # the first record that too large a loss scale has spoilt
         self._layouts: dict[int, list[tuple[str, Layout]]] = {}
 
     # ---- records ----
@@ -146,6 +148,24 @@ class Dataflow:
         index = self.summary_index[row]
         return None if index == NONE else self.trace.summaries[index]
 
+    def values(self, row: int) -> Array:
+        """The elements of a row that has kept them."""
+        values = self.trace.values(int(self.trace.tensors["blob"][row]), self.slot(row).layout)
+        if self.scale[row] == 1:
+            return values
+        return np.divide(values, float(self.scale[row]), dtype=values.dtype if values.itemsize >= 4 else np.float32)
+
+    def divide(self, scale: Array) -> None:
+        """From now on, show each row divided by its scale. Digests and `Record`s stay as they were recorded."""
+        self.scale = np.where(self.roundoff > 0, scale, 1.0)
+        rows = np.flatnonzero((self.scale != 1) & (self.summary_index != NONE))
+        summaries = self.trace.summaries[self.summary_index[rows]]
+        for name in ("max", "min", "mean", "norm", "sketched_norm"):
+            summaries[name] /= self.scale[rows]
+        summaries["sketch"] /= self.scale[rows, None]
+        self.summary_index[rows] = len(self.trace.summaries) + np.arange(len(rows))
+        self.trace.summaries = np.concatenate([self.trace.summaries, summaries])
+
     def statistic(self, name: str) -> Array:
         """For each row; 0 where there is no summary."""
         column: Array = np.append(self.trace.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index]
@@ -158,6 +178,10 @@ class Dataflow:
     @functools.cached_property
     def roundoff(self) -> Array:
         return self.per_row(lambda _, layout: roundoff(layout.value_dtype))
+
+    @functools.cached_property
+    def uses_float16(self) -> bool:
+        return bool((self.roundoff == roundoff("float16")).any())
 
     @functools.cached_property
     def size(self) -> Array:
@@ -219,6 +243,14 @@ class Dataflow:
             by_content[order[same & wanted[order]]] = nearest[same & wanted[order]]
         producers: Array = np.where(self.origin != NONE, self.origin, by_content)
         return producers
+
+    def bypass(self, outputs: Array, inputs: Array) -> None:
+        """Whatever came from these outputs is taken to come from where these inputs did."""
+        producer, instead = self.producer, np.full(len(self.owner), NONE)
+        instead[outputs] = inputs
+        rows = np.flatnonzero(instead[producer] != NONE)
+        producer[rows] = producer[instead[producer[rows]]]
+        self.origin[rows], self.has_exact_origin[rows] = NONE, False
 
     def gradient_terms(self, row: int) -> list[int]:
         """The rows that autograd summed into this incoming gradient: one from each use of the forward output."""
