@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that an upgrade of torch can break one file only."""
 
 import contextlib
+import functools
 import os
 import sys
 import traceback
@@ -20,6 +21,8 @@ import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
+
+from probe.rank_lists import packed
 
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -226,12 +229,30 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, dict[str, Any]] | None:
         "placements": [repr(placement) for placement in tensor.placements],
         "mesh_shape": list(tensor.device_mesh.shape),
         "coordinate": list(tensor.device_mesh.get_coordinate() or ()),
+        "mesh": _mesh_ranks(tensor.device_mesh),
     }
     return tensor._local_tensor, sharding
 
 
+def _mesh_ranks(mesh: Any) -> Any:
+    if id(mesh) not in _meshes:
+        with unobserved():
+            _meshes[id(mesh)] = packed(mesh.mesh.flatten().tolist())
+        weakref.finalize(mesh, _meshes.pop, id(mesh), None)
+    return _meshes[id(mesh)]
+
+
+_meshes: dict[int, Any] = {}
+
+
 def awaits_collective(tensor: Any) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor" and not tensor.completed
+
+
+def awaited_tensor(tensor: Any) -> torch.Tensor | None:
+    """The plain tensor that a functional collective may still be writing, if this one stands for it."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.elem if awaits_collective(tensor) else None
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
@@ -284,6 +305,20 @@ def reconnect_hooks(tensor: torch.Tensor) -> None:
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """Cheaper than `named_parameters`, and includes the plain tensors that `functional_call` puts there."""
     return module._parameters
+
+
+def used_parameters(module: Any) -> dict[str, Any]:
+    """Those that get the gradients. Between its calls, a module of FSDP2's shows only shards of them."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return own_parameters(module)
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return own_parameters(module) | {
+        held._module_info.param_name: held._unsharded_param
+        for group in groups
+        for held in group.fsdp_params
+        if held._module_info.module is module and hasattr(held, "_unsharded_param")
+    }
 
 
 # ---- autograd ----
@@ -374,6 +409,104 @@ def in_nested_optimizer_step() -> bool:
         sum(f.f_code.co_name == "wrapper" and f.f_globals.get("__name__") == "torch.optim.optimizer" for f in frames)
         > 1
     )
+
+
+# ---- collectives ----
+
+C10D_MODULE = "torch.distributed.distributed_c10d"
+FUNCTIONAL_COLLECTIVES_MODULE = "torch.distributed._functional_collectives"
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+Interceptor = Callable[[Callable[[], Any], dict[str, Any]], Any]  # given the way to go on, and the arguments by name
+
+
+def intercept_kernels(namespace: str, interceptors: dict[str, Interceptor]) -> Callable[[], None]:
+    """Just above the backend, under a key that is part of every call. Returns the way back."""
+    library = torch.library.Library(namespace, "IMPL")
+    beneath = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    for name, interceptor in interceptors.items():
+        if schemas_named(f"{namespace}::{name}"):
+            op = getattr(getattr(torch.ops, namespace), name).default
+            library.impl(name, _intercepting(op, beneath, interceptor), "BackendSelect", with_keyset=True)
+    return library._destroy
+
+
+def _intercepting(op: Any, beneath: Any, interceptor: Interceptor) -> Callable[..., Any]:
+    names = [argument.name for argument in op._schema.arguments]
+
+    @hidden_from_dynamo
+    def kernel(keys: Any, *args: Any) -> Any:
+        proceed = functools.partial(op.redispatch, keys & beneath, *args)
+        return interceptor(proceed, dict(zip(names, args, strict=False)))
+
+    return kernel
+
+
+def unboxed_group(group: Any) -> Any:
+    return _C._distributed_c10d.ProcessGroup.unbox(group)
+
+
+def unboxed_work(result: Any) -> Any:
+    """The very object that the program gets for a kernel's result, for as long as this one is kept. May be None."""
+    work = result[-1] if isinstance(result, tuple) else result
+    return None if work is None else _C._distributed_c10d.Work.unbox(work)
+
+
+def reduction_name(boxed: Any) -> str:
+    kinds = _C._distributed_c10d.ReduceOp.RedOpType
+    return str(kinds(boxed.op()).name).lower() if hasattr(boxed, "op") else "unknown"
+
+
+def sender_of(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def is_coalescing(group: Any) -> bool:
+    return group in sys.modules[C10D_MODULE]._world.pg_coalesce_state
+
+
+def ends_in_wait(op: str) -> bool:
+    """Gloo builds these from an all-reduce, and their work copies the result out of it in `wait`."""
+    return op == "reduce_scatter_tensor"
+
+
+def is_settled(tensor: torch.Tensor) -> bool:
+    """Whether no functional collective can still be writing it, for one whose start or end was not seen."""
+    return not _C._distributed_c10d._get_work_registry_size()
+
+
+def batch_end() -> Attribute:
+    return _C._distributed_c10d.ProcessGroup, "_end_coalescing"
+
+
+def native_waiters() -> list[Attribute]:
+    """DDP's ways to send buffers, shapes, the order of its buckets and a static graph's first gradients."""
+    owners = {
+        torch.distributed: ("_broadcast_coalesced", "_verify_params_across_processes"),
+        _C._distributed_c10d.Reducer: ("_rebuild_buckets", "_delay_all_reduce"),
+    }
+    return [(owner, name) for owner, names in owners.items() for name in names if hasattr(owner, name)]
+
+
+def in_gradient_hooks() -> bool:
+    """Whether a parameter's gradient has just been accumulated, or the pass is at its very end."""
+    node = _C._current_autograd_node()
+    return backward_pass_id() >= 0 and (node is None or type(node).__name__ == "AccumulateGrad")
+
+
+def is_reducers_call(frame: FrameType) -> bool:
+    """Whether DDP's C++ started the collective whose kernel runs in this frame."""
+    outer = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code.co_filename != __file__)
+    caller = next((caller for caller in outer if caller is not frame), None)
+    return in_gradient_hooks() and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+
+
+def is_nested_backward() -> bool:
+    """From a callback at the end of a pass: whether a node of another pass started it."""
+    return _C._current_autograd_node() is not None
+
+
+def reduced_parameters(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in model._module_parameters if parameter.requires_grad]
 
 
 # ---- places to patch ----

@@ -34,21 +34,3 @@ ops:
   _fused_sgd_: {slots: ["1", "2"]}
   _amp_foreach_non_finite_check_and_unscale_: {slots: ["1"]}
   _amp_update_scale_: {slots: ["1"]}
-
-  Distributed.all_gather: {slots: ["0"]}
-  Distributed.all_gather_coalesced: {slots: ["0"]}
-  Distributed.all_gather_into_tensor: {slots: ["0"]}
-  Distributed.all_gather_single: {slots: ["0"]}
-  Distributed.all_reduce: {slots: ["0"]}
-  Distributed.all_reduce_coalesced: {slots: ["0"]}
-  Distributed.all_to_all: {slots: ["0"]}
-  Distributed.all_to_all_single: {slots: ["0"]}
-  Distributed.broadcast: {slots: ["0"]}
-  Distributed.gather: {slots: ["1"]}
-  Distributed.irecv: {slots: ["0"]}
-  Distributed.recv: {slots: ["0"]}
-  Distributed.reduce: {slots: ["0"]}
-  Distributed.reduce_scatter: {slots: ["0"]}
-  Distributed.reduce_scatter_single: {slots: ["0"]}
-  Distributed.reduce_scatter_tensor: {slots: ["0"]}
-  Distributed.scatter: {slots: ["0"]}

@@ -31,10 +31,10 @@ composite: [multi_head_attention_forward]
 uninitialised: [empty, empty_like, empty_permuted, empty_strided, new, new_empty, new_empty_strided, resize, resize_as]
 
 # Never reads the elements of its first argument: it is a destination, or gives only a shape.
-ignores_first: [all_gather, all_gather_coalesced, all_gather_into_tensor, all_gather_single, all_to_all,
+ignores_first: [all_gather, all_gather_coalesced, all_gather_into_tensor, all_to_all,
   all_to_all_single, cauchy, copy, empty_like, exponential, fill, full_like, geometric, irecv, log_normal, new, new_empty,
   new_empty_strided, new_full, new_ones, new_tensor, new_zeros, ones_like, rand_like, randint_like, randn_like, random,
-  recv, reduce_scatter, reduce_scatter_single, reduce_scatter_tensor, uniform, zero, zeros_like]
+  recv, reduce_scatter, reduce_scatter_tensor, uniform, zero, zeros_like]
 
 # Never reads the elements of its second argument.
 ignores_second: [expand_as, reshape_as, resize_as, to, type_as, view_as]
@@ -47,9 +47,6 @@ random: [_sample_dirichlet, _standard_gamma, bernoulli, binomial, cauchy, expone
 
 # Brings data in from Python.
 data_source: [as_tensor, asarray, new_tensor, scalar_tensor, tensor]
-
-# Returns before its result is there.
-asynchronous: [irecv, isend]
 
 # Takes an angle, whose rounding error grows with its size.
 periodic: [cos, polar, sin]

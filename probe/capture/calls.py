@@ -1,7 +1,7 @@
 """What the recorder knows about a call, and what it asks of the thing that is called."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,7 +27,9 @@ class Arguments(NamedTuple):
     slots: Slots
     changed: Collection[str] = ()  # top-level slots that the call writes to
     detail: Mapping[str, Any] | None = None
-    result_is_pending: bool = False  # the changed tensors are still being written when the call returns
+    # For tensors that cannot be read at the time of the record: a collective's result, or a gradient before DDP's.
+    read_input: "Read | None" = None
+    read_output: "Read | None" = None
 
 
 class Subject:
@@ -37,6 +39,7 @@ class Subject:
     module: str | None = None  # None: that of the caller
     flags = 0
     hides_contents = False
+    is_seen_anywhere = False  # also inside compiled code, and inside the kernels of a backward pass
 
     def __init__(self, op: str, flags: int = 0) -> None:
         self.op = self.stem = op
@@ -60,6 +63,7 @@ class Boundary(Subject):
 # These two are made several times for each call, so they are plain tuples.
 # One tensor at one moment: its layout as JSON, its summary and blob, its storage (or None) and its place in that.
 Reading = tuple[str, int, int, Any, Any]
+Read = Callable[[torch.Tensor, bool], Reading]  # given a tensor, and whether to keep its values
 # A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
 Side = tuple[tuple[tuple[str, str], ...], Sequence[TensorRow]]
 

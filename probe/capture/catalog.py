@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from probe import op_facts, torch_internals
-from probe.capture.hook_module import CollectiveHOOKModule, HOOKModule
+from probe.capture.collectives.tap import Numbering
+from probe.capture.hook_module import HOOKModule
 from probe.config import Config
 from probe.errors import ProbeError, suggest
 
@@ -21,7 +22,6 @@ _NAMESPACES: dict[str, Any] = {
     "VF": torch_internals.VF,
     "Torch": torch,
     "Tensor": torch.Tensor,
-    "Distributed": torch.distributed,
 }
 _HOMES = {
     "torch.nn.functional": "Functional",
@@ -30,7 +30,6 @@ _HOMES = {
     "torch.functional": "Torch",
     "torch._tensor": "Tensor",
     "TensorBase": "Tensor",
-    "torch.distributed.distributed_c10d": "Distributed",
 }  # where torch defines the functions of each family
 _MAX_REMEMBERED = 20_000
 
@@ -40,6 +39,7 @@ class Catalog(dict[Function, "HOOKModule | None"]):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.numbering = Numbering()  # of collectives, which are seen in the dispatcher and need no template
         self._risk_level = config.risk_level
         self._added: dict[Function, str] = {}
         self.own_functions: list[tuple[Any, str, str]] = []  # owner, attribute, op: these need wrapping
@@ -63,16 +63,18 @@ class Catalog(dict[Function, "HOOKModule | None"]):
 
     def admits(self, op: str) -> bool:
         traits = op_facts.traits(op)
+        if "collective" in traits:
+            return op not in self._dropped
         if op in self._dropped or (self._risk_level == "FOCUS" and traits & {"view", "index", "cast"}):
             return False
         is_users_own = op_facts.base_name(op) == op  # nothing says that it is light
-        return self._risk_level != "CORE" or is_users_own or bool(traits & {"core", "collective"})
+        return self._risk_level != "CORE" or is_users_own or "core" in traits
 
     def _add(self, name: str) -> None:
         prefix, _, rest = name.partition(".")
         owner_name, _, attribute = name.rpartition(".")
-        if prefix in ("Aten", "NPU"):
-            return  # every op of torch.ops that touches a tensor is recorded already
+        if prefix in ("Aten", "NPU", "Distributed"):
+            return  # every collective, and every op of torch.ops that touches a tensor, is recorded already
         try:
             if prefix in _NAMESPACES:
                 self._added[operator.attrgetter(rest)(_NAMESPACES[prefix])] = name
@@ -89,7 +91,7 @@ class Catalog(dict[Function, "HOOKModule | None"]):
 
 @functools.cache
 def _template(op: str, function: Function) -> HOOKModule:
-    return (CollectiveHOOKModule if "collective" in op_facts.traits(op) else HOOKModule)(op, function)
+    return HOOKModule(op, function)
 
 
 def _name_of(function: Function) -> str | None:
@@ -101,7 +103,7 @@ def _name_of(function: Function) -> str | None:
     if namespace == "aten":
         return op if (op := f"Aten.{name}") in op_facts.listed_ops() else None
     schemas = torch_internals.schemas_of(function)
-    if namespace == "prim" or not any(
+    if namespace in ("prim", *torch_internals.COLLECTIVE_NAMESPACES) or not any(
         "Tensor" in str(item.type) for s in schemas for item in (*s.arguments, *s.returns)
     ):
         return None

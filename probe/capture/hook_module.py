@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from probe import op_facts, torch_internals
 from probe.capture.calls import Arguments, FixedDetail, Subject
 from probe.capture.inplace import InplaceOpChecker
@@ -63,14 +61,3 @@ class HOOKModule(Subject):
         declared = overload.written if has_schema else frozenset()
         may_change = bool(declared) or self._checker.may_change(keywords)
         return _Plan(tuple(ordered), detail if detail["keywords"] else None, declared, may_change)
-
-
-class CollectiveHOOKModule(HOOKModule):
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        slots, changed, detail, _ = super().arguments(args, kwargs)
-        detail = dict(detail or {})
-        group = kwargs.get("group") or dist.group.WORLD
-        if isinstance(group, dist.ProcessGroup):
-            detail["group"] = dist.get_process_group_ranks(group)
-        pending = bool(kwargs.get("async_op")) or "asynchronous" in op_facts.traits(self.op)
-        return Arguments(slots, changed, detail, pending)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from probe.capture import module_calls, op_mode, opaque, own_functions, rebound_ops
+from probe.capture import collectives, module_calls, op_mode, opaque, own_functions, rebound_ops
 from probe.capture.patches import Patches, Undo
 from probe.capture.step import StepCapture
 from probe.capture.switchboard import Watcher, board
 
 _never_lifted = Patches()
+_for_collectives = Patches()  # not lifted either: compiled code communicates too
 
 
 def attach(capture: StepCapture) -> None:
@@ -22,6 +23,8 @@ def attach(capture: StepCapture) -> None:
     opaque.record_script_methods(board.for_capture)
     if capture.config.force_eager:
         board.for_capture.add(_force_eager)
+    if capture.collectives is not None:
+        _for_collectives.add(functools.partial(collectives.listen, capture.collectives.on_collective))
     if capture.records_ops:
         op_mode.switch_on()
         capture.recorder.sees_every_call = True
@@ -39,6 +42,7 @@ def detach() -> None:
         board.capture.recorder.sees_every_call = False
     board.capture = None
     board.for_capture.clear()
+    _for_collectives.clear()
     op_mode.switch_off()
     _remove_shared()
 

@@ -13,17 +13,17 @@ import torch
 
 from probe import torch_internals
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, FixedDetail, Reading, Running, Side, Subject
+from probe.capture.calls import Call, FixedDetail, Read, Reading, Running, Side, Subject
 from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.notes import Guard, Notes
 from probe.capture.provenance import Provenance
-from probe.capture.reading import TensorReader, unread
+from probe.capture.reading import TensorReader
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.slots import Slots, flatten_result, tensors_in
 from probe.capture.stacks import Stacks
 from probe.config import Config
-from probe.records import KINDS, Flag, record_name
+from probe.records import KINDS, Flag, Layout, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 
@@ -51,6 +51,7 @@ class Recorder:
         notes = Notes(writer)
         self.note, self.note_error = notes.note, notes.note_error
         self.guard = functools.partial(Guard, self.note_error)
+        self.on_close: list[Callable[[], None]] = []
         self.muted = False  # calls are counted, but not recorded
         self.calls_seen = 0  # by the function mode, listed or not
         self.sees_every_call = False  # whether that mode is on
@@ -81,15 +82,25 @@ class Recorder:
         self.leave(call, result)
         return result
 
+    def observe_at_once(self, subject: Subject, result: Any) -> Call | None:
+        """Record a call that runs at another time."""
+        call = self.enter(subject, (), {}, sys._getframe())
+        if call is not None:
+            self.leave(call, result)
+        return call
+
+    def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+        return self._reader.read(tensor, with_values)
+
+    def read_in_flight_with(self, read: Callable[[torch.Tensor, Layout, bool], Reading | None]) -> None:
+        """`read` is offered each tensor that cannot be read now."""
+        self._reader.read_in_flight = read
+
     def enter(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
         """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
         thread, backward_pass = self.thread, torch_internals.backward_pass_id()
-        if (
-            thread.blindness
-            or not self.writer.is_open
-            or torch_internals.is_tracing()
-            or (backward_pass >= 0 and torch_internals.in_backward_kernel())
-        ):
+        is_hidden = thread.blindness or (backward_pass >= 0 and torch_internals.in_backward_kernel())
+        if (is_hidden and not subject.is_seen_anywhere) or not self.writer.is_open or torch_internals.is_tracing():
             return None
         call = None
         with self.guard():
@@ -142,11 +153,11 @@ class Recorder:
         selection, wanted = self.selection, call.choice.wanted
         if selection.has_range and not selection.scope.begin(_name(call, "forward")):
             wanted &= ~FORWARD
-        slots, changed, call.detail, _ = running.arguments = call.subject.arguments(args, kwargs)
+        slots, changed, call.detail, read_input, _ = running.arguments = call.subject.arguments(args, kwargs)
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._read_side(call, slots, []) if self._wants_inputs else None
+            running.inputs = self._read_side(call, slots, [], read_input) if self._wants_inputs else None
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
@@ -180,7 +191,7 @@ class Recorder:
             self._write(call, 0, 0, running.inputs, None)
             return
         memories: list[tuple[int, Any, Any]] = []
-        side = self._read_side(call, outputs, memories, running.arguments.result_is_pending)
+        side = self._read_side(call, outputs, memories, running.arguments.read_output)
         first_row = self._write(call, 0, 0, running.inputs, side)
         # A container's changes were made by the calls inside it, unless those went unseen.
         is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
@@ -188,10 +199,10 @@ class Recorder:
         for row, (identity, storage, place) in enumerate(memories, first_row):
             self._provenance.produced(storage, place, row, identity in written)
 
-    def _read_side(self, call: Call, slots: Slots, memories: list[tuple[int, Any, Any]], pending: bool = False) -> Side:
+    def _read_side(self, call: Call, slots: Slots, memories: list[tuple[int, Any, Any]], read: Read | None) -> Side:
         """Adds each tensor's id, storage and place to `memories`."""
         form, rows = [], []
-        read = _skip_pending if pending else self._reader.read
+        read = read or self._reader.read
         origin, with_values = self._provenance.origin, call.choice.keeps_values & FORWARD > 0
         for slot, value in slots:
             if type(value) is str:
@@ -283,6 +294,8 @@ class Recorder:
             self.abandon(call)
             self._pop(call)
         self.hooks.close()
+        while self.on_close:
+            self.on_close.pop()()
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._provenance.clear()
@@ -304,13 +317,9 @@ def _side(readings: Readings) -> Side:
     return tuple(form), rows
 
 
-def _skip_pending(tensor: torch.Tensor, with_values: bool) -> Reading:
-    return unread(tensor, "an asynchronous collective was still writing it")
-
-
 def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:
     assert running.arguments is not None
-    slots, changed, _, _ = running.arguments
+    slots, changed = running.arguments[:2]
     if changed:
         return [(slot, tensor) for slot, tensor in tensors_in(slots) if slot.partition(".")[0] in changed]
     return [(slot, tensor) for slot, tensor, version in running.versions if torch_internals.version(tensor) != version]

@@ -11,6 +11,7 @@ from torch import nn
 from probe import torch_internals
 from probe.capture.calls import Call
 from probe.capture.catalog import Catalog
+from probe.capture.collectives.recording import CollectiveRecords
 from probe.capture.keeping import Keeper
 from probe.capture.modules import ModuleNames, ModuleSubject
 from probe.capture.optimizers import OptimizerSteps
@@ -29,6 +30,7 @@ class StepCapture:
         self.renamed: dict[int, str] = {}  # by module_dump
         self._names = ModuleNames()
         self.optimizer_steps = OptimizerSteps(self.recorder, catalog, self._names) if self.records_ops else None
+        self.collectives = CollectiveRecords(self.recorder, catalog, self._names) if self.records_ops else None
         self._watches_parameters = "parameter_grad" in self.recorder.selection.scope.kinds and config.includes(
             "backward", "forward"
         )
@@ -120,6 +122,8 @@ class StepCapture:
     def _adopt(self, root: nn.Module, prefix: str, *, given: bool) -> None:
         for module, subject in self._names.adopt(root, prefix, given=given):
             self.on_new_class(type(module))
+            if self.collectives is not None:
+                self.collectives.adopt(module)
             if self._watches_parameters and any(p is not None for p in torch_internals.own_parameters(module).values()):
                 subject.gradients = subject.gradients or ParameterWatch(self.recorder, subject)
                 subject.gradients.owner = subject

@@ -76,8 +76,8 @@ class ParameterWatch(Subject):
         self._gradients = TensorGradients(recorder, self._begin)
 
     def refresh(self, module: nn.Module) -> None:
-        """Lazy modules and wrappers replace their parameters."""
-        for name, parameter in torch_internals.own_parameters(module).items():
+        """Lazy modules, FSDP and other wrappers replace their parameters."""
+        for name, parameter in torch_internals.used_parameters(module).items():
             if parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.is_leaf:
                 self._gradients.watch(name, parameter)
 

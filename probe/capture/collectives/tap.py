@@ -1,0 +1,122 @@
+"""Intercepts collectives in the dispatcher, the one place that all of them pass.
+
+That includes those which C++ starts for DDP and DTensor, and those of compiled code. No function of
+torch.distributed is replaced, and the backend gets the very call that it would have got.
+"""
+
+import collections
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from probe import op_facts, torch_internals
+from probe.capture.collectives import waits
+from probe.capture.collectives.collective import Collective, Line
+from probe.capture.collectives.waits import Ending, unseen
+from probe.capture.patches import Patches, Undo
+
+# Called just before a collective starts. What it returns is called once: with None when the program has waited and
+# the result can be read, or else with the reason why there is none. Both run with torch functions disabled.
+Listener = Callable[[Collective], Ending | None]
+
+_listeners: list[Listener] = []
+_counts: collections.Counter[Line] = collections.Counter()
+_kernels, _for_listeners = Patches(), Patches()
+_lock = threading.Lock()
+_is_counting = False
+
+
+def listen(listener: Listener) -> Undo:
+    """Until the returned function is called. Collectives that began before then are still followed to their end."""
+    if not dist.is_available():
+        return lambda: None
+    with _lock:
+        if not _listeners:
+            if not _is_counting:
+                _install()
+            waits.watch_native_waits(_for_listeners)
+        _listeners.append(listener)
+    return functools.partial(_stop_listening, listener)
+
+
+class Numbering:
+    """Numbers the calls along each line, from the moment it is made.
+
+    A number pairs a call across ranks only if none is missed, so from then on the process counts all of them.
+    """
+
+    def __init__(self) -> None:
+        global _is_counting
+        with _lock:
+            if dist.is_available() and not (_is_counting or _listeners):
+                _install()
+            _is_counting, self._start = True, _counts.copy()
+
+    def of(self, collective: Collective) -> int | None:
+        """None while a message from any rank has not arrived."""
+        line = collective.line
+        return None if line is None or collective.count is None else collective.count - self._start[line]
+
+
+def _stop_listening(listener: Listener) -> None:
+    with _lock:
+        if listener in _listeners:
+            _listeners.remove(listener)
+        if not _listeners:
+            _for_listeners.clear()
+            if not _is_counting:
+                _kernels.clear()
+
+
+def _install() -> None:
+    kernels: dict[str, Any] = {name: functools.partial(_run, name) for name in op_facts.table("c10d")}
+    _kernels.add(lambda: torch_internals.intercept_kernels("c10d", kernels))
+    _kernels.add(lambda: torch_internals.intercept_kernels("_c10d_functional", {"wait_tensor": waits.wait_tensor}))
+
+
+def _run(kernel: str, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    endings: list[Ending] = []
+    collective = None
+    with unseen():
+        if _is_real(arguments):
+            collective = Collective(kernel, arguments, sys._getframe())
+            _count(collective)
+            if collective.line is None:
+                endings.append(lambda _: _count(collective))
+    if collective is None:
+        return proceed()
+    for listener in list(_listeners):
+        with unseen():
+            endings += filter(None, [listener(collective)])
+    try:
+        result = proceed()
+    except BaseException as error:
+        waits.tell(endings, waits.failure(error))
+        raise
+    else:
+        if endings:
+            with unseen():
+                waits.follow(collective, torch_internals.unboxed_work(result), endings)
+        return result
+    finally:
+        del collective.frame  # which would keep the program's variables alive
+
+
+def _count(collective: Collective) -> None:
+    if (line := collective.line) is not None:
+        with _lock:
+            collective.count = _counts[line]
+            _counts[line] += 1
+
+
+def _is_real(arguments: dict[str, Any]) -> bool:
+    """A compiler traces collectives with tensors that have no memory."""
+    first = next(iter(arguments.values()))
+    while isinstance(first, list) and first:
+        first = first[0]
+    return not (isinstance(first, torch.Tensor) and first.is_meta)
