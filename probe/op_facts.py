@@ -62,7 +62,7 @@ def ignored_outputs(op: str) -> frozenset[str]:
 
 def is_foreach(op: str) -> bool:
     """Whether it treats each position of its lists as a call of its own."""
-    return "._foreach_" in op
+    return "._foreach_" in op or "._amp_foreach_" in op
 
 
 def draws_random_numbers(op: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:

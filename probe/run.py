@@ -12,6 +12,7 @@ from probe import seeding
 from probe.capture import environment
 from probe.capture.catalog import Catalog
 from probe.capture.keeping import Keeper
+from probe.capture.scale_log import ScaleLog
 from probe.capture.scopes import Selection
 from probe.capture.step import StepCapture
 from probe.config import Config
@@ -40,6 +41,7 @@ class Run:
         self._inspector = inspector_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
         self._identity = uuid.uuid4().hex
+        self._scale_log: ScaleLog | None = None
         self._guard: TerminationGuard | None = None
         self._bytes_written = 0
         self._checked_folder = self._opened_a_step = False
@@ -67,6 +69,7 @@ class Run:
         inspector = self._inspector
         keeper = Keeper(inspector, writer, step, rank) if inspector and inspector.begin_step(step, rank) else None
         self.capture = StepCapture(config, self._catalog, writer, keeper)
+        self._scale_log = ScaleLog(self.capture.recorder)
         self._scope, self._opened_a_step = self.capture.recorder.selection.scope, True
         self._guard = TerminationGuard(self._save_before_dying)
         return self.capture
@@ -82,6 +85,8 @@ class Run:
             return
         recorder = self.capture.recorder
         with recorder.guard():
+            if self._scale_log is not None:
+                self._scale_log.close()
             recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
             if recorder.writer.record_count and self._scope.last and not self._scope.ended:
                 recorder.note(

@@ -14,7 +14,7 @@ sum: [all_reduce, cumsum, nansum, sum, sum_to_size, trace]
 mean: [adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, mean, nanmean,
   AdaptiveAvgPool2d, AvgPool2d]
 
-elementwise_product: [mul, outer, square]
+elementwise_product: [_amp_foreach_non_finite_check_and_unscale, mul, outer, square]
 elementwise_product_added: [addcmul]
 matrix_product: [bmm, dot, inner, linalg_matmul, linear, matmul, mm, mv, npu_linear, Conv1D, Linear]
 matrix_product_added: [addbmm, addmm, addmv, baddbmm]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import tolerances
+from probe.analysis import loss_scale, tolerances
 from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.analysis.distances import SKETCH_RESOLUTION, Distances
 from probe.analysis.precision import FORMATS, roundoff
@@ -37,7 +37,8 @@ class Cases:
         # For each row, the relative error that storing it and summarising it give.
         self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff
         self.floor += SKETCH_RESOLUTION * (~d.is_exact & (d.roundoff > 0))
-        underflow = np.maximum(target.per_row(_underflow), self.golden.per_row(_underflow)[d.partner])
+        self._scale = loss_scale.against_underflow(target, self.golden, d.partner)
+        underflow = np.maximum(target.per_row(_underflow), self.golden.per_row(_underflow)[d.partner]) / self._scale
         self.floor += np.divide(underflow, d.norm, out=np.zeros_like(underflow), where=d.norm > 0)
 
         paired = (self.golden_of[:-1] != NONE) & (target.records["kind"] <= MODULE)
@@ -142,7 +143,7 @@ class Cases:
         d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size
         assert summary is not None
         norm = float(d.norm[slot.row])
-        underflow = FORMATS[dtype].smallest * math.sqrt(size) / 2 * (norm > 0)
+        underflow = FORMATS[dtype].smallest / self._scale[slot.row] * math.sqrt(size) / 2 * (norm > 0)
         noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
         high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
         mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away

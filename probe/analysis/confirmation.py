@@ -32,7 +32,7 @@ class Confirmation:
         noisy = (cases.input_error > _CONCEALING_ERROR) | (cases.roundoff > roundoff("float32"))
         differs = (cases.output_error > 0) | (cases.golden_of == NONE)
         computes = (target.records["kind"] == OP) & ~target.has_contents & ~target.ops_with("view")
-        return list(np.flatnonzero((noisy & differs)[:-1] & computes).tolist())
+        return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: target.overflows_from]).tolist())
 
     def search(self, record: int) -> Lead | None:
         outcome = _replay(self._target, record)

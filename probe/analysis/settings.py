@@ -6,6 +6,7 @@ import numpy as np
 
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.precision import roundoff
+from probe.store.scaling import read_marks
 
 
 def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
@@ -34,6 +35,7 @@ def _settings(flow: Dataflow) -> dict[str, Any]:
         "device": {layout.device.partition(":")[0] for layout in layouts},
         "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
         "autocast": autocast - {None},
+        "loss_scale": {f"{mark.scale:.9g}" for mark in read_marks(trace.reader)},
     }
     return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(
         trace.header.get("settings", {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import zlib
@@ -94,16 +95,24 @@ class StepReader:
 
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
-        notes = []
-        if self.length("notes"):
-            with self.opened(), self.explaining_damage():
-                text, ends = self.table("text").tobytes(), [0, *self.table("strings").tolist()]
-                notes = [json.loads(text[ends[index] : ends[index + 1]]) for index in self.table("notes")]
+        notes = [note for note in self._stored_notes if note["message"]]
         if fallbacks := self.header.get("fallbacks"):
             notes.append({"kind": "fallback", "message": str(fallbacks)})
         if self.status is not Status.COMPLETE:
             notes.append({"kind": "incomplete", "message": f"incomplete: {self.status.explanation}"})
         return notes
+
+    def note_data(self, kind: str) -> list[Any]:
+        """What the notes of one kind say to a program. Those without a message say nothing else."""
+        return [note["data"] for note in self._stored_notes if note["kind"] == kind]
+
+    @functools.cached_property
+    def _stored_notes(self) -> list[dict[str, Any]]:
+        if not self.length("notes"):
+            return []
+        with self.opened(), self.explaining_damage():
+            text, ends = self.table("text").tobytes(), [0, *self.table("strings").tolist()]
+            return [json.loads(text[ends[index] : ends[index + 1]]) for index in self.table("notes")]
 
     def blob(self, row: np.void) -> Array:
         """The bytes that a row of `blobs` points to."""
