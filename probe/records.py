@@ -148,7 +148,7 @@ class TensorInfo:
         """Why the tensor has no statistics, or None if it has them."""
         if self._summary is not None:
             return None
-        return self._layout.unreadable or "the run ended before its summary left the device"
+        return self._layout.unreadable or "the step ended before its collective finished, or before it left the device"
 
     @property
     def has_values(self) -> bool:

@@ -62,6 +62,7 @@ class TensorReader:
     def __init__(self, writer: StepWriter, on_error: Callable[[Exception], None], *, summarise: bool) -> None:
         self._writer, self._on_error, self._summarise = writer, on_error, summarise
         self._devices: DeviceSummariser | None = None
+        self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
         self._has_shortcut = summarise and not self.holds_values
 
     def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
@@ -94,7 +95,8 @@ class TensorReader:
                 return self._read_plain(tensor, kind, kind.layout, kind.text, with_values)
             dense, layout = densify(tensor)
             if dense is None:
-                return encode_layout(layout), NONE, NONE, None, None
+                promised = self.read_in_flight(tensor, layout, with_values)
+                return promised or (encode_layout(layout), NONE, NONE, None, None)
             return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values)
         except Exception as error:
             self._on_error(error)
@@ -140,10 +142,6 @@ class TensorReader:
         self._writer.redeem(summary_ticket, self._writer.summary(summary))
         if values is not None and blob_ticket != NONE:
             self._writer.redeem(blob_ticket, self._writer.blob(values))
-
-
-def unread(tensor: torch.Tensor, reason: str) -> Reading:
-    return _unread(Layout(dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device)), reason)
 
 
 def _unread(layout: Layout, reason: str) -> Reading:

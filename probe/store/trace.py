@@ -157,8 +157,9 @@ class Trace:
     def _redeem_tickets(self, late: Array) -> None:
         self.tensors = self.tensors[: self.records["end"][-1] if len(self) else 0]
         for column in (self.tensors["summary"], self.tensors["blob"]):
-            waiting = column <= FIRST_TICKET
-            if waiting.any():
+            for _ in range(2):  # a collective's ticket may be redeemed with a device's
+                if not (waiting := column <= FIRST_TICKET).any():
+                    break
                 values = np.full(-min(column.min(), late["ticket"].min(initial=0)) + 1, NONE, np.int32)
                 values[-late["ticket"]] = late["value"]
                 column[waiting] = values[-column[waiting]]

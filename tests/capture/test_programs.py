@@ -81,8 +81,8 @@ def test_ddp_and_collectives(observe, monkeypatch):
     assert dump.has("Module.module.fc1.Linear.parameters_grad.1", "Module.DistributedDataParallel.backward.1")
     gathered = dump["Distributed.all_gather.0.forward"]
     assert (gathered.inputs["0.0"].max, gathered.outputs["mutated.0.0"].max) == (0, 1)
-    assert dump["Distributed.all_reduce.0.forward"].outputs["mutated.0"].max == 1
-    assert "asynchronous" in dump["Distributed.broadcast.0.forward"].outputs["mutated.0"].missing
+    for op in ("Distributed.all_reduce", "Distributed.broadcast"):  # DDP's own come first
+        assert dump.where(op=op)[-1].outputs["mutated.0"].max == 1
 
 
 class Calling(nn.Module):
