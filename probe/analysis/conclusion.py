@@ -79,7 +79,7 @@ class Conclusion:
             suspects = [s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence]
         if overlap.unreadable:
             self.doubts.insert(0, f"{overlap.unreadable:,} paired records have a tensor without a summary")
-        elif not overlap.is_enough:
+        elif not overlap.is_enough and not (overlap.set_aside and self.doubts):
             self.doubts.insert(0, "too little of the two runs could be paired")
         if self._was_cut_short and any(overlap.unmatched_counts):
             self.doubts.append("a step was cut short")

@@ -21,7 +21,9 @@ from probe.analysis.overlap import Overlap
 from probe.analysis.precision import roundoff
 from probe.analysis.settings import differing_settings
 from probe.analysis.sheets import Sheet
+from probe.analysis.skipped_steps import Skips, set_aside_overflows
 from probe.records import Array
+from probe.store import scaling
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
 from probe.store.trace import Trace
@@ -80,8 +82,14 @@ class Judgement:
 def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     target, golden = Dataflow(Trace(assignment.target)), Dataflow(Trace(assignment.golden))
     alignment = align(target, golden, assignment.options.mapping)
+    skips = Skips() if assignment.options.bitwise else set_aside_overflows(target, golden, alignment)
     cases = Cases(Distances(target, golden, alignment))
-    return _extent(cases, alignment), _judge(cases, assignment)
+    extent, judgement = _extent(cases, alignment), _judge(cases, assignment)
+    extent.overlap.set_aside = skips.set_aside
+    extent.notes += skips.notes
+    extent.doubts += skips.doubts
+    judgement.history.diverged |= bool(skips.doubts)  # the weights differ from now on, which is no new cause
+    return extent, judgement
 
 
 def _extent(cases: Cases, alignment: Alignment) -> Extent:
@@ -95,7 +103,7 @@ def _extent(cases: Cases, alignment: Alignment) -> Extent:
         is_precise=bool(cases.roundoff.max() <= roundoff("float32")),
     )
     for run, trace in (("target", target.trace), ("golden", golden.trace)):
-        extent.notes += [f"{run}: {note['message']}" for note in trace.notes]
+        extent.notes += [f"{run}: {note['message']}" for note in trace.notes if note["kind"] != scaling.NOTE]
         extent.was_cut_short |= trace.reader.status is not Status.COMPLETE
         if trace.lost_its_end:
             where = f" on rank {trace.rank}" * (trace.header.get("world_size", 1) > 1)
@@ -148,7 +156,7 @@ def _baseline_errors(cases: Cases, assignment: Assignment) -> Array | None:
     """For each row of the target, how far the baseline is from the same tensor of the golden."""
     if assignment.baseline is None:
         return None
-    flow, golden = Dataflow(Trace(assignment.baseline)), cases.golden
+    flow, golden = Dataflow(Trace(assignment.baseline)), Dataflow(cases.golden.trace)
     distances = Distances(flow, golden, align(flow, golden, assignment.options.mapping))
     by_golden_row = np.full(len(golden.owner), np.nan)
     by_golden_row[distances.partner] = distances.relative

@@ -22,6 +22,7 @@ class Overlap:
     compared: int = 0
     unreadable: int = 0  # paired, but with a tensor that one run has no summary of
     with_lone_tensors: int = 0  # paired, but with a tensor that only one run has
+    set_aside: int = 0  # unpaired only because a loss scale overflowed, or a step was skipped
     all_bits_equal: bool = True
     unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
     unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
@@ -45,7 +46,7 @@ class Overlap:
     @property
     def are_related(self) -> bool:
         """Whether the runs make the same calls, be it on other shapes."""
-        return self.is_enough or self._paired >= _ENOUGH * max(self._totals)
+        return self.is_enough or self._paired + self.set_aside >= _ENOUGH * max(self._totals)
 
     def notes(self) -> list[str]:
         return [
@@ -61,6 +62,7 @@ class Overlap:
         self.compared += other.compared
         self.unreadable += other.unreadable
         self.with_lone_tensors += other.with_lone_tensors
+        self.set_aside += other.set_aside
         self.all_bits_equal &= other.all_bits_equal
         self._paired += other._paired
         for side in (0, 1):
