@@ -15,6 +15,7 @@ import numpy as np
 from probe import op_facts
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.mapping import NameMapping, TensorName, without_wrappers
+from probe.analysis.peer_limits import unpair_incomparable
 from probe.analysis.sequences import Aligner
 from probe.records import SKETCH_SIZE, Array, Flag
 from probe.store.schema import NONE
@@ -38,10 +39,11 @@ def align(target: Dataflow, golden: Dataflow, mapping: NameMapping) -> Alignment
     alignment = Alignment(np.full(len(target.records) + 1, NONE), (ours.kinds, theirs.kinds))
     if np.array_equal(ours.kinds, theirs.kinds) and not mapping.tensors:
         alignment.golden_of[:-1] = np.arange(len(ours.kinds))
-        return alignment
-    _pair_calls(ours, theirs, alignment.golden_of)
-    _pair_by_name(target, golden, mapping, alignment)
-    _pair_followers(ours, theirs, alignment.golden_of)
+    else:
+        _pair_calls(ours, theirs, alignment.golden_of)
+        _pair_by_name(target, golden, mapping, alignment)
+        _pair_followers(ours, theirs, alignment.golden_of)
+    unpair_incomparable(target, golden, alignment.golden_of)
     return alignment
 
 
@@ -168,6 +170,9 @@ def _distance(target: Dataflow, golden: Dataflow, a: int, b: int, *, outputs: bo
     if x is None or y is None or x["digest"] == y["digest"]:
         return 0.0
     difference = x["sketch"].astype(np.float64) - y["sketch"]
+    if math.isnan(difference[0]):  # one has only statistics
+        gaps = [abs(x[name] - y[name]) / (max(abs(x[name]), abs(y[name])) or 1.0) for name in ("max", "min", "norm")]
+        return float(np.fmax.reduce([0.0, *gaps]))
     return math.sqrt(difference @ difference / SKETCH_SIZE) / (max(x["sketched_norm"], y["sketched_norm"]) or 1.0)
 
 
@@ -203,7 +208,10 @@ def _backward_keys(tree: _Tree, golden_call: Callable[[int], int]) -> Iterable[t
 def _pair_by_name(target: Dataflow, golden: Dataflow, mapping: NameMapping, alignment: Alignment) -> None:
     if not mapping.tensors:
         return
-    ours, theirs = ({flow.trace.name(i): i for i in range(len(flow.records))} for flow in (target, golden))
+    ours, theirs = (
+        {op_facts.respell_operators(flow.trace.name(i)): i for i in range(len(flow.records))}
+        for flow in (target, golden)
+    )
     for our_name, their_name in mapping.tensors:
         if our_name.record not in ours or their_name.record not in theirs:
             alignment.unknown_names.append(their_name.record if our_name.record in ours else our_name.record)

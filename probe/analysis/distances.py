@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
+from probe.analysis import coarse, peer_limits
 from probe.analysis.align import Alignment
 from probe.analysis.dataflow import OP, Dataflow, Slot, groups
 from probe.analysis.mapping import TensorName, without_wrappers
@@ -21,7 +22,7 @@ _BLOCK = 1 << 16
 
 class Distances:
     """Arrays over the target's rows. `error` is NaN where nothing was compared, and infinite where the two tensors
-    differ in shape or in their number of NaN, Inf or mask values."""
+    differ in shape or in their number of NaN, Inf or mask values. Where `is_coarse`, it is only a lower bound."""
 
     def __init__(self, target: Dataflow, golden: Dataflow, alignment: Alignment) -> None:
         self.target, self.golden, self.golden_of = target, golden, alignment.golden_of
@@ -34,9 +35,18 @@ class Distances:
         self.norm = np.maximum(target.statistic("sketched_norm"), self._golden("sketched_norm"))
         self.same_bits = (target.digests == golden.digests[self.partner]) & self.same_shape & self.same_dtype
         self.is_exact = np.zeros(len(self.partner), bool)
+        self.is_across_tools = peer_limits.is_peers(target) != peer_limits.is_peers(golden)
+        self.is_coarse = coarse.rows_without_sketch(target) | coarse.rows_without_sketch(golden)[self.partner]
+        self.is_coarse &= self.partner != NONE
+        if not (coarse.has_checksums(target) and coarse.has_checksums(golden)):
+            self.same_bits &= ~self.is_coarse
         self.error = self._measure()
         with np.errstate(all="ignore"):
             self.relative = np.where(self.error == 0, 0.0, self.error / self.norm)
+            self.shift = self._measure_coarsely() if self.is_coarse.any() else self.relative  # see `coarse.Estimate`
+            self.accumulated = peer_limits.accumulated_gradients(target, golden, self.shift)
+            self.is_ignored[self.accumulated] = True
+            self.error[self.accumulated] = self.relative[self.accumulated] = self.shift[self.accumulated] = np.nan
             self.stretch = np.nan_to_num(
                 (target.statistic("sketched_norm") - self._golden("sketched_norm")) / self.norm
             )
@@ -99,8 +109,9 @@ class Distances:
         masked = target.statistic("inf_count") + target.statistic("extreme_count")
         alike = self.same_shape & (target.statistic("nan_count") == self._golden("nan_count"))
         alike &= masked == self._golden("inf_count") + self._golden("extreme_count")
+        alike |= self.is_coarse & self.same_shape
         error = np.where(known, np.where(alike, 0.0, np.inf), np.nan)
-        rows = np.flatnonzero(known & alike & ~self.same_bits)
+        rows = np.flatnonzero(known & alike & ~self.same_bits & ~self.is_coarse)
         for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
             ours = target.trace.summaries["sketch"][target.summary_index[block]].astype(np.float64)
             ours -= golden.trace.summaries["sketch"][golden.summary_index[self.partner[block]]]
@@ -111,6 +122,12 @@ class Distances:
         self._measure_exactly(rows, error)
         self._measure_extremes(rows[masked[rows] > 0], error)
         return error
+
+    def _measure_coarsely(self) -> Array:
+        rows, shift = np.flatnonzero(self.is_coarse & (self.error == 0) & ~self.same_bits), self.relative.copy()
+        self.error[rows], shift[rows] = coarse.estimate(self.target, self.golden, rows, self.partner[rows])
+        self.relative[rows] = np.where(self.error[rows] == 0, 0.0, self.error[rows] / self.norm[rows])
+        return shift
 
     def _measure_exactly(self, rows: Array, error: Array) -> None:
         ours, theirs = self.target.trace.tensors["blob"][rows], self.golden.trace.tensors["blob"][self.partner[rows]]

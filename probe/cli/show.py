@@ -36,7 +36,6 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.store.dump import as_dump
 
     dump = as_dump(arguments.dump)
-    notes = dump.notes
     if arguments.pattern is None:
         lines = contents.overview(dump, next(search.chosen_traces(dump, arguments.step, arguments.rank)))
     else:
@@ -45,6 +44,6 @@ def _run(arguments: argparse.Namespace) -> int:
         for line in lines:
             print(printable(line))
     finally:  # a note may well say why nothing matched
-        for note in notes:
+        for note in dump.notes:
             print(printable(f"Note: {note}"))
     return 0

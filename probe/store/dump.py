@@ -1,13 +1,14 @@
-"""A dump folder: `step<N>/rank<R>.h5`."""
+"""A dump folder: `step<N>/rank<R>.h5`, or what mindstudio-probe writes."""
 
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from probe.errors import ProbeError, warn
 from probe.records import Record
+from probe.store.peer.folders import peer_readers
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.trace import Trace
@@ -23,10 +24,9 @@ class Dump:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._readers: dict[tuple[int, int], StepReader] = {}
-        for file in _step_files(path):
-            reader = StepReader(file)
+        for reader in _open_readers(path):
             if (other := self._readers.setdefault((reader.step, reader.rank), reader)) is not reader:
-                raise ProbeError(f"{other.path} and {file} hold the same step and rank. Move one of them away.")
+                raise ProbeError(f"{other.path} and {reader.path} hold the same step and rank. Move one of them away.")
         self._readers = dict(sorted(self._readers.items()))
 
     @property
@@ -111,20 +111,21 @@ def as_ranges(numbers: Iterable[int]) -> str:
     return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
-def _step_files(path: Path) -> list[Path]:
+def _open_readers(path: Path) -> Sequence[StepReader]:
     try:
         if path.is_file():
-            return [path]
+            return peer_readers(path) or [StepReader(path)]
         if not path.is_dir():
             raise ProbeError(f"{path} does not exist. Give a dump folder, one step's folder or one .h5 file.")
         folders = [path, *(folder for folder in path.glob("step*") if folder.is_dir())]
         files = [file for folder in folders for file in folder.iterdir()]  # `glob` would skip what it may not read
+        ours = sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name))
+        if readers := [StepReader(file) for file in ours] or peer_readers(path):
+            return readers
     except OSError as error:
         raise ProbeError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions."
         ) from error
-    if files := sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name)):
-        return files
-    inner = sorted({str(file.parent.parent) for file in path.glob("*/step*/rank*.h5")})
+    inner = sorted({str(file.parent.parent) for name in ("rank*", "proc*") for file in path.glob(f"*/step*/{name}")})
     remedy = f"Did you mean {' or '.join(inner[:4])}?" if inner else "Give the folder that `msprobe dump -o` wrote."
     raise ProbeError(f"{path} holds no dump (no step<N>/rank<R>.h5). {remedy}")

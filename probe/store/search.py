@@ -28,7 +28,7 @@ def find(dump: Dump, pattern: str, step: int | None = None, rank: int | None = N
     """
     trace, found = None, False
     for trace in chosen_traces(dump, step, rank):
-        for row in _matching_rows(trace, op_facts.respell_operators(pattern)):
+        for row in _matching_rows(trace, pattern) or _matching_rows(trace, pattern, respelt=True):
             found = True
             yield trace, row
     if not found:
@@ -38,8 +38,10 @@ def find(dump: Dump, pattern: str, step: int | None = None, rank: int | None = N
         raise ProbeError(f"No record of {dump.path} matches {pattern!r}. {remedy}")
 
 
-def _matching_rows(trace: Trace, pattern: str) -> list[int]:
+def _matching_rows(trace: Trace, pattern: str, *, respelt: bool = False) -> list[int]:
     names = [trace.name(row) for row in range(len(trace))]
+    if respelt:  # either may say `Tensor.__add__` for `Tensor.add`
+        pattern, *names = map(op_facts.respell_operators, (pattern, *names))
     if pattern in names:
         return [row for row, name in enumerate(names) if name == pattern]
     if any(wildcard in pattern for wildcard in "*?["):

@@ -1,0 +1,1 @@
+"""mindstudio-probe's dumps, read only, behind the interface of our own step files."""
