@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 
 _PATIENCE = 1.0  # seconds before the line first shows
 _INTERVAL = 0.2
+_BAR = 16  # characters
 
 _tasks: list["Task"] = []  # outermost first
 
@@ -34,13 +35,15 @@ class Task:
     def __str__(self) -> str:
         if self.total is None and not self.done:
             return self.label
-        of_total = "" if self.total is None else f"/{self.total:,}"
-        return f"{self.label} {self.done:,}{of_total} {self.unit}".rstrip()
+        if self.total is None:
+            return f"{self.label} {self.done:,} {self.unit}".rstrip()
+        bar = "#" * min(_BAR * self.done // max(self.total, 1), _BAR)
+        return f"{self.label} [{bar:{_BAR}}] {self.done:,}/{self.total:,} {self.unit}".rstrip()
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None = None, unit: str = "") -> Iterator[Task]:
-    """Shows as "Comparing 3/8 files". The label is ours, never a user's text. Print nothing inside the block."""
+    """Shows as "Comparing [###     ] 3/8 files". The label is never a user's text. Print nothing inside."""
     task = Task(label, total, unit)
     line = _Line(sys.stderr) if not _tasks and _is_watched(sys.stderr) else None
     _tasks.append(task)

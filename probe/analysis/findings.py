@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from probe.analysis.sheets import Sheet
 from probe.records import PHASES
+from probe.report.text import printable
 from probe.store.trace import Trace
 
 Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
@@ -36,7 +37,7 @@ class _AlsoByKey:
         return vars(self)[key]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Suspect(_AlsoByKey):
     name: str
     op: str
@@ -51,6 +52,7 @@ class Suspect(_AlsoByKey):
     spoils: int | None = None  # how many later records differ because of it
     command: str = ""  # confirms or narrows it
     evidence: Mapping[str, Any] = field(default_factory=dict)
+    index: int | None = None  # of its record among those of its step and rank
 
     @classmethod
     def at(cls, trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> "Suspect":
@@ -58,7 +60,11 @@ class Suspect(_AlsoByKey):
         stack = trace.stack(int(row["stack"]))
         op, module = trace.string(int(row["op"])), trace.string(int(row["module"]))
         place = (trace.name(index), op, module, PHASES[row["phase"]], trace.step, trace.rank, stack.source)
-        return cls(*place, reason, cause, stack.code, **more)
+        return cls(*place, reason, cause, stack.code, index=int(index), **more)
+
+    def __repr__(self) -> str:
+        where = f" in {self.module}" if self.module else ""
+        return printable(f"<Suspect {self.name}{where}, step {self.step}, rank {self.rank}: {self.reason}>")
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,20 @@ class Result:
 
     def __repr__(self) -> str:
         finding = f"{self.suspects[0].name}: {self.suspects[0].reason}" if self.suspects else self.summary
-        return f"<{self.verdict}: {finding}>"
+        return printable(f"<{self.verdict}: {finding}>")
+
+    def __str__(self) -> str:
+        """The verdict as the command prints it."""
+        from probe.report.verdict import as_text
+
+        return as_text(self)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A flat dict for each record, ready for `pandas.DataFrame`. The dumps must still be there."""
+        from probe.analysis.entries import Entries
+        from probe.analysis.grading import graded_sheets
+
+        return [row for sheet in graded_sheets(self) for row in Entries(sheet).rows()]
 
 
 def rerun_command(trace: Trace, folder: str, *options: str) -> str:

@@ -30,8 +30,10 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
     grade[_any_row(target, is_known & ~d.same_bits)] = Grade.AGREES
     grade[_any_row(target, is_paired & ~is_known)] = Grade.NOT_JUDGED
     grade[_any_row(target, ~d.is_ignored) & ~_any_row(target, is_known)] = Grade.NOT_JUDGED
-    if len(blamed_for):
-        grade[(np.asarray(blamed_for[:count]) != NONE) & (grade == Grade.AGREES)] = Grade.INHERITS
+    blamed = np.array(blamed_for[:count] if len(blamed_for) else np.full(count, NONE), np.int64)
+    grade[(blamed != NONE) & (grade == Grade.AGREES)] = Grade.INHERITS
+    firsts = np.unique(blamed, return_index=True)[1]
+    leads = {record: target.trace.name(record) for record in firsts[blamed[firsts] != NONE].tolist()}
     grade[cases.golden_of[:count] == NONE] = Grade.TARGET_ONLY
     measure = np.where(_any_row(target, is_known & target.is_output), cases.output_error[:count], np.nan)
     floor = target.largest(np.where(is_known, cases.floor, 0.0), outputs=True)[:count]
@@ -43,13 +45,13 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
         _narrow(d.relative[:-1]),
         d.is_exact[:-1],
     )
-    return Sheet("compare", target.trace.reader, grade, _narrow(measure), _narrow(floor), pairs=pairs)
+    return Sheet("compare", target.trace.reader, grade, _narrow(measure), _narrow(floor), leads, pairs=pairs)
 
 
 def replay_sheet(trace: Trace, outcomes: Mapping[int, Outcome]) -> Sheet:
     """`outcomes` is by record, for those that were put to a replay."""
     grades = {"passed": Grade.AGREES, "failed": Grade.SUSPECT, "not_checked": Grade.NOT_JUDGED}
-    grade = np.full(len(trace), Grade.NOT_JUDGED, np.uint8)
+    grade = np.full(len(trace), Grade.PASSED_OVER, np.uint8)
     measure, limit = np.full((2, len(trace)), np.nan)
     remarks = {}
     for record, outcome in outcomes.items():
@@ -58,7 +60,7 @@ def replay_sheet(trace: Trace, outcomes: Mapping[int, Outcome]) -> Sheet:
             measure[record], limit[record] = outcome.error, outcome.explained
         if remark := outcome.remark if outcome.status == "passed" else outcome.reason:
             remarks[record] = remark
-    return Sheet("check", trace.reader, grade, _narrow(measure), _narrow(limit), remarks)
+    return Sheet("check", trace.reader, grade, _narrow(measure), _narrow(limit), remarks=remarks)
 
 
 def overflow_sheet(flow: Dataflow, reached: Iterable[int]) -> Sheet:

@@ -15,14 +15,15 @@ from probe.store.reader import StepReader
 class Grade(enum.IntEnum):
     """From harmless to grave, so that the grade of a module is the largest among its records."""
 
-    IDENTICAL = 0
-    AGREES = 1  # within rounding; for `overflow_check`, finite
-    NOT_JUDGED = 2
-    GOLDEN_ONLY = 3
-    TARGET_ONLY = 4
-    DIFFERS = 5  # beyond rounding, but neither a suspect nor traced to one
-    INHERITS = 6
-    SUSPECT = 7
+    PASSED_OVER = 0  # by `check`: a module, which is checked through its ops, or an op that the lists leave out
+    IDENTICAL = 1
+    AGREES = 2  # within rounding; for `overflow_check`, finite
+    NOT_JUDGED = 3
+    GOLDEN_ONLY = 4
+    TARGET_ONLY = 5
+    DIFFERS = 6  # beyond rounding, but neither a suspect nor traced to one
+    INHERITS = 7
+    SUSPECT = 8
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
@@ -49,6 +50,8 @@ class Sheet:
     grade: Array
     measure: Array  # the largest relative error among the outputs; for `overflow_check`, the largest magnitude
     limit: Array  # how much of that rounding explains, or the dtype holds
+    # Records that begin an error, by name. Those that the result names, be it in another step, are suspects.
+    leads: dict[int, str] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
     pairs: Pairs | None = None
 

@@ -1,0 +1,169 @@
+"""A sheet with its files opened: records by name, and their slots side by side."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.sheets import Grade, Sheet
+from probe.records import KINDS, PHASES, Array, Layout
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+
+class Held(NamedTuple):
+    """What one run has in a slot."""
+
+    slot: str
+    value: Any  # a Layout for a tensor
+    row: int  # NONE for a plain value
+
+
+class SlotPair(NamedTuple):
+    side: str  # "input" or "output"
+    target: Held | None
+    golden: Held | None
+    error: float  # relative; NaN where no tensors were compared
+
+    @property
+    def either(self) -> Held:
+        held = self.target or self.golden
+        assert held is not None
+        return held
+
+
+class Entry(NamedTuple):
+    """A record of the target, of the golden, or of both. The other is NONE."""
+
+    target: int
+    golden: int
+
+
+class Entries:
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet = sheet
+        self.target = Dataflow(Trace(sheet.target))
+        self.golden = Dataflow(Trace(sheet.pairs.golden)) if sheet.pairs else None
+
+    @functools.cached_property
+    def order(self) -> Array:
+        """Rows of (target, golden) in execution order. What only the golden has follows the last record paired."""
+        ours = np.arange(len(self.sheet.grade))
+        if self.sheet.pairs is None or self.golden is None:
+            return np.stack([ours, np.full_like(ours, NONE)], axis=1)
+        partners = self.sheet.pairs.record
+        target_of = np.full(len(self.golden.records) + 1, NONE)
+        target_of[partners[::-1]] = ours[::-1]
+        is_lone = target_of[:-1] == NONE
+        last_paired = np.maximum.accumulate(np.where(is_lone, NONE, np.arange(len(is_lone))))
+        target_of[NONE], lone = NONE, np.flatnonzero(is_lone)
+        both = np.stack([np.append(ours, np.full_like(lone, NONE)), np.append(partners, lone)], axis=1)
+        return both[np.argsort(np.append(ours, target_of[last_paired[lone]] + 0.5), kind="stable")]
+
+    @functools.cached_property
+    def grades(self) -> Array:
+        """In `order`, like the two below."""
+        return self._ordered(self.sheet.grade, Grade.GOLDEN_ONLY)
+
+    @functools.cached_property
+    def measures(self) -> Array:
+        return self._ordered(self.sheet.measure, math.nan)
+
+    @functools.cached_property
+    def limits(self) -> Array:
+        return self._ordered(self.sheet.limit, math.nan)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, self.order.tolist())
+
+    def entry(self, record: int) -> Entry:
+        return Entry(record, int(self.sheet.pairs.record[record]) if self.sheet.pairs else NONE)
+
+    def home(self, entry: Entry) -> tuple[Trace, int]:
+        """The record that stands for an entry: the target's, if it has one."""
+        if entry.target != NONE or self.golden is None:
+            return self.target.trace, entry.target
+        return self.golden.trace, entry.golden
+
+    def names(self, entry: Entry) -> tuple[str | None, str | None]:
+        return (
+            None if entry.target == NONE else self.target.trace.name(entry.target),
+            None if entry.golden == NONE or self.golden is None else self.golden.trace.name(entry.golden),
+        )
+
+    def slots(self, entry: Entry) -> Iterator[SlotPair]:
+        """Inputs, then outputs. Tensors pair as they were compared, and plain values by name."""
+        pairs = self.sheet.pairs
+        for side in ("input", "output"):
+            theirs = {
+                held.slot if held.row == NONE else held.row: held for held in _held(self.golden, entry.golden, side)
+            }
+            for ours in _held(self.target, entry.target, side):
+                if pairs is None or ours.row == NONE:
+                    yield SlotPair(side, ours, theirs.pop(ours.slot, None), math.nan)
+                else:
+                    yield SlotPair(
+                        side, ours, theirs.pop(int(pairs.row[ours.row]), None), float(pairs.row_error[ours.row])
+                    )
+            yield from (SlotPair(side, None, held, math.nan) for held in theirs.values())
+
+    def values(self, pair: SlotPair) -> tuple[Array, Array] | None:
+        """The elements of both tensors, if both were kept and are as many."""
+        ours, theirs = elements(self.target, pair.target), elements(self.golden, pair.golden)
+        if ours is None or theirs is None or ours.squeeze().shape != theirs.squeeze().shape:
+            return None
+        return ours, theirs.reshape(ours.shape)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keeps the files open across many calls of `values`."""
+        with self.target.trace.reader.opened(), (self.golden or self.target).trace.reader.opened():
+            yield
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        sheet = self.sheet
+        figures = ("largest", "dtype_limit") if sheet.command == "overflow_check" else ("error", "explained")
+        columns = zip(self, self.grades.tolist(), self.measures.tolist(), self.limits.tolist(), strict=True)
+        for entry, grade, measure, limit in columns:
+            trace, record = self.home(entry)
+            kind, phase, op, module, stack = trace.records[["kind", "phase", "op", "module", "stack"]][record].item()
+            row = {
+                "step": sheet.place[0],
+                "rank": sheet.place[1],
+                "name": trace.name(record),
+                "kind": KINDS[kind],
+                "op": trace.string(op),
+                "module": trace.string(module),
+                "phase": PHASES[phase],
+                "source": trace.stack(stack).source,
+                "status": str(Grade(grade)),
+                **dict(zip(figures, (measure, limit), strict=True)),
+            }
+            if sheet.pairs is not None:
+                row["input_error"] = math.nan if NONE in entry else float(sheet.pairs.input_error[entry.target])
+                row["golden_name"] = self.names(entry)[1]
+            yield row | {"reason": sheet.remarks.get(entry.target, "")}
+
+    def _ordered(self, column: Array, for_golden: float) -> Array:
+        found: Array = np.append(column, np.array(for_golden, column.dtype))[self.order[:, 0]]
+        return found
+
+
+def elements(flow: Dataflow | None, held: Held | None) -> Array | None:
+    if flow is None or held is None or held.row == NONE or (blob := int(flow.trace.tensors["blob"][held.row])) == NONE:
+        return None
+    return flow.trace.values(blob, held.value)
+
+
+def _held(flow: Dataflow | None, record: int, side: str) -> Iterator[Held]:
+    if flow is None or record == NONE:
+        return
+    row = int(flow.records[f"first_{side}"][record])
+    for slot, value in flow.trace.form(int(flow.records[f"{side}s"][record])).items():
+        is_tensor = isinstance(value, Layout)
+        yield Held(slot, value, row if is_tensor else NONE)
+        row += is_tensor

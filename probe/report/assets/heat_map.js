@@ -1,0 +1,43 @@
+// A cell for each step and rank. Its mark is the gravest grade in it, and its depth of colour the typical figure.
+
+class HeatMap {
+  constructor(container, files, onPick) {
+    const distinct = (key) => [...new Set(files.map((file) => file[key]))].sort((a, b) => a - b);
+    const [down, across] = distinct("step").length > distinct("rank").length ? ["rank", "step"] : ["step", "rank"];
+    const [rows, columns] = [distinct(down), distinct(across)];
+    const powers = files.map((file) => Math.log10(number(file.typical)));
+    const known = powers.filter(Number.isFinite);
+    const [low, high] = [Math.min(...known), Math.max(...known)];
+    const grid = rows.map(() => []);
+    this.cells = files.map((file, n) => {
+      const grade = file.counts.findLastIndex(Boolean);
+      const { mark: sign, tone, word } = GRADES[grade] ?? GRADES[NOT_JUDGED];
+      const label = `step ${file.step}, rank ${file.rank}: ${word}; typical ${words.measure} ${figure(number(file.typical))}`;
+      const cell = el("button", { type: "button", title: label, "aria-label": label, tabindex: -1, onclick: () => onPick(n) }, sign);
+      const depth = Number.isFinite(powers[n]) ? 0.25 + (0.75 * (powers[n] - low)) / Math.max(high - low, 1) : Number(powers[n] > 0);
+      cell.style.background = `color-mix(in srgb, var(--${tone}) ${Math.round(6 + 54 * depth)}%, var(--card))`;
+      const [row, column] = [rows.indexOf(file[down]), columns.indexOf(file[across])];
+      cell.addEventListener("keydown", (event) => {
+        const [dy, dx] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
+        if (dy === undefined) return;
+        event.preventDefault();
+        for (let [y, x] = [row + dy, column + dx]; grid[y] && x >= 0 && x < columns.length; y += dy, x += dx) {
+          if (grid[y][x]) return grid[y][x].focus();
+        }
+      });
+      return (grid[row][column] = cell);
+    });
+    container.append(el("table", {},
+      el("tr", {}, el("th", { scope: "row" }, across), columns.map((value) => el("th", { scope: "col" }, value))),
+      rows.map((value, y) => el("tr", {}, el("th", { scope: "row" }, `${down} ${value}`), columns.map((_, x) => el("td", {}, grid[y][x]))))));
+    const span = known.length ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.` : "";
+    byId("heat-key").textContent = `Pick a cell to see its records. Its mark is the gravest status in it.${span}`;
+  }
+
+  choose(file) {
+    this.cells.forEach((cell, n) => {
+      cell.setAttribute("aria-pressed", n === file);
+      cell.tabIndex = n === file ? 0 : -1;
+    });
+  }
+}

@@ -1,0 +1,73 @@
+"""What `-o DIR` writes: the result as JSON, the page, and the table."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from probe.analysis.entries import Entries
+from probe.analysis.findings import Result
+from probe.analysis.grading import graded_sheets
+from probe.analysis.sheets import Sheet
+from probe.errors import ProbeError
+from probe.progress import track
+from probe.report import tensor_table
+from probe.report.html import report_page
+from probe.report.spreadsheets import Cell, write_csv, write_xlsx
+from probe.report.verdict import as_json
+
+
+def refuse_unwritable(folder: Path) -> None:
+    """Before the work, which may be long."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise ProbeError(f"Cannot write to {folder}: {existing} is not a writable folder. Give another -o.")
+
+
+def write_report(result: Result, folder: Path, *, xlsx: bool = False) -> Path:
+    """Returns the page's path."""
+    with _replacing(folder / "result.json") as file:
+        file.write(f"{as_json(result)}\n".encode())
+    sheets = graded_sheets(result)
+    with _replacing(page := folder / "report.html") as file:
+        file.write(report_page(result, sheets).encode())
+    if sheets:
+        stem = f"{sheets[0].command}_result_{datetime.datetime.now():%Y%m%d%H%M%S}"
+        for suffix, write in [("csv", write_csv), *[("xlsx", write_xlsx)] * xlsx]:
+            with _replacing(folder / f"{stem}.{suffix}") as file, contextlib.closing(_table(sheets)) as rows:
+                write(file, list(map(str, next(rows, ()))), rows)
+    return page
+
+
+def _table(sheets: Sequence[Sheet]) -> Generator[Sequence[Cell], None, None]:
+    """The header, then the rows. One file is in memory at a time."""
+    with_tensors, has_header = tensor_table.has_tensors(sheets), sheets[0].pairs is not None
+    if has_header:
+        yield tensor_table.header(with_tensors)
+    for sheet in track(sheets, "Writing the table", "files"):
+        if sheet.pairs is not None:
+            yield from tensor_table.rows(Entries(sheet), with_tensors)
+            continue
+        for row in Entries(sheet).rows():
+            if not has_header:
+                has_header = True
+                yield list(row)
+            yield list(row.values())
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Under another name first, so that a failure leaves no half file."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise ProbeError(f"Cannot write {path}: {error.strerror}. Free space, or give another -o.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

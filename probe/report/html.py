@@ -1,0 +1,132 @@
+"""A result as one page. The verdict and the suspects are plain HTML; scripts draw the rest from data."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probe.analysis.close_ups import CloseUp, close_up
+from probe.analysis.entries import Entries
+from probe.analysis.findings import Result, Suspect
+from probe.analysis.sheets import Grade, Sheet
+from probe.progress import track
+from probe.report.html_records import figures, sheet_data, slot_rows
+from probe.report.page import packed, render_page
+from probe.report.text import counted, printable
+
+# What keeps a page small enough to attach, and quick to open. Whatever they cut, the page says so.
+_FILES = 2_000
+_RECORDS_IN_FULL = 300_000  # go to whole files, gravest first
+_RECORDS_SHARED = 200_000  # among the files that are left
+_RECORDS_WITH_STATISTICS = 30_000
+_SUSPECTS = 500
+_CLOSE_UPS = 20
+
+_SCRIPTS = ("grades.js", "sheet.js", "chart.js", "heat_map.js", "tree.js", "record.js", "close_up.js", "report.js")
+
+
+class _Card(NamedTuple):
+    """What the page adds to a suspect, from its dump."""
+
+    file: int | None = None
+    slots: Sequence[Sequence[str]] = ()
+    stack: Sequence[str] = ()
+    has_close_up: bool = False
+
+
+def report_page(result: Result, sheets: Sequence[Sheet]) -> str:
+    suspects = result.suspects[:_SUSPECTS]
+    numbers = collections.defaultdict(list)
+    for number, suspect in enumerate(suspects):
+        numbers[suspect.step, suspect.rank].append(number)
+    ranked = sorted(sheets, key=lambda s: (numbers.get(s.place, [_SUSPECTS])[0], -int(s.grade.max(initial=0))))
+    shown, cards, data, files, close_ups = ranked[:_FILES], [_Card()] * len(suspects), {}, [], {}
+    allowances = _allowances(shown, _RECORDS_IN_FULL, _RECORDS_SHARED)
+    with_statistics = _allowances(shown, _RECORDS_WITH_STATISTICS // 2, _RECORDS_WITH_STATISTICS // 2)
+    for file, sheet in enumerate(track(shown, "Writing the page", "files")):
+        entries = Entries(sheet)
+        data[f"file{file}"] = packed(sheet_data(entries, allowances[file], with_statistics[file]))
+        files.append(_overview(entries))
+        for number in numbers.get(sheet.place, ()):
+            if number < _CLOSE_UPS and (view := close_up(entries, suspects[number])):
+                close_ups[number] = _close_up_data(view)
+            cards[number] = _card(entries, suspects[number], file, number in close_ups)
+    command = sheets[0].command if sheets else ""
+    data["report"] = packed({"command": command, "files": files, "closeUps": close_ups})
+    return render_page(
+        "report.html",
+        scripts=_SCRIPTS,
+        styles=["report.css"],
+        data=data,
+        result=result,
+        command=command,
+        runs=_runs(ranked[0]) if sheets else {},
+        suspects=list(zip(suspects, cards, strict=True)),
+        files=len(shown),
+        files_left_out=len(sheets) - len(shown),
+        counted=counted,
+    )
+
+
+def _allowances(sheets: Sequence[Sheet], in_full: int, shared: int) -> list[int]:
+    """How many records each may show."""
+    sizes = [len(sheet.grade) + _golden_only(sheet) for sheet in sheets]
+    if sum(sizes) <= in_full + shared:
+        return sizes
+    whole = int(np.searchsorted(np.cumsum(sizes), in_full, "right"))
+    first = sizes[:whole] or [in_full]
+    return first + [shared // max(len(sizes) - len(first), 1)] * (len(sizes) - len(first))
+
+
+def _golden_only(sheet: Sheet) -> int:
+    if sheet.pairs is None:
+        return 0
+    return sheet.pairs.golden.length("records") - len(np.unique(sheet.pairs.record[sheet.pairs.record >= 0]))
+
+
+def _overview(entries: Entries) -> dict[str, Any]:
+    """A cell of the heat map."""
+    sheet, measured = entries.sheet, entries.measures[entries.measures > 0]
+    typical = np.quantile(measured, 0.9, method="lower") if measured.size else 0.0
+    return {
+        "step": sheet.place[0],
+        "rank": sheet.place[1],
+        "counts": np.bincount(entries.grades, minlength=len(Grade)).tolist(),
+        "typical": float(typical),
+    }
+
+
+def _runs(sheet: Sheet) -> dict[str, str]:
+    readers = {"target": sheet.target, "golden": sheet.pairs.golden} if sheet.pairs else {"dump": sheet.target}
+    folders = {
+        role: next((p.parent for p in r.path.parents if p.name == f"step{r.step}"), r.path)
+        for role, r in readers.items()
+    }
+    return {role: str(folder) for role, folder in folders.items()}
+
+
+def _card(entries: Entries, suspect: Suspect, file: int, has_close_up: bool) -> _Card:
+    if suspect.index is None:
+        return _Card()
+    trace = entries.target.trace
+    stack = trace.stack(int(trace.records["stack"][suspect.index]))
+    return _Card(file, slot_rows(entries, entries.entry(suspect.index)), stack.frames, has_close_up)
+
+
+def _close_up_data(view: CloseUp) -> dict[str, Any]:
+    data = {
+        "tensor": printable(view.tensor),
+        "labels": [printable(label) for label in view.labels],
+        "edges": view.histograms.edges.tolist(),
+        "counts": [counts.tolist() for counts in view.histograms.counts],
+        "leftOut": view.histograms.left_out,
+    }
+    if view.errors is None:
+        return data
+    return data | {
+        "shape": view.errors.shape,
+        "grid": view.errors.tiles.shape,
+        "tiles": figures(view.errors.tiles.reshape(-1)),
+        "concentrations": [found._asdict() for found in view.errors.concentrations],
+    }

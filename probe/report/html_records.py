@@ -1,0 +1,130 @@
+"""The records of one file as the page's scripts take them: in columns, with each text stored once."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.entries import Entries, Entry, Held, SlotPair
+from probe.analysis.sheets import Grade
+from probe.records import Array, Layout
+from probe.report.text import printable
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+_SLOTS = 40  # of one record; an optimizer's step has several for each parameter
+_VALUE_CHARACTERS = 300
+_NEIGHBOURS = 25  # records on each side of a suspect, which are never left out in favour of others
+
+
+def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[str, Any]:
+    """At most `allowance` records, of which `with_statistics` carry the figures of each tensor."""
+    kept = _most_telling(entries, np.arange(len(entries.order)), allowance)
+    detailed = np.searchsorted(kept, _most_telling(entries, kept, with_statistics))
+    chosen = list(map(Entry._make, entries.order[kept].tolist()))
+    names = [entries.names(entry) for entry in chosen]
+    is_golden = entries.order[kept, 0] == NONE
+    records = np.append(entries.target.records, (entries.golden or entries.target).records)
+    records = records[np.where(is_golden, len(entries.target.records) + entries.order[kept, 1], entries.order[kept, 0])]
+
+    def table(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
+        keys, numbers = np.unique(records[column].astype(np.int64) * 2 + is_golden, return_inverse=True)
+        traces = entries.target.trace, (entries.golden or entries.target).trace
+        return {"values": [describe(traces[key & 1], key >> 1) for key in keys.tolist()], "of": numbers.tolist()}
+
+    remarks = entries.sheet.remarks
+    return {
+        "total": len(entries.order),
+        "position": np.diff(kept, prepend=0).tolist(),  # as steps, which compress to nothing
+        "name": [printable(ours or theirs or "") for ours, theirs in names],
+        "goldenName": {n: printable(b) for n, (a, b) in enumerate(names) if a and b and a != b},
+        "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if entries.grades[kept[n]] == Grade.SUSPECT},
+        "grade": entries.grades[kept].tolist(),
+        "phase": records["phase"].tolist(),
+        "measure": figures(entries.measures[kept]),
+        "limit": figures(entries.limits[kept]),
+        "remark": {n: printable(remarks[entry.target]) for n, entry in enumerate(chosen) if entry.target in remarks},
+        "module": table("module", lambda trace, index: printable(trace.string(index))),
+        "stack": table("stack", _stack),
+        "inputs": table("inputs", _form),
+        "outputs": table("outputs", _form),
+        "slots": {n: slot_rows(entries, chosen[n]) for n in detailed.tolist()},
+    }
+
+
+def figures(values: Array) -> str:
+    """Three digits of each, with "nan" and "inf", which JSON lacks."""
+    return " ".join(map("{:.3g}".format, values.tolist()))
+
+
+def slot_rows(entries: Entries, entry: Entry) -> list[list[str]]:
+    """Each has a label; the value or type and the statistics in the target; the same in the golden; and the error."""
+    pairs = list(entries.slots(entry))
+    shown = (
+        sorted(sorted(range(len(pairs)), key=lambda n: -np.nan_to_num(pairs[n].error))[:_SLOTS])
+        if len(pairs) > _SLOTS
+        else range(len(pairs))
+    )
+    rows = [_slot_row(entries, entry, pairs[n]) for n in shown]
+    return rows + [[f"{len(pairs) - _SLOTS:,} more", "", "", "", "", ""]] * (len(pairs) > _SLOTS)
+
+
+def _slot_row(entries: Entries, entry: Entry, pair: SlotPair) -> list[str]:
+    trace, record = entries.home(entry)
+    keywords = trace.detail(int(trace.records["detail"][record])).get("keywords", {}) if pair.side == "input" else {}
+    label = f"{pair.side} {keywords.get(pair.either.slot, pair.either.slot)}"
+    if math.isnan(pair.error):
+        error = (
+            "differs"
+            if pair.target
+            and pair.golden
+            and pair.target.row == NONE
+            and _value(pair.target.value) != _value(pair.golden.value)
+            else ""
+        )
+    else:
+        error = f"{pair.error:.1e}" if 0 < pair.error < math.inf else "unlike" if pair.error else "0"
+    return [printable(label), *_held(entries.target, pair.target), *_held(entries.golden, pair.golden), error]
+
+
+def _held(flow: Dataflow | None, held: Held | None) -> tuple[str, str]:
+    if flow is None or held is None:
+        return "", ""
+    if held.row == NONE:
+        return _value(held.value), ""
+    if (summary := flow.summary(held.row)) is None:
+        return _value(held.value), "no statistics"
+    high, low, mean, norm, _, nans, infs, *_ = summary.item()
+    oddities = f"{nans:,} NaN, " * (nans > 0) + f"{infs:,} Inf, " * (infs > 0)
+    return _value(held.value), f"{oddities}min {low:.6g}, max {high:.6g}, mean {mean:.6g}, norm {norm:.6g}"
+
+
+def _value(value: Any) -> str:
+    text = f"{value.dtype}{list(value.shape)} {value.device}" if isinstance(value, Layout) else repr(value)
+    return printable(text if len(text) <= _VALUE_CHARACTERS else f"{text[:_VALUE_CHARACTERS]}...")
+
+
+def _form(trace: Trace, index: int) -> list[list[str]]:
+    return [[printable(slot), _value(value)] for slot, value in list(trace.form(index).items())[:_SLOTS]]
+
+
+def _stack(trace: Trace, index: int) -> list[str]:
+    stack = trace.stack(index)
+    return [printable(text) for text in (stack.source, stack.code, *stack.frames)]
+
+
+def _most_telling(entries: Entries, among: Array, allowance: int) -> Array:
+    """The suspects and their neighbours, then the gravest record of each stretch, which keeps a chart's outline."""
+    if len(among) <= allowance:
+        return among
+    grades = entries.grades[among]
+    suspects = np.flatnonzero(grades == Grade.SUSPECT)
+    near = (suspects[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1)).clip(0, len(among) - 1).reshape(-1)
+    close = np.union1d(suspects, near[: allowance // 2])
+    stretch = np.arange(len(among)) * max(allowance - len(close), 1) // len(among)
+    order = np.lexsort((np.nan_to_num(entries.measures[among]), grades, stretch))
+    gravest = order[np.append(np.diff(stretch) > 0, True)]
+    found: Array = among[np.union1d(close, gravest)]
+    return found
