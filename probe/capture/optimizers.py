@@ -1,6 +1,7 @@
 """Records an optimizer's step as one op, from the hooks that torch calls before and after it."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,6 +13,8 @@ from probe.capture.modules import ModuleNames
 from probe.capture.recorder import Recorder
 from probe.capture.slots import Slots, flatten, tensors_in
 from probe.records import Flag
+
+StepArguments = tuple[tuple[Any, ...], dict[str, Any]]  # of `step`, with the optimizer first
 
 
 class OptimizerSubject(Subject):
@@ -55,7 +58,13 @@ class OptimizerSteps:
     def __init__(self, recorder: Recorder, catalog: Catalog, names: ModuleNames) -> None:
         self._recorder, self._catalog, self._names = recorder, catalog, names
 
-    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+    def enter(
+        self, optimizer: torch.optim.Optimizer, frame: FrameType, arguments: StepArguments = ((), {})
+    ) -> StepArguments:
+        """Returns the arguments to go on with."""
+        return before_update(arguments, functools.partial(self._begin, optimizer, frame))
+
+    def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         earlier = self._open_call(optimizer)
         if earlier is not None and earlier.running and _is_caller(earlier.running.frame, frame):
             return  # `super().step()`
@@ -76,6 +85,28 @@ class OptimizerSteps:
     def _open_call(self, optimizer: torch.optim.Optimizer) -> Call | None:
         calls = self._recorder.thread.open_calls
         return next((call for call in calls if getattr(call.subject, "optimizer", None) is optimizer), None)
+
+
+def before_update(arguments: StepArguments, begin: Callable[[], None]) -> StepArguments:
+    """Calls `begin` once the gradients are there: now, or when the step's closure first returns.
+
+    Lightning runs forward and backward in a closure, but under a loss scale outside it. Both must look alike.
+    """
+    args, kwargs = arguments
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        begin()
+        return arguments
+    pending = [begin]
+
+    @functools.wraps(closure, updated=())
+    def run(*closure_args: Any, **closure_kwargs: Any) -> Any:
+        loss = closure(*closure_args, **closure_kwargs)
+        while pending:
+            pending.pop()()
+        return loss
+
+    return ((args[0], run, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": run})
 
 
 def _is_caller(outer: FrameType, frame: FrameType | None) -> bool:
