@@ -1,4 +1,4 @@
-"""Switches interception on and off. With no capture and no watcher, torch is as it was."""
+"""Switches interception on and off. With no capture, watcher or monitor, torch is as it was."""
 
 import functools
 import sys
@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from probe.capture import collectives, module_calls, op_mode, opaque, own_functions, rebound_ops
 from probe.capture.patches import Patches, Undo
 from probe.capture.step import StepCapture
-from probe.capture.switchboard import Watcher, board
+from probe.capture.switchboard import Arguments, OptimizerListener, Watcher, board
 
 _never_lifted = Patches()
 _for_collectives = Patches()  # not lifted either: compiled code communicates too
@@ -53,8 +53,19 @@ def set_watcher(watcher: Watcher | None) -> None:
     _remove_shared()
 
 
+def listen(listener: OptimizerListener) -> Undo:
+    _install_shared()
+    board.optimizer_listeners += (listener,)
+
+    def undo() -> None:
+        board.optimizer_listeners = tuple(other for other in board.optimizer_listeners if other is not listener)
+        _remove_shared()
+
+    return undo
+
+
 def _install_shared() -> None:
-    if board.capture is None and board.watcher is None:
+    if board.is_idle:
         module_calls.watch_calls(board.for_anyone)
         board.for_anyone.add(lambda: register_optimizer_step_pre_hook(_before_optimizer).remove)
         board.for_anyone.add(lambda: register_optimizer_step_post_hook(_after_optimizer).remove)
@@ -63,7 +74,7 @@ def _install_shared() -> None:
 
 
 def _remove_shared() -> None:
-    if board.capture is None and board.watcher is None:
+    if board.is_idle:
         board.for_anyone.clear()
         _never_lifted.clear()
 
@@ -73,11 +84,14 @@ def _force_eager() -> Undo:
     return lambda: stance.__exit__(None, None, None)
 
 
-def _before_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_optimizer(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     if board.watcher is not None:
         board.watcher.optimizer_began()
     if board.capture is not None and board.capture.optimizer_steps is not None:
         board.capture.optimizer_steps.enter(optimizer, sys._getframe(1))
+    for listener in board.optimizer_listeners:
+        args, kwargs = listener.update_began(optimizer, sys._getframe(1), (args, kwargs))
+    return args, kwargs
 
 
 def _after_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -85,3 +99,5 @@ def _after_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         board.capture.optimizer_steps.leave(optimizer, sys._getframe(1))
     if board.watcher is not None:
         board.watcher.optimizer_stepped()
+    for listener in board.optimizer_listeners:
+        listener.update_ended(optimizer, sys._getframe(1))
