@@ -11,7 +11,6 @@ from torch import nn, optim
 from probe.capture.patches import Patches
 from probe.capture.step import StepCapture
 
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # Hears of a module's call, and may return a function to be given its result.
 ModuleListener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Callable[[Any], None] | None]

@@ -1,0 +1,220 @@
+"""Monitors decide which tensors are read, when, and under what name. An adapter finds and reads them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from probe.config import _flag, _texts
+from probe.errors import ProbeError
+from probe.monitor import settings
+from probe.monitor.adapter import Named, Tensor, Undo
+from probe.monitor.readings import UNUSED, Metric
+from probe.monitor.recording import WHOLE_STEP, Recording
+from probe.monitor.settings import Keys, whole
+
+_NO_GRADIENT = (0, 0, 0, 0, 0, 1, 1)
+
+
+class Monitor:
+    """The base of all monitors. Override the moments that matter, and call `record` there.
+
+    `defaults` names the options beyond `enabled`, `ops` and `eps`. All of them arrive in `self.options`.
+    """
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    _keys: ClassVar[Keys] = {}
+    _needs: ClassVar[str | None] = None  # an argument of `start`
+
+    def __init__(self, name: str, options: Mapping[str, Any], recording: Recording) -> None:
+        self.name, self.options = name, options
+        self._recording, self._adapter = recording, recording.adapter
+        self.model, self.optimizer = self._adapter.model, self._adapter.optimizer
+        self._eps, self._counts_zeros = options["eps"], "zeros" in options["ops"]
+        self._metrics: dict[tuple[str, ...], Metric] = {}
+        self._undos: list[Undo] = []
+        if self._needs and getattr(self, self._needs) is None:
+            raise ProbeError(f"The {name} monitor needs start({self._needs}=...). Pass it, or disable the monitor.")
+
+    @classmethod
+    def _parse(cls, given: Mapping[Any, Any], where: str) -> dict[str, Any]:
+        own = {key: (settings.free, default) for key, default in cls.defaults.items()}
+        return settings.parse(given, {**settings.MONITOR_KEYS, **cls._keys, **own}, where)
+
+    def start(self) -> None:
+        """Install hooks. Called before each run of recorded steps."""
+
+    def stop(self) -> None:
+        """Remove them, so that the steps in between cost nothing."""
+        while self._undos:
+            self._undos.pop()()
+
+    def before_clipping(self, optimizer: int | None) -> None:
+        """Called only where the program announces that it will clip."""
+
+    def before_update(self, optimizer: int | None) -> None:
+        """The gradients are final. `optimizer` is an index, or None if `start` was given no optimizer."""
+
+    def after_update(self, optimizer: int | None) -> None:
+        """Not called for an update that a loss scaler skipped."""
+
+    def end_step(self) -> None:
+        """The last chance to record in this step."""
+
+    def record(self, name: str, scope: str, tensor: Tensor) -> None:
+        """Add a row with the tensor's statistics as they are now."""
+        if self._recording.is_open:
+            with self._adapter.guard():
+                self._read(Named(-1, str(name), None), "", str(scope), tensor)
+
+    def _read(
+        self, owner: Named, suffix: str, scope: str, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0
+    ) -> int | None:
+        metric = self._metrics.get(key := (owner.name, suffix, scope))
+        if metric is None:
+            discrete = self._adapter.is_discrete(tensor)
+            metric = self._metrics[key] = Metric(self.name, owner.name + suffix, scope, owner.vpp_stage, discrete)
+        values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
+        return self._recording.add(metric, micro_step, values, scale)
+
+
+class ModuleMonitor(Monitor):
+    _keys: ClassVar[Keys] = {"enabled": (_flag, True), "targets": (_texts, ())}
+    _needs = "model"
+
+    def __init__(self, name: str, options: Mapping[str, Any], recording: Recording) -> None:
+        super().__init__(name, options, recording)
+        modules, targets = self._adapter.modules, options["targets"]
+        self._targets = {m.name for m in modules if not targets or any(target in m.name for target in targets)}
+        self._roots = {module.name for module in modules if module.name in ("", f"{module.vpp_stage}:")}
+        if not self._targets:
+            recording.say(f"no module's name contains {' or '.join(map(repr, targets))}, so {name} records nothing.")
+        self.end_step()
+
+    def start(self) -> None:
+        modules = [module for module in self._adapter.modules if module.name in self._targets | self._roots]
+        self._undos.append(self._adapter.watch_modules(modules, self))
+
+    def end_step(self) -> None:
+        self._micro_step, self._saw_gradient = 0, False
+        self._root_calls = dict.fromkeys(self._roots, 0)
+
+    def module_began(self, module: Named) -> int | None:
+        """A pipeline runs ahead of its backward passes, so declared micro-batches are counted by calls of the model.
+
+        Otherwise the model may well be called twice for one loss, and only a backward pass ends a micro-batch.
+        """
+        if not self._recording.is_open:
+            return None
+        if self._recording.micro_batches == 1:
+            self._micro_step += self._saw_gradient
+            self._saw_gradient = False
+        elif module.name in self._roots:
+            self._micro_step = min(self._root_calls[module.name], self._recording.micro_batches - 1)
+            self._root_calls[module.name] += 1
+        return self._micro_step if module.name in self._targets else None
+
+    def module_recomputed(self, module: Named) -> int | None:
+        return self._micro_step if self._recording.is_open and module.name in self._targets else None
+
+    def module_tensor(self, module: Named, side: str, slot: str, tensor: Tensor, micro_step: int) -> None:
+        if not self._recording.is_open:
+            return
+        if side in ("input", "output"):
+            self._read(module, _suffix(side, slot), "forward", tensor, micro_step)
+        else:
+            self._saw_gradient = True
+            self._read(module, _suffix(side, slot), "backward", tensor, micro_step, self._recording.scale)
+
+
+@functools.lru_cache(maxsize=4096)
+def _suffix(side: str, slot: str) -> str:
+    return f".{side}.{slot}"
+
+
+class WeightGradMonitor(Monitor):
+    _keys: ClassVar[Keys] = {
+        "monitor_mbs_grad": (_flag, False),
+        "micro_batch_number": (whole(1), None),
+        "grad_acc_steps": (whole(1), None),
+    }
+    _needs = "model"
+
+    def __init__(self, name: str, options: Mapping[str, Any], recording: Recording) -> None:
+        super().__init__(name, options, recording)
+        recording.micro_batches = options["micro_batch_number"] or options["grad_acc_steps"] or recording.micro_batches
+        self._keeps_each = options["monitor_mbs_grad"]
+        self._watched: set[str] = set()
+        self._passes: dict[str, tuple[int, int | None]] = {}  # a parameter's count of them, and its latest row
+
+    def start(self) -> None:
+        self._watched.clear()
+        self.end_step()
+
+    def end_step(self) -> None:
+        self._passes.clear()
+        if len(self._watched) < len(self._adapter.parameters):  # some may have been unfrozen
+            for parameter in self._adapter.trained_by(None):
+                if parameter.name not in self._watched:
+                    self._undos.append(self._adapter.watch_gradient(parameter, self._take))
+                    self._watched.add(parameter.name)
+
+    def _take(self, parameter: Named, gradient: Tensor) -> None:
+        recording = self._recording
+        if recording.is_open:
+            count, earlier = self._passes.get(parameter.name, (0, None))
+            if earlier is not None and not self._keeps_each:  # which pass is the last shows only afterwards
+                recording.withdraw(earlier)
+            micro_step = count if self._keeps_each else max(count, recording.micro_batches - 1)
+            row = self._read(parameter, "", "unreduced", gradient, micro_step, recording.scale)
+            self._passes[parameter.name] = count + 1, row
+
+    def before_clipping(self, optimizer: int | None) -> None:
+        self._read_gradients(optimizer, "unclipped")
+
+    def before_update(self, optimizer: int | None) -> None:
+        self._read_gradients(optimizer, "reduced")
+
+    def _read_gradients(self, optimizer: int | None, scope: str) -> None:
+        adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
+        for parameter in adapter.trained_by(optimizer):
+            if (gradient := adapter.gradient(parameter)) is not None:
+                self._read(parameter, "", scope, gradient, WHOLE_STEP, scale)
+            elif scope == "reduced" and parameter.name not in self._passes:
+                unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
+                self._recording.add(unused, WHOLE_STEP, _NO_GRADIENT)
+            elif scope == "reduced":
+                self._recording.say(
+                    "gradients were cleared before the monitor could read them as reduced. Pass the optimizer to "
+                    "start(), or call the monitor's step() before zero_grad()."
+                )
+
+
+class OptimizerMonitor(Monitor):
+    _keys: ClassVar[Keys] = {"mv_distribution": (_flag, True)}
+    _needs = "optimizer"
+
+    def after_update(self, optimizer: int | None) -> None:
+        if optimizer is None or not self.options["mv_distribution"]:
+            return
+        moments = list(self._adapter.moments(optimizer))
+        for parameter, scope, tensor in moments:
+            self._read(parameter, f".{scope}", scope, tensor)
+        if not moments:
+            name = type(self._adapter.optimizers[optimizer]).__name__
+            self._recording.say(f"{name} keeps no exp_avg or exp_avg_sq, so {self.name} records nothing of it.")
+
+
+class ParamMonitor(Monitor):
+    _keys: ClassVar[Keys] = {"param_distribution": (_flag, True)}
+    _needs = "model"
+
+    def before_update(self, optimizer: int | None) -> None:
+        if optimizer is not None:  # without one, the monitor hears of a step only after its update
+            self._read_all(optimizer, "param_origin")
+
+    def after_update(self, optimizer: int | None) -> None:
+        self._read_all(optimizer, "param_updated")
+
+    def _read_all(self, optimizer: int | None, scope: str) -> None:
+        for parameter in self._adapter.trained_by(optimizer) if self.options["param_distribution"] else ():
+            self._read(parameter, "", scope, parameter.value)

@@ -1,0 +1,63 @@
+"""Tables to and from files. Each step is on disk before the next begins."""
+
+import abc
+import contextlib
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from probe.errors import ProbeError
+from probe.monitor.readings import Table
+from probe.monitor.settings import Settings
+
+_HOMES = {"csv": "csv_files", "hdf5": "hdf5_file", "tensorboard": "event_files"}
+
+
+class Writer(abc.ABC):
+    """`ops` holds the statistics that each monitor asks for."""
+
+    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
+        self.folder = rank_folder(settings.output_dir, rank)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.settings, self.rank, self.ops = settings, rank, ops
+
+    @abc.abstractmethod
+    def write(self, table: Table) -> None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def last_step(folder: Path) -> int | None:
+        """Of the earlier runs in a rank's folder."""
+
+    def last_own_step(self) -> int | None:
+        return self.last_step(self.folder)
+
+    def close(self) -> None: ...  # noqa: B027
+
+    def disown(self) -> None:  # noqa: B027
+        """In a forked child, which must never write."""
+
+
+def rank_folder(output_dir: Path, rank: int) -> Path:
+    return output_dir / f"rank_{rank}"
+
+
+def writer_class(name: str) -> type[Writer]:
+    try:
+        return importlib.import_module(f"{__name__}.{_HOMES[name]}").WRITER  # type: ignore[no-any-return]
+    except ModuleNotFoundError as error:
+        raise ProbeError(
+            f"The format {name} needs {error.name}. Install it: pip install 'precision-probe[{name}]'."
+        ) from None
+
+
+def next_step(writer: Writer, settings: Settings, rank: int) -> int:
+    """Where an earlier run ended. A kill can fall between two ranks' writes, so they follow the first of them."""
+    own = writer.last_own_step()
+    if own is None:
+        return 0
+    leader = None
+    if rank != (first := settings.rank.first_from(0) or 0):
+        with contextlib.suppress(OSError, ProbeError):
+            leader = writer.last_step(rank_folder(settings.output_dir, first))
+    return 1 + (leader if leader is not None and abs(leader - own) <= settings.step_interval else own)

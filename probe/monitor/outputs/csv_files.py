@@ -1,0 +1,179 @@
+"""mindstudio-probe's layout: `rank_<R>/<monitor>_step<a>-<b>.csv`."""
+
+import contextlib
+import csv
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.errors import ProbeError
+from probe.monitor.outputs import Writer
+from probe.monitor.readings import SKIPPED, STATISTICS, Metric, Table
+from probe.monitor.settings import Settings
+from probe.records import Array
+from probe.report.spreadsheets import inert
+
+FILE_NAME = re.compile(r"(\w+)_step([0-9]+)-([0-9]+)\.csv")
+
+_STEP = "\0"  # stands for the step in a template; `inert` leaves it in no name
+_FORMATS = dict.fromkeys(STATISTICS, "%.9g") | {"nans": "%d.0"}  # nine digits tell any two float32 apart
+_TAIL_BYTES = 1 << 16
+# The files of a step do not say how their rows were interleaved, so they are put in the order of a step's phases.
+_PHASES = ("forward", "backward", "unreduced", "comm", "unclipped", "reduced", "param_origin", "exp_avg", "exp_avg_sq")
+_RANKS = {scope: index for index, scope in enumerate(_PHASES)} | {SKIPPED: len(_PHASES) + 1}
+
+
+class _Form(NamedTuple):
+    """One monitor's lines, lacking only the numbers."""
+
+    header: bytes
+    template: str
+    cells: tuple[Array, ...]  # index a table's values
+
+
+class CsvWriter(Writer):
+    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
+        super().__init__(settings, rank, ops)
+        self._layout: tuple[list[Metric], list[int]] | None = None
+        self._forms: dict[str, _Form] = {}
+        self._paths: dict[str, str] = {}  # the file that each monitor last wrote to
+        for monitor, path in _latest_files(self.folder).items():
+            _drop_torn_line(path)
+            if monitor in ops and int(path.stem.rpartition("-")[2]) > (self.last_step(self.folder) or 0):
+                self._check_header(monitor, path)
+
+    def write(self, table: Table) -> None:
+        if (layout := (table.metrics, table.micro_steps)) != self._layout:  # most steps are like the one before
+            self._layout, self._forms = layout, self._lay_out(table)
+        size = self.settings.step_count_per_record
+        first = table.step - (table.step - self.settings.start_step) % size
+        for monitor, form in self._forms.items():
+            text = form.template.replace(_STEP, str(table.step)) % tuple(table.values[form.cells].ravel().tolist())
+            self._append(monitor, f"{self.folder}/{monitor}_step{first}-{first + size - 1}.csv", text.encode())
+
+    def _append(self, monitor: str, path: str, lines: bytes) -> None:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            size = os.fstat(descriptor).st_size
+            if size and path != self._paths.get(monitor):
+                self._check_header(monitor, Path(path))
+            self._paths[monitor] = path
+            data = lines if size else self._forms[monitor].header + lines
+            if os.write(descriptor, data) < len(data):
+                os.ftruncate(descriptor, size)
+                raise OSError("the disk is full")
+        finally:
+            os.close(descriptor)
+
+    def _header(self, monitor: str) -> bytes:
+        columns = ["vpp_stage", "step", "module_name", "scope", *["micro_step"] * (monitor == "weight_grad")]
+        return f"{','.join([*columns, *self.ops[monitor]])}\n".encode()
+
+    def _check_header(self, monitor: str, path: Path) -> None:
+        with path.open("rb") as file:
+            if file.readline().strip() not in (b"", self._header(monitor).strip()):
+                raise ProbeError(f"{path} has other columns than the config's ops. Restore them, or change output_dir.")
+
+    def _lay_out(self, table: Table) -> dict[str, _Form]:
+        rows: dict[str, list[int]] = {}
+        for row, metric in enumerate(table.metrics):
+            rows.setdefault(metric.monitor, []).append(row)
+        forms = {}
+        for monitor, own in rows.items():
+            numbers = ",".join(_FORMATS[op] for op in self.ops[monitor])
+            lines = [f"{_label(table.metrics[row], table.micro_steps[row])},{numbers}\n" for row in own]
+            columns = [STATISTICS.index(op) for op in self.ops[monitor]]
+            forms[monitor] = _Form(self._header(monitor), "".join(lines), np.ix_(own, columns))
+        return forms
+
+    @staticmethod
+    def last_step(folder: Path) -> int | None:
+        steps = []
+        for path in _latest_files(folder).values():
+            with path.open("rb") as file:
+                file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+                found = re.findall(rb"\n-?[0-9]*,([0-9]+),[^\n]*(?=\n)", file.read())
+            steps += [int(step) for step in found]
+        return max(steps, default=None)
+
+
+WRITER = CsvWriter
+
+
+def _label(metric: Metric, micro_step: int) -> str:
+    stage = "" if metric.vpp_stage is None else metric.vpp_stage
+    micro = f",{micro_step + 1}" if metric.monitor == "weight_grad" else ""
+    return f"{stage},{_STEP},{_cell(metric.name)},{_cell(metric.scope)}{micro}"
+
+
+def _cell(text: str) -> str:
+    text = inert(text).replace("%", "%%")
+    return '"{}"'.format(text.replace('"', '""')) if "," in text or '"' in text else text
+
+
+def _files(folder: Path) -> list[tuple[int, str, Path]]:
+    """With their first step and their monitor, in order."""
+    matches = (FILE_NAME.fullmatch(name) for name in os.listdir(folder))  # noqa: PTH208 - there may be millions
+    return sorted((int(match[2]), match[1], folder / match[0]) for match in matches if match)
+
+
+def _latest_files(folder: Path) -> dict[str, Path]:
+    """A kill may have left the very last one empty."""
+    latest: dict[str, Path] = {}
+    for _, monitor, path in reversed(_files(folder)):
+        if monitor not in latest and path.stat().st_size:
+            latest[monitor] = path
+    return latest
+
+
+def _drop_torn_line(path: Path) -> None:
+    with path.open("r+b") as file:
+        start = file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        if not (tail := file.read()).endswith(b"\n"):
+            file.truncate(start + tail.rfind(b"\n") + 1)
+
+
+# ---- reading ----
+
+_Line = tuple[int, Metric, list[float | None]]  # with the step
+
+
+def read_tables(folder: Path, rank: int, on_damage: Callable[[Path, str], None]) -> Iterator[Table]:
+    """Also mindstudio-probe's own files."""
+    for _, files in itertools.groupby(_files(folder), key=lambda file: file[0]):
+        lines = [line for _, monitor, path in files for line in _read_lines(path, monitor, on_damage)]
+        lines.sort(key=lambda line: (line[0], _RANKS.get(line[1].scope, len(_PHASES))))
+        for step, own in itertools.groupby(lines, key=lambda line: line[0]):
+            _, metrics, cells = zip(*own, strict=True)
+            known = np.array([[cell is not None for cell in row] for row in cells])
+            yield Table(rank, step, list(metrics), [0] * len(metrics), np.array(cells, np.float64), known)
+
+
+def _read_lines(path: Path, monitor: str, on_damage: Callable[[Path, str], None]) -> Iterator[_Line]:
+    broken = 0
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            for row in csv.DictReader(line if line.endswith("\n") else "torn" for line in file):
+                broken += 1
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    yield _parse(row, monitor)
+                    broken -= 1
+    except (OSError, csv.Error) as error:
+        on_damage(path, f"cannot be read ({getattr(error, 'strerror', error)})")
+    if broken:
+        on_damage(path, f"has lines that cannot be read ({broken:,})")
+
+
+def _parse(row: dict[str, str], monitor: str) -> _Line:
+    """pandas, which mindstudio-probe writes with, leaves the cell of a NaN empty."""
+    if None in row or None in row.values():
+        raise ValueError
+    stage = int(float(row["vpp_stage"])) if row["vpp_stage"] else None
+    cells = [float(row[name] or math.nan) if name in row else None for name in STATISTICS]
+    return int(row["step"]), Metric(monitor, row["module_name"], row["scope"], stage), cells

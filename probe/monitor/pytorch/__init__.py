@@ -1,0 +1,1 @@
+"""The monitors' view of PyTorch, through the hooks and summaries of the dump."""

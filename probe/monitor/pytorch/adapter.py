@@ -1,0 +1,142 @@
+"""The adapter for PyTorch."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe import torch_internals
+from probe.capture import collectives, environment
+from probe.capture.notes import Guard
+from probe.capture.switchboard import board
+from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
+from probe.monitor.figures import Figures
+from probe.monitor.pytorch import updates
+from probe.monitor.pytorch.gradients import LocalGradients
+from probe.monitor.pytorch.meter import Meter
+from probe.monitor.pytorch.modules import ModuleWatch
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class TorchAdapter(Adapter):
+    library_folder = torch_internals.TORCH_FOLDER
+
+    def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
+        super().__init__(model, optimizer, on_error)
+        self.adopt(nn.Module, _named_modules, _named_parameters)
+        self.optimizers = updates.to_follow(optimizer, {id(parameter.value) for parameter in self.parameters})
+        self._meter = Meter(on_error)
+        self.measure = self._meter.measure  # type: ignore[method-assign]  # saves a call for each tensor
+        self._local = LocalGradients(self.modules, on_error)
+        self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
+
+    def rank(self) -> int:
+        return environment.current_rank()
+
+    def pipeline(self) -> tuple[int, list[int]]:
+        with contextlib.suppress(Exception):  # no Megatron, or its groups are not set up
+            state = sys.modules["megatron.core.parallel_state"]
+            mates = torch.distributed.get_process_group_ranks(state.get_pipeline_model_parallel_group())
+            return int(state.get_pipeline_model_parallel_rank()), mates
+        return super().pipeline()
+
+    def indices_of(self, optimizer: Any) -> list[int]:
+        inner = [] if optimizer is None else updates.torch_optimizers(optimizer)
+        return super().indices_of(optimizer) or [i for own in inner for i in Adapter.indices_of(self, own)]
+
+    def guard(self) -> Guard:
+        return Guard(self.on_error)
+
+    def settle(self) -> None:
+        self._meter.settle()
+        self._local.end_step()
+
+    def close(self) -> None:
+        self._meter.close()
+
+    def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        return self._meter.measure(tensor, eps, count_zeros)
+
+    def is_discrete(self, tensor: torch.Tensor) -> bool:
+        return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+    def trained_by(self, optimizer: int | None) -> list[Named]:
+        trained = [p for p in self.parameters if p.value.requires_grad and not nn.parameter.is_lazy(p.value)]
+        if optimizer is None or len(self.optimizers) == 1:
+            return trained
+        owners = {id(p): index for index, own in enumerate(self.optimizers) for p in updates.parameters_of(own)}
+        return [p for p in trained if owners.get(id(getattr(p.value, "main_param", p.value)), 0) == optimizer]
+
+    def gradient(self, parameter: Named) -> torch.Tensor | None:
+        main = getattr(parameter.value, "main_grad", None)
+        return parameter.value.grad if main is None else main  # type: ignore[no-any-return]
+
+    def moments(self, optimizer: int) -> Iterator[tuple[Named, str, torch.Tensor]]:
+        names, own = self._by_identity, self.optimizers[optimizer]
+        if not isinstance(own, torch.optim.Optimizer):  # Megatron trains a copy in float32
+            names = names | {id(getattr(p.value, "main_param", p.value)): p for p in self.parameters}
+        states = [getattr(inner, "optim", inner).state for inner in updates.torch_optimizers(own)]  # ZeRO's is inside
+        for index, tensor in enumerate(updates.parameters_of(own)):
+            parameter = names.get(id(tensor)) or Named(-1, f"optimizer{optimizer}.{index}", tensor)
+            for state in states:
+                entry = state.get(tensor, ())
+                yield from ((parameter, scope, entry[scope]) for scope in _MOMENTS if scope in entry)
+
+    def watch_progress(self, progress: Progress) -> Undo:
+        return updates.Updates(self.optimizers, progress, self.on_error).install()
+
+    def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
+        roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}
+        watch = ModuleWatch(modules, roots, events, self.on_error)
+        board.module_listeners += (watch,)
+
+        def undo() -> None:
+            watch.is_on = False
+            board.module_listeners = tuple(other for other in board.module_listeners if other is not watch)
+
+        return undo
+
+    def watch_gradient(self, parameter: Named, take: Callable[[Named, torch.Tensor], None]) -> Undo:
+        return self._local.watch(parameter, take)
+
+    def watch_collectives(self, listener: CollectiveListener) -> Undo:
+        return collectives.listen(functools.partial(self._collective_began, listener))
+
+    def _collective_began(self, listener: CollectiveListener, call: collectives.Collective) -> Any:
+        """Before the call, a buffer that only receives holds garbage."""
+        sent = [(call.slot("sends") or "", tensor) for tensor in call.sent]
+        sums_gradients = call.reduce is not None and torch_internals.backward_pass_id() >= 0
+        began = Collective(call.op, sent, sums_gradients)
+
+        def end(problem: str | None) -> None:
+            received = [(call.slot("receives") or "", tensor) for tensor in call.received]
+            untouched = sent if call.slot("sends") != call.slot("receives") else []
+            if problem is None and take is not None:
+                with self.guard():
+                    take(began._replace(arguments=sorted(received + untouched, key=lambda pair: pair[0])))
+
+        take = None
+        with self.guard():
+            take = listener(began)
+        return take and end
+
+
+ADAPTER = TorchAdapter
+
+
+def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A compiled module is known by its wrapper, whose calls alone can be seen."""
+    seen = set()
+    for path, module in model.named_modules():
+        if (name := torch_internals.without_compile_wrappers(path)) not in seen:
+            seen.add(name)
+            yield name, module
+
+
+def _named_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((torch_internals.without_compile_wrappers(path), tensor) for path, tensor in model.named_parameters())

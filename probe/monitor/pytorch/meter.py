@@ -1,0 +1,111 @@
+"""Reads the figures of a torch tensor: at once on the host, and in batches on a device."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from probe import torch_internals
+from probe.capture import npu
+from probe.capture.dense import MAX_BROADCAST_ELEMENTS, densify, dtype_name
+from probe.errors import warn
+from probe.monitor import figures
+from probe.monitor.figures import UNREAD, Figures
+from probe.monitor.readings import ZEROS
+from probe.records import SUMMARY, Array
+from probe.summary.device import DeviceSummariser
+from probe.summary.host import Geometry
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...]) -> tuple[Geometry, int, int, bool]:
+    """With the number of elements, their size, and whether memory holds what the tensor shows."""
+    name, count = dtype_name(dtype), shape.numel() * (1 + dtype.is_complex)
+    is_plain = not (dtype.is_complex or name.startswith("q") or count > MAX_BROADCAST_ELEMENTS)
+    return Geometry.of(name, dtype.itemsize, tuple(shape), stride), count, dtype.itemsize, is_plain
+
+
+class Meter:
+    """Call it with torch functions disabled."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error = on_error
+        self._devices: DeviceSummariser | None = None
+        # A summary counts no zeros, and does not tell Inf from -Inf. These stay on the device until the step ends.
+        self._zeros: list[tuple[list[float], torch.Tensor]] = []
+        self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
+
+    def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        if type(tensor) in _PLAIN_TYPES and tensor.is_cpu:
+            try:
+                geometry, count, item_size, is_plain = _geometry(tensor.dtype, tensor.shape, tensor.stride())
+                address = tensor.data_ptr()
+                if address and count and is_plain and not tensor.is_neg() and _is_backed(tensor, geometry, item_size):
+                    return figures.measure(address, geometry, count, eps)
+            except RuntimeError:  # sparse, nested and transformed tensors refuse some of the questions
+                pass
+        return self._measure_any(tensor, eps, count_zeros)
+
+    def _measure_any(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        dense, _ = densify(tensor)
+        if dense is None or not dense.numel() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return UNREAD
+        with torch_internals.unobserved():
+            if npu.has_private_format(dense):
+                dense = dense.cpu()  # the one op that is sure to work on it
+            geometry, count, item_size, _ = _geometry(dense.dtype, dense.shape, dense.stride())
+            if not _is_backed(dense, geometry, item_size):
+                return UNREAD
+            if dense.is_cpu:
+                return figures.measure(dense.data_ptr(), geometry, count, eps)
+            return self._submit(torch.view_as_real(dense) if dense.is_complex() else dense, eps, count_zeros)
+
+    def _submit(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        if self._devices is None:
+            self._devices = DeviceSummariser(self._on_error, warn)
+        if tensor.is_floating_point() and tensor.itemsize == 1:  # few ops take float8
+            tensor = tensor.float()
+        values = list(UNREAD)
+        self._devices.submit(tensor, False, functools.partial(_deliver, values, tensor.numel()))
+        if tensor.is_floating_point():
+            self._extremes.append((values, torch.aminmax(tensor)))
+        if count_zeros:
+            wide = tensor if tensor.dtype is torch.float64 else tensor.float()  # eps is 0 in float16
+            self._zeros.append((values, (wide.abs() < eps).sum()))
+        return values
+
+    def settle(self) -> None:
+        if self._devices is None:
+            return
+        zeros, extremes, self._zeros, self._extremes = self._zeros, self._extremes, [], []
+        self._devices.drain()
+        with torch_internals.unobserved():
+            for values, (low, high) in extremes:
+                if math.isinf(values[3]):
+                    values[:] = figures.not_finite(low.item(), high.item(), 0, math.nan, int(values[-1]))
+            for device in {count.device for _, count in zeros}:
+                own = [(values, count) for values, count in zeros if count.device == device]
+                for (values, _), count in zip(own, torch.stack([c for _, c in own]).cpu().tolist(), strict=True):
+                    values[ZEROS] = count / max(values[-1], 1)
+
+    def close(self) -> None:
+        if self._devices is not None:
+            self._devices.close()
+        self._devices, self._zeros, self._extremes = None, [], []
+
+
+def _is_backed(tensor: torch.Tensor, geometry: Geometry, item_size: int) -> bool:
+    """FSDP frees a tensor's memory and keeps its shape."""
+    return bool(tensor.storage_offset() * item_size + geometry.span <= tensor.untyped_storage().nbytes())
+
+
+def _deliver(values: list[float], count: int, summary: bytes, _: Array | None) -> None:
+    high, low, mean, norm, _sketched, nans, infs, *_rest = np.frombuffer(summary, SUMMARY)[0].item()
+    if nans or infs:
+        values[:] = figures.not_finite(low, high, nans, math.nan, count)
+    else:
+        values[:] = low, high, mean, norm, 0, math.nan, count

@@ -1,0 +1,125 @@
+"""The tensors that enter and leave modules, and their gradients, from hooks that add nothing to the graph."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from probe import torch_internals
+from probe.capture.backward import _as_tapped as as_tapped
+from probe.capture.backward import _sum as add_gradients
+from probe.capture.graph import InputEdges, Tap, Wiring
+from probe.capture.notes import Guard
+from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
+from probe.monitor.adapter import ModuleEvents, Named
+
+Gradients = Sequence["torch.Tensor | None"]
+
+
+class ModuleWatch:
+    """A `switchboard.ModuleListener`. `roots` holds each stage's model, if validation is to be left out."""
+
+    def __init__(
+        self, modules: list[Named], roots: dict[int, nn.Module], events: ModuleEvents, on_error: Callable[..., None]
+    ) -> None:
+        self._modules = {id(module.value): module for module in reversed(modules)}
+        self._roots, self.events, self.on_error = roots, events, on_error
+        self.is_on = True  # hooks die with their graph, which a program may keep for longer than the monitor runs
+
+    def __call__(self, called: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        module = self._modules.get(id(called))
+        if module is None or torch_internals.is_tracing():
+            return None
+        has_graph = torch.is_grad_enabled()
+        if not has_graph and self._roots and not self._roots[module.vpp_stage].training:
+            return None
+        with Guard(self.on_error):
+            is_repeat = torch_internals.backward_pass_id() >= 0  # by a checkpoint
+            micro_step = self.events.module_recomputed(module) if is_repeat else self.events.module_began(module)
+            if micro_step is not None:
+                inputs = tensors_in(flatten([*numbered(args), *kwargs.items()]))
+                for slot, tensor in () if is_repeat else inputs:
+                    self.events.module_tensor(module, "input", slot, tensor, micro_step)
+                edges = InputEdges(inputs, writes=False) if has_graph else None  # type: ignore[arg-type]
+                return functools.partial(self._end, module, micro_step, is_repeat, edges)
+        return None
+
+    def _end(self, module: Named, micro_step: int, is_repeat: bool, edges: InputEdges | None, result: Any) -> None:
+        with Guard(self.on_error):
+            outputs = flatten_result(result)
+            for slot, tensor in () if is_repeat else tensors_in(outputs):
+                self.events.module_tensor(module, "output", slot, tensor, micro_step)
+            if edges is not None and (wiring := edges.wire(outputs, by_position=False)).arriving:
+                _CallGradients(self, module, micro_step).attach(wiring)
+
+
+class _CallGradients:
+    """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
+
+    __slots__ = ("_handed_back", "_micro_step", "_module", "_part_counts", "_sums", "_watch")
+
+    def __init__(self, watch: ModuleWatch, module: Named, micro_step: int) -> None:
+        self._watch, self._module, self._micro_step = watch, module, micro_step
+        self._sums: dict[str, tuple[int, torch.Tensor | None]] = {}  # how many terms have come, and their sum
+
+    def attach(self, wiring: Wiring) -> None:
+        self._handed_back = wiring.handed_back
+        slots = [tap.slot for taps in wiring.leaving.values() for tap in taps]
+        self._part_counts = collections.Counter(slots) if len(slots) > 1 else None
+        for node, taps in wiring.arriving.items():
+            node.register_prehook(functools.partial(self._arrive, taps))
+        for node, taps in wiring.leaving.items():
+            node.register_hook(functools.partial(self._leave, taps))
+
+    @torch_internals.hidden_from_dynamo
+    def _arrive(self, taps: list[Tap], received: Gradients) -> None:
+        if not is_dynamo_compiling() and self._watch.is_on:
+            with Guard(self._watch.on_error):
+                for tap in taps:
+                    gradient = _tapped(tap, received[tap.position])
+                    self._report("grad_output", tap.slot, gradient)
+                    if tap.slot in self._handed_back:
+                        self._report("grad_input", self._handed_back[tap.slot], gradient)
+
+    @torch_internals.hidden_from_dynamo
+    def _leave(self, taps: list[Tap], computed: Gradients, _: Gradients) -> None:
+        if not is_dynamo_compiling() and self._watch.is_on:
+            with Guard(self._watch.on_error):
+                for tap in taps:
+                    gradient = _tapped(tap, computed[tap.position])
+                    if self._part_counts is None or self._part_counts[tap.slot] == 1:
+                        self._report("grad_input", tap.slot, gradient)
+                    else:
+                        self._add_term(tap.slot, gradient, self._part_counts[tap.slot])
+
+    def _add_term(self, slot: str, term: torch.Tensor | None, expected: int) -> None:
+        """An input that the call used several times gets a term from each use. A pass may leave some out."""
+        count, total = self._sums.pop(slot, (0, None))
+        if not count:
+            torch_internals.at_end_of_backward(self._finish)
+        if total is not None and term is not None:
+            total = add_gradients(total, term)
+        total = term if total is None else total
+        if count + 1 == expected:
+            self._report("grad_input", slot, total)
+        else:
+            self._sums[slot] = count + 1, total
+
+    @torch_internals.hidden_from_dynamo
+    def _finish(self) -> None:
+        while self._sums:
+            slot, (_, total) = self._sums.popitem()
+            with Guard(self._watch.on_error):
+                self._report("grad_input", slot, total)
+
+    def _report(self, side: str, slot: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._watch.events.module_tensor(self._module, side, slot, gradient, self._micro_step)
+
+
+def _tapped(tap: Tap, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return gradient if gradient is None or tap.window is None else as_tapped(tap, gradient)

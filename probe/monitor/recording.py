@@ -1,0 +1,80 @@
+"""The step in flight, which all monitors write to."""
+
+import itertools
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from probe.errors import warn
+from probe.monitor import figures
+from probe.monitor.adapter import Adapter
+from probe.monitor.figures import Figures
+from probe.monitor.readings import NANS, SKIPPED, Metric, Table
+
+WHOLE_STEP = -1
+_MAX_ROWS = 1_000_000
+
+Row = tuple[Metric, int, Figures, float]  # with the micro-batch, and the loss scale that the figures carry
+
+
+class Recording:
+    adapter: Adapter
+    rank: int
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.is_open = False  # whether readings are wanted now
+        self.rows: list[Row] = []
+        self.micro_batches = 1  # as declared
+        self.scale = 1.0
+        self.unscaled: set[int] = set()  # the optimizers whose gradients no longer carry the scale
+        self.skipped = False
+        self._said: set[str] = set()
+
+    def add(self, metric: Metric, micro_step: int, values: Figures, scale: float = 1.0) -> int | None:
+        """Returns the row."""
+        if len(self.rows) >= _MAX_ROWS:
+            self.is_open = False
+            self.say(f"a step has over {_MAX_ROWS:,} readings, and the rest are left out. Is step() ever called?")
+            return None
+        self.rows.append((metric, micro_step, values, scale))
+        return len(self.rows) - 1
+
+    def withdraw(self, row: int) -> None:
+        self.rows[row] = (self.rows[row][0], WHOLE_STEP, figures.UNREAD, 1.0)
+
+    def scale_of_gradients(self, optimizer: int | None) -> float:
+        """With no optimizer to watch, gradients are read after its update, and so are unscaled."""
+        return 1.0 if optimizer is None or optimizer in self.unscaled else self.scale
+
+    def take_table(self) -> Table | None:
+        rows, self.rows = [row for row in self.rows if row[2][-1]], []
+        if self.skipped:  # last, where readers look for it, and in each monitor's file
+            scale = (*[self.scale] * 4, 0, 0, 1)
+            monitors = dict.fromkeys(row[0].monitor for row in rows)
+            rows += [(Metric(monitor, "loss_scale", SKIPPED), WHOLE_STEP, scale, 1.0) for monitor in monitors]
+        if not rows:
+            return None
+        metrics, micro_steps, all_figures, scales = zip(*rows, strict=True)
+        values = np.fromiter(itertools.chain.from_iterable(all_figures), np.float64).reshape(-1, figures.WIDTH)[:, :-1]
+        if scales.count(1.0) < len(scales):
+            with np.errstate(all="ignore"):
+                values[:, :NANS] /= np.array(scales)[:, None]
+        last = max(self.micro_batches - 1, *micro_steps)
+        return Table(self.rank, self.step, list(metrics), [last if n < 0 else n for n in micro_steps], values)
+
+    def say(self, message: str, key: str | None = None) -> None:
+        """Once."""
+        if (key or message) not in self._said:
+            self._said.add(key or message)
+            warn(message)
+
+    def note_error(self, error: Exception) -> None:
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(origin.filename).name}:{origin.lineno}"
+        self.say(
+            f"the monitor failed at {place} in step {self.step}, so readings may be missing: "
+            f"{type(error).__name__}: {error!s:.300}. Your program is not affected.",
+            key=place,
+        )
