@@ -58,6 +58,8 @@ def replay_sheet(trace: Trace, outcomes: Mapping[int, Outcome]) -> Sheet:
         grade[record] = grades[outcome.status]
         if outcome.status != "not_checked":
             measure[record], limit[record] = outcome.error, outcome.explained
+        if outcome.status == "passed":  # a pass allows some times the expected error
+            limit[record] = max(outcome.error, outcome.explained)
         if remark := outcome.remark if outcome.status == "passed" else outcome.reason:
             remarks[record] = remark
     return Sheet("check", trace.reader, grade, _narrow(measure), _narrow(limit), remarks=remarks)

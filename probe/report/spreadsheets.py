@@ -1,6 +1,5 @@
 """Rows to CSV and xlsx, a row at a time. Text stays text: no cell is a formula."""
 
-import csv
 import functools
 import io
 import itertools
@@ -18,11 +17,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _SHEET_ROWS = 500_000  # Excel takes twice as many, but a sheet must also stay under 2 GB of XML
 _CELL_CHARACTERS = 32_767  # Excel's limit
 
+# Most cells repeat one of the rows just above, and spelling them is most of the work. The csv module spells each anew.
+_remembered = functools.lru_cache(maxsize=8192, typed=True)
+
 _SCHEMAS = "http://schemas.openxmlformats.org"
 _MAIN, _RELATIONS = f"{_SCHEMAS}/spreadsheetml/2006/main", f"{_SCHEMAS}/officeDocument/2006/relationships"
 
 
-@functools.lru_cache(maxsize=4096)
 def inert(text: str) -> str:
     """For a CSV cell. An apostrophe goes before what a spreadsheet would compute, and control characters are spelt."""
     text = printable(text)
@@ -31,9 +32,7 @@ def inert(text: str) -> str:
 
 def write_csv(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(header)
-    writer.writerows([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    text.writelines(f"{','.join(map(_csv_cell, row))}\n" for row in itertools.chain([header], rows))
     text.detach()
 
 
@@ -53,6 +52,14 @@ def write_xlsx(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[C
             book.writestr(name, content)
 
 
+@_remembered
+def _csv_cell(value: Cell) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = inert(value)  # has no line break
+    return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
+
+
 def _sheet(rows: Iterable[Sequence[Cell]]) -> Iterator[str]:
     yield (
         f'<worksheet xmlns="{_MAIN}"><sheetViews><sheetView workbookViewId="0">'
@@ -61,11 +68,12 @@ def _sheet(rows: Iterable[Sequence[Cell]]) -> Iterator[str]:
         '<col min="3" max="64" width="16" customWidth="1"/></cols><sheetData>'
     )
     for row in rows:
-        yield f"<row>{''.join(map(_cell, row))}</row>"
+        yield f"<row>{''.join(map(_xlsx_cell, row))}</row>"
     yield "</sheetData></worksheet>"
 
 
-def _cell(value: Cell) -> str:
+@_remembered
+def _xlsx_cell(value: Cell) -> str:
     if value is None:
         return "<c/>"
     if isinstance(value, bool):
@@ -75,7 +83,6 @@ def _cell(value: Cell) -> str:
     return f"<c><v>{value}</v></c>"
 
 
-@functools.lru_cache(maxsize=4096)
 def _text_cell(text: str) -> str:
     """Typed as text, and inert too, since editing the cell or saving as CSV would lose the type."""
     return f'<c t="inlineStr"><is><t xml:space="preserve">{escape(inert(text)[:_CELL_CHARACTERS])}</t></is></c>'

@@ -204,6 +204,7 @@ def _measurement(entries: Entries, pair: SlotPair, limit: float) -> tuple[Cell, 
 
 @functools.lru_cache(maxsize=1024)
 def _peer_stack(frames: tuple[str, ...]) -> str:
-    """Innermost first."""
+    """Innermost first, without the frames by which torch calls a module, which would double the table's size."""
+    frames = tuple(frame for frame in frames if "torch/nn/modules/module.py" not in frame)
     spelt = [re.sub(r"^(.*):(\d+) in (.*)$", r"File \1, line \2, in \3", frame) for frame in reversed(frames)]
     return str(spelt) if spelt else _ABSENT

@@ -22,7 +22,7 @@ class Chart {
       series: [{}, { paths: () => null, points: { show: false } }],
       axes: [
         axis({ size: 28, grid: { show: false }, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n)), space: 70 }),
-        axis({ size: 64, splits: () => this.ticks(), values: (_, ticks) => ticks.map((tick) => this.label(tick)) }),
+        axis({ size: 70, splits: () => this.ticks(), values: (_, ticks) => ticks.map((tick) => this.label(tick)) }),
       ],
       hooks: { drawClear: [() => this.drawGround()], draw: [() => this.drawPoints()] },
     }, [[], []]);
@@ -52,7 +52,7 @@ class Chart {
     this.hasInfinite = sheet.measure.includes(Infinity);
     this.sheet = sheet;
     this.heights = sheet.measure.map((value) => this.height(value));
-    this.plot.setData([sheet.position, this.heights]);
+    this.plot.batch(() => this.plot.setData([sheet.position, this.heights])); // so that the scales are set at once
   }
 
   choose(record) {
@@ -85,7 +85,7 @@ class Chart {
   }
 
   range() {
-    return this.sheet ? [this.low - this.stride * 1.4, this.high + this.stride * (this.hasInfinite ? 1.5 : 0.5)] : [0, 1];
+    return this.sheet ? [this.low - this.stride * 1.4, this.high + this.stride * (this.hasInfinite ? 2 : 1)] : [0, 1];
   }
 
   ticks() {
@@ -95,7 +95,7 @@ class Chart {
   }
 
   label(tick) {
-    return tick < this.low ? "0" : tick > this.high ? "NaN, Inf" : tick ? `1e${tick}` : "1";
+    return tick < this.low ? "0" : tick > this.high ? words.infinite : tick ? `1e${tick}` : "1";
   }
 
   /** Calls `visit(record, x, y)` for the records in view, in CSS pixels of the plotting area. */
@@ -200,7 +200,7 @@ class Chart {
     if (record === null) return;
     const { name, grade, measure } = this.sheet;
     const area = this.plot.over.getBoundingClientRect();
-    this.tip.replaceChildren(mark(grade[record]), `${name[record]}  ${figure(measure[record])}`);
+    this.tip.replaceChildren(mark(grade[record]), `${name[record]}  ${measured(measure[record])}`);
     this.tip.style.left = `${Math.max(Math.min(event.clientX - area.left + 12, area.width - this.tip.offsetWidth), 0)}px`;
     this.tip.style.top = `${event.clientY - area.top - 34}px`;
   }

@@ -12,7 +12,7 @@ function drawHistograms(container, { tensor, labels, edges, counts, leftOut }) {
   const sides = labels.map((label, n) => ({ label, n })).filter(({ label }) => label);
   const styles = [{ stroke: () => colour("bad"), fill: () => `${colour("bad")}30` }, { stroke: () => colour("accent"), dash: [5, 4] }];
   const omitted = ({ n }) => (leftOut[n] ? `, without ${leftOut[n].toLocaleString("en")} NaN, Inf or mask values` : "");
-  container.append(el("figcaption", {}, "Histograms of ", el("code", {}, tensor), ": ",
+  container.append(el("figcaption", {}, labels[0] === tensor ? "Histograms: " : ["Histograms of ", el("code", {}, tensor), ": "],
     sides.flatMap((side) => [el("span", { class: `swatch side${side.n}` }), `${side.label}${omitted(side)} `])));
   const area = container.appendChild(el("div", { role: "img", "aria-label": `Histograms of ${sides.map(({ label }) => label).join(" and ")}` }));
   plot(area, {
@@ -37,6 +37,7 @@ function drawErrorMap(container, { shape, grid: [rows, columns], tiles, concentr
   const places = concentrations.map(({ dimension, first, last, share }) =>
     `${Math.round(share * 100)}% at ${first === last ? `index ${first}` : `indices ${first} to ${last}`} of dimension ${dimension}`);
   const subject = hasInfinite ? "NaN and Inf" : `squared ${what}`;
+  const title = isOverflow ? "Where the large values lie. " : "Where the error lies. ";
   const finding = places.length ? `Of the ${subject}: ${places.join("; ")}.` : `No one part of the tensor holds the ${subject}.`;
   const canvas = el("canvas", { width: columns, height: rows, role: "img", "aria-label": finding });
   const ctx = canvas.getContext("2d");
@@ -57,7 +58,7 @@ function drawErrorMap(container, { shape, grid: [rows, columns], tiles, concentr
   });
   const axes = shape.length > 1 ? `Across, the last dimension of [${shape.join(", ")}]; down, the others.` : `Across, its ${counted(shape[0], "element")}.`;
   container.append(
-    el("figcaption", {}, `Where the ${what} lies. `, el("b", {}, finding)),
+    el("figcaption", {}, title, el("b", {}, finding)),
     canvas,
-    el("p", {}, el("small", {}, `${axes} Darker is larger, up to ${figure(largest)}${hasInfinite ? "; black is NaN or Inf" : ""}.`, pointed)));
+    el("p", {}, el("small", {}, `${axes} Darker is larger, up to ${figure(largest, 3)}${hasInfinite ? "; black is NaN or Inf" : ""}.`, pointed)));
 }

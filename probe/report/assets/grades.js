@@ -14,13 +14,26 @@ const GRADES = [
   { mark: "◆", tone: "bad", word: "suspect" },
 ];
 
+const OF_ERRORS = {
+  limit: "rounding explains",
+  infinite: "unlike",
+  unmeasurable: "an output is unlike its counterpart in shape, or in NaN or Inf",
+};
+
 const WORDS = {
-  compare: { measure: "relative error", limit: "rounding explains", grades: {} },
-  check: { measure: "error against float64", limit: "rounding explains", grades: { [NOT_JUDGED]: "not checked" } },
+  compare: { ...OF_ERRORS, measure: "relative error", grades: {} },
+  check: { ...OF_ERRORS, measure: "error against float64", grades: { [NOT_JUDGED]: "not checked" } },
   overflow_check: {
     measure: "largest magnitude",
     limit: "the dtype holds",
-    grades: { [AGREES]: "finite", [NOT_JUDGED]: "not examined", [DIFFERS]: "NaN or Inf, no fault", [INHERITS]: "inherits NaN or Inf" },
+    infinite: "NaN, Inf",
+    unmeasurable: "an output has NaN or Inf",
+    grades: {
+      [AGREES]: "finite",
+      [NOT_JUDGED]: "not examined",
+      [DIFFERS]: "NaN or Inf, not blamed",
+      [INHERITS]: "inherits NaN or Inf",
+    },
   },
 };
 
@@ -30,6 +43,8 @@ function speakOf(command) {
   words = WORDS[command];
   for (const [grade, word] of Object.entries(words.grades)) GRADES[grade].word = word;
 }
+
+const measured = (value) => (value === Infinity ? words.infinite : figure(value));
 
 const mark = (grade) => el("span", { class: `mark ${GRADES[grade].tone}`, "aria-hidden": "true" }, GRADES[grade].mark);
 const badge = (grade) => el("span", { class: GRADES[grade].tone }, mark(grade), GRADES[grade].word);

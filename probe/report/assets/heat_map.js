@@ -1,5 +1,13 @@
 // A cell for each step and rank. Its mark is the gravest grade in it, and its depth of colour the typical figure.
 
+/** The gravest, but that a few records without a partner, such as casts, do not speak for a whole file. */
+function overallGrade(counts) {
+  const gravest = counts.findLastIndex(Boolean);
+  const fine = counts[IDENTICAL] + counts[AGREES];
+  if (gravest < DIFFERS && gravest > AGREES && fine > counts[NOT_JUDGED] + counts[GOLDEN_ONLY] + counts[TARGET_ONLY]) return AGREES;
+  return gravest > PASSED_OVER ? gravest : NOT_JUDGED;
+}
+
 class HeatMap {
   constructor(container, files, onPick) {
     const distinct = (key) => [...new Set(files.map((file) => file[key]))].sort((a, b) => a - b);
@@ -10,9 +18,8 @@ class HeatMap {
     const [low, high] = [Math.min(...known), Math.max(...known)];
     const grid = rows.map(() => []);
     this.cells = files.map((file, n) => {
-      const grade = file.counts.findLastIndex(Boolean);
-      const { mark: sign, tone, word } = GRADES[grade] ?? GRADES[NOT_JUDGED];
-      const label = `step ${file.step}, rank ${file.rank}: ${word}; typical ${words.measure} ${figure(number(file.typical))}`;
+      const { mark: sign, tone, word } = GRADES[overallGrade(file.counts)];
+      const label = `step ${file.step}, rank ${file.rank}: ${word}; typical ${words.measure} ${measured(number(file.typical))}`;
       const cell = el("button", { type: "button", title: label, "aria-label": label, tabindex: -1, onclick: () => onPick(n) }, sign);
       const depth = Number.isFinite(powers[n]) ? 0.25 + (0.75 * (powers[n] - low)) / Math.max(high - low, 1) : Number(powers[n] > 0);
       cell.style.background = `color-mix(in srgb, var(--${tone}) ${Math.round(6 + 54 * depth)}%, var(--card))`;
@@ -31,7 +38,9 @@ class HeatMap {
       el("tr", {}, el("th", { scope: "row" }, across), columns.map((value) => el("th", { scope: "col" }, value))),
       rows.map((value, y) => el("tr", {}, el("th", { scope: "row" }, `${down} ${value}`), columns.map((_, x) => el("td", {}, grid[y][x]))))));
     const span = known.length ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.` : "";
-    byId("heat-key").textContent = `Pick a cell to see its records. Its mark is the gravest status in it.${span}`;
+    byId("heat-key").textContent = `Pick a cell to see its records.${span}`;
+    const grades = [...new Set(files.map((file) => overallGrade(file.counts)))].sort().reverse();
+    container.after(el("p", { class: "key" }, grades.map(badge)));
   }
 
   choose(file) {

@@ -3,7 +3,8 @@
 function describeRecord(sheet, i, isComparison) {
   const [source, code, ...frames] = sheet.shared("stack", i);
   const [measure, limit, module] = [sheet.measure[i], sheet.limit[i], sheet.shared("module", i)];
-  const figures = Number.isNaN(measure) ? "" : `: ${words.measure} ${figure(measure)}${limit > 0 ? `; ${words.limit} ${figure(limit)}` : ""}`;
+  const allowed = limit > 0 ? `; ${words.limit} ${figure(limit)}` : "";
+  const figures = measure === Infinity ? `: ${words.unmeasurable}` : measure >= 0 && `: ${words.measure} ${figure(measure)}${allowed}`;
   const fact = (term, ...content) => [el("dt", {}, term), el("dd", {}, ...content)];
   return [
     el("h2", {}, el("code", {}, sheet.name[i])),
@@ -21,7 +22,7 @@ function describeRecord(sheet, i, isComparison) {
 }
 
 function slotTable(rows, isComparison) {
-  const held = (value, figures) => el("td", {}, el("code", {}, value), " ", el("small", {}, figures));
+  const held = (value, figures) => el("td", {}, el("code", {}, value), " ", el("small", {}, figures.split(/(?<=, )/).map((part) => el("span", {}, part))));
   return el("table", { class: "slots" },
     isComparison && el("tr", {}, el("td"), ["target", "golden", "error"].map((title) => el("th", { scope: "col" }, title))),
     rows.map(([label, ours, ourFigures, theirs, theirFigures, error]) => el("tr", {},

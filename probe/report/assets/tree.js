@@ -130,7 +130,7 @@ class Tree {
       mark(grade),
       el("span", { class: "label" }, label, !isRecord && el("small", {}, ` ${item.count.toLocaleString("en")}`)),
       el("span", { class: `status ${GRADES[grade].tone}` }, GRADES[grade].word),
-      el("span", { class: "figure" }, Number.isNaN(measure) ? "" : figure(measure)));
+      el("span", { class: "figure" }, Number.isNaN(measure) ? "" : measured(measure)));
     node.style.top = `${row * ROW}px`;
     node.style.paddingLeft = `${4 + Math.min(depth, 12) * 14}px`;
     return node;
