@@ -97,6 +97,8 @@ class Adapter(abc.ABC):
     def settle(self) -> None:  # noqa: B027
         """Wait for the figures that are still on a device."""
 
+    def end_step(self) -> None: ...  # noqa: B027
+
     def close(self) -> None: ...  # noqa: B027
 
     @abc.abstractmethod

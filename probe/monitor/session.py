@@ -141,6 +141,7 @@ class Session:
             with self._adapter.guard():
                 self._adapter.settle()
                 table = recording.take_table()
+        self._adapter.end_step()
         recording.skipped = False
         if table is None or self._output is None:
             return

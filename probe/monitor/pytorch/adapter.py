@@ -54,6 +54,8 @@ class TorchAdapter(Adapter):
 
     def settle(self) -> None:
         self._meter.settle()
+
+    def end_step(self) -> None:
         self._local.end_step()
 
     def close(self) -> None:

@@ -1,0 +1,110 @@
+"""Finds the earliest anomalies of a run: in its ranks' `anomaly.json`, or by applying rules to its statistics."""
+
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from probe.config import Numbers
+from probe.errors import ProbeError
+from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, read_anomalies
+from probe.monitor.detection import Detector
+from probe.monitor.outputs import csv_files, hdf5_file
+from probe.monitor.readings import Table
+from probe.monitor.rules import AnomalyTurbulence, make_rule
+
+DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}})
+
+
+@dataclass
+class Review:
+    folder: Path
+    statistics: dict[int, Path]  # each rank's folder
+    anomalies: list[Anomaly] = field(default_factory=list)  # the earliest, causes first
+    total: int = 0
+    rank_count: int = 0
+    damaged: dict[Path, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def tables(self, rank: int) -> Iterator[Table]:
+        folder = self.statistics[rank]
+        reader = hdf5_file if (folder / hdf5_file.FILE_NAME).exists() else csv_files
+        return reader.read_tables(folder, rank, self.damaged.__setitem__)  # type: ignore[no-any-return]
+
+
+def review_run(path: Path, *, top: int, steps: Numbers, rules: Sequence[Any] = ()) -> Review:
+    """`path` is a monitor's `output_dir`, or any folder or file in it that holds anomalies or statistics."""
+    if not path.exists():
+        raise ProbeError(f"{path} does not exist. Give the monitor's output_dir.")
+    try:
+        review, files = Review(path if path.is_dir() else path.parent, _statistics(path)), _anomaly_files(path)
+    except OSError as error:
+        raise ProbeError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+    if files and not rules:
+        found = _recorded(review, files)
+    elif review.statistics:
+        if not rules:
+            review.notes.append(f"There is no {FILE_NAME}, so AnomalyNan and AnomalyTurbulence:threshold=5 were used.")
+        found = _detected(review, rules or DEFAULT_RULES)
+    else:
+        lacking = "no statistics in CSV or HDF5 to apply rules to" if rules else f"no {FILE_NAME} and no statistics"
+        raise ProbeError(f"{path} holds {lacking}. Give the monitor's output_dir.")
+    review.anomalies = heapq.nsmallest(top, _counted(review, found, steps), key=Anomaly.position)
+    return review
+
+
+def _counted(review: Review, anomalies: Iterator[Anomaly], steps: Numbers) -> Iterator[Anomaly]:
+    for anomaly in anomalies:
+        if anomaly.step in steps:
+            review.total += 1
+            yield anomaly
+
+
+def _recorded(review: Review, files: list[Path]) -> Iterator[Anomaly]:
+    review.rank_count = len(files)
+    for path in files:
+        anomalies, problem = read_anomalies(path)
+        if problem is not None:
+            review.damaged[path] = problem
+        yield from anomalies
+
+
+def _detected(review: Review, entries: Sequence[Any]) -> Iterator[Anomaly]:
+    review.rank_count, longest, warmup = len(review.statistics), 0, 0
+    for rank in review.statistics:
+        rules = [make_rule(entry, "the rules") for entry in entries]  # each rank has its own history
+        warmup = max((rule.warmup for rule in rules if isinstance(rule, AnomalyTurbulence)), default=0)
+        detector = Detector(rules, _refuse)
+        for count, table in enumerate(review.tables(rank), 1):
+            longest = max(longest, count)
+            yield from detector.detect(table)
+    if longest <= warmup and warmup:
+        review.notes.append(
+            f"AnomalyTurbulence was still warming up when the {longest} recorded steps ended. "
+            "To judge so short a run: --rule AnomalyTurbulence:threshold=5,warmup=1"
+        )
+
+
+def _refuse(error: Exception) -> None:
+    raise ProbeError(f"A rule failed: {type(error).__name__}: {error}. Mend it.") from error
+
+
+def _anomaly_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix == ".json" else []
+    patterns = (FILE_NAME, f"rank*/{FILE_NAME}", f"{FOLDER_NAME}/rank*/{FILE_NAME}")
+    return sorted(file for pattern in patterns for file in path.glob(pattern))
+
+
+def _statistics(path: Path) -> dict[int, Path]:
+    path = path.absolute()
+    path = path.parent if path.name == FOLDER_NAME or not path.is_dir() else path
+    matches = ((re.fullmatch(r"rank_([0-9]+)", folder.name), folder) for folder in (path, *path.glob("rank_*")))
+    return dict(sorted((int(match[1]), folder) for match, folder in matches if match and _has_statistics(folder)))
+
+
+def _has_statistics(folder: Path) -> bool:
+    names = (file.name for file in folder.iterdir()) if folder.is_dir() else ()
+    return any(name == hdf5_file.FILE_NAME or csv_files.FILE_NAME.fullmatch(name) for name in names)
