@@ -1,0 +1,90 @@
+"""For the runners of MMCV 1.x. Importing this registers `ProbeHook`."""
+
+from typing import Any
+
+from probe.capture.patches import Patches
+from probe.errors import ProbeError
+from probe.integrations import clipping
+from probe.integrations.braking import exit_together
+from probe.integrations.idle_parameters import IdleParameters
+from probe.integrations.session import Session, Settings
+
+try:
+    from mmcv.parallel import is_module_wrapper
+    from mmcv.runner import HOOKS, Hook, OptimizerHook
+except ModuleNotFoundError as error:
+    if error.name not in ("mmcv.parallel", "mmcv.runner"):
+        raise
+    raise ImportError("MMCV 2 has no runners. Import probe.integrations.mmengine instead.") from None
+
+__all__ = ["ProbeHook"]
+
+
+@HOOKS.register_module()
+class ProbeHook(Hook):
+    """Dumps, monitors, profiles and brakes, and names parameters that get no gradient.
+
+    A step is an iteration, numbered as `runner.iter`.
+    """
+
+    def __init__(
+        self,
+        config: Settings = None,
+        monitor: Settings = None,
+        profiling: Settings = None,
+        brake_step: int | None = None,
+    ) -> None:
+        self._session, self._patches = Session(config, monitor, profiling, brake_step), Patches()
+        self._brake = _Brake(self._session)
+        self._idle: IdleParameters | None = None
+
+    def before_run(self, runner: Any) -> None:
+        if any(base.__name__.startswith("IPU") for base in type(runner).__mro__):
+            raise ProbeError(
+                f"{type(runner).__name__} compiles the whole graph for the IPU, so its ops cannot be hooked. "
+                "Use EpochBasedRunner or IterBasedRunner on another device, or remove ProbeHook."
+            )
+        self.after_run(runner)  # what an exception left of an earlier run
+        updaters = [hook for hook in runner.hooks if isinstance(hook, OptimizerHook)]
+        self._take_place(runner, updaters)
+        model = runner.model.module if is_module_wrapper(runner.model) else runner.model
+        optimizers = runner.optimizer.values() if isinstance(runner.optimizer, dict) else [runner.optimizer]
+        micro_batches = max((getattr(hook, "cumulative_iters", 1) for hook in updaters), default=1)
+        self._session.begin(model, [optimizer for optimizer in optimizers if optimizer is not None], micro_batches)
+        self._idle = IdleParameters(model, self._patches)
+        for hook in updaters if self._session.is_monitoring else ():
+            clipping.announce(self._patches, hook, "clip_grads", self._session.before_clipping)
+
+    def before_train_iter(self, runner: Any) -> None:
+        self._session.begin_step(runner.iter)
+
+    def after_train_iter(self, runner: Any) -> None:
+        self._session.end_step()
+        for name, shape in self._idle.newly_idle() if self._idle else ():
+            runner.logger.error(f"precision-probe: {name}, of shape {shape}, got no gradient in step {runner.iter}.")
+
+    def after_run(self, runner: Any) -> None:
+        self._patches.clear()
+        self._session.end()
+
+    def _take_place(self, runner: Any, updaters: list[Hook]) -> None:
+        """The backward pass and evaluation are both hooks. Whatever the priorities, a step must end between them."""
+        others = [hook for hook in runner.hooks if hook not in (self, self._brake)]
+        place = others.index(updaters[-1]) + 1 if updaters else 0
+        runner._hooks = [*others[:place], self, *others[place:], self._brake]  # the runner is walking the old list
+
+
+class _Brake(Hook):
+    """Comes last, so that the final iteration is logged and saved as any other."""
+
+    priority = 100
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def after_train_iter(self, runner: Any) -> None:
+        done = runner.iter + 1
+        if self._session.brakes_after(done) and done < runner.max_iters:
+            runner.logger.info(f"precision-probe: brake_step ends training after iteration {done}.")
+            runner.call_hook("after_run")
+            exit_together()

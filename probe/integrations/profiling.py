@@ -1,0 +1,132 @@
+"""The `profiling` option: torch_npu's profiler on an NPU, and torch's elsewhere."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe.capture import environment
+from probe.errors import ProbeError, suggest, warn
+
+
+@dataclass(frozen=True)
+class Schedule:
+    wait: int = 1
+    warmup: int = 1
+    active: int = 1
+    repeat: int = 1
+    skip_first: int = 20
+
+
+_SCHEDULE_KEYS = tuple(field.name for field in dataclasses.fields(Schedule))
+
+
+@dataclass(frozen=True)
+class ProfilingPlan:
+    path: Path
+    level: int
+    schedule: Schedule
+
+    @classmethod
+    def of(cls, option: Any) -> "ProfilingPlan":
+        """From a folder, or a dict of `path`, `level` and `schedule`, whose keys may also stand beside them."""
+        if isinstance(option, str | os.PathLike):
+            option = {"path": option}
+        if not isinstance(option, Mapping):
+            raise ProbeError(f"profiling must be a folder, or a dict of path, level and schedule, not {option!r:.60}.")
+        rest = dict(option)
+        path, level, schedule = rest.pop("path", "profile"), rest.pop("level", 0), rest.pop("schedule", None)
+        _refuse_unknown(rest, "profiling", ("path", "level", "schedule", *_SCHEDULE_KEYS))
+        if type(level) is not int or level not in (0, 1, 2):
+            raise ProbeError(
+                f"profiling has no level {level!r:.60}. Use 0 (the device alone), 1 (the host and shapes too) "
+                "or 2 (stacks and memory too)."
+            )
+        return cls(_folder(path), level, _schedule(schedule, rest))
+
+
+class Profiler:
+    """It runs from the moment that it is made."""
+
+    def __init__(self, plan: ProfilingPlan, model: nn.Module) -> None:
+        self._plan, self._steps = plan, 0
+        device_type = next((parameter.device.type for parameter in model.parameters()), "cpu")
+        package = _npu_profiler() or torch.profiler
+        activities, more = package.ProfilerActivity, {}
+        if package is torch.profiler:
+            device = getattr(activities, device_type.upper(), activities.CPU)
+        else:
+            detail = package.ProfilerLevel.Level1 if plan.level else package.ProfilerLevel.Level0
+            device, more = activities.NPU, {"experimental_config": package._ExperimentalConfig(profiler_level=detail)}
+        self._profile = package.profile(
+            activities=[activities.CPU, device] if plan.level and device != activities.CPU else [device],
+            schedule=package.schedule(**dataclasses.asdict(plan.schedule)),  # the two order these differently
+            on_trace_ready=package.tensorboard_trace_handler(
+                str(plan.path), worker_name=f"rank{environment.current_rank()}"
+            ),
+            record_shapes=plan.level >= 1,
+            with_stack=plan.level >= 2,
+            profile_memory=plan.level >= 2,
+            **more,
+        )
+        self._profile.start()
+
+    def step(self) -> None:
+        self._steps += 1
+        self._profile.step()
+
+    def stop(self) -> None:
+        """Writes a trace that is under way."""
+        self._profile.stop()
+        schedule = self._plan.schedule
+        if self._steps <= (idle := schedule.skip_first + schedule.wait + schedule.warmup):
+            warn(
+                f"nothing was profiled: the schedule lets {idle} steps pass, and training ended after {self._steps}. "
+                "Lower skip_first."
+            )
+
+
+def _npu_profiler() -> Any:
+    """A program that trains on an NPU has imported torch_npu. The stand-in for it has no profiler."""
+    torch_npu = sys.modules.get("torch_npu")
+    npu = getattr(torch, "npu", None) or getattr(torch_npu, "npu", None)
+    return getattr(torch_npu, "profiler", None) if npu is None or npu.is_available() else None
+
+
+def _folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
+        raise ProbeError(f"The path of profiling must name a folder, not {path!r:.60}.")
+    folder = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 - never raises; torch_npu refuses links
+    existing = next(candidate for candidate in (folder, *folder.parents) if os.path.lexists(candidate))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise ProbeError(f"Cannot write traces to {folder}: {existing} is not a writable folder. Change the path.")
+    return folder
+
+
+def _schedule(given: Any, beside: Mapping[str, Any]) -> Schedule:
+    if isinstance(given, list | tuple) and len(given) == len(_SCHEDULE_KEYS):
+        given = dict(zip(_SCHEDULE_KEYS, given, strict=True))
+    if given is not None and not isinstance(given, Mapping):
+        names = ", ".join(_SCHEDULE_KEYS)
+        raise ProbeError(f"The schedule of profiling must be a dict, or the five numbers {names}, not {given!r:.60}.")
+    numbers = dict(given or {})
+    _refuse_unknown(numbers, "the schedule of profiling", _SCHEDULE_KEYS)
+    for key in numbers.keys() & beside.keys():
+        raise ProbeError(f"profiling gives {key!r} both in its schedule and beside it. Remove one.")
+    for key, value in (numbers := numbers | dict(beside)).items():
+        least = int(key == "active")
+        if type(value) is not int or value < least:
+            raise ProbeError(f"In profiling, {key!r} must be a whole number from {least}, not {value!r:.60}.")
+    return Schedule(**numbers)
+
+
+def _refuse_unknown(given: Mapping[Any, Any], where: str, known: tuple[str, ...]) -> None:
+    for key in given:
+        if key not in known:
+            raise ProbeError(f"Unknown key {key!r:.60} in {where}. {suggest(str(key), known)}")
