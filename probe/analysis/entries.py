@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.sheets import Grade, Sheet
+from probe.analysis.sheets import Grade, Method, Sheet
 from probe.records import KINDS, PHASES, Array, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace
+
+
+_METHODS = tuple(Method)
 
 
 class Held(NamedTuple):
@@ -48,6 +51,9 @@ class Entries:
         self.sheet = sheet
         self.target = Dataflow(Trace(sheet.target))
         self.golden = Dataflow(Trace(sheet.pairs.golden)) if sheet.pairs else None
+        for flow, scale in zip((self.target, self.golden), sheet.pairs.scales if sheet.pairs else (), strict=False):
+            if flow is not None and scale is not None:
+                flow.divide(scale)
 
     @functools.cached_property
     def order(self) -> Array:
@@ -118,6 +124,12 @@ class Entries:
             return None
         return ours, theirs.reshape(ours.shape)
 
+    def method(self, pair: SlotPair) -> Method | None:
+        """How its error was measured, if it was."""
+        if self.sheet.pairs is None or pair.target is None or math.isnan(pair.error):
+            return None
+        return _METHODS[int(self.sheet.pairs.row_method[pair.target.row])]
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Keeps the files open across many calls of `values`."""
@@ -154,9 +166,9 @@ class Entries:
 
 
 def elements(flow: Dataflow | None, held: Held | None) -> Array | None:
-    if flow is None or held is None or held.row == NONE or (blob := int(flow.trace.tensors["blob"][held.row])) == NONE:
+    if flow is None or held is None or held.row == NONE or flow.trace.tensors["blob"][held.row] == NONE:
         return None
-    return flow.trace.values(blob, held.value)
+    return flow.values(held.row)
 
 
 def _held(flow: Dataflow | None, record: int, side: str) -> Iterator[Held]:

@@ -10,7 +10,7 @@ import numpy as np
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.precision import FORMATS
-from probe.analysis.sheets import Grade, Pairs, Sheet
+from probe.analysis.sheets import Grade, Method, Pairs, Sheet
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 from probe.store.trace import Trace
@@ -43,7 +43,8 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
         _narrow(cases.input_error[:count]),
         d.partner[:-1].astype(np.int32),
         _narrow(d.relative[:-1]),
-        d.is_exact[:-1],
+        np.select([d.is_coarse, d.is_exact], [Method.STATISTICS, Method.TENSORS], Method.SKETCH)[:-1].astype(np.uint8),
+        (_scales(target), _scales(cases.golden)),
     )
     return Sheet("compare", target.trace.reader, grade, _narrow(measure), _narrow(floor), leads, pairs=pairs)
 
@@ -86,6 +87,10 @@ def _any_row(flow: Dataflow, rows: Array) -> Array:
     """For each record, whether any of its tensors is among those marked."""
     found: Array = np.bincount(flow.owner[:-1][rows[:-1]], minlength=len(flow.records)) > 0
     return found
+
+
+def _scales(flow: Dataflow) -> Array | None:
+    return flow.scale if (flow.scale != 1).any() else None
 
 
 def _narrow(values: Array) -> Array:

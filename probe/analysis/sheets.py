@@ -29,6 +29,12 @@ class Grade(enum.IntEnum):
         return self.name.lower().replace("_", " ")
 
 
+class Method(enum.IntEnum):
+    SKETCH = 0
+    TENSORS = 1
+    STATISTICS = 2  # all that mindstudio-probe keeps; it gives a lower bound
+
+
 @dataclass(frozen=True)
 class Pairs:
     """What only a comparison has. NONE stands for no partner."""
@@ -38,7 +44,8 @@ class Pairs:
     input_error: Array  # ... the largest relative error among its inputs
     row: Array  # for each tensor of the target, its partner
     row_error: Array  # ... their relative distance; NaN if they were not compared
-    row_is_exact: Array  # ... whether that comes from the elements, and not from summaries
+    row_method: Array  # ... the `Method` that measured it
+    scales: tuple[Array | None, Array | None]  # for each tensor of each run, the loss scale that was divided out, if any
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.entries import Entries, Entry, Held, SlotPair
-from probe.analysis.sheets import Grade
+from probe.analysis.sheets import Grade, Method
 from probe.records import Array, Layout
 from probe.report.text import printable
 from probe.store.schema import NONE
@@ -86,6 +86,7 @@ def _slot_row(entries: Entries, entry: Entry, pair: SlotPair) -> list[str]:
         )
     else:
         error = f"{pair.error:.1e}" if 0 < pair.error < math.inf else "unlike" if pair.error else "0"
+        error = f"≥ {error}" if entries.method(pair) is Method.STATISTICS and pair.error < math.inf else error
     return [printable(label), *_held(entries.target, pair.target), *_held(entries.golden, pair.golden), error]
 
 

@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.elementwise import IDENTICAL, agreement
 from probe.analysis.entries import Entries, Entry, Held, SlotPair
-from probe.analysis.sheets import Grade, Sheet
+from probe.analysis.sheets import Grade, Method, Sheet
 from probe.records import PHASES
 from probe.report.spreadsheets import Cell
 from probe.store.forms import Symbol
@@ -100,7 +102,7 @@ def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
 class _Run:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
-        self._statistics = flow.trace.summaries[list(_STATISTICS)]
+        self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
 
     def name(self, record_name: str | None, record: int, side: str, held: Held | None) -> str:
         if held is None:
@@ -117,9 +119,9 @@ class _Run:
         """A plain value stands for all four."""
         if held is not None and held.row == NONE:
             return [held.value if isinstance(held.value, int | float | str) else repr(held.value)] * 4
-        if held is None or (index := self._flow.summary_index[held.row]) == NONE:
+        if held is None or self._flow.summary_index[held.row] == NONE:
             return [_ABSENT] * 4
-        return list(self._statistics[index].item())
+        return list(self._statistics[held.row].tolist())
 
     @functools.cached_property
     def _parameters(self) -> set[str]:
@@ -132,7 +134,12 @@ def _type(held: Held | None) -> tuple[Cell, Cell, Cell]:
         return _ABSENT, _ABSENT, _ABSENT
     if held.row == NONE:
         return f"<class '{'str' if isinstance(held.value, str) else type(held.value).__name__}'>", "[]", _ABSENT
-    return f"torch.{held.value.dtype}", str(list(held.value.shape)), held.value.requires_grad
+    return f"torch.{held.value.dtype}", _shape(held.value.shape), held.value.requires_grad
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(shape: tuple[int, ...]) -> str:
+    return str(list(shape))
 
 
 def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any]) -> list[Cell]:
@@ -153,7 +160,7 @@ def _percentage(gap: float, golden: float) -> Cell:
 
 
 def _from_tensors(entries: Entries, pair: SlotPair) -> Sequence[Cell]:
-    if pair.error == 0:
+    if pair.error == 0 and entries.method(pair) is not Method.STATISTICS:
         return IDENTICAL
     if pair.target is None or pair.golden is None or NONE in (pair.target.row, pair.golden.row):
         return ["unsupported"] * 6
@@ -195,11 +202,10 @@ def _finding(level: str, message: str) -> tuple[str, str]:
 
 
 def _measurement(entries: Entries, pair: SlotPair, limit: float) -> tuple[Cell, Cell, Cell]:
-    if math.isnan(pair.error) or pair.target is None or entries.sheet.pairs is None:
+    if (method := entries.method(pair)) is None:
         return None, None, None
-    method = "tensors" if entries.sheet.pairs.row_is_exact[pair.target.row] else "summaries"
     explained = float(f"{limit:.3g}") if pair.side == "output" and not math.isnan(limit) else None
-    return float(f"{pair.error:.6g}"), explained, method
+    return float(f"{pair.error:.6g}"), explained, method.name.lower()
 
 
 @functools.lru_cache(maxsize=1024)
