@@ -52,6 +52,7 @@ class Flag(enum.IntFlag):
     NO_INPUTS = 128  # data_mode left this side out
     NO_OUTPUTS = 256
     TRANSFORMED = 512  # under torch.func: tensors are whole batches
+    UNRELIABLE = 1 << 15  # a backward record of mindstudio-probe's that may show only a part of its op, or another op
 
 
 def record_name(kind: str, stem: str, count: int, phase: str, repeat: int = 0) -> str:
@@ -174,14 +175,23 @@ class TensorInfo:
         return torch.from_numpy(values.reshape(-1).view(np.uint8)).view(dtype).reshape(self._layout.value_shape)
 
     def _statistic(self, name: str) -> float | None:
-        return None if self._summary is None else float(self._summary[name])
+        if self._summary is None:
+            return None
+        value = float(self._summary[name])
+        return None if math.isnan(value) and self._is_coarse else value
+
+    @property
+    def _is_coarse(self) -> bool:
+        """Whether it comes from mindstudio-probe's statistics: no sketch, and counts that are only 0 or 1."""
+        return self._summary is not None and math.isnan(self._summary["sketch"][0])
 
     def __repr__(self) -> str:
         head = f"{self.dtype}[{', '.join(map(str, self.shape))}] {self.device}"
         if self._summary is None:
             return f"{head} (missing: {self.missing})"
-        counts = "".join(f" {name}={n}" for name, n in (("nan", self.nan_count), ("inf", self.inf_count)) if n)
-        return f"{head} max={self.max:.6g} min={self.min:.6g} mean={self.mean:.6g} norm={self.norm:.6g}{counts}"
+        sign, values = ">=" if self._is_coarse else "=", {n: self._statistic(n) for n in ("max", "min", "mean", "norm")}
+        counts = "".join(f" {name}{sign}{n}" for name, n in (("nan", self.nan_count), ("inf", self.inf_count)) if n)
+        return head + "".join(f" {name}={value:.6g}" for name, value in values.items() if value is not None) + counts
 
 
 @dataclass(frozen=True, eq=False, repr=False)

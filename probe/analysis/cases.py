@@ -99,6 +99,8 @@ class Cases:
         for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
             keywords |= flow.trace.detail(int(flow.records["detail"][at])).get("keywords", {})
         pairs = {slot: (ours.get(slot), theirs.get(slot)) for slot in ours | theirs}
+        if self.distances.is_across_tools:  # only ours records the defaults that a function fills in
+            pairs = {slot: pair for slot, pair in pairs.items() if slot in ours and slot in theirs}
         return {
             keywords.get(slot, slot): pair
             for slot, pair in pairs.items()

@@ -11,6 +11,8 @@ from probe.store.scaling import read_marks
 
 def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
     ours, theirs = _settings(target), _settings(golden)
+    if target.trace.header.get("tool") != golden.trace.header.get("tool"):  # the other tool records no settings
+        ours, theirs = ({"dtypes": settings["dtypes"]} for settings in (ours, theirs))
     return {
         name: {"target": ours.get(name), "golden": theirs.get(name)}
         for name in ours | theirs

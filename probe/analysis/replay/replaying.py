@@ -29,6 +29,7 @@ _OBSTACLES = {
     Flag.RAISED | Flag.UNFINISHED: "it did not return",
     Flag.TRANSFORMED: "it ran under a torch.func transform",
     Flag.NO_INPUTS | Flag.NO_OUTPUTS: "data_mode left out its inputs or outputs",
+    Flag.UNRELIABLE: "mindstudio-probe does not record the gradients of such a call reliably",
 }
 _NO_SETTINGS: Mapping[str, Any] = types.MappingProxyType({})
 
