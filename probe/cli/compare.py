@@ -35,6 +35,7 @@ def _run(arguments: argparse.Namespace) -> int:
     options = {
         key: getattr(arguments, key) for key in ("bitwise", "baseline", "module_mapping", "tensor_mapping", "replay")
     }
+    options["_itemise"] = verdicts.wants_report(arguments)
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
     return run_command(
         lambda workers: verdicts.deliver(compare_dumps(target, golden, jobs=workers, **options), arguments),
