@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-ops test-mmcv faults bench setup
+.PHONY: test demo lint test-ops test-mindspore test-mmcv faults bench setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2
@@ -17,6 +17,9 @@ lint: setup
 
 test-ops: setup
 	PROBE_ALL_OPS=1 $(BIN)/python -m pytest -n 2 tests/capture/test_op_db.py
+
+test-mindspore: .venv-mindspore/.installed
+	.venv-mindspore/bin/python -m pytest tests/monitor/test_mindspore.py
 
 test-mmcv: .venv-mmcv/.installed
 	.venv-mmcv/bin/python -m pytest tests/integrations/test_mmcv.py
@@ -40,6 +43,14 @@ setup: .venv/.installed
 	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
 		torch transformers mindstudio-probe==26.2.0
+	touch $@
+
+# MindSpore needs NumPy 1. Torch is left out, which shows that the monitor does without it.
+.venv-mindspore/.installed: pyproject.toml $(wildcard probe/summary/*.[ch])
+	test -x .venv-mindspore/bin/pip || $(PYTHON) -m venv .venv-mindspore
+	.venv-mindspore/bin/python -m pip install --quiet --disable-pip-version-check \
+		'mindspore==2.10.*' numpy==1.26.4 h5py pyyaml ml_dtypes xxhash hypothesis pytest
+	.venv-mindspore/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --editable .
 	touch $@
 
 # MMCV 1.x builds only with an old setuptools, and imports torchvision, which needs the torch that it was built for.

@@ -65,7 +65,7 @@ class StepFile:
             on_failure.callback(draft.unlink, missing_ok=True)
             self._descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
             on_failure.callback(os.close, self._descriptor)
-            self._reserve(0, len(header))
+            reserve(self._descriptor, 0, len(header))
             # No lock: a forked child would inherit it, and some NFS mounts grant none.
             self._file = h5py.File(draft, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0)
             on_failure.callback(self._file.close)
@@ -93,12 +93,12 @@ class StepFile:
 
     def append(self, table: str, rows: Array) -> None:
         """Readers see the rows after the next `commit`."""
-        self._reserve(self.size, int(rows.nbytes * (1 + self._chunking.index_share)) + self._chunking.sizes[table])
-        dataset, start = self._tables[table], self.length(table)
-        dataset.set_extent((start + len(rows),))
-        where = dataset.get_space()
-        where.select_hyperslab((start,), (len(rows),))
-        dataset.write(h5py.h5s.create_simple((len(rows),)), where, rows, dataset.get_type())
+        reserve(
+            self._descriptor,
+            self.size,
+            int(rows.nbytes * (1 + self._chunking.index_share)) + self._chunking.sizes[table],
+        )
+        append_rows(self._tables[table], self.length(table), rows)
         self._state[table] += len(rows)
         if table in self._hashes:
             self._hashes[table].update(rows.view(np.uint8).data)
@@ -124,23 +124,35 @@ class StepFile:
             os.close(self._descriptor)
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the library would write stale metadata when it exits."""
-        with Path(os.devnull).open("r+b") as nowhere:
-            os.dup2(nowhere.fileno(), self._library_descriptor)
+        disown_descriptor(self._library_descriptor)
 
     @property
     def size(self) -> int:
         return int(self._file.id.get_filesize())
 
-    def _reserve(self, start: int, size: int) -> None:
-        """HDF5 does not recover from a failed write, so meet a full disk here instead."""
-        if not hasattr(os, "posix_fallocate"):
-            return
-        try:
-            os.posix_fallocate(self._descriptor, start, size + _METADATA_BYTES)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
-                raise
+
+def append_rows(dataset: h5py.h5d.DatasetID, start: int, rows: Array) -> None:
+    dataset.set_extent((start + len(rows),))
+    where = dataset.get_space()
+    where.select_hyperslab((start,), (len(rows),))
+    dataset.write(h5py.h5s.create_simple((len(rows),)), where, rows, dataset.get_type())
+
+
+def reserve(descriptor: int, start: int, size: int) -> None:
+    """HDF5 does not recover from a failed write, so meet a full disk here instead."""
+    if not hasattr(os, "posix_fallocate"):
+        return
+    try:
+        os.posix_fallocate(descriptor, start, size + _METADATA_BYTES)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
+            raise
+
+
+def disown_descriptor(descriptor: int) -> None:
+    """In a forked child, whose copy of the library would write stale metadata when it exits."""
+    with Path(os.devnull).open("r+b") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def _publish(draft: Path, path: Path) -> None:
