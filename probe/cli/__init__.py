@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from probe.cli import check, compare, dump, export, overflow_check, show
+from probe.cli import anomalies, check, compare, dump, export, overflow_check, show
 from probe.errors import ProbeError
 from probe.report.text import printable
 
-_COMMANDS = (dump, compare, check, overflow_check, show, export)
+_COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
