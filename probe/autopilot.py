@@ -4,12 +4,12 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
 from probe import debugger, shutdown, torch_internals
-from probe.capture import environment, interception
+from probe.capture import environment, interception, scalers
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError, warn
 from probe.report.text import counted, printable
@@ -23,7 +23,7 @@ class _Depth(threading.local):
     calls = 0
 
 
-class Autopilot:
+class Autopilot(scalers.Listener):
     """A `switchboard.Watcher`."""
 
     def __init__(self, plan: Plan) -> None:
@@ -31,6 +31,7 @@ class Autopilot:
         self._depth = _Depth()
         self._thread: int | None = None  # the one that made the first call
         self._model_calls = 0
+        self._stop_listening: Callable[[], None] = lambda: None
         self._ended_a_step = False
         self._reporter: int | None = None  # the process that has yet to say what it wrote
         shutdown.at_exit(self._report)  # first, so that it runs after the debugger has finished
@@ -74,7 +75,12 @@ class Autopilot:
         if is_ours and torch_internals.backward_pass_id() < 0 and not torch_internals.in_nested_optimizer_step():
             self._next_step()
 
+    def optimizer_skipped(self) -> None:
+        """That ends a step too, or runs with different loss scales would number their steps differently."""
+        self.optimizer_stepped()
+
     def cancel(self) -> None:
+        self._stop_listening()
         PrecisionDebugger._on_creation = self._reporter = None
         self._debugger._end_step()
         if self._debugger in debugger._unfinished:
@@ -82,7 +88,7 @@ class Autopilot:
         interception.set_watcher(None)
 
     def _start(self) -> None:
-        self._thread = threading.get_ident()
+        self._thread, self._stop_listening = threading.get_ident(), scalers.listen(self)
         with _as_usage_error():
             self._debugger.start()
 
