@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import coarse, peer_limits
+from probe.analysis import coarse, loss_scale, peer_limits
 from probe.analysis.align import Alignment
 from probe.analysis.dataflow import OP, Dataflow, Slot, groups
 from probe.analysis.mapping import TensorName, without_wrappers
@@ -31,9 +31,11 @@ class Distances:
         self.is_ignored = np.zeros(len(self.partner), bool)  # its elements mean nothing
         self._pair_rows()
         self._pair_named_rows(alignment)
+        self.is_ignored |= loss_scale.divide_out(target, golden, self.partner)
         self.roundoff = np.maximum(target.roundoff, golden.roundoff[self.partner])
         self.norm = np.maximum(target.statistic("sketched_norm"), self._golden("sketched_norm"))
         self.same_bits = (target.digests == golden.digests[self.partner]) & self.same_shape & self.same_dtype
+        self.same_bits &= (target.scale == golden.scale[self.partner]) | (self.norm == 0)
         self.is_exact = np.zeros(len(self.partner), bool)
         self.is_across_tools = peer_limits.is_peers(target) != peer_limits.is_peers(golden)
         self.is_coarse = coarse.rows_without_sketch(target) | coarse.rows_without_sketch(golden)[self.partner]
@@ -57,7 +59,7 @@ class Distances:
         blobs = [int(flow.trace.tensors["blob"][at]) if at != NONE else NONE for flow, at in sides]
         if NONE in blobs or not self.same_shape[row]:
             return None
-        ours, theirs = (flow.trace.values(b, flow.slot(at).layout) for (flow, at), b in zip(sides, blobs, strict=True))
+        ours, theirs = (flow.values(at) for flow, at in sides)
         return ours, theirs
 
     def _golden(self, statistic: str) -> Array:
