@@ -280,9 +280,9 @@ class Dataflow:
         """The rows that only show, or partly fill, memory that came from `empty`."""
         fresh, unsure = np.zeros(len(self.owner), bool), np.zeros(len(self.owner), bool)
         makers = self.ops_with("uninitialised") & ~self.is_backward[:-1]
-        if not makers.any():
+        made = self.is_output & np.append(makers, False)[self.owner] | self._unexplained_destinations()
+        if not made.any():
             return unsure
-        made = self.is_output & np.append(makers, False)[self.owner]
         fresh[made] = unsure[made] = True
         shows, overwrites = self.ops_with("view", "index", "cast"), self.ops_with("ignores_first", "random")
         rows = np.flatnonzero((self.origin != NONE) & ~made)
@@ -297,6 +297,18 @@ class Dataflow:
                 copies = slice(self.records["first_output"][record], self.records["end"][record])
                 fresh[copies] = unsure[copies] = True
         return unsure
+
+    def _unexplained_destinations(self) -> Array:
+        """mindstudio-probe has no record of `empty`, so what an op fills may have come from one."""
+        rows = np.zeros(len(self.owner), bool)
+        if "tool" in self.trace.header:
+            writes = self.where_op(lambda op: op.endswith("_")) & self.ops_with("index")
+            fills = (writes | self.ops_with("ignores_first")) & ~self.is_backward[:-1]
+            for record in np.flatnonzero(fills).tolist():
+                given = [slot.row for slot in self.inputs(record) if slot.name.partition(".")[0] == "0"]
+                rows[given] = True
+                rows[[slot.row for slot in self.outputs(record)]] = writes[record]
+        return rows
 
     @functools.cached_property
     def _uses_by_origin(self) -> tuple[Array, Array]:
