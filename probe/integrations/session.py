@@ -51,7 +51,7 @@ class Session:
             self._debugger = PrecisionDebugger(self._config, auto_step=False)
         if self._monitor_config is not None:
             self._monitor = _make_monitor(self._monitor_config)
-            self._monitor.start(model, list(optimizers), grad_acc_steps=micro_batches)
+            self._monitor.start(model, list(optimizers) or None, grad_acc_steps=micro_batches)
             self._monitor.pause()
         if self._profiling is not None:
             self._profiler = Profiler(self._profiling, model)
