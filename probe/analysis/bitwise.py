@@ -7,15 +7,16 @@ from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Slot
 from probe.analysis.findings import Cause
 from probe.analysis.leads import Lead
+from probe.records import Array
 from probe.store.schema import NONE
 
 
-def first_bit_difference(cases: Cases) -> Lead | None:
+def first_bit_difference(cases: Cases, exempt: Array) -> Lead | None:
     target, d = cases.target, cases.distances
     differs = ~d.same_bits & ~np.isnan(d.error)
     spoiled = differs & target.is_output
     # A module's gradient can be recorded a moment before that of the op that made it.
-    rows = np.flatnonzero(spoiled & (target.producer <= np.arange(len(spoiled))))
+    rows = np.flatnonzero(spoiled & ~exempt & (target.producer <= np.arange(len(spoiled))))
     if not rows.size:
         return None
     row, record = int(rows[0]), int(target.owner[rows[0]])

@@ -1,24 +1,22 @@
 """`compare_dumps`: pairs two runs file by file, and takes their ranks through one step after another."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
-from pathlib import Path
 from typing import Any
 
 from probe.analysis.conclusion import Conclusion
-from probe.analysis.file_comparison import Assignment, Judgement, Options, compare_file
+from probe.analysis.file_comparison import Options
 from probe.analysis.findings import Result
-from probe.analysis.leads import History
+from probe.analysis.job_comparison import JobComparison
 from probe.analysis.mapping import MappingSource, NameMapping
-from probe.analysis.pairing import pair_files
+from probe.analysis.pairing import is_sharded, pair_files
 from probe.analysis.ranks.absences import absences
 from probe.analysis.ranks.workers import Workers
+from probe.analysis.shards.placements import Declarations
 from probe.errors import ProbeError, suggest
 from probe.store.dump import Dump, DumpSource, as_dump
-from probe.store.reader import StepReader
 
 
 def compare_dumps(
@@ -29,6 +27,7 @@ def compare_dumps(
     baseline: DumpSource | None = None,
     module_mapping: MappingSource = None,
     tensor_mapping: MappingSource = None,
+    shard_mapping: MappingSource = None,
     replay: bool = True,
     jobs: int | Workers = 1,
     _itemise: bool = False,
@@ -37,7 +36,8 @@ def compare_dumps(
     """Find where the run under test parts from the trusted one.
 
     `bitwise` looks for the first differing bit instead. `baseline` is a known-good run in the target's precision,
-    taken as the measure of noise. The mappings are YAML files or dicts of `target: golden` names. With `replay`,
+    taken as the measure of noise. The mappings are YAML files or dicts of `target: golden` names;
+    `shard_mapping` says how tensors are split over ranks, against a golden of one process. With `replay`,
     ops whose tensors were kept are recomputed in float64. `jobs` is the number of processes that share the ranks.
     """
     for name in unknown:
@@ -45,49 +45,35 @@ def compare_dumps(
         raise ProbeError(f"compare_dumps has no option {name!r}. {suggest(name, known)}")
     if bitwise and baseline is not None:
         raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
-    dumps = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
-    return _compare(*dumps, Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, _itemise), jobs)
+    ours, theirs, known_good = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
+    declarations = Declarations(shard_mapping) if is_sharded(ours, theirs) and not bitwise else None
+    if declarations is None and shard_mapping is not None:
+        raise ProbeError(
+            "A shard mapping is for a target of several ranks against a golden of one process, and not bit for bit. "
+            "Leave it out."
+        )
+    if known_good is not None and is_sharded(known_good, theirs):
+        raise ProbeError("Against a golden of one process, the baseline must be of one process too. Record such a run.")
+    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, _itemise, declarations)
+    return _compare(ours, theirs, known_good, options, jobs)
 
 
 def _compare(target: Dump, golden: Dump, baseline: Dump | None, options: Options, jobs: int | Workers) -> Result:
-    conclusion, pairing = Conclusion(bitwise=options.bitwise), pair_files(target, golden)
+    conclusion = Conclusion(bitwise=options.bitwise)
+    pairing = pair_files(target, golden, one_for_all=options.declarations is not None)
     conclusion.notes += [*target._mixed_runs(), *golden._mixed_runs()]
     conclusion.add_unpaired(pairing)
-    for absence in absences(target=target, golden=golden):
+    jobs_compared = {"target": target} if options.declarations else {"target": target, "golden": golden}
+    if is_sharded(golden, target):
+        conclusion.notes.append("the golden has several ranks and the target one; swap them to put the shards together")
+    for absence in absences(**jobs_compared):
         (conclusion.doubt if absence.is_doubt else conclusion.notes.append)(absence.message)
     baselines = None if baseline is None else {g.path: b for b, g in pair_files(baseline, golden).files}
     with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
-        comparison = _Comparison(options, baselines, workers, conclusion)
+        comparison = JobComparison(options, baselines, workers, conclusion)
         for _, files in itertools.groupby(pairing.files, lambda pair: pair[0].step):
             comparison.add_step(list(files))
     again = functools.partial(_compare, target, golden, baseline, dataclasses.replace(options, itemise=True), jobs)
     return dataclasses.replace(
         conclusion.result(), _sheets=conclusion.sheets if options.itemise else None, _again=again
     )
-
-
-class _Comparison:
-    def __init__(
-        self, options: Options, baselines: dict[Path, StepReader] | None, workers: Workers, conclusion: Conclusion
-    ) -> None:
-        self._options, self._baselines, self._workers, self._conclusion = options, baselines, workers, conclusion
-        self._histories: dict[int, History] = collections.defaultdict(History)
-
-    def add_step(self, files: list[tuple[StepReader, StepReader]]) -> None:
-        assignments = {ours.rank: self._assignment(ours, theirs) for ours, theirs in files}
-        judgements: dict[int, Judgement] = {}
-        outcomes = self._workers.map(compare_file, list(assignments.values()), f"Comparing step {files[0][0].step}:")
-        for (ours, _), (extent, judgement) in zip(files, outcomes, strict=True):
-            self._conclusion.add_extent(ours, extent, has_flipped=judgement.history.flipped)
-            judgements[ours.rank] = judgement
-        timed = [(at / found.length, suspect) for found in judgements.values() for at, suspect in found.suspects]
-        self._conclusion.suspects += [suspect for _, suspect in sorted(timed, key=lambda entry: entry[0])]
-        for rank, judgement in judgements.items():
-            self._conclusion.add_remarks(assignments[rank].target, judgement)
-            self._histories[rank] = judgement.history
-
-    def _assignment(self, ours: StepReader, theirs: StepReader) -> Assignment:
-        baseline = None if self._baselines is None else self._baselines.get(theirs.path)
-        if self._baselines is not None and baseline is None:
-            raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
-        return Assignment(self._options, ours, theirs, baseline, self._histories[ours.rank])

@@ -11,6 +11,10 @@ from probe.analysis.findings import Cause, Result, Suspect, Verdict
 from probe.analysis.overlap import Overlap
 from probe.analysis.pairing import Pairing
 from probe.analysis.settings import describe_settings
+from probe.analysis.shards.assembly import Fits
+from probe.analysis.shards.fits import Method
+from probe.analysis.shards.pieces import Pieces
+from probe.analysis.shards.placements import Declarations
 from probe.analysis.sheets import Sheet
 from probe.store.dump import as_ranges
 from probe.store.reader import StepReader
@@ -30,6 +34,8 @@ class Conclusion:
         self._flips: list[dict[str, Any]] = []
         self._settings: dict[str, dict[str, Any]] = {}
         self._unknown_names: set[str] | None = None
+        self._unused_patterns: set[str] | None = None
+        self._methods: collections.Counter[Method] = collections.Counter()  # of the tensors of one rank
         self._was_cut_short = False
         self._typical_error = 0.0
 
@@ -45,11 +51,17 @@ class Conclusion:
         if extent.is_precise and not has_flipped and self._typical_error > _PARTED:
             self.doubts.append(f"the runs have parted by step {file.step} (typical error {self._typical_error:.0e})")
 
-    def add_remarks(self, file: StepReader, judgement: Judgement) -> None:
-        self._flips += [flip for _, flip in judgement.flips[: FLIPS_KEPT - len(self._flips)]]
+    def add_remarks(self, file: StepReader, judgement: Judgement, reached: int | None) -> None:
+        flips = [flip for record, flip in judgement.flips if reached is None or record < reached]
+        self._flips += flips[: FLIPS_KEPT - len(self._flips)]
         self._note_file(file, judgement.notes)
         if judgement.sheet is not None:
             self.sheets.append(judgement.sheet)
+
+    def add_assembly(self, lists: list[Pieces], fits: dict[int, Fits], declarations: Declarations) -> None:
+        self._methods.update(fit.method for fit in next(iter(fits.values())).values())
+        unused = declarations.placements.keys() - {pattern for pieces in lists for pattern in pieces.patterns}
+        self._unused_patterns = unused if self._unused_patterns is None else self._unused_patterns & unused
 
     def add_unpaired(self, pairing: Pairing) -> None:
         for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):
@@ -116,6 +128,17 @@ class Conclusion:
             notes.append(f"a flip on a near tie in {names}: no fault, but what follows from it cannot agree")
         if self._settings:
             notes.append(describe_settings(self._settings))
+        if totals := self._methods[Method.TOTALS]:
+            notes.append(
+                f"{totals:,} of {self._methods.total():,} tensors are cut over ranks, and from statistics only their max, min, "
+                "mean and norm can be put together, which hides small faults and the rank; use --task tensor for the golden"
+            )
+        if left := self._methods[Method.NONE]:
+            notes.append(
+                f"{left:,} of {self._methods.total():,} tensors could not be put together from the ranks' parts"
+            )
+        if self._unused_patterns:
+            notes.append(f"the shard mapping names what no step has: {phrases.listed(sorted(self._unused_patterns))}")
         notes += self.overlap.notes()
         if self._unknown_names:
             notes.append(f"the mapping names what no step has: {phrases.listed(sorted(self._unknown_names))}")
@@ -133,9 +156,14 @@ def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
 
 
 def _as_one(repeats: list[Suspect]) -> Suspect:
-    first = dataclasses.replace(repeats[0], spoils=sum(suspect.spoils or 0 for suspect in repeats))
+    """An error in what the ranks were measured by together shows on all, unless a replay tells them apart."""
+    spoils = sum(suspect.spoils or 0 for suspect in repeats)
+    repeats = [suspect for suspect in repeats if not suspect.evidence.get("pooled")] or repeats
+    first = dataclasses.replace(repeats[0], spoils=spoils)
     ranks = sorted({rank for suspect in repeats for rank in suspect.evidence.get("ranks", [suspect.rank])})
     if len(ranks) == 1 or "ranks" in first.evidence:
         return first
     reason = f"{first.reason}; likewise on rank {as_ranges(rank for rank in ranks if rank != first.rank)}"
+    if first.evidence.get("pooled"):
+        reason = f"{first.reason}; measured over rank {as_ranges(ranks)} together, so it may lie on any of them"
     return dataclasses.replace(first, reason=reason, evidence={**first.evidence, "ranks": ranks})

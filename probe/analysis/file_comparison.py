@@ -1,5 +1,6 @@
 """Compares one step of one rank. This is a worker's part of `compare`, so what goes in and out is small."""
 
+import bisect
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,20 +10,28 @@ import numpy as np
 from probe.analysis.align import Alignment, align
 from probe.analysis.bitwise import first_bit_difference
 from probe.analysis.cases import Cases
-from probe.analysis.dataflow import Dataflow
+from probe.analysis.dataflow import OP, Dataflow
 from probe.analysis.distances import Distances
 from probe.analysis.evidence import as_suspect
 from probe.analysis.findings import Cause, Suspect
 from probe.analysis.itemising import comparison_sheet
 from probe.analysis.judge import Judge
-from probe.analysis.leads import History, Lead, Tidings
+from probe.analysis.leads import Briefing, History, Lead, Tidings
 from probe.analysis.mapping import NameMapping
 from probe.analysis.overlap import Overlap
 from probe.analysis.precision import roundoff
+from probe.analysis.ranks.exchanges import Exchange, exchanges
+from probe.analysis.ranks.passages import Passage, as_lead, ignore_destinations, passages
 from probe.analysis.settings import differing_settings
+from probe.analysis.shards import reasons
+from probe.analysis.shards.assembly import Fits
+from probe.analysis.shards.distances import ShardDistances
+from probe.analysis.shards.fits import Method
+from probe.analysis.shards.pieces import Pieces, list_pieces
+from probe.analysis.shards.placements import Declarations
 from probe.analysis.sheets import Sheet
 from probe.analysis.skipped_steps import Skips, set_aside_overflows
-from probe.records import Array
+from probe.records import Array, Flag
 from probe.store import scaling
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
@@ -39,6 +48,7 @@ class Options:
     bitwise: bool
     replay: bool
     itemise: bool
+    declarations: Declarations | None = None  # only where the golden holds whole what the ranks share
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Assignment:
     baseline: StepReader | None
     history: History
     tidings: Tidings = field(default_factory=Tidings)
+    fits: Fits | None = None
 
 
 @dataclass
@@ -74,17 +85,40 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     unblamed: Array = field(default_factory=lambda: np.zeros(0, np.uint8))  # a bit for each record that merely differs
     sheet: Sheet | None = None
+    passages: list[Passage] = field(default_factory=list)
+    is_entangled: bool = False  # with other ranks, in ways that `passages` do not show
+    clock: Array | None = None  # for each record, how far the golden had come, where all ranks have the same golden
+
+    def time(self, record: int) -> float:
+        """Comparable between ranks. The share of the step gone by stands in for a clock."""
+        return record / max(self.length, 1) if self.clock is None else float(self.clock[min(record, self.length)])
+
+    def record_after(self, time: float) -> int:
+        return bisect.bisect_right(range(self.length), time, key=self.time)
 
     def count_unblamed(self, start: int) -> int:
         return int(np.unpackbits(self.unblamed)[start:].sum())
 
 
+def pieces_of(assignment: Assignment) -> Pieces:
+    target, golden, alignment, _ = _aligned(assignment)
+    assert assignment.options.declarations is not None
+    return list_pieces(ShardDistances(target, golden, alignment, {}), assignment.options.declarations)
+
+
 def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
-    target, golden = Dataflow(Trace(assignment.target)), Dataflow(Trace(assignment.golden))
-    alignment = align(target, golden, assignment.options.mapping)
-    skips = Skips() if assignment.options.bitwise else set_aside_overflows(target, golden, alignment)
-    cases = Cases(Distances(target, golden, alignment))
-    extent, judgement = _extent(cases, alignment), _judge(cases, assignment)
+    target, golden, alignment, skips = _aligned(assignment)
+    fits, calls = assignment.fits, exchanges(target.trace)
+    distances = (
+        Distances(target, golden, alignment) if fits is None else ShardDistances(target, golden, alignment, fits)
+    )
+    ignore_destinations(distances, calls)
+    cases = Cases(distances)
+    extent, judgement = _extent(cases, alignment), _judge(cases, assignment, _brief(cases, calls, assignment.tidings))
+    judgement.passages = passages(cases, calls)
+    judgement.is_entangled = fits is not None or not calls
+    if fits is not None:
+        judgement.clock = np.maximum.accumulate(alignment.golden_of).astype(np.int32)
     extent.overlap.set_aside = skips.set_aside
     extent.notes += skips.notes
     extent.doubts += skips.doubts
@@ -92,11 +126,35 @@ def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     return extent, judgement
 
 
+def _aligned(assignment: Assignment) -> tuple[Dataflow, Dataflow, Alignment, Skips]:
+    target, golden = Dataflow(Trace(assignment.target)), Dataflow(Trace(assignment.golden))
+    alignment = align(target, golden, assignment.options.mapping)
+    skips = Skips() if assignment.options.bitwise else set_aside_overflows(target, golden, alignment)
+    return target, golden, alignment, skips
+
+
+def _brief(cases: Cases, calls: list[Exchange], tidings: Tidings) -> Briefing:
+    """A collective's result is judged with all its ranks. DDP fills its buckets unseen, and shows them again later."""
+    target, d = cases.target, cases.distances
+    is_collective = np.zeros(len(target.parent), bool)
+    is_collective[[call.record for call in calls]] = True
+    exempt = is_collective[target.forward[target.owner]] & target.is_output
+    exempt[[row for call in calls if call.is_bucket for row in call.sends]] = True
+    # An op of this rank alone can be judged whatever reached it. A DTensor's op may call collectives itself.
+    is_local = np.append((target.records["kind"] == OP) & ~target.has_contents & ~target.flagged(Flag.OPAQUE), False)
+    is_local[target.parent[is_collective]] = False
+    shared = ~(is_local[target.owner] & target.is_output) & (target.trace.header.get("world_size", 1) > 1)
+    if isinstance(d, ShardDistances):
+        exempt |= d.is_exempt
+        shared |= d.method != Method.OWN
+    return Briefing(exempt, shared, tidings.reached, tuple(as_lead(one, cases) for one in tidings.accusations))
+
+
 def _extent(cases: Cases, alignment: Alignment) -> Extent:
-    target, golden, errors = cases.target, cases.golden, cases.output_error
+    target, golden, d, errors = cases.target, cases.golden, cases.distances, cases.output_error
     errors = errors[~target.is_backward & (errors > 0) & np.isfinite(errors)]
     extent = Extent(
-        Overlap.of(cases, alignment),
+        Overlap.of(cases, alignment, d.method == Method.NONE if isinstance(d, ShardDistances) else None),
         differing_settings(target, golden),
         set(alignment.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
@@ -113,31 +171,34 @@ def _extent(cases: Cases, alignment: Alignment) -> Extent:
     return extent
 
 
-def _judge(cases: Cases, assignment: Assignment) -> Judgement:
-    target, options, tidings = cases.target, assignment.options, assignment.tidings
+def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgement:
+    target, options = cases.target, assignment.options
     judgement = Judgement(dataclasses.replace(assignment.history), len(target.records))
     if options.bitwise:
-        leads, blamed = _first_bit(cases, judgement.history, tidings), np.full(judgement.length + 1, NONE)
+        leads, blamed = _first_bit(cases, judgement.history, briefing), np.full(judgement.length + 1, NONE)
         blamed[leads[0].record if leads else len(blamed) :] = 0
     else:
-        judge = Judge(cases, judgement.history, _baseline_errors(cases, assignment), tidings, replay=options.replay)
+        judge = Judge(cases, judgement.history, _baseline_errors(cases, assignment), briefing, replay=options.replay)
         with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here
             judge.run()
         _take_remarks(judge, target, judgement)
         leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
+        if isinstance(cases.distances, ShardDistances):
+            leads = reasons.restated(leads, cases.distances)
     judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
     judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
     if options.itemise:
-        if tidings.reached is not None:
-            blamed[tidings.reached :] = np.maximum(blamed[tidings.reached :], 0)
+        start = 0 if assignment.history.diverged and target.trace.header.get("world_size", 1) > 1 else briefing.reached
+        if start is not None:
+            blamed[start:] = np.maximum(blamed[start:], 0)
         judgement.sheet = comparison_sheet(cases, () if options.bitwise else blamed.tolist())
     return judgement
 
 
-def _first_bit(cases: Cases, history: History, tidings: Tidings) -> list[Lead]:
-    own = None if history.diverged else first_bit_difference(cases)
-    leads = [] if own is None or (tidings.reached is not None and own.record >= tidings.reached) else [own]
-    leads = sorted([*leads, *tidings.leads], key=lambda lead: lead.record)[:1]
+def _first_bit(cases: Cases, history: History, briefing: Briefing) -> list[Lead]:
+    own = None if history.diverged else first_bit_difference(cases, briefing.exempt)
+    leads = [] if own is None or (briefing.reached is not None and own.record >= briefing.reached) else [own]
+    leads = sorted([*leads, *briefing.leads], key=lambda lead: lead.record)[:1]
     history.diverged |= bool(leads)
     return [dataclasses.replace(lead, shown_by=lead.record) for lead in leads]
 

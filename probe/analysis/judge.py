@@ -13,7 +13,7 @@ from probe.analysis.cases import Cases
 from probe.analysis.computations import Computations
 from probe.analysis.confirmation import Confirmation
 from probe.analysis.findings import Cause
-from probe.analysis.leads import History, Lead, Tidings
+from probe.analysis.leads import Briefing, History, Lead
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Array, Flag
 from probe.store.schema import NONE
@@ -23,9 +23,9 @@ _MAX_LEADS = 200
 
 class Judge:
     def __init__(
-        self, cases: Cases, history: History, baseline: Array | None, tidings: Tidings, *, replay: bool
+        self, cases: Cases, history: History, baseline: Array | None, briefing: Briefing, *, replay: bool
     ) -> None:
-        self._cases, self._history, self._target, self._tidings = cases, history, cases.target, tidings
+        self._cases, self._history, self._target, self._briefing = cases, history, cases.target, briefing
         self._computations, self._arrivals = Computations(cases, history, baseline), Arrivals(cases, history, baseline)
         self._confirmation = Confirmation(cases) if replay else None
         self.leads: list[Lead] = []
@@ -41,6 +41,7 @@ class Judge:
     def run(self) -> None:
         rows_by_record: dict[int, list[tuple[bool, int]]] = collections.defaultdict(list)
         for is_arrival, rows in ((True, self._arrivals.candidates()), (False, self._computations.candidates())):
+            rows = rows[~self._briefing.exempt[rows]]
             for record, row in zip(self._target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((is_arrival, row))
         optimizers = list(self._differing_optimizers())
@@ -50,11 +51,14 @@ class Judge:
             for record in [lead.record, *np.flatnonzero(self._target.parent == lead.record).tolist()]:
                 rows_by_record.pop(record, None)
         hidden = set(self._confirmation.noisy_ops()) if self._confirmation else set()
-        done = 0
-        for record in sorted({*rows_by_record, *known, *hidden}):
+        told, reached, done = {lead.record: lead for lead in self._briefing.leads}, self._briefing.reached, 0
+        for record in sorted({*rows_by_record, *known, *hidden, *told}):
             self._spread(done, record + 1)
             done = record + 1
-            if len(self.leads) < _MAX_LEADS:
+            self._history.diverged |= reached is not None and record >= reached
+            if record in told:
+                self._add(told[record], record)
+            elif len(self.leads) < _MAX_LEADS:
                 self._examine(record, rows_by_record.get(record, []), known.get(record), record in hidden)
         self._spread(done, len(self._target.records))
         self._finish()
@@ -65,6 +69,8 @@ class Judge:
             return  # the backward pass of an op that computes something else is no second cause
         after_fault = self.blamed_for[record] != NONE or self._history.diverged
         for is_arrival, row in rows:
+            if self._briefing.shared[row] and self._history.diverged:
+                continue
             lead = (self._arrivals if is_arrival else self._computations).examine(row, after_fault=after_fault)
             if lead is not None and lead.cause is Cause.OVERFLOW and self._is_absorbed(row):
                 self.harmless_overflows.append(record)

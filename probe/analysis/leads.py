@@ -24,11 +24,32 @@ class Lead:
 
 
 @dataclass(frozen=True)
+class Accusation:
+    """A collective whose result is further off than the inputs of all its ranks explain."""
+
+    record: int
+    excess: float
+    input_error: float  # the largest on any rank
+    ranks: tuple[int, ...] = ()  # those with such a result
+    unheard: tuple[int, ...] = ()  # ranks whose inputs were not compared
+
+
+@dataclass(frozen=True)
 class Tidings:
     """What the other ranks tell about this one, in one step."""
 
     reached: int | None = None  # the record at which an error from elsewhere arrives
-    leads: tuple[Lead, ...] = ()  # collectives that are at fault themselves
+    accusations: tuple[Accusation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What the judge of one rank must know about the others."""
+
+    exempt: Array  # rows that are not judged here, and only explain others
+    shared: Array  # rows that another rank's error can reach by a way that this rank's records do not show
+    reached: int | None = None
+    leads: tuple[Lead, ...] = ()
 
 
 @dataclass

@@ -73,12 +73,13 @@ class Overlap:
             self._totals[side] += other._totals[side]
 
     @classmethod
-    def of(cls, cases: Cases, alignment: Alignment) -> "Overlap":
+    def of(cls, cases: Cases, alignment: Alignment, unassembled: Array | None = None) -> "Overlap":
+        """`unassembled` marks the rows of shards that could not be put together."""
         overlap = cls()
-        overlap._add_file(cases, alignment)
+        overlap._add_file(cases, alignment, unassembled)
         return overlap
 
-    def _add_file(self, cases: Cases, alignment: Alignment) -> None:
+    def _add_file(self, cases: Cases, alignment: Alignment, unassembled: Array | None) -> None:
         target, golden, d = cases.target, cases.golden, cases.distances
         paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
         meaningful = (d.partner != NONE) & ~d.is_ignored
@@ -92,6 +93,8 @@ class Overlap:
         misshapen = any_row(meaningful & ~d.same_shape & target.is_output)
         lopsided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
         compared = paired & ~unreadable & ~misshapen & ~lopsided
+        if unassembled is not None:
+            compared &= ~any_row(unassembled & target.is_output)
         golden_compared = np.zeros(len(golden.records) + 1, bool)
         golden_compared[alignment.golden_of[compared]] = True
         self.compared += int(compared.sum())

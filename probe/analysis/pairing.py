@@ -18,19 +18,25 @@ class Pairing(NamedTuple):
     golden_only: list[StepReader]
 
 
-def pair_files(target: Dump, golden: Dump) -> Pairing:
+def is_sharded(job: Dump, whole: Dump) -> bool:
+    """Whether one run had several ranks and the other was a single process."""
+    sizes = [{reader.header.get("world_size", 1) for reader in dump._readers.values()} for dump in (job, whole)]
+    return min(sizes[0]) > 1 and sizes[1] == {1} and len(whole.ranks) == 1
+
+
+def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> Pairing:
     ranks = {rank: rank for rank in target.ranks}
-    if len(target.ranks) == len(golden.ranks) == 1:
-        ranks = {target.ranks[0]: golden.ranks[0]}
+    if one_for_all or len(target.ranks) == len(golden.ranks) == 1:
+        ranks = dict.fromkeys(ranks, golden.ranks[0])
     steps = _pair_steps(target, golden)
-    theirs = dict(golden._readers)
     pairing = Pairing([], [], [])
     for (step, rank), reader in target._readers.items():
-        if (partner := theirs.pop((steps.get(step, -1), ranks[rank]), None)) is None:
+        if (partner := golden._readers.get((steps.get(step, -1), ranks[rank]))) is None:
             pairing.target_only.append(reader)
         else:
             pairing.files.append((reader, partner))
-    pairing.golden_only.extend(theirs.values())
+    paired = {id(partner) for _, partner in pairing.files}
+    pairing.golden_only.extend(reader for reader in golden._readers.values() if id(reader) not in paired)
     return pairing
 
 

@@ -1,0 +1,126 @@
+"""How far off one rank's part in each collective is, and whether the parts of all ranks explain its result."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.analysis import phrases
+from probe.analysis.cases import Cases
+from probe.analysis.distances import Distances
+from probe.analysis.findings import Cause
+from probe.analysis.leads import Accusation, Lead
+from probe.analysis.ranks.exchanges import Exchange
+from probe.analysis.tolerances import UNSEEN_GAIN
+from probe.store.dump import as_ranges
+from probe.store.schema import NONE
+
+_ONE_SENDER = {"broadcast", "scatter", "send", "recv"}
+_UNSEEN_DEPTH = 4  # how many roundings of its own a rank that was not compared may have added
+
+
+class Load(NamedTuple):
+    """Some tensors, taken as one. The error is NaN if they were not compared."""
+
+    error: float
+    norm: float
+    floor: float  # the relative error of storing and summarising them
+
+
+class Passage(NamedTuple):
+    exchange: Exchange
+    sent: Load | None
+    received: Load | None
+    used_at: int  # the first record that reads the result, which for an asynchronous call comes much later
+    noise: float  # the relative error that this rank had reached
+
+
+def ignore_destinations(distances: Distances, exchanges: Sequence[Exchange]) -> None:
+    """What a buffer held before it was received into is no more than chance, as is a result that is not delivered."""
+    for exchange in exchanges:
+        record, kept = distances.target.records[exchange.record], {*exchange.sends, *exchange.receives}
+        rows = [row for row in range(record["first_input"], record["end"]) if row not in kept]
+        distances.is_ignored[rows], distances.error[rows], distances.relative[rows] = True, np.nan, np.nan
+
+
+def passages(cases: Cases, exchanges: Sequence[Exchange]) -> list[Passage]:
+    target, found = cases.target, []
+    for exchange in exchanges:
+        if exchange.sends or exchange.receives:
+            uses = (int(target.owner[use]) for row in exchange.receives for use in target.uses(row))
+            used_at = max(exchange.record, min(uses, default=NONE))
+            noise = cases.noise_before(int(target.records["first_input"][exchange.record]), with_gradients=True)
+            found.append(
+                Passage(exchange, _load(cases, exchange.sends), _load(cases, exchange.receives), used_at, noise)
+            )
+    return found
+
+
+def _load(cases: Cases, rows: Sequence[int]) -> Load | None:
+    d, at = cases.distances, list(rows)
+    return Load(math.hypot(*d.error[at]), math.hypot(*d.norm[at]), float(cases.floor[at].max())) if at else None
+
+
+def accusations(parts: Sequence[Passage]) -> dict[int, Accusation]:
+    """For each rank that received a differing result of one collective, how that compares with what was sent."""
+    exchange, sent = parts[0].exchange, [part.sent for part in parts if part.sent is not None]
+    if any(not math.isfinite(load.error) for load in sent):
+        return {}  # anything may follow
+    senders = 1 if exchange.pattern in _ONE_SENDER else len(exchange.group)
+    worst = max((load.error / load.norm for load in sent if load.norm), default=0.0)
+    errors = [load.error + load.floor * load.norm for load in sent]
+    # In a sum, errors that share a sign add up in full, and so does the rounding of each term.
+    passed_on = sum(errors) if exchange.reduce in ("sum", "avg", "premul_sum") else math.hypot(*errors)
+    passed_on /= senders if exchange.reduce == "avg" else 1
+    absent = max(senders - len(sent), 0)
+    found = {}
+    for part in parts:
+        if part.received is None or not part.received.error > 0:
+            continue
+        error, norm, floor = part.received
+        expected = passed_on + floor * norm * math.sqrt(senders)
+        if exchange.reduce in ("product", "prod", "premul_sum"):
+            expected += senders * (worst + floor) * norm
+        if absent:  # taken to be as noisy as the ranks that were compared
+            expected += passed_on * absent / max(len(sent), 1)
+            expected += UNSEEN_GAIN * (max(worst, part.noise) + _UNSEEN_DEPTH * floor) * norm
+        excess = error / expected if expected else math.inf
+        found[part.exchange.rank] = Accusation(part.exchange.record, excess, worst)
+    return found
+
+
+def unheard_senders(parts: Sequence[Passage]) -> tuple[int, ...]:
+    exchange, heard = parts[0].exchange, {part.exchange.rank for part in parts if part.sent is not None}
+    first = exchange.group[0] if exchange.root is None else exchange.root
+    return tuple(sorted({*([first] if exchange.pattern in _ONE_SENDER else exchange.group)} - heard))
+
+
+def as_lead(accusation: Accusation, cases: Cases) -> Lead:
+    target, d, record = cases.target, cases.distances, accusation.record
+    row = max((slot.row for slot in target.outputs(record)), key=lambda at: np.nan_to_num(d.error[at], nan=-1.0))
+    result = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
+    if len(accusation.ranks) > 1:
+        result += f" on rank {as_ranges(accusation.ranks)}"
+    evidence = {"input_error": accusation.input_error} | (
+        {"ranks": list(accusation.ranks)} if len(accusation.ranks) > 1 else {}
+    )
+    if accusation.unheard:
+        reason = f"it began on rank {as_ranges(accusation.unheard)}, whose part in this call was not compared: {result}"
+        return Lead(record, Cause.INPUT_DATA, reason, row, evidence=evidence)
+    given = (
+        f"agree on every rank ({accusation.input_error:.0e})"
+        if accusation.input_error
+        else "agree bit for bit on every rank"
+    )
+    reason = f"inputs {given}; {result}"
+    sides = ((target, record), (cases.golden, int(cases.golden_of[record])))
+    details = [flow.trace.detail(int(flow.records["detail"][at])) for flow, at in sides]
+    settings = {key: (details[0].get(key), details[1].get(key)) for key in ("reduce", "root", "peer", "group")}
+    if arguments := {key: pair for key, pair in settings.items() if pair[0] != pair[1]}:
+        return Lead(
+            record, Cause.ARGUMENT, f"{phrases.differing_arguments(arguments)}; {reason}", row, evidence=evidence
+        )
+    if math.isfinite(accusation.excess):
+        reason += f", {phrases.times(accusation.excess)} what they and {cases.dtype(record)} rounding explain"
+    return Lead(record, Cause.COMPUTATION, reason, row, evidence=evidence)
