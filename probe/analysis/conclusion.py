@@ -36,7 +36,7 @@ class Conclusion:
         self._unknown_names: set[str] | None = None
         self._unused_patterns: set[str] | None = None
         self._methods: collections.Counter[Method] = collections.Counter()  # of the tensors of one rank
-        self._was_cut_short = False
+        self._was_cut_short = self._is_coarse = False
         self._typical_error = 0.0
 
     def add_extent(self, file: StepReader, extent: Extent, *, has_flipped: bool) -> None:
@@ -45,6 +45,7 @@ class Conclusion:
         known = self._unknown_names
         self._unknown_names = extent.unknown_names if known is None else known & extent.unknown_names
         self._was_cut_short |= extent.was_cut_short
+        self._is_coarse |= extent.is_coarse
         self._typical_error = max(self._typical_error, extent.typical_error)
         self._note_file(file, extent.notes)
         self.doubts += extent.doubts
@@ -55,6 +56,7 @@ class Conclusion:
         flips = [flip for record, flip in judgement.flips if reached is None or record < reached]
         self._flips += flips[: FLIPS_KEPT - len(self._flips)]
         self._note_file(file, judgement.notes)
+        self.doubts += judgement.doubts
         if judgement.sheet is not None:
             self.sheets.append(judgement.sheet)
 
@@ -115,6 +117,8 @@ class Conclusion:
             return "diverged", ""
         if self.doubts:
             return "inconclusive", f"No fault was found, but {self.doubts[0]}; "
+        if self._is_coarse and not overlap.all_bits_equal:
+            return "agrees", "Only max, min, mean and norm agree, which is too weak to rule out a small fault; "
         if overlap.all_bits_equal and not any(overlap.unmatched_counts) and not overlap.with_lone_tensors:
             return "identical", "Every tensor is equal bit for bit; "
         if overlap.all_bits_equal:

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from probe.analysis import peer_limits
 from probe.analysis.align import Alignment, align
 from probe.analysis.bitwise import first_bit_difference
 from probe.analysis.cases import Cases
+from probe.analysis.coarse_judge import CoarseJudge
 from probe.analysis.dataflow import OP, Dataflow
 from probe.analysis.distances import Distances
 from probe.analysis.evidence import as_suspect
@@ -71,6 +73,7 @@ class Extent:
     unknown_names: set[str]  # of the mappings
     typical_error: float
     is_precise: bool  # nothing is narrower than float32
+    is_coarse: bool = False  # some tensors are known only by max, min, mean and norm
     was_cut_short: bool = False
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # each rules out "agrees"
@@ -83,6 +86,7 @@ class Judgement:
     suspects: list[tuple[int, Suspect]] = field(default_factory=list)  # each with the record that brought it to light
     flips: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
     unblamed: Array = field(default_factory=lambda: np.zeros(0, np.uint8))  # a bit for each record that merely differs
     sheet: Sheet | None = None
     passages: list[Passage] = field(default_factory=list)
@@ -159,6 +163,8 @@ def _extent(cases: Cases, alignment: Alignment) -> Extent:
         set(alignment.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
         is_precise=bool(cases.roundoff.max() <= roundoff("float32")),
+        is_coarse=bool(cases.distances.is_coarse.any()),
+        doubts=peer_limits.doubts(target, golden, cases.distances.accumulated),
     )
     for run, trace in (("target", target.trace), ("golden", golden.trace)):
         extent.notes += [f"{run}: {note['message']}" for note in trace.notes if note["kind"] != scaling.NOTE]
@@ -175,8 +181,14 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
     target, options = cases.target, assignment.options
     judgement = Judgement(dataclasses.replace(assignment.history), len(target.records))
     if options.bitwise:
+        peer_limits.require_bits(target, cases.golden)
         leads, blamed = _first_bit(cases, judgement.history, briefing), np.full(judgement.length + 1, NONE)
         blamed[leads[0].record if leads else len(blamed) :] = 0
+    elif cases.distances.is_coarse.any():
+        coarse_judge = CoarseJudge(cases, judgement.history)
+        leads, blamed = coarse_judge.leads(tidings), np.full(judgement.length + 1, NONE)
+        blamed[leads[0].record if leads else len(blamed) :] = 0
+        judgement.doubts = coarse_judge.doubts()
     else:
         judge = Judge(cases, judgement.history, _baseline_errors(cases, assignment), briefing, replay=options.replay)
         with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here

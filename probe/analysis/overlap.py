@@ -106,11 +106,13 @@ class Overlap:
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
-            self._add_side(side, flow, done, alignment.kinds[side])
+            self._add_side(side, flow, done, alignment.kinds[side], across_tools=d.is_across_tools)
 
-    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array) -> None:
+    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, *, across_tools: bool) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
+        if across_tools:  # mindstudio-probe leaves these out
+            covered[:-1] |= flow.ops_with("view", "index", "cast")
         for phase in (0, 1):
             in_phase = np.append(flow.records["phase"] == phase, False)
             encloses = np.zeros(len(covered), bool)
