@@ -7,7 +7,7 @@ from probe.monitor.anomalies import AnomalyFile
 from probe.monitor.detection import Detector
 from probe.monitor.readings import Table
 from probe.monitor.recording import Recording
-from probe.monitor.rules import make_rule
+from probe.monitor.rule_registry import make_rule
 from probe.monitor.settings import Settings
 from probe.report.text import printable
 

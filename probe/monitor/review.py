@@ -13,7 +13,8 @@ from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, read_anomal
 from probe.monitor.detection import Detector
 from probe.monitor.outputs import csv_files, hdf5_file
 from probe.monitor.readings import Table
-from probe.monitor.rules import AnomalyTurbulence, make_rule
+from probe.monitor.rule_registry import make_rule
+from probe.monitor.turbulence import AnomalyTurbulence
 
 DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}})
 

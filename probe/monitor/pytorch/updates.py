@@ -1,8 +1,6 @@
 """Follows optimizers through their steps, also those that a `GradScaler` skips."""
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -11,6 +9,7 @@ from torch.optim import Optimizer
 
 from probe.capture import interception, scalers
 from probe.capture.notes import Guard
+from probe.capture.optimizers import _is_caller, before_update
 from probe.capture.patches import Patches
 from probe.capture.switchboard import Arguments
 from probe.errors import ProbeError
@@ -64,30 +63,10 @@ class Updates(scalers.Listener):
 
     def update_began(self, optimizer: Optimizer, frame: FrameType, arguments: Arguments) -> Arguments:
         index = self._indices.get(id(optimizer))
-        if index is None or (index in self._frames and _is_running(self._frames[index])):  # as for `super().step()`
-            return arguments
+        if index is None or (index in self._frames and _is_caller(self._frames[index], frame)):
+            return arguments  # as for `super().step()`
         self._frames[index] = frame
-        args, kwargs = arguments  # the first is the optimizer
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._then_begin(index, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._then_begin(index, args[1]), *args[2:]), kwargs
-        self._progress.update_began(index)
-        return arguments
-
-    def _then_begin(self, index: int, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """The gradients are made by the closure. L-BFGS calls it again on its way."""
-        is_first = True
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_first
-            loss = closure(*args, **kwargs)
-            if is_first:
-                is_first = False
-                self._progress.update_began(index)
-            return loss
-
-        return run
+        return before_update(arguments, functools.partial(self._progress.update_began, index))
 
     def update_ended(self, optimizer: Optimizer, frame: FrameType) -> None:
         index = self._indices.get(id(optimizer), -1)
@@ -133,7 +112,3 @@ class Updates(scalers.Listener):
     def _indices_in(self, optimizer: Any) -> list[int]:
         known = dict.fromkeys(map(id, [optimizer, *torch_optimizers(optimizer)]))
         return [self._indices[key] for key in known if key in self._indices]
-
-
-def _is_running(frame: FrameType) -> bool:
-    return any(other is frame for other, _ in traceback.walk_stack(sys._getframe()))
