@@ -35,8 +35,11 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
     firsts = np.unique(blamed, return_index=True)[1]
     leads = {record: target.trace.name(record) for record in firsts[blamed[firsts] != NONE].tolist()}
     grade[cases.golden_of[:count] == NONE] = Grade.TARGET_ONLY
-    measure = np.where(_any_row(target, is_known & target.is_output), cases.output_error[:count], np.nan)
-    floor = target.largest(np.where(is_known, cases.floor, 0.0), outputs=True)[:count]
+    # A record without outputs, such as the backward of a model whose input needs no gradient, goes by its inputs.
+    has_side = [_any_row(target, is_known & (target.is_output == side)) for side in (True, False)]
+    measure = np.select(has_side, [cases.output_error[:count], cases.input_error[:count]], np.nan)
+    floors = np.where(is_known, cases.floor, 0.0)
+    floor = np.select(has_side, [target.largest(floors, outputs=side)[:count] for side in (True, False)])
     pairs = Pairs(
         cases.golden.trace.reader,
         cases.golden_of[:count].astype(np.int32),

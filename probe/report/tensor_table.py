@@ -186,8 +186,8 @@ def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: Slot
         return _finding("warning", "the argument differs")
     if not is_plain and (ours is None or theirs is None):
         return _finding("warning", _DOUBTS[Grade.TARGET_ONLY if ours else Grade.GOLDEN_ONLY])
-    if grade in (Grade.DIFFERS, Grade.INHERITS) and pair.error > limit:
-        return _finding("warning", _DOUBTS[Grade(grade)])
+    if pair.error > limit:
+        return _finding("warning", _DOUBTS[Grade.INHERITS if grade == Grade.INHERITS else Grade.DIFFERS])
     return "pass", "[]"
 
 
