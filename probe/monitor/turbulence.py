@@ -15,6 +15,10 @@ _DECAY = 0.99
 _FADING, _LASTING_STEPS = 0.95, 3
 # A mean is a feature of its tensor, and no noise about zero, if it keeps its sign and is not tiny beside the elements.
 _STEADY_SIGN, _STEADY_SIZE = 0.9, 0.1
+# A gradient that is zero in theory, as that of a bias before a batch norm, is all rounding error. It is told by being
+# this much smaller than the largest of its kind, even when it jumps.
+_NEGLIGIBLE = 1e-4
+_OF_GRADIENTS = ("unreduced", "unclipped", "reduced", "exp_avg", "exp_avg_sq")
 
 # Of one series. The pairs are for the norm and the mean; `sums` holds the decayed sums of `_sizes`.
 _HISTORY = np.dtype([("count", "f8"), ("sums", "f8", 4), ("highs", "f8", 2), ("steps_above", "f8", 2)])
@@ -59,15 +63,19 @@ class AnomalyTurbulence(Rule):
         _, mean, signed_mean, peak = averages.T
         is_steady = (np.abs(signed_mean) >= _STEADY_SIGN * mean) & (mean >= _STEADY_SIZE * peak)
         above[:, 1] &= is_steady | (sizes[:, 1] > peak)  # noise about zero never outgrows the elements
+        for rows, share in self._kinds if above.any() else ():
+            above[rows[sizes[rows, 0] < share * np.fmax.reduce(averages[rows, 0])]] = False
         return above
 
     def _lay_out(self, metrics: list[Metric]) -> None:
         self._metrics = metrics
         self._rows = np.array([self._series.setdefault(key, len(self._series)) for key in occurrences(metrics)], int)
         self._continuous = np.array([not metric.discrete for metric in metrics], bool)
-        # A second moment grows with the square of the gradients.
-        powers = [2 if metric.scope == "exp_avg_sq" else 1 for metric in metrics]
-        self._factors = (1 + self.threshold) ** np.array(powers, float)[:, None]
+        scopes = np.array([metric.scope for metric in metrics])
+        powers = np.where(scopes == "exp_avg_sq", 2.0, 1.0)  # a second moment grows with the square of the gradients
+        self._factors = (1 + self.threshold) ** powers[:, None]
+        kinds = (np.flatnonzero(scopes == scope) for scope in _OF_GRADIENTS)
+        self._kinds = [(rows, _NEGLIGIBLE ** powers[rows[0]]) for rows in kinds if len(rows)]
         new = np.zeros(len(self._series) - len(self._histories), _HISTORY)
         self._histories = np.concatenate([self._histories, new])
 
