@@ -453,7 +453,10 @@ def unboxed_work(result: Any) -> Any:
 
 def reduction_name(boxed: Any) -> str:
     kinds = _C._distributed_c10d.ReduceOp.RedOpType
-    return str(kinds(boxed.op()).name).lower() if hasattr(boxed, "op") else "unknown"
+    return str(kinds(_call_script_method(boxed.op)).name).lower() if hasattr(boxed, "op") else "unknown"
+
+
+_call_script_method = _C.ScriptMethod.__call__  # as it is before the probe patches it
 
 
 def sender_of(work: Any) -> int:

@@ -1,21 +1,37 @@
-"""`msprobe check`: replays every op of one dump, and names those that rounding does not explain."""
+"""`msprobe check`: replays every op of one dump, and holds its ranks against each other."""
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import importlib
+import itertools
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
+from probe.analysis import itemising
 from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command
+from probe.analysis.ranks.absences import absences
+from probe.analysis.ranks.exchanges import exchanges
+from probe.analysis.ranks.meetings import Meetings
+from probe.analysis.ranks.parts import Part, parts_of
+from probe.analysis.ranks.replicas import Holdings, holdings_of
+from probe.analysis.ranks.workers import Workers
 from probe.analysis.replay import Outcome, facts, replay
 from probe.analysis.replay.replaying import forward_record
 from probe.analysis.replay.tally import NOTE_KIND, Lists, Tally, is_candidate
+from probe.analysis.sheets import Grade, Sheet
 from probe.errors import ProbeError
+from probe.progress import track
 from probe.report.text import counted
 from probe.store.dump import Dump, as_dump
+from probe.store.reader import StepReader
+from probe.store.schema import Status
 from probe.store.search import chosen_traces
 from probe.store.trace import Trace
 
@@ -23,6 +39,7 @@ from probe.store.trace import Trace
 _ENOUGH = 0.5
 # One faulty kernel fails on every call. Beyond this many, its failures are only counted.
 _LISTED_PER_OP = 50
+_WHOLE = (Status.COMPLETE, Status.STOPPED)
 
 
 def check_dump(
@@ -33,81 +50,174 @@ def check_dump(
     black_list: Sequence[str] = (),
     step: int | None = None,
     rank: int | None = None,
+    jobs: int | Workers = 1,
+    _itemise: bool = False,
 ) -> Result:
     dump = as_dump(source)
-    survey = _Survey(dump, _usable(device), Lists(white_list, black_list))
-    for trace in chosen_traces(dump, step, rank):
-        with trace.reader.opened():
-            survey.add(trace)
-    return survey.result()
+    chosen_traces(dump, step, rank)  # refuses what the dump lacks
+    readers = [
+        reader for reader in dump._readers.values() if step in (None, reader.step) and rank in (None, reader.rank)
+    ]
+    options = _Options(dump.path, _usable(device), Lists(white_list, black_list), rank is None, _itemise)
+    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
+        survey = _Survey(dump, options, Meetings(dump, workers))
+        files = workers.map(functools.partial(_check_file, options), readers, "Checking")
+        for number, of_step in itertools.groupby(files, lambda file: file.reader.step):
+            for file in of_step:
+                survey.add(file)
+            survey.end_step(number, is_last=number == readers[-1].step)
+    return dataclasses.replace(survey.result(), _sheets=list(survey.sheets.values()))
+
+
+@dataclass(frozen=True)
+class _Options:
+    path: Path
+    device: str
+    lists: Lists
+    joins_ranks: bool
+    itemise: bool
+
+
+@dataclass
+class _Checked:
+    """What one file shows by itself."""
+
+    reader: StepReader
+    rerun: str
+    tally: Tally = field(default_factory=Tally)
+    failures: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by op and phase
+    suspects: list[Suspect] = field(default_factory=list)
+    replaced_notes: set[str] = field(default_factory=set)  # of the live task: the result says the same for all steps
+    parts: list[Part] = field(default_factory=list)
+    holdings: Holdings | None = None
+    sheet: Sheet | None = None
+
+
+def _check_file(options: _Options, reader: StepReader) -> _Checked:
+    """Holds the tensors of one record at a time."""
+    with reader.opened():
+        trace = Trace(reader)
+        file, outcomes = _Checked(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
+        is_live = options.device == "cpu" and _take_live_tally(trace, file)
+        settings = trace.header.get("settings", {}) if options.device == "cpu" else _settings_here()
+        for row, record in enumerate(track(trace, "Replaying", "records")):
+            if not is_candidate(record) or not options.lists.admit(record):
+                continue
+            outcome = replay(record, forward_record(trace, row), device=options.device, settings=settings)
+            if options.itemise:
+                outcomes[row] = outcome
+            if not is_live:
+                file.tally.count(record, outcome)
+            if outcome.status == "failed":
+                file.failures[record.op, record.phase] += 1
+                if file.failures[record.op, record.phase] <= _LISTED_PER_OP:
+                    file.suspects.append(_suspect(options.path, trace, row, outcome))
+        if options.joins_ranks and (
+            trace.header.get("world_size", 1) > 1 or facts.COLLECTIVE in file.tally.not_checked
+        ):
+            _prepare_to_meet(trace, file, options.lists)
+        file.sheet = itemising.replay_sheet(trace, outcomes) if options.itemise else None
+    return file
+
+
+def _prepare_to_meet(trace: Trace, file: _Checked, lists: Lists) -> None:
+    collectives = exchanges(trace)
+    admitted = [(one, record) for one in collectives if lists.admit(record := trace.record(one.record))]
+    file.tally.not_checked[facts.COLLECTIVE] -= sum(is_candidate(record) for _, record in admitted)  # counted anew
+    file.parts = parts_of(trace, [one for one, _ in admitted])
+    file.holdings = None if lists.white else holdings_of(trace, collectives)
+
+
+def _take_live_tally(trace: Trace, file: _Checked) -> bool:
+    """The live task keeps no tensors of the ops that passed, so only its own count knows of them."""
+    note = next((note for note in trace.notes if note["kind"] == NOTE_KIND), None)
+    if note is None:
+        return False
+    with trace.reader.explaining_damage():
+        file.tally.add(dict(note["data"]))  # type: ignore[arg-type]
+    file.replaced_notes = {note["message"] for note in trace.notes if note["kind"] in (NOTE_KIND, "kept")}
+    return True
+
+
+def _suspect(path: Path, trace: Trace, row: int, outcome: Outcome) -> Suspect:
+    place = ["--step", str(trace.step), "--rank", str(trace.rank)]
+    command = shlex.join(["msprobe", "export", str(path), trace.name(row), *place, "--repro", "repro"])
+    evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
+    return Suspect.at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
 
 
 class _Survey:
-    """Holds one step file at a time, and the tensors of one record."""
+    """Joins the files, which must come by step."""
 
-    def __init__(self, dump: Dump, device: str, lists: Lists) -> None:
-        self._dump, self._device, self._lists = dump, device, lists
-        self._tally = Tally()
-        self._suspects: list[tuple[tuple[int, int, int], Suspect]] = []
-        self._failures: collections.Counter[tuple[str, str]] = collections.Counter()  # by op and phase
-        self._replaced_notes: set[str] = set()  # of the live task: the result says the same, for all steps at once
-        self._rerun = ""
+    def __init__(self, dump: Dump, options: _Options, meetings: Meetings) -> None:
+        self.sheets: dict[tuple[int, int], Sheet] = {}
+        self._dump, self._options, self._meetings = dump, options, meetings
+        self._tally, self._verified = Tally(), 0  # collectives count apart from the ops that are replayed
+        self._suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
+        self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._replaced_notes: set[str] = set()
+        self._rerun, self._is_cut_short = "", False
+        self._absences = list(absences(dump=dump)) if options.joins_ranks else []
 
-    def add(self, trace: Trace) -> None:
-        self._rerun = self._rerun or rerun_command(trace, "tensors", "--task", "tensor")
-        live = self._take_live_tally(trace)
-        settings = trace.header.get("settings", {}) if self._device == "cpu" else _settings_here()
-        for row, record in enumerate(trace):
-            if not is_candidate(record) or not self._lists.admit(record):
-                continue
-            outcome = replay(record, forward_record(trace, row), device=self._device, settings=settings)
-            if not live:
-                self._tally.count(record, outcome)
-            if outcome.status == "failed":
-                self._failures[record.op, record.phase] += 1
-                if self._failures[record.op, record.phase] <= _LISTED_PER_OP:
-                    self._suspects.append(((trace.step, row, trace.rank), self._suspect(trace, row, outcome)))
+    def add(self, file: _Checked) -> None:
+        reader, self._rerun = file.reader, self._rerun or file.rerun
+        self._tally.add(vars(file.tally))
+        self._replaced_notes |= file.replaced_notes
+        self._is_cut_short |= reader.header.get("world_size", 1) > 1 and reader.status not in _WHOLE
+        listed = self._failures.copy()
+        for suspect in file.suspects:
+            listed[suspect.op, suspect.phase] += 1
+            if listed[suspect.op, suspect.phase] <= _LISTED_PER_OP:
+                self._suspects.append((suspect.index or 0, suspect))
+        self._failures += file.failures
+        self._meetings.add(file.parts, file.holdings)
+        if file.sheet is not None:
+            self.sheets[reader.step, reader.rank] = file.sheet
+
+    def end_step(self, step: int, *, is_last: bool) -> None:
+        tally = self._tally
+        for part, outcome in self._meetings.end_step(step, is_last=is_last):
+            if outcome.status == "not_checked":
+                tally.not_checked[outcome.reason] += 1
+            self._verified += outcome.status != "not_checked"
+            tally.remarks.update(filter(None, [outcome.remark]))
+            if (sheet := self.sheets.get((part.exchange.step, part.rank))) is not None:
+                _enter(sheet, part.exchange.record, outcome)
+        tally.not_checked = +tally.not_checked
 
     def result(self) -> Result:
-        tally = self._tally
-        coverage = Coverage(tally.checked, tally.not_checked.total())
+        tally, meetings = self._tally, self._meetings
+        coverage = Coverage(tally.checked + self._verified, tally.not_checked.total())
         counts = (
-            f"{tally.checked:,} of {counted(tally.checked + coverage.target_only, 'op record')} replayed in float64"
+            f"{tally.checked:,} of {counted(coverage.compared + coverage.target_only, 'op record')} replayed in float64"
         )
-        counts += "" if self._device == "cpu" else f" and on {self._device}"
+        counts += "" if self._options.device == "cpu" else f" and on {self._options.device}"
+        failed = self._failures.total() + meetings.failed
         details = {
-            "failed": self._failures.total(),
+            "failed": failed,
             "not_checked": dict(tally.not_checked.most_common()),
             "computing_ops": {"checked": tally.computing_checked, "total": tally.computing},
+            "across_ranks": {"collectives": meetings.paired, "replicas": len(meetings.replicas.compared)},
         }
-        suspects = [suspect for _, suspect in sorted(self._suspects, key=lambda entry: entry[0])]
-        notes = list(self._notes())
+        if compared := meetings.paired or meetings.replicas.compared:
+            replicas = counted(len(meetings.replicas.compared), "replicated parameter")
+            counts += f", {counted(meetings.paired, 'collective')} and {replicas} compared across ranks"
+        found = sorted(self._suspects + meetings.suspects, key=lambda entry: (entry[1].step, entry[0], entry[1].rank))
+        suspects, notes = [suspect for _, suspect in found], list(self._notes())
         if suspects:
-            return Result(
-                "diverged", suspects, coverage, f"{counts}; {self._failures.total():,} failed.", notes, details
-            )
-        if (remedy := self._why_inconclusive()) is not None:
-            return Result("inconclusive", [], coverage, f"{counts}. {remedy}", notes, details)
-        return Result("agrees", [], coverage, f"{counts}; rounding explains every difference.", notes, details)
-
-    def _take_live_tally(self, trace: Trace) -> bool:
-        """The live task keeps no tensors of the ops that passed, so only its own count knows of them."""
-        note = next((note for note in trace.notes if note["kind"] == NOTE_KIND), None)
-        if note is None or self._device != "cpu":
-            return False
-        with trace.reader.explaining_damage():
-            self._tally.add(dict(note["data"]))  # type: ignore[arg-type]
-        self._replaced_notes |= {note["message"] for note in trace.notes if note["kind"] in (NOTE_KIND, "kept")}
-        return True
-
-    def _suspect(self, trace: Trace, row: int, outcome: Outcome) -> Suspect:
-        place = ["--step", str(trace.step), "--rank", str(trace.rank)]
-        command = shlex.join(["msprobe", "export", str(self._dump.path), trace.name(row), *place, "--repro", "repro"])
-        evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
-        return Suspect.at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
+            summary = f"{counts}; {failed:,} failed." if failed else f"{counts}."
+            return Result("diverged", suspects, coverage, summary, notes, details)
+        if self._is_cut_short or any(absence.is_doubt for absence in self._absences):
+            summary = f"{counts}. Nothing was found, but some ranks are missing or incomplete; the notes say which."
+            return Result("inconclusive", [], coverage, summary, notes, details)
+        if (remedy := self._why_inconclusive()) is None:
+            return Result("agrees", [], coverage, f"{counts}; rounding explains every difference.", notes, details)
+        if compared and not tally.checked and not tally.failed:  # all that statistics can show
+            return Result("agrees", [], coverage, f"{counts}; the ranks agree. {remedy}", notes, details)
+        return Result("inconclusive", [], coverage, f"{counts}. {remedy}", notes, details)
 
     def _why_inconclusive(self) -> str | None:
-        tally, is_filtered = self._tally, self._lists.white or self._lists.black
+        tally, is_filtered = self._tally, self._options.lists.white or self._options.lists.black
         if tally.failed and not is_filtered:
             return f"{counted(tally.failed, 'op')} failed as the program ran, but not from this dump: {self._rerun}"
         if tally.checked and tally.computing_checked >= _ENOUGH * tally.computing:
@@ -121,6 +231,7 @@ class _Survey:
         return f"This dump holds no op. Record at level mix or L1, with white_list and list wide enough: {self._rerun}"
 
     def _notes(self) -> Iterator[str]:
+        yield from (absence.message for absence in self._absences)
         for note in self._dump.notes:
             if note.partition(": ")[2] not in self._replaced_notes:
                 yield note
@@ -132,6 +243,13 @@ class _Survey:
             yield f"{count:,} not checked: {reason}"
         for remark, count in self._tally.remarks.most_common():
             yield f"{count:,} {remark}"
+
+
+def _enter(sheet: Sheet, record: int, outcome: Outcome) -> None:
+    sheet.remarks[record] = outcome.remark or outcome.reason
+    if outcome.status != "not_checked":
+        sheet.grade[record] = Grade.AGREES if outcome.status == "passed" else Grade.SUSPECT
+        sheet.measure[record], sheet.limit[record] = outcome.error, outcome.explained
 
 
 def _settings_here() -> dict[str, object]:

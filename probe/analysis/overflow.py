@@ -1,163 +1,119 @@
 """`overflow_check`: finds the op that first made a NaN or an Inf, and follows it to where it did harm."""
 
+import contextlib
+import dataclasses
+import functools
 import shlex
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 
-from probe.analysis import phrases
-from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
+from probe.analysis import itemising, phrases
+from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command
-from probe.analysis.nonfinite import HALF_LIMIT, what_it_makes
-from probe.records import Array, Flag
-from probe.store.dump import DumpSource, as_dump, located_notes
+from probe.analysis.origins import Origin, Search, is_handled
+from probe.analysis.ranks.absences import absences
+from probe.analysis.ranks.exchanges import Key, exchanges
+from probe.analysis.ranks.spread import Outbreak, Spread, Traffic
+from probe.analysis.ranks.workers import Workers
+from probe.analysis.sheets import Grade, Sheet
+from probe.records import Flag
+from probe.store.dump import DumpSource, as_dump
+from probe.store.reader import StepReader
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 
-_MAX_ORIGINS = 50
-
 
 @dataclass
-class _Origin:
-    record: int
-    cause: Cause
-    reason: str
-    reached: list[int] = field(default_factory=list)  # later records whose outputs it spoils
-    first_nan: int = NONE
-    absorbers: list[int] = field(default_factory=list)  # records that took it in and gave out ordinary values
+class _Examined:
+    """One file."""
+
+    traffic: Traffic
+    judged: int
+    unjudged: int
+    is_whole: bool
+    sheet: Sheet | None
 
 
-def check_overflow(source: DumpSource) -> Result:
+def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, _itemise: bool = False) -> Result:
     dump = as_dump(source)
-    found: list[tuple[tuple[int, float], Suspect]] = []
-    notes, judged, unjudged, is_whole = dump._mixed_runs(), 0, 0, True
-    for trace in dump._traces():
-        flow = Dataflow(trace)
-        notes += located_notes(trace)
-        is_whole &= not (trace.lost_its_end or trace.has_probe_errors)
-        blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
-        blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
-        judged, unjudged = judged + len(trace) - len(blind), unjudged + len(blind)
-        for origin in _Search(flow).origins():
-            if origin.cause is not Cause.OVERFLOW and any(when[0] < trace.step for when, _ in found):
-                continue  # weights that an earlier step has ruined
-            if _is_handled(flow, origin):
-                notes.append(f"{trace.name(origin.record)} makes NaN or Inf, which later ops remove")
-            else:
-                found.append(((trace.step, origin.record / len(trace)), _as_suspect(flow, origin)))
-    suspects = [suspect for _, suspect in sorted(found, key=lambda entry: entry[0])]
+    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
+
+        def examine(places: list[tuple[int, int]], masks: Collection[Key]) -> dict[tuple[int, int], _Examined]:
+            work = functools.partial(_examine, masks, _itemise)
+            return dict(zip(places, workers.map(work, [dump._readers[at] for at in places], "Examining"), strict=True))
+
+        files = examine(list(dump._readers), ())
+        spread = Spread([file.traffic for file in files.values()])
+        if masks := spread.shared_masks():  # what their receivers made of them must be judged again
+            files |= examine([at for at, file in files.items() if file.traffic.has_arrival_among(masks)], masks)
+            spread = Spread([file.traffic for file in files.values()])
+    notes, suspects, absent = list(dump.notes), list[Suspect](), list(absences(dump=dump))
+    for outbreaks, suspect in spread.chains():
+        if suspect.cause is not Cause.OVERFLOW and any(earlier.step < suspect.step for earlier in suspects):
+            continue  # weights that an earlier step has ruined
+        if all(outbreak.is_handled for outbreak in outbreaks):
+            notes.append(f"{suspect.name} makes NaN or Inf, which later ops remove")
+            continue
+        suspects.append(suspect)
+        for outbreak in outbreaks:
+            if (sheet := files[outbreak.place].sheet) is not None:
+                sheet.grade[outbreak.reached + [outbreak.record] * (outbreak is not outbreaks[0])] = Grade.INHERITS
+    notes = [absence.message for absence in absent] + list(dict.fromkeys(notes))
+    result = _result(list(files.values()), suspects, notes, any(absence.is_doubt for absence in absent))
+    sheets = [file.sheet for file in files.values() if file.sheet is not None]
+    return dataclasses.replace(result, _sheets=sheets)
+
+
+def _result(files: list[_Examined], suspects: list[Suspect], notes: list[str], lacks_ranks: bool) -> Result:
+    judged, unjudged = sum(file.judged for file in files), sum(file.unjudged for file in files)
     coverage, counted = Coverage(judged, unjudged), f"{judged:,} of {judged + unjudged:,} records examined."
     if suspects:
         return Result("diverged", suspects, coverage, counted, notes)
+    is_whole = not lacks_ranks and all(file.is_whole for file in files)
     if not is_whole or judged <= unjudged:
         why = "too few tensors have a summary" if is_whole else "the dump is incomplete"
         return Result("inconclusive", [], coverage, f"No NaN or Inf was found, but {why}; {counted}", notes)
     return Result("agrees", [], coverage, f"No op made a NaN or an Inf, or saturated; {counted}", notes)
 
 
-class _Search:
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
-        self._has_nan = flow.statistic("nan_count") > 0
-        is_half = flow.per_row(lambda _, layout: layout.dtype == "float16") > 0
-        is_pinned = is_half & (np.maximum(flow.statistic("max"), -flow.statistic("min")) == HALF_LIMIT)
-        self._is_odd: Array = (
-            self._has_nan | (flow.statistic("inf_count") > 0) | is_pinned
-        ) & ~flow.may_be_uninitialised
-        self._origins: list[_Origin] = []
-        self._blame: dict[int, _Origin] = {}  # by digest, which also follows a gradient into `.grad`
-        self._masks: set[int] = set()
-
-    def origins(self) -> list[_Origin]:
-        for record in np.unique(self._flow.owner[self._is_odd]).tolist():
-            if len(self._origins) < _MAX_ORIGINS:
-                self._visit(record)
-        return self._origins
-
-    def _visit(self, record: int) -> None:
-        flow, forward = self._flow, int(self._flow.forward[record])
-        inputs = [slot.row for slot in flow.inputs(record) if self._is_odd[slot.row]]
-        outputs = [slot.row for slot in flow.outputs(record) if self._is_odd[slot.row]]
-        if forward not in (record, NONE):
-            inputs += [s.row for s in (*flow.inputs(forward), *flow.outputs(forward)) if self._is_odd[s.row]]
-        passes_on = flow.has_contents[record] or flow.kind(record) > MODULE
-        origin = next(filter(None, map(self._inherited, outputs + inputs if passes_on else inputs)), None)
-        if origin is None and passes_on and (flow.producer[outputs] != NONE).all():
-            # The op that made it answers for it, and may be recorded only a moment later.
-            origin = self._origins[-1] if self._origins and flow.is_backward[record] else None
-            if origin is None:
-                return
-        if origin is None:
-            origin = self._start(record, inputs, outputs)
-            if origin is None:
-                self._masks.update(flow.digests[inputs + outputs].tolist())
-                return
-        elif outputs:
-            origin.reached.append(record)
-        elif not passes_on:
-            origin.absorbers.append(record)
-        if origin.first_nan == NONE and self._has_nan[outputs].any():
-            origin.first_nan = record
-        spoiled = outputs + [row for row in inputs if flow.digests[row] not in self._masks]
-        self._blame.update((digest, self._blame.get(digest, origin)) for digest in flow.digests[spoiled].tolist())
-
-    def _inherited(self, row: int) -> _Origin | None:
-        flow = self._flow
-        rows = [row, *(source for source in flow.sources(row) if self._is_odd[source])]
-        origin = next((self._blame[digest] for digest in flow.digests[rows].tolist() if digest in self._blame), None)
-        is_untraced = len(rows) == 1 and flow.digests[row] not in self._masks
-        # Unrecorded ops and sums of gradients hide the way, but an earlier origin is the likely one.
-        return origin or (self._origins[-1] if self._origins and is_untraced and self._may_follow(row) else None)
-
-    def _may_follow(self, row: int) -> bool:
-        return bool(self._has_nan[row] or self._flow.is_backward[: self._flow.owner[row] + 1].any())
-
-    def _start(self, record: int, inputs: list[int], outputs: list[int]) -> _Origin | None:
-        flow, trace, forward = self._flow, self._flow.trace, int(self._flow.forward[record])
-        strangers = [row for row in inputs if flow.owner[row] == record and flow.digests[row] not in self._masks]
-        # An Inf that comes from outside is taken for a mask, unless this op is none that masks go into.
-        takes_masks = bool(flow.traits(record) & {"view", "index", "cast", "takes_masks"}) or flow.kind(record) != OP
-        for row in strangers:
-            if self._has_nan[row] or flow.is_backward[record] or (outputs and not takes_masks):
-                return self._add(record, *self._describe_stranger(row))
-        made = what_it_makes(trace.record(record), trace.record(forward) if forward not in (record, NONE) else None)
-        if made is None:
-            return None
-        largest = [
-            max(s["max"], -s["min"]) for slot in flow.inputs(record) if (s := flow.summary(slot.row)) is not None
-        ]
-        given = (
-            "its inputs hold only masks' infinities (a row may be wholly masked)" if inputs else "its inputs are finite"
-        )
-        reach = f", up to {np.nanmax(largest):.3g}" if not inputs and np.isfinite(largest).any() else ""
-        return self._add(record, Cause.OVERFLOW, f"{made}; {given}{reach}")
-
-    def _describe_stranger(self, row: int) -> tuple[Cause, str]:
-        flow = self._flow
-        what = f"{phrases.tensor_name(flow, row)} already has {'NaN' if self._has_nan[row] else 'Inf'}"
-        if flow.is_backward[flow.owner[row]]:
-            return Cause.OVERFLOW, f"{what}, from autograd's sum of finite gradients or an op that was not recorded"
-        is_weight = flow.slot(row).layout.requires_grad and row != flow.records["first_input"][flow.owner[row]]
-        return Cause.WEIGHTS if is_weight else Cause.INPUT_DATA, f"{what}, and no recorded op made it"
-
-    def _add(self, record: int, cause: Cause, reason: str) -> _Origin:
-        self._origins.append(_Origin(record, cause, reason))
-        return self._origins[-1]
-
-
-def _is_handled(flow: Dataflow, origin: _Origin) -> bool:
-    """As in `where(x > 0, x.log(), 0)`, or a mask made as the logarithm of zeros and ones."""
-    absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
-    escapes = any(
-        flow.is_backward[at] or (flow.kind(at) == MODULE and flow.parent[at] == NONE) for at in origin.reached
+def _examine(shared_masks: Collection[Key], itemise: bool, reader: StepReader) -> _Examined:
+    flow = Dataflow(trace := Trace(reader))
+    blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
+    blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
+    collectives = exchanges(trace)
+    search = Search(flow, collectives, shared_masks)
+    outbreaks = {id(origin): _as_outbreak(flow, origin) for origin in search.origins()}
+    traffic = Traffic(
+        trace.rank,
+        list(outbreaks.values()),
+        {key: outbreaks.get(id(origin)) for key, origin in search.sent.items()},
+        [exchange.key for exchange in collectives if exchange.sends],
     )
-    is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
-    is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
-    return is_removed and not escapes and origin.first_nan in (NONE, origin.record)
+    is_whole = not (trace.lost_its_end or trace.has_probe_errors)
+    sheet = itemising.overflow_sheet(flow, ()) if itemise else None
+    return _Examined(traffic, len(trace) - len(blind), len(blind), is_whole, sheet)
 
 
-def _as_suspect(flow: Dataflow, origin: _Origin) -> Suspect:
-    trace, reason = flow.trace, origin.reason
+def _as_outbreak(flow: Dataflow, origin: Origin) -> Outbreak:
+    trace, record = flow.trace, origin.record
+    suspect = Suspect.at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
+    may_be_mask = origin.first_nan != record and not flow.in_backward[record]
+    return Outbreak(
+        suspect,
+        record,
+        record / len(trace),
+        origin.reached,
+        _harm(flow, origin),
+        is_handled(flow, origin),
+        origin.arrival,
+        may_be_mask,
+    )
+
+
+def _harm(flow: Dataflow, origin: Origin) -> list[str]:
+    trace = flow.trace
     gradients = [record for record in origin.reached if flow.kind(record) == PARAMETER_GRAD]
     forward = [record for record in origin.reached if not flow.is_backward[record] and flow.kind(record) == OP]
     harm = []
@@ -169,13 +125,10 @@ def _as_suspect(flow: Dataflow, origin: _Origin) -> Suspect:
         harm.append(f"spoils the gradients in {phrases.listed([trace.name(at) for at in gradients], most=1)}")
     if not harm and origin.absorbers:
         harm.append(f"is turned into ordinary but wrong values by {trace.name(origin.absorbers[0])}")
-    reason += f"; it {', and '.join(harm)}" if harm else ""
-    return Suspect.at(
-        trace, origin.record, reason, origin.cause, spoils=len(origin.reached), command=_command(trace, origin)
-    )
+    return harm
 
 
-def _command(trace: Trace, origin: _Origin) -> str:
+def _command(trace: Trace, origin: Origin) -> str:
     if trace.tensors["blob"][trace.records["end"][origin.record] - 1] == NONE and origin.cause is Cause.OVERFLOW:
         return rerun_command(trace, "overflow", "--task", "overflow_check")
     verb = "export" if origin.cause is Cause.OVERFLOW else "show"

@@ -282,7 +282,7 @@ def test_training_is_bit_identical_and_every_collective_is_whole(runs, name):
     assert all(plain == recorded == partly for plain, recorded, partly in run.results)
     assert open_dump(run.folder / "one").ranks == [1]
     dump, calls = open_dump(run.folder / "all"), paired(run.folder / "all")
-    assert [note for note in dump.notes if "compiled" not in note] == []
+    assert [note for note in dump.notes if "Compiled." not in note] == []
     assert calls and all(len(call) == SIZE and len({part.op for part in call}) == 1 for call in calls)
     missing = [(r.name, slot) for r in dump.records() for slot, info in tensors_of(r.outputs) if info.missing]
     assert missing == []

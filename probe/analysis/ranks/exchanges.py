@@ -12,6 +12,8 @@ from probe.records import Layout
 from probe.store.schema import NONE, Status
 from probe.store.trace import Trace
 
+Key = tuple[tuple[Any, ...], int]
+
 _PREFIX = "Distributed."
 
 
@@ -36,8 +38,15 @@ class Exchange:
     has_raised: bool = False
 
     @property
-    def key(self) -> tuple[tuple[Any, ...], int]:
+    def key(self) -> Key:
         return self.line, self.sequence
+
+    @property
+    def senders(self) -> Sequence[int]:
+        """The ranks whose data makes up the result."""
+        if self.pattern in ("send", "recv"):
+            return self.group[:1]
+        return (self.root,) if self.root is not None and self.pattern in ("broadcast", "scatter") else self.group
 
 
 def exchanges(trace: Trace) -> list[Exchange]:

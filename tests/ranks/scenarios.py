@@ -1,0 +1,321 @@
+"""Programs for three ranks, each with a planted fault and a healthy twin. All run in one launch."""
+
+import contextlib
+import datetime
+import functools
+import math
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe import PrecisionDebugger
+from tests.ranks import models
+
+SIZE = 3
+TASKS = ("statistics", "tensor")
+SCENARIOS = {}
+
+
+def with_twin(function):
+    for state in ("healthy", "faulty"):
+        SCENARIOS[f"{function.__name__} {state}"] = functools.partial(function, faulty=state == "faulty")
+    return function
+
+
+def healthy(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def on(rank):
+    return dist.get_rank() == rank
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(10 * seed + dist.get_rank()))
+
+
+# ---- kernels and collectives ----
+
+
+class BadGelu(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 1.001 if function is torch.ops.aten.gelu.default else result
+
+
+@with_twin
+def bad_kernel(folder, faulty):
+    model = models.ddp(models.Mlp())
+    with BadGelu() if faulty and on(2) else contextlib.nullcontext():
+        models.train(model, folder, task="tensor", steps=1)
+
+
+@contextlib.contextmanager
+def damaging(tensor, damage):
+    """As a faulty network would: the result is wrong by the time that the wait returns."""
+    wait = dist.Work.wait
+
+    def wait_and_damage(work, *args):
+        done = wait(work, *args)
+        with torch._C.DisableTorchFunction():
+            damage(tensor)
+        return done
+
+    dist.Work.wait = wait_and_damage
+    try:
+        yield
+    finally:
+        dist.Work.wait = wait
+
+
+def _zeros(count=1):
+    return torch.zeros(count * 600)
+
+
+# Each gives the tensor that is written to, and then the call.
+COLLECTIVES = {
+    "all_reduce": lambda x: (x, lambda: dist.all_reduce(x)),
+    "all_reduce of bfloat16": lambda x: (y := x.bfloat16(), lambda: dist.all_reduce(y)),
+    "all_reduce of integers": lambda x: (y := (100 * x).long(), lambda: dist.all_reduce(y)),
+    "all_reduce max": lambda x: (x, lambda: dist.all_reduce(x, dist.ReduceOp.MAX)),
+    "reduce": lambda x: (x, lambda: dist.reduce(x, 1)),
+    "broadcast": lambda x: (x, lambda: dist.broadcast(x, 2)),
+    "all_gather": lambda x: ((ys := [_zeros() for _ in range(SIZE)])[2], lambda: dist.all_gather(ys, x)),
+    "all_gather_into_tensor": lambda x: (y := _zeros(SIZE), lambda: dist.all_gather_into_tensor(y, x)),
+    "gather": lambda x: ((ys := [_zeros() for _ in range(SIZE)])[2], lambda: dist.gather(x, ys if on(1) else None, 1)),
+    "scatter": lambda x: (y := torch.zeros(200), lambda: dist.scatter(y, [*x.chunk(SIZE)] if on(0) else None, 0)),
+    "reduce_scatter": lambda x: (y := torch.zeros(200), lambda: dist.reduce_scatter(y, [*x.chunk(SIZE)])),
+    "reduce_scatter_tensor": lambda x: (y := torch.zeros(200), lambda: dist.reduce_scatter_tensor(y, x)),
+    "all_to_all_single": lambda x: (
+        y := torch.zeros(SIZE * (splits := [100, 200, 300])[dist.get_rank()]),
+        lambda: dist.all_to_all_single(y, x, [len(y) // SIZE] * SIZE, splits),
+    ),
+    "recv": lambda x: (x, lambda: dist.send(x, 1) if on(0) else dist.recv(x, 0) if on(1) else None),
+}
+
+
+@with_twin
+def damaged_result(folder, faulty):
+    """A step for each collective."""
+    for task in TASKS:
+        debugger = PrecisionDebugger(dump_path=folder / task, task=task)
+        for make in COLLECTIVES.values():
+            result, call = make(noise(600) + 1)
+            is_hit = faulty and on(1)
+            with damaging(result, lambda y: y.add_(y // 2)) if is_hit else contextlib.nullcontext(), debugger.record():
+                call()
+                noise(2).exp()
+
+
+@with_twin
+def equally_wrong_sum(folder, faulty):
+    for task in TASKS:
+        x = noise(600)
+        with (
+            damaging(x, lambda y: y.copy_(y.bfloat16())) if faulty else contextlib.nullcontext(),
+            PrecisionDebugger(dump_path=folder / task, task=task).record(),
+        ):
+            dist.all_reduce(x)
+
+
+@with_twin
+def skipped_among_equals(folder, faulty):
+    """All have one shape, so the wrong ones are paired in silence, until the last has no partner."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=60))
+    first, second, third = noise(3, 4)
+    with PrecisionDebugger(dump_path=folder).record():
+        dist.all_reduce(first, group=group)
+        if not (faulty and on(1)):
+            dist.all_reduce(second, group=group)
+        last = dist.all_reduce(third, group=group, async_op=True)
+        if not faulty or on(1):
+            last.wait()
+    if faulty and on(1):
+        dist.barrier()
+        dist.all_reduce(third, group=group)  # so that the others can leave
+    elif faulty:
+        dist.barrier()
+        last.wait()
+
+
+# ---- replicas ----
+
+
+@with_twin
+def changed_weight(folder, faulty):
+    model = models.ddp(models.Mlp())
+    with torch.no_grad():
+        model.module.down.weight[0, 0] += 1e-6 * (faulty and on(1))
+    models.train(model, folder)
+
+
+@with_twin
+def clipped_on_one_rank(folder, faulty):
+    def backward(model, x):
+        loss = models.plain_backward(model, x)
+        if on(2) or not faulty:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        return loss
+
+    models.train(models.ddp(models.Mlp()), folder, backward=backward)
+
+
+@with_twin
+def accumulation(folder, faulty):
+    def backward(model, x):
+        with model.no_sync():
+            models.plain_backward(model, x)
+        with model.no_sync() if faulty else contextlib.nullcontext():
+            return models.plain_backward(model, -x)
+
+    models.train(models.ddp(models.Mlp()), folder, backward=backward)
+
+
+@with_twin
+def forgotten_gradient(folder, faulty):
+    def backward(model, x):
+        loss = models.plain_backward(model, x)
+        for name, parameter in model.named_parameters():
+            if not (faulty and name == "norm.weight"):
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= SIZE
+        return loss
+
+    models.train(models.Mlp(), folder, backward=backward)
+
+
+@with_twin
+def replicated_dtensor(folder, faulty):
+    model = models.tensor_parallel(models.Mlp())
+    with torch.no_grad():
+        model.down.bias.to_local().add_(1e-3 * (faulty and on(2)))
+    models.train(model, folder, same_data=True)
+
+
+@healthy
+def fully_sharded(folder):
+    torch.use_deterministic_algorithms(True)  # which fills fresh buffers with NaN
+    for task in TASKS:
+        models.train(models.fsdp(models.Mlp()), folder / task, task=task)
+    torch.use_deterministic_algorithms(False)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        dist.all_reduce(x := x.clone())
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@healthy
+def hand_written_shards(folder):
+    """The biases start as zeros on every rank, and a plain sum gives the last shards equal gradients."""
+
+    class Shard(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down, self.head = nn.Linear(8, 4), nn.Linear(4, 8, bias=False), nn.Linear(8, 2)
+            nn.init.zeros_(self.up.bias)
+
+        def forward(self, x):
+            return self.head(_Sum.apply(self.down(F.gelu(self.up(x)))))
+
+    def backward(model, x):
+        (loss := model(x).sum()).backward()
+        return loss
+
+    torch.manual_seed(dist.get_rank())
+    models.train(Shard(), folder, same_data=True, backward=backward)
+
+
+def _through_stages(model, x):
+    rank, gradient = dist.get_rank(), torch.ones(6, 8)
+    if rank:
+        dist.recv(x := torch.empty(6, 8), rank - 1)
+    y = model(x.requires_grad_())
+    if rank < SIZE - 1:
+        dist.send(y.detach(), rank + 1)
+        dist.recv(gradient, rank + 1)
+    y.backward(gradient * y.detach())
+    if rank:
+        dist.send(x.grad, rank - 1)
+    return y
+
+
+@healthy
+def stages_that_start_alike(folder):
+    models.train(models.Mlp(), folder, backward=_through_stages)
+
+
+# ---- NaN and Inf ----
+
+
+class Masked(models.Mlp):
+    """Rank 0 sends the others a mask. With an offset, a root is taken of negative numbers."""
+
+    def __init__(self, offset):
+        super().__init__()
+        self.offset = offset
+
+    def forward(self, x):
+        mask = torch.full((6, 6), -math.inf).triu(1) if on(0) else torch.empty(6, 6)
+        dist.broadcast(mask, 0)
+        mixed = (x @ x.T + mask).softmax(-1) @ x
+        return super().forward(torch.sqrt(mixed.abs() - self.offset))
+
+
+def _compressing(model):
+    model = models.ddp(model)
+    model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
+WRAPPERS = {"ddp": models.ddp, "ddp with a hook": _compressing, "fsdp": models.fsdp}
+
+
+@with_twin
+def nan_past_a_mask(folder, faulty):
+    for name, wrap in WRAPPERS.items():
+        models.train(wrap(Masked(0.5 * (faulty and on(2)))), folder / name)
+
+
+@with_twin
+def nan_in_a_shard(folder, faulty):
+    model = models.tensor_parallel(models.Mlp())
+    model.up.register_forward_hook(lambda _, __, y: torch.log(y.abs() - float(faulty and on(1))))
+    models.train(model, folder, same_data=True)
+
+
+@with_twin
+def nan_in_a_stage(folder, faulty):
+    class Stage(models.Mlp):
+        def forward(self, x):
+            return torch.acos(super().forward(x).tanh() * (3 if faulty and on(1) else 0.5))
+
+    def backward(model, x):
+        rank = dist.get_rank()
+        if rank:
+            dist.recv(x := torch.empty(6, 8), rank - 1)
+        y = model(x)
+        if rank < SIZE - 1:
+            dist.send(y.detach(), rank + 1)
+        dist.broadcast(loss := y.detach().mean(), SIZE - 1)
+        return loss + 1
+
+    models.train(Stage(), folder, backward=backward, steps=1)
+
+
+@with_twin
+def overflowing_sum(folder, faulty):
+    with PrecisionDebugger(dump_path=folder).record():
+        dist.all_reduce(x := torch.full((4,), 30000.0 if faulty else 10000.0, dtype=torch.float16))
+        x.mean()

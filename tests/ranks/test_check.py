@@ -1,0 +1,135 @@
+"""`check` and `overflow_check` name the rank and the op, and are quiet about each healthy twin."""
+
+import shutil
+
+import pytest
+
+from probe.analysis.check import check_dump
+from probe.analysis.overflow import check_overflow
+from tests.ranks.scenarios import COLLECTIVES, SCENARIOS, SIZE, TASKS, WRAPPERS
+from tests.support.ranks import launch
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    runs = launch(tmp_path_factory, SIZE, SCENARIOS)
+    return lambda name, *inside: runs[name].folder.joinpath(*inside)
+
+
+def first(result):
+    assert result.verdict == "diverged", result
+    return result.suspects[0].op, result.suspects[0].rank
+
+
+def assert_quiet(result):
+    assert (result.verdict, result.suspects) == ("agrees", []), result
+
+
+def without_rank(folder, rank, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns(f"rank{rank}.h5"))
+
+
+def test_a_bad_kernel_on_one_rank(dumps):
+    result = check_dump(dumps("bad_kernel faulty"))
+    assert first(result) == ("Functional.gelu", 2) and len(result.suspects) == 1
+    assert_quiet(check_dump(dumps("bad_kernel healthy")))
+
+
+def test_several_processes_give_the_same_result(dumps):
+    for command, name in ((check_dump, "bad_kernel faulty"), (check_overflow, "nan_in_a_shard faulty")):
+        assert vars(command(dumps(name), jobs=2)) == vars(command(dumps(name)))
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("step", "name"), [*enumerate(COLLECTIVES)], ids=COLLECTIVES)
+def test_a_result_is_verified_from_all_ranks_inputs(dumps, task, step, name):
+    [suspect] = check_dump(dumps("damaged_result faulty", task), step=step).suspects
+    assert suspect.op == f"Distributed.{name.split()[0]}"
+    is_shared = task == "statistics" and name in ("reduce_scatter_tensor", "all_to_all_single")  # one total for all
+    assert suspect.evidence["ranks"] == ([0, 1, 2] if is_shared else [1])
+    twin = check_dump(dumps("damaged_result healthy", task), step=step)
+    assert_quiet(twin)
+    assert not [reason for reason in twin.details["not_checked"] if "collective" in reason]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_sum_that_is_equally_wrong_on_every_rank(dumps, task):
+    [suspect] = check_dump(dumps("equally_wrong_sum faulty", task)).suspects
+    assert suspect.op == "Distributed.all_reduce" and suspect.evidence["ranks"] == [0, 1, 2]
+    assert 1e-3 < suspect.evidence["error"] < 3e-3  # that of rounding to bfloat16
+    assert_quiet(check_dump(dumps("equally_wrong_sum healthy", task)))
+
+
+def test_results_are_compared_even_if_a_rank_is_missing(dumps, tmp_path):
+    result = check_dump(without_rank(dumps("damaged_result faulty", "statistics", "step0"), 2, tmp_path))
+    assert result.suspects[0].op == "Distributed.all_reduce" and "not the same as on rank" in result.suspects[0].reason
+
+
+@pytest.mark.parametrize("command", [check_dump, check_overflow])
+def test_a_missing_rank_is_no_agreement(dumps, tmp_path, command):
+    result = command(without_rank(dumps("changed_weight healthy"), 1, tmp_path))
+    assert result.verdict == "inconclusive" and "rank 1 of step 0-1 is missing" in result.notes[0]
+
+
+def test_a_skipped_collective_is_found_among_others_of_its_shape(dumps):
+    [suspect] = check_dump(dumps("skipped_among_equals faulty")).suspects
+    assert (suspect.name, suspect.rank) == ("Distributed.all_reduce.1.forward", 1) and "second" in suspect.code
+    assert_quiet(check_dump(dumps("skipped_among_equals healthy")))
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "ranks", "parameter"),
+    [
+        ("changed_weight", "Linear", [1], "module.down.weight"),
+        ("clipped_on_one_rank", "Optimizer.SGD.step", [2], "module.up.weight"),
+        ("accumulation", "Optimizer.SGD.step", [1, 2], "module.up.weight"),
+        ("forgotten_gradient", "Optimizer.SGD.step", [1, 2], "norm.weight"),
+        ("replicated_dtensor", "Linear", [2], "down.bias"),
+    ],
+)
+def test_replicas_that_differ(dumps, name, op, ranks, parameter):
+    [suspect] = check_dump(dumps(f"{name} faulty")).suspects
+    assert (suspect.op, suspect.step, suspect.rank, suspect.evidence["ranks"]) == (op, 0, ranks[0], ranks)
+    assert parameter in suspect.reason
+    twin = check_dump(dumps(f"{name} healthy"))
+    assert_quiet(twin)
+    assert twin.details["across_ranks"]["replicas"]
+
+
+@pytest.mark.parametrize("command", [check_dump, check_overflow])
+@pytest.mark.parametrize(
+    "path",
+    ["fully_sharded/statistics", "fully_sharded/tensor", "hand_written_shards", "stages_that_start_alike"],
+)
+def test_shards_and_stages_are_no_replicas(dumps, command, path):
+    assert_quiet(command(dumps(*path.split("/"))))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_nan_spread_past_a_harmless_mask(dumps, wrapper):
+    result = check_overflow(dumps("nan_past_a_mask faulty", wrapper))
+    assert {(suspect.op, suspect.rank) for suspect in result.suspects} == {("Torch.sqrt", 2)}
+    assert "spreads to rank 0-1 through Distributed." in result.suspects[0].reason
+    for command in (check_overflow, check_dump):
+        assert_quiet(command(dumps("nan_past_a_mask healthy", wrapper)))
+
+
+@pytest.mark.parametrize(("name", "op"), [("nan_in_a_shard", "Torch.log"), ("nan_in_a_stage", "Torch.acos")])
+def test_a_nan_is_followed_through_tensor_and_pipeline_parallelism(dumps, name, op):
+    result = check_overflow(dumps(f"{name} faulty"))
+    assert first(result) == (op, 1) and len(result.suspects) == 1, result.suspects
+    assert "spreads to rank 0, 2" in result.suspects[0].reason
+    assert_quiet(check_overflow(dumps(f"{name} healthy")))
+
+
+def test_a_nan_from_a_rank_that_was_not_recorded(dumps, tmp_path):
+    result = check_overflow(without_rank(dumps("nan_past_a_mask faulty", "ddp"), 2, tmp_path))
+    [suspect] = result.suspects
+    assert suspect.op == "Distributed.all_reduce" and "may have come from rank 2" in suspect.reason
+
+
+def test_a_sum_that_overflows_is_itself_the_suspect(dumps):
+    [suspect] = check_overflow(dumps("overflowing_sum faulty")).suspects
+    assert suspect.op == "Distributed.all_reduce" and "what every rank gave it is finite" in suspect.reason
+    assert_quiet(check_overflow(dumps("overflowing_sum healthy")))
+    assert_quiet(check_dump(dumps("overflowing_sum faulty")))
