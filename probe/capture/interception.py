@@ -88,7 +88,7 @@ def _before_optimizer(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], k
     if board.watcher is not None:
         board.watcher.optimizer_began()
     if board.capture is not None and board.capture.optimizer_steps is not None:
-        board.capture.optimizer_steps.enter(optimizer, sys._getframe(1))
+        args, kwargs = board.capture.optimizer_steps.enter(optimizer, sys._getframe(1), (args, kwargs))
     for listener in board.optimizer_listeners:
         args, kwargs = listener.update_began(optimizer, sys._getframe(1), (args, kwargs))
     return args, kwargs
