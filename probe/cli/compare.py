@@ -20,6 +20,7 @@ def register(commands: Commands) -> None:
     add("--baseline", metavar="DUMP", help="a known-good run in the target's precision, as the measure of noise")
     add("-cm", "--module-mapping", "--cell_mapping", metavar="FILE", help="YAML of `target: golden` for modules")
     add("-dm", "--tensor-mapping", "--data_mapping", metavar="FILE", help="the same for records or single tensors")
+    add("--shard-mapping", metavar="FILE", help="YAML of `tensor: placement`, against a golden of one process")
     add("--no-replay", dest="replay", action="store_false", help="do not recompute ops from tensor dumps")
     add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
     add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
@@ -32,9 +33,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_dumps
     from probe.analysis.ranks.workers import run_command
 
-    options = {
-        key: getattr(arguments, key) for key in ("bitwise", "baseline", "module_mapping", "tensor_mapping", "replay")
-    }
+    names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay")
+    options = {name: getattr(arguments, name) for name in names}
     options["_itemise"] = verdicts.wants_report(arguments)
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
     return run_command(
