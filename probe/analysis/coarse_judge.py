@@ -92,8 +92,10 @@ class CoarseJudge:
         padded = np.concatenate([np.zeros(_RECENT), self._shift[rows]])
         windows = np.lib.stride_tricks.sliding_window_view(padded, _RECENT)
         recent = np.partition(windows[rows.searchsorted(target.records["first_input"])], -4)[:, -4]
-        levels: Array = np.append(_HIDDEN * np.maximum(recent, self._history.noise), 0.0)[target.owner]
-        return levels
+        levels = np.append(_HIDDEN * np.maximum(recent, self._history.noise), 0.0)[target.owner]
+        # Casts go unrecorded, so once a narrow dtype is about, any tensor may have been rounded to it.
+        rounded = np.maximum.accumulate(self._cases.distances.roundoff) * (self._cases.distances.roundoff > 0)
+        return np.asarray(np.maximum(levels, np.where(rounded > roundoff("float32"), rounded / 2, 0.0)))
 
     def _examine(self, record: int) -> Lead | None:
         target = self._target
@@ -115,6 +117,8 @@ class CoarseJudge:
         expected, shift = 0.0, self._shift[row]
         if math.isfinite(shift) and d.roundoff[row]:
             expected = self._assumed.expected_error(record, slot) / d.norm[row]
+            if target.kind(record) == MODULE:  # it may have computed in any dtype
+                expected = max(expected, UNSEEN_GAIN * self._level[row])
             rule = tolerances.rule_name(target.op(record))
             shift = d.relative[row] if target.is_backward[record] and rule in _JUMPING_RULES else shift
             if rule == "stepped" or not shift > MARGIN * expected:

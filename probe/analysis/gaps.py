@@ -11,6 +11,7 @@ from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
+from probe.analysis.peer_limits import is_peers
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT, UNSEEN_GAIN, rounding_noise
 from probe.records import SKETCH_SIZE, Array
 from probe.store.schema import NONE
@@ -153,6 +154,9 @@ class Gaps:
         else:
             blamed = container
         reason = f"the target runs {ours.ops()} where the golden runs {theirs.ops()}{hint}; the result {size}"
+        if cause is Cause.COMPUTATION and (is_peers(target) or is_peers(self._golden)):
+            ops = (ours if ours.computing else theirs).ops()
+            reason = f"the two dumps do not both have a usable record of {ops}, but the result {size}"
         return Lead(blamed, cause, reason, row, sorted(ours.computing))
 
 

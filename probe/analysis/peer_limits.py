@@ -69,7 +69,11 @@ def _differs_in_meaning(flow: Dataflow) -> Array:
     is_shared = np.append(flow.flagged(Flag.SHARED_INPUT), False)
     splits = flow.is_backward & (is_shared | is_shared[flow.forward])
     is_running_sum = (kinds == PARAMETER_GRAD) & (flow.records["count"] > 0)
-    found: Array = splits[:-1] | (flow.hands_back[:-1] & (kinds == MODULE)) | is_running_sum
+    for record in np.flatnonzero(flow.is_backward[:-1] & (kinds == MODULE) & (flow.forward[:-1] != NONE)).tolist():
+        forward = int(flow.forward[record])
+        given = {flow.digests[slot.row] for slot in flow.inputs(forward) if slot.layout.requires_grad}
+        splits[record] |= any(flow.digests[slot.row] in given for slot in flow.outputs(forward))
+    found: Array = splits[:-1] | is_running_sum
     return found
 
 

@@ -55,8 +55,8 @@ def read_entries(data: Mapping[str, Any], parents: Mapping[str, Any], stacks: Ma
     latest_calls: dict[str, Entry] = {}
     for entry in entries:
         entry.call = calls.setdefault(entry.key, len(calls))
-        outer = _named(name) if isinstance(name := parents.get(entry.name), str) else None
-        if outer is not None:
+        if isinstance(name := parents.get(entry.name), str) and name.startswith("Module."):  # and not "optimizer"
+            outer = _named(name)
             entry.parent = calls.setdefault(outer.key, len(calls))
             entry.module = outer.module if entry.kind == "op" else entry.module
         if not entry.is_backward:

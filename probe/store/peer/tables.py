@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probe.errors import ProbeError
+from probe.progress import progress
 from probe.records import KINDS, SUMMARY, Array, Layout
 from probe.store.forms import encode_form, encode_layout, encode_plain
 from probe.store.peer import tensors
@@ -37,7 +38,11 @@ class Tables:
         self._rows: list[tuple[int, int, int, bool]] = []
         self._made: dict[tuple[int, int], int] = {}  # the latest result with this digest and size
         self._shown: dict[tuple[int, float, float], int] = {}  # ... and with this size and range
-        records = [self._record(entry) for entry in entries]
+        records = []
+        with progress("Reading", len(entries), "records") as task:
+            for entry in entries:
+                records.append(self._record(entry))
+                task.advance()
         texts = [text.encode(errors="replace") for text in self._strings]
         blobs = np.zeros(len(self.files), BLOB)
         blobs["offset"] = np.arange(len(blobs))

@@ -3,6 +3,7 @@
 import math
 import pickle
 import warnings
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import xxhash
 
 from probe.errors import ProbeError
-from probe.records import SUMMARY, Array, Layout, numpy_dtype
+from probe.records import SUMMARY, Array, Layout, TensorInfo, numpy_dtype
 from probe.summary import host
 from probe.summary.keys import extreme_limit
 
@@ -82,8 +83,17 @@ def coarse_summary(facts: Mapping[str, Any], layout: Layout) -> bytes | None:
     # Errors are measured against this, so there has to be one: take the largest ordinary value for three deviations.
     guess = max((size for size in sizes if size < limit), default=0.0) * max(1.0, math.sqrt(layout.size) / 3)
     row["sketched_norm"] = abs(norm) if math.isfinite(norm) and not row["extreme_count"][0] else guess
-    row["digest"] = xxhash.xxh3_64_intdigest(f"{layout.dtype}{layout.size}{crc_of(facts) or given}".encode())
+    row["digest"] = _digest(layout, crc_of(facts) or given)
     return row.tobytes()
+
+
+def checksum_digest(info: TensorInfo) -> int:
+    """The digest that a tensor has in a dump with summary_mode "md5", which is really the CRC-32 of its bytes."""
+    return _digest(info._layout, f"{zlib.crc32(info.numpy().tobytes()):08x}")
+
+
+def _digest(layout: Layout, content: object) -> int:
+    return xxhash.xxh3_64_intdigest(f"{layout.dtype}{layout.size}{content}".encode())
 
 
 def _number(value: Any) -> float:
