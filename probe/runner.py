@@ -42,6 +42,7 @@ def run(plan: Plan) -> int:
     if plan.exit_after and not plan.config.step.ranges:
         raise ProbeError("--exit-after needs to know the last step. Add --step, such as --step 0-2.")
 
+    importlib.import_module("probe.compat")
     if_never_run = contextlib.ExitStack()  # a missing script needs no warning that nothing was recorded
 
     def begin() -> None:
