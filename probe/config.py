@@ -41,6 +41,23 @@ class Numbers:
         return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in self.ranges) or "all"
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The file that a config came from, and the keywords that beat it."""
+
+    path: Path
+    keywords: Mapping[str, Any]
+    stamp: tuple[int, ...] | None = None  # from just before it was read
+
+    def restamped(self) -> tuple[int, ...] | None:
+        """Changes whenever the file does."""
+        try:
+            status = self.path.stat()
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 Parser = Callable[[Any], Any]
 
 
@@ -180,6 +197,17 @@ def _setting(default: Any, parse: Parser) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse})
 
 
+# mindstudio-probe's files may have a block for each of these, whatever their task.
+_OTHER_TASKS = {
+    task: f"cannot be {task}, which only mindstudio-probe has. {remedy}"
+    for task, remedy in {
+        "run_ut": "Use acc_check.",
+        "free_benchmark": "Use acc_check, which finds imprecise ops by a float64 replay.",
+        "grad_probe": "Use TrainerMonitorV2 to follow gradients.",
+        "nan_check": "Use overflow_check.",
+        "exception_dump": "Use statistics, which records the call that raises.",
+    }.items()
+}
 _LEVEL = _choice(
     "L0",
     "L1",
@@ -193,7 +221,7 @@ _LEVEL = _choice(
 class Config:
     """docs/config.md explains each key."""
 
-    task: str = _setting("statistics", _choice(*TASKS))
+    task: str = _setting("statistics", _choice(*TASKS, refused=_OTHER_TASKS))
     level: str = _setting("mix", _LEVEL)
     dump_path: Path = _setting(Path("dump"), _path)  # noqa: RUF009
     step: Numbers = _setting(Numbers(), _numbers)  # noqa: RUF009
@@ -219,17 +247,27 @@ class Config:
     black_list: tuple[str, ...] = _setting((), _texts)
     npu_fallback: bool | tuple[str, ...] = _setting(False, _npu_ops)
     npu_fallback_map: tuple[tuple[str, str], ...] = _setting((), _fallback_map)
+    followed: Origin | None = dataclasses.field(default=None, compare=False)  # no key: a file with dump_enable
 
     def includes(self, word: str, opposite: str) -> bool:
         """Whether `data_mode` keeps a phase or a side. Naming neither of a pair keeps both."""
         return "all" in self.data_mode or word in self.data_mode or opposite not in self.data_mode
 
     def as_json(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values = {key: getattr(self, key) for key in _PARSERS}
         return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
 
 
-_PARSERS: dict[str, Parser] = {field.name: field.metadata["parse"] for field in dataclasses.fields(Config)}
+_PARSERS: dict[str, Parser] = {f.name: f.metadata["parse"] for f in dataclasses.fields(Config) if f.metadata}
+
+_NEEDED_TASKS = {
+    "tensor_list": "statistics",
+    "bench_path": "tensor",
+    "diff_nums": "tensor",
+    "overflow_nums": "overflow_check",
+    "white_list": "acc_check",
+    "black_list": "acc_check",
+}
 
 # Keys of mindstudio-probe that change nothing here: how each is checked, the values that ask for what is done
 # anyway, and what to say of the others.
@@ -238,6 +276,11 @@ _INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
     "precision": (_choice("high", "low"), ("high",), "statistics are always taken in float32 or better"),
     "summary_mode": (_choice("statistics", "md5", "xor"), ("statistics", "md5", "xor"), ""),
     "error_data_path": (_path, (), "the tensors of failing ops are kept in the dump itself"),
+    "enable_dataloader": (_flag, (False,), "call start() and step(), or let `msprobe dump` find the steps"),
+    "file_format": (str, (), "tensors are kept in the dump, and `msprobe export --format` writes them out"),
+    "check_mode": (str, ("all",), "overflow is found in the values, and not in Ascend's registers"),
+    "seed": (str, (), "call seed_all(seed), or give `msprobe dump --seed`"),
+    "is_deterministic": (_flag, (False,), "call seed_all(mode=True)"),
 }
 
 
@@ -245,10 +288,14 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     """Keywords beat the source. None stands for "not given"."""
     if isinstance(source, Config) and not any(value is not None for value in keywords.values()):
         return source
+    file = None
     if source is None or isinstance(source, Mapping):
         origin, given = "the config", source or {}
     elif isinstance(source, str | os.PathLike):
-        origin, given = str(source), read_mapping(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - never raises
+        file = Origin(path.absolute(), keywords)
+        file = dataclasses.replace(file, stamp=file.restamped())
+        origin, given = str(source), read_mapping(path)
     else:
         raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
     top, blocks = _parse_with_blocks(given, origin)
@@ -257,12 +304,15 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     settings = {"dump_path": _path(Config.dump_path), **top}
     settings |= _parse_block(blocks.get(task), task, origin)
     settings |= _parse_block(more_blocks.get(task), task, "the arguments") | overrides
-    return Config(**settings)
+    for key, needed in _NEEDED_TASKS.items():
+        if task != needed and key in settings and settings[key] != getattr(Config, key):
+            warn(f"{key!r} has no effect under the task {task}: it belongs to {needed}.")
+    return Config(**settings, followed=file if "dump_enable" in settings and "dump_enable" not in overrides else None)
 
 
 def _parse_with_blocks(given: Mapping[Any, Any], origin: str) -> tuple[dict[str, Any], dict[str, Any]]:
     plain = _normalise_keys(given, origin)
-    blocks = {task: plain.pop(task) for task in TASKS if task in plain}
+    blocks = {task: plain.pop(task) for task in (*TASKS, *_OTHER_TASKS) if task in plain}
     return _parse(plain, origin), blocks
 
 

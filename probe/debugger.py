@@ -13,9 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from probe import shutdown
 from probe.capture import environment, interception, op_mode, own_functions, saving
 from probe.capture.patches import Patches
+from probe.capture.scopes import Selection
 from probe.capture.step import StepCapture
 from probe.config import load_config
 from probe.errors import ProbeError, warn
+from probe.fallbacks import switch as fallbacks
+from probe.reloading import Reloader
 from probe.run import Run
 from probe.store.schema import Status
 
@@ -71,9 +74,12 @@ class PrecisionDebugger:
         global _current
         source = settings.pop("config", config_path)
         self._run = Run(load_config(source, task=task, dump_path=dump_path, level=level, step=step, **settings))
+        followed = self._run.config.followed
+        self._reloader = None if followed is None else Reloader(self._run.config, followed)
         self._step = 0
         self._rank: int | None = None
         self._recording = self._started = self._optimizer_has_stepped = self._stop_ended_step = False
+        self._was_disabled = False
         self._guesses_steps = self._run.config.auto_step is None
         self._optimizer_hook = Patches()
         if PrecisionDebugger._on_creation is not None:
@@ -190,10 +196,23 @@ class PrecisionDebugger:
         return self._started or self._run.capture is not None
 
     def _open_step(self) -> StepCapture | None:
-        if self._run.config.dump_enable is False:
+        run = self._run
+        if self._reloader is not None:
+            run.config = self._reloader.current(run.config, between_steps=run.capture is None, check=Selection)
+        if run.config.dump_enable is False:
+            fallbacks.apply(run.config)  # the program must compute the same, recorded or not
+            if run.capture is not None:
+                run.capture.recorder.note("dump_enable", "dump_enable switched recording off before the step's end")
+            self._was_disabled = True
             return None
         _finish_at_exit(self)
-        return self._run.open_step(self._step, environment.current_rank() if self._rank is None else self._rank)
+        try:
+            return run.open_step(self._step, environment.current_rank() if self._rank is None else self._rank)
+        except ProbeError as error:
+            if not self._was_disabled:
+                raise
+            run._halt(str(error).rstrip("."))  # it is too late to refuse: the job is under way
+            return None
 
     def _detach(self) -> None:
         if self._recording:
@@ -219,7 +238,7 @@ class PrecisionDebugger:
             _unfinished.remove(self)
         if (
             reason := "dump_enable is false"
-            if self._run.config.dump_enable is False
+            if self._run.config.dump_enable is False and not self._run.files
             else self._run.why_empty(last_step)
         ):
             warn(f"nothing was recorded in {self._run.config.dump_path}: {reason}.")

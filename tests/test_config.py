@@ -1,7 +1,6 @@
 """Configs as people write them, and as they get them wrong."""
 
 import contextlib
-import dataclasses
 import json
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 from probe import ProbeError
 from probe.config import TASKS, Config, load_config
 
-KEYS = [field.name for field in dataclasses.fields(Config)]
+KEYS = list(Config().as_json())
 PEERS_CONFIG = {
     "task": "tensor",
     "dump_path": "./转储 a",
