@@ -31,14 +31,14 @@ def training(layers):
     return model, optimizer, timed_step
 
 
-def monitor(options):
+def monitor(options, folder):
     config = {
-        "output_dir": str(options.folder),
+        "output_dir": str(folder),
         "format": options.format,
         "monitors": {name: {"enabled": True} for name in MONITORS[options.monitors]},
     } | ({"alert": {"rules": RULES}} if options.rules else {})
-    options.folder.mkdir(parents=True)
-    (path := options.folder.with_suffix(".json")).write_text(json.dumps(config))
+    folder.mkdir(parents=True)
+    (path := folder.with_suffix(".json")).write_text(json.dumps(config))
     if options.tool == "peer":
         from msprobe.core.monitor_v2.trainer import TrainerMonitorV2
     else:
@@ -51,26 +51,25 @@ def measure(options):
     torch.set_num_threads(2)
     model, optimizer, timed_step = training(options.layers)
 
-    def median_step():
-        return statistics.median([timed_step() for _ in range(WARM_UP_STEPS + options.steps)][WARM_UP_STEPS:])
+    # The peer leaves its wrappers in place, and cannot be started twice on one optimizer.
+    rounds, steps = (1, options.rounds * options.steps) if options.tool == "peer" else (options.rounds, options.steps)
 
-    # The peer leaves its wrappers in place, so its plain steps must come first.
-    plain, monitored = [median_step() for _ in range(options.rounds * (options.tool == "peer"))], []
-    root = options.folder
-    for number in range(options.rounds):
-        if options.tool != "peer":
-            plain.append(median_step())
-        options.folder = root / f"round{number}"
-        running = monitor(options)
+    def median_step():
+        return statistics.median([timed_step() for _ in range(WARM_UP_STEPS + steps)][WARM_UP_STEPS:])
+
+    plain, monitored = [], []
+    for number in range(rounds):
+        plain.append(median_step())
+        running = monitor(options, folder := options.folder / f"round{number}")
         running.start(model=model, optimizer=optimizer)
         monitored.append(median_step())
         running.stop()
-    size = sum(path.stat().st_size for path in options.folder.rglob("*") if path.is_file())
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return {
         "plain": statistics.median(plain),
         "monitored": statistics.median(monitored),
         "ratio": statistics.median(a / b for a, b in zip(monitored, plain, strict=True)),
-        "bytes_per_step": size // (WARM_UP_STEPS + options.steps),
+        "bytes_per_step": size // (WARM_UP_STEPS + steps),
     }
 
 

@@ -20,7 +20,7 @@ def measure(address: int, geometry: host.Geometry, count: int, eps: float) -> Fi
     low, high, mean, norm, nans, infs, small = host.measure(address, geometry, eps)
     if nans or infs:
         values = geometry.view(address)
-        low, high = (math.nan, math.nan) if nans or values.dtype.kind == "c" else (np.min(values), np.max(values))
+        low, high = (math.nan, math.nan) if nans else (np.min(values), np.max(values))
         return not_finite(float(low), float(high), nans, small / count, count)
     return low, high, mean, norm, 0, small / count, count
 

@@ -62,19 +62,19 @@ class Monitor:
 
     def record(self, name: str, scope: str, tensor: Tensor) -> None:
         """Add a row with the tensor's statistics as they are now."""
-        if self._recording.is_open:
+        if self._recording.has_room():
             with self._adapter.guard():
                 self._read(Named(-1, str(name), None), "", str(scope), tensor)
 
     def _read(
         self, owner: Named, suffix: str, scope: str, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0
-    ) -> int | None:
+    ) -> None:
         metric = self._metrics.get(key := (owner.name, suffix, scope))
         if metric is None:
             discrete = self._adapter.is_discrete(tensor)
             metric = self._metrics[key] = Metric(self.name, owner.name + suffix, scope, owner.vpp_stage, discrete)
         values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
-        return self._recording.add(metric, micro_step, values, scale)
+        self._recording.rows.append((metric, micro_step, values, scale))
 
 
 class ModuleMonitor(Monitor):
@@ -103,7 +103,7 @@ class ModuleMonitor(Monitor):
 
         Otherwise the model may well be called twice for one loss, and only a backward pass ends a micro-batch.
         """
-        if not self._recording.is_open:
+        if not self._recording.has_room():
             return None
         if self._recording.micro_batches == 1:
             self._micro_step += self._saw_gradient
@@ -160,13 +160,13 @@ class WeightGradMonitor(Monitor):
 
     def _take(self, parameter: Named, gradient: Tensor) -> None:
         recording = self._recording
-        if recording.is_open:
+        if recording.has_room():
             count, earlier = self._passes.get(parameter.name, (0, None))
             if earlier is not None and not self._keeps_each:  # which pass is the last shows only afterwards
                 recording.withdraw(earlier)
             micro_step = count if self._keeps_each else max(count, recording.micro_batches - 1)
-            row = self._read(parameter, "", "unreduced", gradient, micro_step, recording.scale)
-            self._passes[parameter.name] = count + 1, row
+            self._read(parameter, "", "unreduced", gradient, micro_step, recording.scale)
+            self._passes[parameter.name] = count + 1, len(recording.rows) - 1
 
     def before_clipping(self, optimizer: int | None) -> None:
         self._read_gradients(optimizer, "unclipped")
@@ -181,7 +181,7 @@ class WeightGradMonitor(Monitor):
                 self._read(parameter, "", scope, gradient, WHOLE_STEP, scale)
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
-                self._recording.add(unused, WHOLE_STEP, _NO_GRADIENT)
+                self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
             elif scope == "reduced":
                 self._recording.say(
                     "gradients were cleared before the monitor could read them as reduced. Pass the optimizer to "

@@ -32,14 +32,12 @@ class Recording:
         self.skipped = False
         self._said: set[str] = set()
 
-    def add(self, metric: Metric, micro_step: int, values: Figures, scale: float = 1.0) -> int | None:
-        """Returns the row."""
-        if len(self.rows) >= _MAX_ROWS:
+    def has_room(self) -> bool:
+        """For the readings whose number has no natural bound."""
+        if self.is_open and len(self.rows) >= _MAX_ROWS:
             self.is_open = False
             self.say(f"a step has over {_MAX_ROWS:,} readings, and the rest are left out. Is step() ever called?")
-            return None
-        self.rows.append((metric, micro_step, values, scale))
-        return len(self.rows) - 1
+        return self.is_open
 
     def withdraw(self, row: int) -> None:
         self.rows[row] = (self.rows[row][0], WHOLE_STEP, figures.UNREAD, 1.0)
@@ -49,7 +47,8 @@ class Recording:
         return 1.0 if optimizer is None or optimizer in self.unscaled else self.scale
 
     def take_table(self) -> Table | None:
-        rows, self.rows = [row for row in self.rows if row[2][-1]], []
+        rows = [row for row in self.rows if row[2][-1]]
+        self.rows.clear()
         if self.skipped:  # last, where readers look for it, and in each monitor's file
             scale = (*[self.scale] * 4, 0, 0, 1)
             monitors = dict.fromkeys(row[0].monitor for row in rows)

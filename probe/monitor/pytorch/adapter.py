@@ -68,14 +68,16 @@ class TorchAdapter(Adapter):
         return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
 
     def trained_by(self, optimizer: int | None) -> list[Named]:
-        trained = [p for p in self.parameters if p.value.requires_grad and not nn.parameter.is_lazy(p.value)]
+        trained = [
+            p for p in self.parameters if p.value.requires_grad and type(p.value) is not nn.UninitializedParameter
+        ]
         if optimizer is None or len(self.optimizers) == 1:
             return trained
         owners = {id(p): index for index, own in enumerate(self.optimizers) for p in updates.parameters_of(own)}
         return [p for p in trained if owners.get(id(getattr(p.value, "main_param", p.value)), 0) == optimizer]
 
     def gradient(self, parameter: Named) -> torch.Tensor | None:
-        main = getattr(parameter.value, "main_grad", None)
+        main = vars(parameter.value).get("main_grad")
         return parameter.value.grad if main is None else main  # type: ignore[no-any-return]
 
     def moments(self, optimizer: int) -> Iterator[tuple[Named, str, torch.Tensor]]:

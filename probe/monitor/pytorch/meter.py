@@ -19,14 +19,17 @@ from probe.summary.device import DeviceSummariser
 from probe.summary.host import Geometry
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool}
 
 
 @functools.lru_cache(maxsize=4096)
-def _geometry(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...]) -> tuple[Geometry, int, int, bool]:
-    """With the number of elements, their size, and whether memory holds what the tensor shows."""
-    name, count = dtype_name(dtype), shape.numel() * (1 + dtype.is_complex)
-    is_plain = not (dtype.is_complex or name.startswith("q") or count > MAX_BROADCAST_ELEMENTS)
-    return Geometry.of(name, dtype.itemsize, tuple(shape), stride), count, dtype.itemsize, is_plain
+def _geometry(dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> Geometry:
+    return Geometry.of(dtype_name(dtype), dtype.itemsize, tuple(shape), stride)
+
+
+@functools.lru_cache(maxsize=4096)
+def _flat_geometry(dtype: torch.dtype, count: int) -> Geometry | None:
+    return _geometry(dtype, (count,), (1,)) if count and dtype in _PLAIN_DTYPES else None
 
 
 class Meter:
@@ -40,12 +43,19 @@ class Meter:
         self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
         if type(tensor) in _PLAIN_TYPES and tensor.is_cpu:
             try:
-                geometry, count, item_size, is_plain = _geometry(tensor.dtype, tensor.shape, tensor.stride())
-                address = tensor.data_ptr()
-                if address and count and is_plain and not tensor.is_neg() and _is_backed(tensor, geometry, item_size):
-                    return figures.measure(address, geometry, count, eps)
+                address, count = tensor.data_ptr(), tensor.numel()
+                geometry = _flat_geometry(tensor.dtype, count)
+                # FSDP frees a tensor's memory and keeps its shape, which leaves only the offset in its address.
+                if geometry and address != tensor.storage_offset() * geometry.element.itemsize and not tensor.is_neg():
+                    if tensor.is_contiguous():
+                        return figures.measure(address, geometry, count, eps)
+                    if count <= MAX_BROADCAST_ELEMENTS:
+                        return figures.measure(
+                            address, _geometry(tensor.dtype, tensor.shape, tensor.stride()), count, eps
+                        )
             except RuntimeError:  # sparse, nested and transformed tensors refuse some of the questions
                 pass
         return self._measure_any(tensor, eps, count_zeros)
@@ -57,12 +67,13 @@ class Meter:
         with torch_internals.unobserved():
             if npu.has_private_format(dense):
                 dense = dense.cpu()  # the one op that is sure to work on it
-            geometry, count, item_size, _ = _geometry(dense.dtype, dense.shape, dense.stride())
-            if not _is_backed(dense, geometry, item_size):
+            dense = torch.view_as_real(dense) if dense.is_complex() else dense
+            geometry = _geometry(dense.dtype, dense.shape, dense.stride())
+            if dense.untyped_storage().nbytes() < dense.storage_offset() * dense.itemsize + geometry.span:
                 return UNREAD
             if dense.is_cpu:
-                return figures.measure(dense.data_ptr(), geometry, count, eps)
-            return self._submit(torch.view_as_real(dense) if dense.is_complex() else dense, eps, count_zeros)
+                return figures.measure(dense.data_ptr(), geometry, dense.numel(), eps)
+            return self._submit(dense, eps, count_zeros)
 
     def _submit(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         if self._devices is None:
@@ -96,11 +107,6 @@ class Meter:
         if self._devices is not None:
             self._devices.close()
         self._devices, self._zeros, self._extremes = None, [], []
-
-
-def _is_backed(tensor: torch.Tensor, geometry: Geometry, item_size: int) -> bool:
-    """FSDP frees a tensor's memory and keeps its shape."""
-    return bool(tensor.storage_offset() * item_size + geometry.span <= tensor.untyped_storage().nbytes())
 
 
 def _deliver(values: list[float], count: int, summary: bytes, _: Array | None) -> None:

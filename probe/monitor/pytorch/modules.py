@@ -41,7 +41,7 @@ class ModuleWatch:
             is_repeat = torch_internals.backward_pass_id() >= 0  # by a checkpoint
             micro_step = self.events.module_recomputed(module) if is_repeat else self.events.module_began(module)
             if micro_step is not None:
-                inputs = tensors_in(flatten([*numbered(args), *kwargs.items()]))
+                inputs = _tensors(args, kwargs)
                 for slot, tensor in () if is_repeat else inputs:
                     self.events.module_tensor(module, "input", slot, tensor, micro_step)
                 edges = InputEdges(inputs, writes=False) if has_graph else None  # type: ignore[arg-type]
@@ -122,4 +122,14 @@ class _CallGradients:
 
 
 def _tapped(tap: Tap, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return gradient if gradient is None or tap.window is None else as_tapped(tap, gradient)
+    """No statistic depends on order, so a view of all of its base need not be cut out."""
+    window = tap.window
+    if gradient is None or window is None or (window.shape.numel() == gradient.numel() and 0 not in window.stride):
+        return gradient
+    return as_tapped(tap, gradient)
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:  # most calls
+        return [("0", args[0])]
+    return tensors_in(flatten([*numbered(args), *kwargs.items()]))
