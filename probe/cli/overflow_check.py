@@ -16,11 +16,15 @@ def register(commands: Commands) -> None:
         "overflow_check", help="find where the first NaN or Inf was made", epilog=verdicts.EPILOG
     )
     dump_paths.add_single(parser)
+    text = "share the ranks among N processes; 0 for all cores"
+    parser.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help=text)
     verdicts.add_output_options(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.overflow import check_overflow
+    from probe.analysis.ranks.workers import run_command
 
-    return verdicts.deliver(check_overflow(dump_paths.get(arguments, "dump")), arguments)
+    dump = dump_paths.get(arguments, "dump")
+    return run_command(lambda workers: verdicts.deliver(check_overflow(dump, jobs=workers), arguments), arguments.jobs)
