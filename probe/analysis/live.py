@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from probe import op_facts
+from probe.analysis import coarse
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import what_it_makes
 from probe.errors import ProbeError
 from probe.records import Flag, Record, tensors_of
 from probe.store.dump import as_dump
+from probe.store.peer.tensors import checksum_digest
 from probe.store.trace import Trace
 
 
@@ -55,6 +57,10 @@ class DepartureInspector(_Limited):
             self._golden = as_dump(golden)
         except ProbeError as error:
             raise ProbeError(f"bench_path must be an earlier dump: {error}") from None
+        first = next(iter(self._golden._readers.values()))
+        flow = Dataflow(Trace(first)) if "tool" in first.header else None
+        if flow and coarse.rows_without_sketch(flow).any() and not coarse.has_checksums(flow):
+            raise ProbeError(f"bench_path {golden} holds no checksums. Record it with summary_mode md5.")
         self._flow: Dataflow | None = None
         self._indices: dict[str, int] = {}
         self._unknown = 0
@@ -63,7 +69,7 @@ class DepartureInspector(_Limited):
         reader = self._golden._readers.get((step, rank))
         self._flow, self._unknown = Dataflow(Trace(reader)) if reader else None, 0
         trace = self._flow.trace if self._flow else None
-        self._indices = {trace.name(index): index for index in range(len(trace))} if trace else {}
+        self._indices = {op_facts.respell_operators(trace.name(at)): at for at in range(len(trace))} if trace else {}
         return super().begin_step(step, rank)
 
     def end_step(self) -> list[tuple[str, str]]:
@@ -71,11 +77,12 @@ class DepartureInspector(_Limited):
         return [("bench_path", message)] if self._unknown else []
 
     def _reason(self, record: Record, forward: Record | None) -> str | None:
-        if self._flow is None or record.name not in self._indices:
+        index = self._indices.get(op_facts.respell_operators(record.name))
+        if self._flow is None or index is None or self._flow.records["flags"][index] & Flag.UNRELIABLE.value:
             self._unknown += 1
             return None
         flow = self._flow
-        theirs = {slot.name: slot for slot in flow.outputs(self._indices[record.name])}
+        theirs = {slot.name: slot for slot in flow.outputs(index)}
         for name, info in tensors_of(record.outputs):
             slot, ours = theirs.get(name), info._summary
             if slot is None or ours is None or name in op_facts.ignored_outputs(record.op):
@@ -83,6 +90,7 @@ class DepartureInspector(_Limited):
             summary = flow.summary(slot.row)
             if summary is not None and not flow.may_be_uninitialised[slot.row]:
                 same_layout = (slot.layout.dtype, slot.layout.shape) == (info.dtype, info.shape)
-                if not same_layout or not np.array_equal(summary["digest"], ours["digest"]):
+                digest = checksum_digest(info) if np.isnan(summary["sketch"][0]) else int(ours["digest"])
+                if not same_layout or int(summary["digest"]) != digest:
                     return f"output {name} differs from bench_path's"
         return None
