@@ -73,6 +73,12 @@ class Arrivals:
             f"produced it, by a write that no op shows (NumPy, an extension, a race, a kernel's overrun); "
             f"it {phrases.difference(d, row)}"
         )
+        if ours and "collective" in target.traits(int(target.owner[made])):
+            reason = (
+                f"its result was changed before {target.trace.name(target.owner[row])} read it, by a write that no op "
+                f"shows (a late or second delivery, a race, an extension); it {phrases.difference(d, row)}"
+            )
+            return Lead(int(target.owner[made]), Cause.CHANGED_TENSOR, reason, row)
         return Lead(int(target.owner[row]), Cause.CHANGED_TENSOR, reason, row)
 
     def _only_masks_differ(self, row: int) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from probe.analysis import phrases
@@ -125,6 +125,18 @@ class Conclusion:
             return "agrees", "Every paired tensor is equal bit for bit; "
         return "agrees", f"No op differs by more than rounding explains (typical error {self._typical_error:.0e}); "
 
+    def _assembly_notes(self) -> Iterator[str]:
+        of_all = f"of {self._methods.total():,} tensors"
+        if totals := self._methods[Method.TOTALS]:
+            yield (
+                f"{totals:,} {of_all} are cut over ranks, and from statistics only their max, min, mean and norm can "
+                "be put together, which hides small faults and the rank; record the golden with --task tensor"
+            )
+        if left := self._methods[Method.NONE]:
+            yield f"{left:,} {of_all} could not be put together from the ranks' parts, and were not compared"
+        if self._unused_patterns:
+            yield f"the shard mapping names what no step has: {phrases.listed(sorted(self._unused_patterns))}"
+
     def _all_notes(self) -> list[str]:
         notes = []
         if self._flips:
@@ -132,17 +144,7 @@ class Conclusion:
             notes.append(f"a flip on a near tie in {names}: no fault, but what follows from it cannot agree")
         if self._settings:
             notes.append(describe_settings(self._settings))
-        if totals := self._methods[Method.TOTALS]:
-            notes.append(
-                f"{totals:,} of {self._methods.total():,} tensors are cut over ranks, and from statistics only their max, min, "
-                "mean and norm can be put together, which hides small faults and the rank; use --task tensor for the golden"
-            )
-        if left := self._methods[Method.NONE]:
-            notes.append(
-                f"{left:,} of {self._methods.total():,} tensors could not be put together from the ranks' parts"
-            )
-        if self._unused_patterns:
-            notes.append(f"the shard mapping names what no step has: {phrases.listed(sorted(self._unused_patterns))}")
+        notes += self._assembly_notes()
         notes += self.overlap.notes()
         if self._unknown_names:
             notes.append(f"the mapping names what no step has: {phrases.listed(sorted(self._unknown_names))}")
@@ -160,10 +162,7 @@ def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
 
 
 def _as_one(repeats: list[Suspect]) -> Suspect:
-    """An error in what the ranks were measured by together shows on all, unless a replay tells them apart."""
-    spoils = sum(suspect.spoils or 0 for suspect in repeats)
-    repeats = [suspect for suspect in repeats if not suspect.evidence.get("pooled")] or repeats
-    first = dataclasses.replace(repeats[0], spoils=spoils)
+    first = dataclasses.replace(repeats[0], spoils=sum(suspect.spoils or 0 for suspect in repeats))
     ranks = sorted({rank for suspect in repeats for rank in suspect.evidence.get("ranks", [suspect.rank])})
     if len(ranks) == 1 or "ranks" in first.evidence:
         return first

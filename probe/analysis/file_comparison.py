@@ -113,9 +113,8 @@ def pieces_of(assignment: Assignment) -> Pieces:
 def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     target, golden, alignment, skips = _aligned(assignment)
     fits, calls = assignment.fits, exchanges(target.trace)
-    distances = (
-        Distances(target, golden, alignment) if fits is None else ShardDistances(target, golden, alignment, fits)
-    )
+    paired = target, golden, alignment
+    distances = Distances(*paired) if fits is None else ShardDistances(*paired, fits)
     ignore_destinations(distances, calls)
     cases = Cases(distances)
     extent, judgement = _extent(cases, alignment), _judge(cases, assignment, _brief(cases, calls, assignment.tidings))
@@ -186,7 +185,7 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
         blamed[leads[0].record if leads else len(blamed) :] = 0
     elif cases.distances.is_coarse.any():
         coarse_judge = CoarseJudge(cases, judgement.history)
-        leads, blamed = coarse_judge.leads(tidings), np.full(judgement.length + 1, NONE)
+        leads, blamed = coarse_judge.leads(briefing), np.full(judgement.length + 1, NONE)
         blamed[leads[0].record if leads else len(blamed) :] = 0
         judgement.doubts = coarse_judge.doubts()
     else:
@@ -196,7 +195,7 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
         _take_remarks(judge, target, judgement)
         leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
         if isinstance(cases.distances, ShardDistances):
-            leads = reasons.restated(leads, cases.distances)
+            leads = reasons.restated(leads, cases.distances, replay=options.replay)
     judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
     judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
     if options.itemise:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class JobComparison:
             conclusion.add_extent(ours, extent, has_flipped=judgement.history.flipped)
             judgements[ours.rank] = judgement
         contagion = Contagion(judgements, bitwise=self._options.bitwise, after_fault=self._has_diverged)
-        self._judge_again(assignments, judgements, contagion)
+        self._revise(assignments, judgements, contagion)
 
         suspects = list(_in_order(judgements, contagion))
         conclusion.suspects += suspects[: not self._has_diverged] if self._options.bitwise else suspects
@@ -56,17 +57,14 @@ class JobComparison:
             raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
         return Assignment(self._options, ours, theirs, baseline, self._histories[ours.rank])
 
-    def _judge_again(
-        self, assignments: list[Assignment], judgements: dict[int, Judgement], contagion: Contagion
-    ) -> None:
+    def _revise(self, assignments: list[Assignment], judgements: dict[int, Judgement], contagion: Contagion) -> None:
         """Only the ranks whose findings the news may change, which in a healthy job is none."""
         again = []
         for assignment in assignments:
             tidings, found = contagion.tidings(assignment.target.rank), judgements[assignment.target.rank]
-            is_stale = tidings.reached is not None and not assignment.history.diverged
-            is_stale = is_stale and (
-                self._options.itemise or any(at >= (tidings.reached or 0) for at, _ in found.suspects)
-            )
+            is_stale = False
+            if tidings.reached is not None and not assignment.history.diverged:
+                is_stale = self._options.itemise or any(at >= tidings.reached for at, _ in found.suspects)
             if tidings.accusations or is_stale:
                 again.append(dataclasses.replace(assignment, tidings=tidings))
         outcomes = self._workers.map(compare_file, again, "Following errors:")
@@ -90,9 +88,15 @@ def _in_order(judgements: dict[int, Judgement], contagion: Contagion) -> Iterato
     spoils: collections.Counter[int] = collections.Counter()
     for rank, record in contagion.reached.items():
         spoils[contagion.source(rank)] += judgements[rank].count_unblamed(record)
-    timed = []
-    for rank, found in judgements.items():
-        for at, suspect in found.suspects:
-            more = dataclasses.replace(suspect, spoils=(suspect.spoils or 0) + spoils.pop(rank, 0))
-            timed.append(((at >= contagion.reached.get(rank, found.length), found.time(at), rank), more))
-    return (suspect for _, suspect in sorted(timed, key=lambda entry: entry[0]))
+    timed = [
+        ((at >= contagion.reached.get(rank, found.length), found.time(at)), suspect)
+        for rank, found in judgements.items()
+        for at, suspect in found.suspects
+    ]
+    for _, alike in itertools.groupby(sorted(timed, key=lambda entry: entry[0]), lambda entry: entry[0]):
+        suspects = [suspect for _, suspect in alike]
+        # An error in what the ranks were measured by together shows on all, unless a replay tells them apart.
+        kept = [suspect for suspect in suspects if not suspect.evidence.get("pooled")] or suspects
+        spoiled = sum(spoils.pop(s.rank, 0) + (s.spoils or 0) for s in suspects) - sum(s.spoils or 0 for s in kept[1:])
+        yield dataclasses.replace(kept[0], spoils=spoiled)
+        yield from kept[1:]

@@ -21,7 +21,8 @@ class Pairing(NamedTuple):
 def is_sharded(job: Dump, whole: Dump) -> bool:
     """Whether one run had several ranks and the other was a single process."""
     sizes = [{reader.header.get("world_size", 1) for reader in dump._readers.values()} for dump in (job, whole)]
-    return min(sizes[0]) > 1 and sizes[1] == {1} and len(whole.ranks) == 1
+    has_sketches = not any(reader.header.get("tool") for dump in (job, whole) for reader in dump._readers.values())
+    return has_sketches and min(sizes[0]) > 1 and sizes[1] == {1} and len(whole.ranks) == 1
 
 
 def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> Pairing:

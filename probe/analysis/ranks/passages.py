@@ -1,5 +1,6 @@
 """How far off one rank's part in each collective is, and whether the parts of all ranks explain its result."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from probe.analysis.findings import Cause
 from probe.analysis.leads import Accusation, Lead
 from probe.analysis.ranks.exchanges import Exchange
 from probe.analysis.tolerances import UNSEEN_GAIN
+from probe.rank_lists import unpacked
 from probe.store.dump import as_ranges
 from probe.store.schema import NONE
 
@@ -51,9 +53,8 @@ def passages(cases: Cases, exchanges: Sequence[Exchange]) -> list[Passage]:
             uses = (int(target.owner[use]) for row in exchange.receives for use in target.uses(row))
             used_at = max(exchange.record, min(uses, default=NONE))
             noise = cases.noise_before(int(target.records["first_input"][exchange.record]), with_gradients=True)
-            found.append(
-                Passage(exchange, _load(cases, exchange.sends), _load(cases, exchange.receives), used_at, noise)
-            )
+            sent, received = _load(cases, exchange.sends), _load(cases, exchange.receives)
+            found.append(Passage(exchange, sent, received, used_at, noise))
     return found
 
 
@@ -100,27 +101,34 @@ def as_lead(accusation: Accusation, cases: Cases) -> Lead:
     target, d, record = cases.target, cases.distances, accusation.record
     row = max((slot.row for slot in target.outputs(record)), key=lambda at: np.nan_to_num(d.error[at], nan=-1.0))
     result = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
+    lead = Lead(record, Cause.COMPUTATION, "", row, evidence={"input_error": accusation.input_error})
     if len(accusation.ranks) > 1:
         result += f" on rank {as_ranges(accusation.ranks)}"
-    evidence = {"input_error": accusation.input_error} | (
-        {"ranks": list(accusation.ranks)} if len(accusation.ranks) > 1 else {}
-    )
+        lead.evidence["ranks"] = list(accusation.ranks)
     if accusation.unheard:
-        reason = f"it began on rank {as_ranges(accusation.unheard)}, whose part in this call was not compared: {result}"
-        return Lead(record, Cause.INPUT_DATA, reason, row, evidence=evidence)
-    given = (
-        f"agree on every rank ({accusation.input_error:.0e})"
-        if accusation.input_error
-        else "agree bit for bit on every rank"
-    )
-    reason = f"inputs {given}; {result}"
-    sides = ((target, record), (cases.golden, int(cases.golden_of[record])))
-    details = [flow.trace.detail(int(flow.records["detail"][at])) for flow, at in sides]
-    settings = {key: (details[0].get(key), details[1].get(key)) for key in ("reduce", "root", "peer", "group")}
-    if arguments := {key: pair for key, pair in settings.items() if pair[0] != pair[1]}:
-        return Lead(
-            record, Cause.ARGUMENT, f"{phrases.differing_arguments(arguments)}; {reason}", row, evidence=evidence
-        )
+        origin = f"it came from rank {as_ranges(accusation.unheard)}, whose part in this call was not compared"
+        return dataclasses.replace(lead, cause=Cause.INPUT_DATA, reason=f"{origin}: {result}")
+    closeness = f"({accusation.input_error:.0e})" if accusation.input_error else "bit for bit"
+    reason = f"the inputs of every rank agree {closeness}; {result}"
+    if arguments := _differing_settings(cases, record):
+        reason = f"{phrases.differing_arguments(arguments)}; {reason}"
+        return dataclasses.replace(lead, cause=Cause.ARGUMENT, reason=reason)
     if math.isfinite(accusation.excess):
         reason += f", {phrases.times(accusation.excess)} what they and {cases.dtype(record)} rounding explain"
-    return Lead(record, Cause.COMPUTATION, reason, row, evidence=evidence)
+    return dataclasses.replace(lead, reason=reason + scaling_hint(d, record, row))
+
+
+def _differing_settings(cases: Cases, record: int) -> dict[str, tuple[object, object]]:
+    sides = ((cases.target, record), (cases.golden, int(cases.golden_of[record])))
+    ours, theirs = (flow.trace.detail(int(flow.records["detail"][at])) for flow, at in sides)
+    pairs = {key: (ours.get(key), theirs.get(key)) for key in ("reduce", "root", "peer", "group")}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def scaling_hint(d: Distances, collective: int, row: int) -> str:
+    size = len(unpacked(d.target.trace.detail(int(d.target.records["detail"][collective])).get("group", [])))
+    is_scaled = math.isclose(abs(d.stretch[row]), d.relative[row], rel_tol=0.3)
+    if size < 2 or not is_scaled or not math.isclose(abs(d.stretch[row]), 1 - 1 / size, rel_tol=0.01):
+        return ""
+    meant = "a sum where a mean" if d.stretch[row] > 0 else "a mean where a sum"
+    return f"; it is off by the number of ranks, like {meant} was meant"

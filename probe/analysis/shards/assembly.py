@@ -55,6 +55,7 @@ class _Assembly:
         self._known: dict[tuple[object, ...], list[Fit]] = {}  # about half of the tensors have been seen before
         self._sum_errors: dict[int, float] = {}  # by the golden's digest
         self._totals_seen: set[tuple[object, ...]] = set()
+        self._norms = golden.statistic("sketched_norm")
 
     def add_record(self, rows: dict[int, _Holders]) -> None:
         golden = self._golden
@@ -69,10 +70,7 @@ class _Assembly:
                 worst = max((fit.relative for fit in found if fit.method is not Method.NONE), default=0.0)
                 incoming = max(incoming, worst)
                 if is_pooled:  # an error on any rank shows in an output that all ranks share
-                    found = [
-                        fit._replace(relative=worst, is_exempt=True) if fit.relative < worst / 2 else fit
-                        for fit in found
-                    ]
+                    found = [_raised_to(worst, fit) for fit in found]
             for (pieces, position), fit in zip(holders, found, strict=True):
                 self.fits[pieces.rank][int(pieces.rows[position])] = fit
 
@@ -111,8 +109,7 @@ class _Assembly:
             summary,
             functools.partial(golden.values, row) if golden.trace.tensors["blob"][row] != NONE else None,
             is_backward=bool(golden.is_backward[record]),
-            may_be_data=not slot.layout.requires_grad
-            or (side == "input" and slot.name == "0" and slot.layout.size > max(slot.layout.shape, default=1)),
+            may_be_data=not slot.layout.requires_grad or (slot.name == "0" and len(slot.layout.shape) > 1),
             is_final=bool(is_parameter or is_gradient or golden.in_optimizer(record)),
         )
 
@@ -133,10 +130,7 @@ class _Assembly:
 
     def _excuse_reduced(self, row: int, fits: list[Fit]) -> list[Fit]:
         """Where terms cancel, their sum is as far off after it has been reduced as before, but far smaller."""
-        digest, norm = (
-            int(self._golden.digests[row]),
-            float(self._golden.trace.summaries["sketched_norm"][self._golden.summary_index[row]]),
-        )
+        digest, norm = int(self._golden.digests[row]), self._norms[row]
         if fits[0].method is Method.SUM:
             self._sum_errors[digest] = max(fit.likely for fit in fits)
             return fits
@@ -144,3 +138,7 @@ class _Assembly:
             return fits
         limit = MARGIN * self._sum_errors[digest]
         return [fit._replace(is_exempt=True) if fit.relative * norm <= limit else fit for fit in fits]
+
+
+def _raised_to(relative: float, fit: Fit) -> Fit:
+    return fit._replace(relative=relative, is_exempt=True) if fit.relative < relative / 2 else fit

@@ -1,8 +1,7 @@
 """Which elements of a whole tensor a rank holds."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +20,25 @@ class Cut(NamedTuple):
     blocks: Blocks = 1
     sizes: tuple[int, ...] = ()  # of all the parts, where they are not those of `torch.chunk`
 
-    def indices(self, length: int) -> Array:
-        sizes = _chunk_sizes(length, self.blocks) if isinstance(self.blocks, int) else self.blocks
-        spans = []
-        for start, size in zip(itertools.accumulate([0, *sizes]), sizes, strict=False):
-            parts = self.sizes or _chunk_sizes(size, self.parts)
-            spans.append(start + sum(parts[: self.part]) + np.arange(parts[self.part]))
-        return np.concatenate(spans)
+    def indices(self, whole: int) -> Array:
+        starts, counts = self._spans(whole)
+        found: Array = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        return found
+
+    def length(self, whole: int) -> int:
+        return int(self._spans(whole)[1].sum())
+
+    def _spans(self, whole: int) -> tuple[Array, Array]:
+        """Where this part begins in each block, and how long it is."""
+        if self.sizes:
+            return np.array([sum(self.sizes[: self.part])]), np.array([self.sizes[self.part]])
+        if isinstance(self.blocks, int):
+            blocks = np.diff(np.minimum(np.arange(self.blocks + 1) * -(-whole // self.blocks), whole))
+        else:
+            blocks = np.array(self.blocks)
+        step = -(-blocks // self.parts)
+        begin, end = (np.minimum(step * part, blocks) for part in (self.part, self.part + 1))
+        return blocks.cumsum() - blocks + begin, end - begin
 
 
 Cuts = tuple[Cut, ...]  # applied in order
@@ -42,7 +53,7 @@ def take(values: Array, cuts: Cuts) -> Array:
 def shape_after(shape: Sequence[int], cuts: Cuts) -> tuple[int, ...]:
     left = list(shape)
     for cut in cuts:
-        left[cut.dim] = len(cut.indices(left[cut.dim]))
+        left[cut.dim] = cut.length(left[cut.dim])
     return tuple(left)
 
 
@@ -59,37 +70,27 @@ class Split(NamedTuple):
         return Cut(self.dim, self.parts, rank // self.stride % self.parts, self.blocks, self.sizes)
 
 
-def possible_splits(
-    dim: int, length: int, held: dict[int, int], ranks: int, fused: Iterable[Blocks]
-) -> Iterator[Split]:
+def possible_splits(dim: int, length: int, held: dict[int, int], ranks: int, fused: list[Blocks]) -> Iterator[Split]:
     """The ways in which ranks may have come to hold so much of a dimension each, the most usual first.
 
     `fused` are layouts of blocks that are known to occur in this model.
     """
     patterns = [blocks for blocks in fused if isinstance(blocks, tuple) and sum(blocks) == length]
     grids = [(parts, stride) for parts in divisors(ranks)[1:] for stride in divisors(ranks // parts)]
-    even = length // max(*held.values(), 1)
+    most, is_uneven = max(*held.values(), 1), len(set(held.values())) > 1
+    if not is_uneven and len(held) == ranks:
+        grids = [(parts, stride) for parts, stride in grids if parts * most == length]
     # As many blocks as a rank has elements is every n-th element, which is how a DistributedSampler deals.
-    for blocks in dict.fromkeys([1, *patterns, length // even if even else 1, *divisors(max(held.values()))]):
+    for blocks in dict.fromkeys([1, *patterns, most, *divisors(most)]):
         for parts, stride in grids:
-            if len(set(held.values())) == 1 and parts * max(held.values()) != length and len(held) == ranks:
-                continue
             split = Split(dim, parts, stride, blocks)
-            if blocks == 1 and len(held) == ranks and len(set(held.values())) > 1:
+            if blocks == 1 and is_uneven and len(held) == ranks:
                 split = split._replace(sizes=tuple(held[part * stride] for part in range(parts)))
-            if sum(split.sizes or [length]) == length and _deals(split, length, held):
+            is_whole = sum(split.sizes or [length]) == length
+            if is_whole and all(split.cut(rank).length(length) == size for rank, size in held.items()):
                 yield split
 
 
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
-
-
-def _deals(split: Split, length: int, held: dict[int, int]) -> bool:
-    return bool(split.blocks) and all(len(split.cut(rank).indices(length)) == size for rank, size in held.items())
-
-
-def _chunk_sizes(length: int, parts: int) -> list[int]:
-    step = -(-length // parts)
-    return [max(min(step, length - part * step), 0) for part in range(parts)]

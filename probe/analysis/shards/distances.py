@@ -43,9 +43,7 @@ class ShardDistances(Distances):
 
     def _take(self, fits: Fits) -> None:
         rows = np.array(list(fits), int)
-        relative, stretch = (
-            np.array([getattr(fit, name) for fit in fits.values()]) for name in ("relative", "stretch")
-        )
+        relative, stretch = np.array([(fit.relative, fit.stretch) for fit in fits.values()]).reshape(-1, 2).T
         ours = self.target.statistic("sketched_norm")[rows]
         # The larger of the two norms. A piece of zeros has none of its own to go by.
         share = self.norm[rows] * np.sqrt(self.target.size[rows] / np.maximum(self.golden.size[self.partner[rows]], 1))

@@ -9,6 +9,7 @@ from probe.analysis import phrases
 from probe.analysis.dataflow import MODULE, OP
 from probe.analysis.findings import Cause
 from probe.analysis.leads import Lead
+from probe.analysis.ranks.passages import scaling_hint
 from probe.analysis.shards.distances import ShardDistances
 from probe.analysis.shards.fits import Method
 from probe.analysis.shards.local_replay import failure_of_term
@@ -32,7 +33,7 @@ def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
     if replay and method is Method.SUM and lead.ops == [lead.record] and (how := failure_of_term(target, lead.record)):
         reason = f"{lead.reason}; replay finds it on this rank: {how}"
         return dataclasses.replace(lead, reason=reason, evidence=lead.evidence | {"method": "replay"})
-    reason, evidence = lead.reason, dict(lead.evidence)
+    reason, evidence = lead.reason + scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
     if method is not Method.OWN:
         evidence |= {"method": "sketch of the sum" if method is Method.SUM else "totals", "pooled": True}
     elif len(lead.ops) > 1 and any("collective" in target.traits(op) for op in lead.ops):
@@ -66,13 +67,9 @@ def _missing_reduction(d: ShardDistances, term: int, consequence: str, shown_by:
 def _unreduced_term(d: ShardDistances, lead: Lead) -> int:
     """The partial sum that went into a wrong row without passing through a collective."""
     target = d.target
-    goes_on = any("collective" in target.traits(target.owner[use]) for use in target.uses(lead.row))
     behind = list(_upstream(d, lead.row))
-    if (
-        goes_on
-        or not d.relative[lead.row] > _FAR
-        or any("collective" in target.traits(target.owner[r]) for r in behind)
-    ):
+    is_reduced = any("collective" in target.traits(target.owner[row]) for row in (*behind, *target.uses(lead.row)))
+    if is_reduced or not d.relative[lead.row] > _FAR:
         return NONE
     if terms := [row for row in behind if _is_term(d, row)]:
         return _first_term(d, terms[0])

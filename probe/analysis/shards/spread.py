@@ -7,7 +7,7 @@ the shard mapping and its role in the step allow. A fault fits no way, and so st
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +50,7 @@ class Parts(NamedTuple):
 
 
 Splits = tuple[Split, ...]
+_Fitter = Callable[[Splits], list[Fit]]
 
 
 @dataclass
@@ -60,9 +61,9 @@ class Spread:
     fused: list[Blocks]  # from the shard mapping
     batch_parts: int | None = None  # 1 without data parallelism; not known before the first tensor that is cut
     _gradient_factor: float | None = None
-    _habits: dict[tuple[object, ...], tuple[Splits, float]] = field(
-        default_factory=dict
-    )  # and the error that they left
+    # By the shapes of whole and part: the layouts that they allow, and the one that last fitted, with its error.
+    _possible: dict[Hashable, list[Splits]] = field(default_factory=dict)
+    _habits: dict[Hashable, tuple[Splits, float]] = field(default_factory=dict)
 
     def fit(self, whole: Whole, parts: Parts) -> list[Fit]:
         unknown, shape = [Fit(Method.NONE)] * len(parts.ranks), whole.layout.value_shape
@@ -70,10 +71,10 @@ class Spread:
         locations = [locate(sharding) for sharding in shardings if sharding]
         if locations and (None in locations or len(locations) < len(shardings)):
             return unknown
-        shapes = [
-            tuple(s["global_shape"]) if s else x.value_shape for s, x in zip(shardings, parts.layouts, strict=True)
-        ]
-        if not (layouts := list(itertools.islice(self._layouts(whole, parts, shapes), _MOST_LAYOUTS))):
+        shapes = [tuple(x.sharding["global_shape"]) if x.sharding else x.value_shape for x in parts.layouts]
+        if (key := (shape, *shapes, *parts.ranks, parts.declared)) not in self._possible:
+            self._possible[key] = list(itertools.islice(self._layouts(whole, parts, shapes), _MOST_LAYOUTS))
+        if not (layouts := self._possible[key]):
             return unknown
         if layouts[0] and self.batch_parts is None:
             self.batch_parts = math.prod(split.parts for split in layouts[0]) if whole.may_be_data else 1
@@ -117,9 +118,7 @@ class Spread:
             layouts = iter(allowed)
         yield from layouts
 
-    def _search(
-        self, whole: Whole, parts: Parts, layouts: list[Splits], fit: Callable[[Splits], list[Fit]]
-    ) -> list[Fit]:
+    def _search(self, whole: Whole, parts: Parts, layouts: list[Splits], fit: _Fitter) -> list[Fit]:
         """Each try costs a pass over the tensor, so stop at the usual layout if it does as well as it used to."""
         key = (whole.layout.value_shape, parts.layouts[0].value_shape)
         usual, usual_error = self._habits.get(key, (layouts[0], 0.0))
@@ -163,11 +162,11 @@ class Spread:
             if is_whole or _worst(own) <= _close(whole, parts):
                 return own
         if len(parts.ranks) < self.world_size:
-            may_be_term = is_partial or (_worst(own) > _UNRELATED / 10 and len(parts.ranks) < self.world_size)
+            may_be_term = is_partial or _worst(own) > _UNRELATED / 10
             return [Fit(Method.NONE)] * count if may_be_term else own
         weights = {location.weight} if location else {1.0, distinct / count}
-        if whole.is_backward:
-            factors = {weight * (self._gradient_factor or 1.0) for weight in weights}
+        if whole.is_backward and self._gradient_factor:
+            factors = {weight * self._gradient_factor for weight in weights}
         else:
             factors = {weight / parts for weight in weights for parts in (1, batch_parts)}
         if (layout.size == 1 and not location) or (declared is not None and declared.kind == "avg"):
