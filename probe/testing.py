@@ -79,12 +79,19 @@ def _record(function: Callable[[], object], folder: Path, seed: int, config: Map
     recording = debugger.PrecisionDebugger({"overwrite": True, **config}, dump_path=folder)
     try:
         with _seeded(seed), recording.record():
-            function()
+            # So that a last op that only one of them has cannot change the result unseen.
+            if _holds_a_tensor(returned := function()):
+                recording.save(returned, "returned", save_backward=False)
     finally:
         debugger._current = current
         if recording in debugger._unfinished:
             debugger._unfinished.remove(recording)
     return bool(recording._run.files)
+
+
+def _holds_a_tensor(value: object) -> bool:
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    return any(map(_holds_a_tensor, items)) if isinstance(items, list | tuple) else isinstance(value, torch.Tensor)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from probe.report.text import printable
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 
+_OPTIMIZER = 2  # to a reader, a third phase
 _SLOTS = 40  # of one record; an optimizer's step has several for each parameter
 _VALUE_CHARACTERS = 300
 _NEIGHBOURS = 25  # records on each side of a suspect, which are never left out in favour of others
@@ -26,13 +27,14 @@ def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[s
     chosen = list(map(Entry._make, entries.order[kept].tolist()))
     names = [entries.names(entry) for entry in chosen]
     is_golden = entries.order[kept, 0] == NONE
-    records = np.append(entries.target.records, (entries.golden or entries.target).records)
-    records = records[np.where(is_golden, len(entries.target.records) + entries.order[kept, 1], entries.order[kept, 0])]
+    flows = entries.target, entries.golden or entries.target
+    rows = np.where(is_golden, len(entries.target.records) + entries.order[kept, 1], entries.order[kept, 0])
+    records = np.concatenate([flow.records for flow in flows])[rows]
+    in_optimizer = np.concatenate([_in_optimizer(flow) for flow in flows])
 
     def table(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
         keys, numbers = np.unique(records[column].astype(np.int64) * 2 + is_golden, return_inverse=True)
-        traces = entries.target.trace, (entries.golden or entries.target).trace
-        return {"values": [describe(traces[key & 1], key >> 1) for key in keys.tolist()], "of": numbers.tolist()}
+        return {"values": [describe(flows[key & 1].trace, key >> 1) for key in keys.tolist()], "of": numbers.tolist()}
 
     remarks = entries.sheet.remarks
     return {
@@ -42,7 +44,7 @@ def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[s
         "goldenName": {n: printable(b) for n, (a, b) in enumerate(names) if a and b and a != b},
         "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if entries.grades[kept[n]] == Grade.SUSPECT},
         "grade": entries.grades[kept].tolist(),
-        "phase": records["phase"].tolist(),
+        "phase": np.where(in_optimizer[rows], _OPTIMIZER, records["phase"]).tolist(),
         "measure": figures(entries.measures[kept]),
         "limit": figures(entries.limits[kept]),
         "remark": {n: printable(remarks[entry.target]) for n, entry in enumerate(chosen) if entry.target in remarks},
@@ -105,6 +107,11 @@ def _held(flow: Dataflow | None, held: Held | None) -> tuple[str, str]:
 def _value(value: Any) -> str:
     text = f"{value.dtype}{list(value.shape)} {value.device}" if isinstance(value, Layout) else repr(value)
     return printable(text if len(text) <= _VALUE_CHARACTERS else f"{text[:_VALUE_CHARACTERS]}...")
+
+
+def _in_optimizer(flow: Dataflow) -> Array:
+    found: Array = flow.optimizer_steps | np.append(flow.optimizer_steps, False)[flow.parent[:-1]]
+    return found
 
 
 def _form(trace: Trace, index: int) -> list[list[str]]:

@@ -121,7 +121,7 @@ class Chart {
     ctx.restore();
   }
 
-  /** The band, and a strip along the top that tells forward from backward. */
+  /** The band, and a strip along the top that names the phases. */
   drawGround() {
     const columns = []; // for each pixel that has records: where it is, the highest limit, and the phase
     this.eachInView((i, x) => {
@@ -144,10 +144,10 @@ class Chart {
       columns.forEach((column, n) => {
         if (columns[n + 1]?.phase === column.phase) return;
         const end = edge(n + 1);
-        ctx.fillStyle = column.phase ? line : faint;
+        ctx.fillStyle = column.phase === 1 ? line : faint;
         ctx.fillRect(start, 0, end - start, 15);
         ctx.fillStyle = muted;
-        if (end - start > 64) ctx.fillText(column.phase ? "backward" : "forward", start + 5, 2);
+        if (end - start > 64) ctx.fillText(["forward", "backward", "optimizer"][column.phase], start + 5, 2);
         start = end;
       });
     });
