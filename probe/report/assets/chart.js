@@ -5,27 +5,58 @@ const REACH = 14; // pixels within which a click hits a point
 const DECADES = 24; // at most; smaller figures lie on the lowest line
 
 const SHAPES = {
-  [DIFFERS]: [[-0.9, -0.9], [0.9, -0.9], [0.9, 0.9], [-0.9, 0.9]],
-  [INHERITS]: [[0, -1.3], [1.2, 0.9], [-1.2, 0.9]],
-  [SUSPECT]: [[0, -1.3], [1.3, 0], [0, 1.3], [-1.3, 0]],
-  [IDENTICAL]: [[-1, -0.4], [1, -0.4], [1, 0.4], [-1, 0.4]],
+  [DIFFERS]: [
+    [-0.9, -0.9],
+    [0.9, -0.9],
+    [0.9, 0.9],
+    [-0.9, 0.9],
+  ],
+  [INHERITS]: [
+    [0, -1.3],
+    [1.2, 0.9],
+    [-1.2, 0.9],
+  ],
+  [SUSPECT]: [
+    [0, -1.3],
+    [1.3, 0],
+    [0, 1.3],
+    [-1.3, 0],
+  ],
+  [IDENTICAL]: [
+    [-1, -0.4],
+    [1, -0.4],
+    [1, 0.4],
+    [-1, 0.4],
+  ],
 };
 
 class Chart {
   constructor(container, onPick) {
     this.tip = el("div", { class: "tip", hidden: "" });
-    this.plot = plot(container, {
-      height: 280,
-      legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { x: true, y: false, dist: 6 } },
-      scales: { x: { time: false, range: (_, low, high) => this.padded(low, high) }, y: { range: () => this.range() } },
-      series: [{}, { paths: () => null, points: { show: false } }],
-      axes: [
-        axis({ size: 28, grid: { show: false }, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n)), space: 70 }),
-        axis({ size: 70, splits: () => this.ticks(), values: (_, ticks) => ticks.map((tick) => this.label(tick)) }),
-      ],
-      hooks: { drawClear: [() => this.drawGround()], draw: [() => this.drawPoints()] },
-    }, [[], []]);
+    this.plot = plot(
+      container,
+      {
+        height: 280,
+        legend: { show: false },
+        cursor: { y: false, points: { show: false }, drag: { x: true, y: false, dist: 6 } },
+        scales: {
+          x: { time: false, range: (_, low, high) => this.padded(low, high) },
+          y: { range: () => this.range() },
+        },
+        series: [{}, { paths: () => null, points: { show: false } }],
+        axes: [
+          axis({
+            size: 28,
+            grid: { show: false },
+            incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n)),
+            space: 70,
+          }),
+          axis({ size: 70, splits: () => this.ticks(), values: (_, ticks) => ticks.map((tick) => this.label(tick)) }),
+        ],
+        hooks: { drawClear: [() => this.drawGround()], draw: [() => this.drawPoints()] },
+      },
+      [[], []],
+    );
     const { over } = this.plot;
     over.append(this.tip);
     over.addEventListener("click", (event) => {
@@ -129,7 +160,8 @@ class Chart {
       columns.at(-1).limit = Math.max(columns.at(-1).limit, this.sheet.limit[i] || 0);
     });
     this.inArea((ctx, width, height) => {
-      const edge = (n) => (n <= 0 ? 0 : n >= columns.length ? width : Math.round((columns[n - 1].x + columns[n].x) / 2));
+      const edge = (n) =>
+        n <= 0 ? 0 : n >= columns.length ? width : Math.round((columns[n - 1].x + columns[n].x) / 2);
       let [limit, start] = [0, 0];
       ctx.font = "11px system-ui, sans-serif";
       ctx.textAlign = "left";

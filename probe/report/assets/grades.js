@@ -1,6 +1,7 @@
 // How a record fared, in the order of `Grade` in sheets.py. Each has a shape and a word as well as a colour.
 
-const [PASSED_OVER, IDENTICAL, AGREES, NOT_JUDGED, GOLDEN_ONLY, TARGET_ONLY, DIFFERS, INHERITS, SUSPECT] = Array(9).keys();
+const [PASSED_OVER, IDENTICAL, AGREES, NOT_JUDGED, GOLDEN_ONLY, TARGET_ONLY, DIFFERS, INHERITS, SUSPECT] =
+  Array(9).keys();
 
 const GRADES = [
   { mark: "·", tone: "muted", word: "passed over" },

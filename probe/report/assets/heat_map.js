@@ -4,7 +4,8 @@
 function overallGrade(counts) {
   const gravest = counts.findLastIndex(Boolean);
   const fine = counts[IDENTICAL] + counts[AGREES];
-  if (gravest < DIFFERS && gravest > AGREES && fine > counts[NOT_JUDGED] + counts[GOLDEN_ONLY] + counts[TARGET_ONLY]) return AGREES;
+  if (gravest < DIFFERS && gravest > AGREES && fine > counts[NOT_JUDGED] + counts[GOLDEN_ONLY] + counts[TARGET_ONLY])
+    return AGREES;
   return gravest > PASSED_OVER ? gravest : NOT_JUDGED;
 }
 
@@ -20,12 +21,19 @@ class HeatMap {
     this.cells = files.map((file, n) => {
       const { mark: sign, tone, word } = GRADES[overallGrade(file.counts)];
       const label = `step ${file.step}, rank ${file.rank}: ${word}; typical ${words.measure} ${measured(number(file.typical))}`;
-      const cell = el("button", { type: "button", title: label, "aria-label": label, tabindex: -1, onclick: () => onPick(n) }, sign);
-      const depth = Number.isFinite(powers[n]) ? 0.25 + (0.75 * (powers[n] - low)) / Math.max(high - low, 1) : Number(powers[n] > 0);
+      const cell = el(
+        "button",
+        { type: "button", title: label, "aria-label": label, tabindex: -1, onclick: () => onPick(n) },
+        sign,
+      );
+      const depth = Number.isFinite(powers[n])
+        ? 0.25 + (0.75 * (powers[n] - low)) / Math.max(high - low, 1)
+        : Number(powers[n] > 0);
       cell.style.background = `color-mix(in srgb, var(--${tone}) ${Math.round(6 + 54 * depth)}%, var(--card))`;
       const [row, column] = [rows.indexOf(file[down]), columns.indexOf(file[across])];
       cell.addEventListener("keydown", (event) => {
-        const [dy, dx] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
+        const [dy, dx] =
+          { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
         if (dy === undefined) return;
         event.preventDefault();
         for (let [y, x] = [row + dy, column + dx]; grid[y] && x >= 0 && x < columns.length; y += dy, x += dx) {
@@ -34,10 +42,29 @@ class HeatMap {
       });
       return (grid[row][column] = cell);
     });
-    container.append(el("table", {},
-      el("tr", {}, el("th", { scope: "row" }, across), columns.map((value) => el("th", { scope: "col" }, value))),
-      rows.map((value, y) => el("tr", {}, el("th", { scope: "row" }, `${down} ${value}`), columns.map((_, x) => el("td", {}, grid[y][x]))))));
-    const span = known.length ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.` : "";
+    container.append(
+      el(
+        "table",
+        {},
+        el(
+          "tr",
+          {},
+          el("th", { scope: "row" }, across),
+          columns.map((value) => el("th", { scope: "col" }, value)),
+        ),
+        rows.map((value, y) =>
+          el(
+            "tr",
+            {},
+            el("th", { scope: "row" }, `${down} ${value}`),
+            columns.map((_, x) => el("td", {}, grid[y][x])),
+          ),
+        ),
+      ),
+    );
+    const span = known.length
+      ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.`
+      : "";
     byId("heat-key").textContent = `Pick a cell to see its records.${span}`;
     const grades = [...new Set(files.map((file) => overallGrade(file.counts)))].sort().reverse();
     container.after(el("p", { class: "key" }, grades.map(badge)));

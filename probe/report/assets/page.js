@@ -31,7 +31,8 @@ function figure(value, digits = 2) {
   if (Number.isNaN(value)) return "NaN";
   if (!Number.isFinite(value)) return value > 0 ? "Inf" : "-Inf";
   const size = Math.abs(value);
-  if (size === 0 || (size >= 0.01 && size < 10 ** Math.max(digits, 3))) return String(Number(value.toPrecision(digits)));
+  if (size === 0 || (size >= 0.01 && size < 10 ** Math.max(digits, 3)))
+    return String(Number(value.toPrecision(digits)));
   const [mantissa, exponent] = value.toExponential(digits - 1).split("e");
   return `${digits > 2 ? Number(mantissa) : mantissa}e${exponent[0]}${exponent.slice(1).padStart(2, "0")}`; // as Python does
 }

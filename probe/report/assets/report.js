@@ -33,10 +33,16 @@ class Explorer {
     this.only = new Set(present.filter((grade) => this.only.has(grade)));
     byId("place").textContent = `step ${step}, rank ${rank}`;
     byId("filters").replaceChildren(...present.map((grade) => this.filterButton(grade, counts[grade])));
-    const drawn = present.filter((grade) => sheet.grade.some((other, i) => other === grade && !Number.isNaN(sheet.measure[i])));
-    byId("chart-key").replaceChildren(...drawn.map(badge), el("span", {}, el("span", { class: "swatch band" }), `what ${words.limit}`));
+    const drawn = present.filter((grade) =>
+      sheet.grade.some((other, i) => other === grade && !Number.isNaN(sheet.measure[i])),
+    );
+    byId("chart-key").replaceChildren(
+      ...drawn.map(badge),
+      el("span", {}, el("span", { class: "swatch band" }), `what ${words.limit}`),
+    );
     byId("thinned").hidden = sheet.length === sheet.total;
-    byId("thinned").textContent = `To keep the page small, it holds ${sheet.length.toLocaleString("en")} of this file's ` +
+    byId("thinned").textContent =
+      `To keep the page small, it holds ${sheet.length.toLocaleString("en")} of this file's ` +
       `${counted(sheet.total, "record")}: the suspects, and the gravest of each stretch. The CSV has all.`;
     this.heatMap?.choose(file);
     this.chart.show(sheet);
@@ -59,10 +65,12 @@ class Explorer {
     const { sheet, only } = this;
     const [query, phase] = [byId("search").value.trim(), byId("phase").value];
     const matches = sheet.matcher(query);
-    const wanted = (i) => (!only.size || only.has(sheet.grade[i])) && (!phase || sheet.phase[i] === Number(phase)) && matches(i);
+    const wanted = (i) =>
+      (!only.size || only.has(sheet.grade[i])) && (!phase || sheet.phase[i] === Number(phase)) && matches(i);
     const isNarrowed = Boolean(query || only.size);
     const count = this.tree.show(sheet, wanted, isNarrowed);
-    byId("matches").textContent = `${count === sheet.length ? "" : `${count.toLocaleString("en")} of `}${counted(sheet.length, "record")}`;
+    byId("matches").textContent =
+      `${count === sheet.length ? "" : `${count.toLocaleString("en")} of `}${counted(sheet.length, "record")}`;
     if (!isNarrowed) this.tree.choose(this.record);
   }
 
@@ -83,7 +91,8 @@ class Explorer {
   }
 
   press(event) {
-    if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select") || !this.sheet?.length) return;
+    if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select") || !this.sheet?.length)
+      return;
     const { sheet } = this;
     const go = (from, direction, wanted) => this.choose(sheet.next(from, direction, wanted));
     const [isSuspect, isDrawn] = [(i) => sheet.grade[i] === SUSPECT, (i) => !Number.isNaN(sheet.measure[i])];
@@ -111,7 +120,10 @@ class Explorer {
 async function copyCommand({ currentTarget: button }) {
   const command = button.previousElementSibling;
   getSelection().selectAllChildren(command); // if the browser refuses the clipboard, Ctrl+C will do
-  await navigator.clipboard?.writeText(command.textContent).then(() => (button.textContent = "Copied"), () => {});
+  await navigator.clipboard?.writeText(command.textContent).then(
+    () => (button.textContent = "Copied"),
+    () => {},
+  );
 }
 
 async function main() {

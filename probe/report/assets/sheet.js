@@ -1,6 +1,7 @@
 // The records of one step and rank, as `sheet_data` in html_records.py packs them.
 
-const numbers = (text) => Float64Array.from(text ? text.split(" ") : [], (word) => Number(word.replace("inf", "Infinity")));
+const numbers = (text) =>
+  Float64Array.from(text ? text.split(" ") : [], (word) => Number(word.replace("inf", "Infinity")));
 
 class Sheet {
   constructor(data) {
@@ -38,12 +39,18 @@ class Sheet {
   matcher(query) {
     const lower = (text) => text.toLowerCase();
     this.lowerNames ??= this.name.map(lower);
-    const tests = lower(query).split(/\s+/).filter(Boolean).map((word) => {
-      const inModule = this.module.values.map((path) => lower(path).includes(word));
-      const inSource = this.stack.values.map(([source]) => lower(source).includes(word));
-      return (i) => inModule[this.module.of[i]] || inSource[this.stack.of[i]] || this.lowerNames[i].includes(word) ||
-        (i in this.goldenName && lower(this.goldenName[i]).includes(word));
-    });
+    const tests = lower(query)
+      .split(/\s+/)
+      .filter(Boolean)
+      .map((word) => {
+        const inModule = this.module.values.map((path) => lower(path).includes(word));
+        const inSource = this.stack.values.map(([source]) => lower(source).includes(word));
+        return (i) =>
+          inModule[this.module.of[i]] ||
+          inSource[this.stack.of[i]] ||
+          this.lowerNames[i].includes(word) ||
+          (i in this.goldenName && lower(this.goldenName[i]).includes(word));
+      });
     return (i) => tests.every((test) => test(i));
   }
 }

@@ -16,13 +16,24 @@ class Tree {
 
   /** Shows the records that are `wanted`, and returns their number. Children come in the order in which they began. */
   show(sheet, wanted, isFiltered) {
-    const node = (label, parent) => ({ label, parent, depth: parent ? parent.depth + 1 : -1, open: isFiltered, children: [], named: new Map(), count: 0, grade: 0, measure: NaN });
+    const node = (label, parent) => ({
+      label,
+      parent,
+      depth: parent ? parent.depth + 1 : -1,
+      open: isFiltered,
+      children: [],
+      named: new Map(),
+      count: 0,
+      grade: 0,
+      measure: NaN,
+    });
     const root = node("", null);
     const nodes = [];
-    const find = (path) => (path ? path.split(".") : []).reduce((parent, label) => {
-      if (!parent.named.has(label)) parent.children.push(parent.named.set(label, node(label, parent)).get(label));
-      return parent.named.get(label);
-    }, root);
+    const find = (path) =>
+      (path ? path.split(".") : []).reduce((parent, label) => {
+        if (!parent.named.has(label)) parent.children.push(parent.named.set(label, node(label, parent)).get(label));
+        return parent.named.get(label);
+      }, root);
     this.parents = [];
     for (let i = 0; i < sheet.length; i++) {
       if (!wanted(i)) continue;
@@ -53,10 +64,11 @@ class Tree {
 
   flatten() {
     this.rows = [];
-    const add = (node) => node.children.forEach((child) => {
-      this.rows.push(child);
-      if (child.open) add(child);
-    });
+    const add = (node) =>
+      node.children.forEach((child) => {
+        this.rows.push(child);
+        if (child.open) add(child);
+      });
     add(this.root);
     this.canvas.style.height = `${this.rows.length * ROW}px`;
     this.draw();
@@ -100,7 +112,10 @@ class Tree {
       Home: () => go(0),
       End: () => go(Infinity),
       ArrowRight: () => (item.open ? go(this.cursor + 1) : this.activate(this.cursor)),
-      ArrowLeft: () => (item.open ? this.activate(this.cursor) : this.parentOf(item).parent && go(this.rows.indexOf(this.parentOf(item)))),
+      ArrowLeft: () =>
+        item.open
+          ? this.activate(this.cursor)
+          : this.parentOf(item).parent && go(this.rows.indexOf(this.parentOf(item))),
       Enter: () => this.activate(this.cursor),
       " ": () => this.activate(this.cursor),
     }[event.key];
@@ -119,18 +134,28 @@ class Tree {
   row(item, row) {
     const { sheet } = this;
     const isRecord = typeof item === "number";
-    const [label, grade, measure] = isRecord ? [sheet.name[item], sheet.grade[item], sheet.measure[item]] : [item.label, item.grade, item.measure];
+    const [label, grade, measure] = isRecord
+      ? [sheet.name[item], sheet.grade[item], sheet.measure[item]]
+      : [item.label, item.grade, item.measure];
     const depth = this.parentOf(item).depth + 1;
-    const node = el("div", {
-      id: `row-${row}`, role: "treeitem", title: label, "data-row": row, "aria-level": depth + 1,
-      class: `${isRecord ? "leaf" : "module"}${row === this.cursor ? " cursor" : ""}`,
-      "aria-expanded": isRecord ? null : String(item.open), "aria-selected": String(item === this.chosen),
-    },
+    const node = el(
+      "div",
+      {
+        id: `row-${row}`,
+        role: "treeitem",
+        title: label,
+        "data-row": row,
+        "aria-level": depth + 1,
+        class: `${isRecord ? "leaf" : "module"}${row === this.cursor ? " cursor" : ""}`,
+        "aria-expanded": isRecord ? null : String(item.open),
+        "aria-selected": String(item === this.chosen),
+      },
       el("span", { class: "twist", "aria-hidden": "true" }, isRecord ? "" : item.open ? "▾" : "▸"),
       mark(grade),
       el("span", { class: "label" }, label, !isRecord && el("small", {}, ` ${item.count.toLocaleString("en")}`)),
       el("span", { class: `status ${GRADES[grade].tone}` }, GRADES[grade].word),
-      el("span", { class: "figure" }, Number.isNaN(measure) ? "" : measured(measure)));
+      el("span", { class: "figure" }, Number.isNaN(measure) ? "" : measured(measure)),
+    );
     node.style.top = `${row * ROW}px`;
     node.style.paddingLeft = `${4 + Math.min(depth, 12) * 14}px`;
     return node;
