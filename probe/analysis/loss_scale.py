@@ -67,8 +67,8 @@ class Scaling:
         is_loose = np.append((flow.records["parent"] == NONE) & (flow.records["kind"] != MODULE), False)
         is_loose &= ~np.append(flow.optimizer_steps, False)
         is_recomputed = np.append(flow.flagged(Flag.RECOMPUTED), False)
-        calls = (self._during(Stage.BACKWARD) & ~is_recomputed) | (self._during(Stage.SCALED) & is_loose)
-        calls |= self._during(Stage.FUSED)
+        calls = self._during(Stage.BACKWARD, Stage.SCALED) & flow.in_backward & ~is_recomputed  # DDP ends late
+        calls |= (self._during(Stage.SCALED) & is_loose) | self._during(Stage.FUSED)
         found: Array = calls[flow.forward]  # with their backward records, as in a gradient penalty
         return found
 
