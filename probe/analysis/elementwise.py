@@ -66,6 +66,7 @@ def agreement(target: Array, golden: Array) -> Agreement:
         if not largest[0]:
             return IDENTICAL
         cosine = np.clip(products[0] / np.sqrt(products[1]) / np.sqrt(products[2]), -1, 1)
+        cosine = np.nan if np.isinf(largest[0]) else cosine
     return Agreement(float(cosine), math.sqrt(products[3]), *largest.tolist(), *(within / count).tolist())
 
 

@@ -37,6 +37,8 @@ _OURS = (
     "Relative Error",
     "Explained By Rounding",
     "Measured From",
+    "Target NaN Or Inf",
+    "Golden NaN Or Inf",
 )
 _DOUBTS = {
     Grade.NOT_JUDGED: "it could not be compared",
@@ -95,6 +97,8 @@ def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
                     *[str(list(names))] * with_tensors,
                     *place,
                     *_measurement(entries, pair, limit),
+                    ours.oddities(pair.target),
+                    theirs.oddities(pair.golden),
                 ]
                 frames = _ABSENT
 
@@ -103,6 +107,7 @@ class _Run:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
+        self._oddities = (flow.statistic("nan_count") + flow.statistic("inf_count")).tolist()
 
     def name(self, record_name: str | None, record: int, side: str, held: Held | None) -> str:
         if held is None:
@@ -122,6 +127,10 @@ class _Run:
         if held is None or self._flow.summary_index[held.row] == NONE:
             return [_ABSENT] * 4
         return list(self._statistics[held.row].tolist())
+
+    def oddities(self, held: Held | None) -> int | None:
+        """The statistics pass over them."""
+        return None if held is None or held.row == NONE else self._oddities[held.row] or None
 
     @functools.cached_property
     def _parameters(self) -> set[str]:
