@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 import traceback
@@ -51,12 +52,14 @@ def unobserved() -> Iterator[None]:
 
 def unobserved_if_needed(*tensors: torch.Tensor) -> contextlib.AbstractContextManager[None]:
     """For views and sums, with torch functions disabled already. Most of the time nothing else could see those."""
-    is_watched = _C._len_torch_dispatch_stack() or transforms_active() or torch.is_inference_mode_enabled()
+    is_watched = dispatch_mode_count() or transforms_active() or torch.is_inference_mode_enabled()
     return unobserved() if is_watched or any(tensor.requires_grad for tensor in tensors) else _NO_GUARD
 
 
 _NO_GUARD = contextlib.nullcontext()
 
+
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 
 # ---- the stack of function modes ----
 
@@ -287,8 +290,7 @@ def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def identity(tensor: torch.Tensor) -> tuple[int, int]:
@@ -329,9 +331,12 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 
 
-def sequence_number(node: Node) -> int:
-    """Nodes are numbered as their thread makes them."""
-    return node._sequence_nr()  # type: ignore[no-any-return]
+# Nodes are numbered as their thread makes them.
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+
+
+# The derivatives of torch's own kernels, such as MulBackward0. None of them writes to what it receives.
+BUILTIN_NODES = frozenset(kind for name, kind in vars(_C._functions).items() if name[-1].isdigit())
 
 
 def settled_history(view: torch.Tensor) -> Node | None:
