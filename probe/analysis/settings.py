@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
+from probe.analysis.loss_scale import Scaling
 from probe.analysis.precision import roundoff
-from probe.store.scaling import read_marks
 
 
 def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
@@ -30,14 +30,15 @@ def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
 
 def _settings(flow: Dataflow) -> dict[str, Any]:
     """Devices, dtypes and autocast can change within a step, so they come from its records."""
-    trace, records = flow.trace, flow.records
+    trace, scaling = flow.trace, Scaling(flow)
+    records = flow.records[~scaling.own_records[:-1]] if scaling.marks else flow.records
     layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
     autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
     observed: dict[str, set[Any]] = {
         "device": {layout.device.partition(":")[0] for layout in layouts},
         "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
         "autocast": autocast - {None},
-        "loss_scale": {f"{mark.scale:.9g}" for mark in read_marks(trace.reader)},
+        "loss_scale": {f"{scale:.9g}" for scale in scaling.scales},
     }
     return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(
         trace.header.get("settings", {})
