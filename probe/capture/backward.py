@@ -4,63 +4,59 @@ from __future__ import annotations
 
 import collections
 import functools
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.calls import Call, Reading
+from probe.capture.calls import Call, Moment, Reading, Side
+from probe.capture.gradient_readings import GradientReadings, Gradients, add_gradients, as_tapped
 from probe.capture.graph import Tap, Wiring
+from probe.capture.scopes import BACKWARD
+from probe.capture.slots import Slots
 from probe.records import Flag
-from probe.torch_internals import sequence_number
+from probe.store.schema import NONE
+from probe.torch_internals import BUILTIN_NODES, backward_pass_id, no_torch_function, sequence_number
 
 if TYPE_CHECKING:
     from probe.capture.recorder import Recorder
 
-Gradients = Sequence["torch.Tensor | None"]
-Taps = Iterable[Tap]
+Taps = Sequence[Tap]
 
 _HANDLES_BETWEEN_PRUNINGS = 4096
-
-
-class _NodeReadings(threading.local):
-    """An op and the modules around it hook one node, and share a reading unless a user's call came between."""
-
-    def __init__(self) -> None:
-        self.moment: tuple[int, int, int] | None = None  # the pass, the node's number, and the calls seen so far
-        self.known: dict[Hashable, tuple[weakref.ref[torch.Tensor], Reading]] = {}
+_CONTAINER = Flag.CONTAINER.value
 
 
 class BackwardHooks:
     """Owns every autograd hook of one step."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, recorder: Recorder, readings: GradientReadings) -> None:
+        self.recorder, self.readings = recorder, readings
         self._handles: list[Any] = []
         self._prune_at = _HANDLES_BETWEEN_PRUNINGS
-        self.at_node = _NodeReadings()
         self._unfinished: dict[int, dict[object, Callable[[], None]]] = {}
 
-    def attach(self, call: Call, wiring: Wiring, input_order: list[str], output_order: list[str]) -> None:
+    def attach(self, call: Call, wiring: Wiring, input_order: list[str], outputs: Slots) -> None:
         if wiring.shares_input:
             call.flags |= Flag.SHARED_INPUT.value
-        collector = _Collector(self, call, wiring, input_order, output_order)
-        early = call.flags & Flag.CONTAINER.value or wiring.handed_back
-        for node, taps in wiring.arriving.items():
-            if early:  # its backward pass begins before that of any call inside it
-                hook = functools.partial(collector.before_node, sequence_number(node), taps)
-                self.keep(node.register_prehook(hook))
-            else:
-                hook = functools.partial(
-                    collector.after_node, sequence_number(node), taps, wiring.leaving.pop(node, ())
-                )
-                self.keep(node.register_hook(hook))
-        for node, taps in wiring.leaving.items():
-            self.keep(node.register_hook(functools.partial(collector.after_node, sequence_number(node), (), taps)))
+        arriving, leaving = wiring.arriving, wiring.leaving
+        early = call.flags & _CONTAINER or wiring.handed_back  # its pass begins before that of any call inside it
+        if not early and not wiring.has_parts and len(arriving) == 1 and arriving.keys() == leaving.keys():
+            ((node, taps),) = leaving.items()
+            if len(taps) > 1:
+                taps.sort(key=lambda tap: input_order.index(tap.slot))
+            self.keep(node.register_hook(_OneNode(self, call, node, arriving[node], taps).after_node))
+            return
+        collector = _Collector(self, call, wiring, input_order, [slot for slot, _ in outputs])
+        if early:
+            for node, taps in arriving.items():
+                self.keep(node.register_prehook(functools.partial(collector.before_node, sequence_number(node), taps)))
+        for node in leaving if early else arriving | leaving:
+            both = (() if early else arriving.get(node, ()), leaving.get(node, ()))
+            hook = functools.partial(collector.after_node, sequence_number(node), type(node) in BUILTIN_NODES, *both)
+            self.keep(node.register_hook(hook))
 
     def keep(self, handle: Any) -> None:
         self._handles.append(handle)
@@ -81,7 +77,6 @@ class BackwardHooks:
     def close(self) -> None:
         for backward_pass in list(self._unfinished):  # an exception cut these short
             self._finish_pass(backward_pass)
-        self.at_node = _NodeReadings()
         while self._handles:
             self._handles.pop().remove()
 
@@ -91,6 +86,38 @@ class BackwardHooks:
         for finish in reversed(finishers):  # inner calls began later, and come first
             with self.recorder.guard():
                 finish()
+
+
+class _OneNode:
+    """The hook of a call that made a single node, as most ops do: there is nothing to collect."""
+
+    __slots__ = ("_arriving", "_begun", "_call", "_hooks", "_is_builtin", "_leaving", "_number")
+
+    def __init__(
+        self, hooks: BackwardHooks, call: Call, node: torch_internals.Node, arriving: Taps, leaving: Taps
+    ) -> None:
+        self._hooks, self._call, self._arriving, self._leaving = hooks, call, arriving, leaving
+        self._number, self._is_builtin, self._begun = sequence_number(node), type(node) in BUILTIN_NODES, 0
+
+    @torch_internals.hidden_from_dynamo
+    def after_node(self, computed: Gradients, received: Gradients) -> None:
+        if is_dynamo_compiling():  # as it is under compiled autograd
+            return
+        recorder, readings, call, repeat = self._hooks.recorder, self._hooks.readings, self._call, self._begun
+        self._begun += 1
+        try:
+            with no_torch_function():
+                readings.move_to(recorder.epoch() if self._is_builtin else None, self._number, has_run=True)
+                if recorder.begin_backward(call, repeat):
+                    moment: Moment = {}
+                    with_values = call.choice.keeps_values & BACKWARD > 0
+                    inputs = readings.side(self._arriving, received, with_values, moment, True)
+                    outputs = readings.side(self._leaving, computed, with_values, moment, False)
+                    recorder.finish_backward(call, repeat, inputs, outputs)
+                else:
+                    recorder.finish_backward(call, repeat, None, ((), ()))
+        except Exception as error:
+            recorder.note_error(error)
 
 
 class _Pass:
@@ -121,115 +148,96 @@ class _Collector:
     def __init__(self, hooks: BackwardHooks, call: Call, wiring: Wiring, inputs: list[str], outputs: list[str]) -> None:
         self._hooks, self._call, self._handed_back, self._orders = hooks, call, wiring.handed_back, (outputs, inputs)
         self._hook_count = len(wiring.arriving) + len(wiring.leaving)
-        slots = [tap.slot for taps in wiring.leaving.values() for tap in taps]
-        self._part_counts = collections.Counter(slots) if len(slots) > len(set(slots)) else None
+        self._part_counts = None
+        if wiring.has_parts:
+            self._part_counts = collections.Counter(tap.slot for taps in wiring.leaving.values() for tap in taps)
         # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
-        self._waits = bool(call.flags & Flag.CONTAINER.value and not wiring.leaving and not wiring.handed_back)
+        self._waits = bool(call.flags & _CONTAINER and not wiring.leaving and not wiring.handed_back)
         self._passes: dict[int, _Pass] = {}
         self._begun = 0
 
     @torch_internals.hidden_from_dynamo
     def before_node(self, node: int, arriving: Taps, received: Gradients) -> None:
-        if not is_dynamo_compiling():  # as it is under compiled autograd
+        if not is_dynamo_compiling():
             self._hooks.recorder.resume(self._call)
-            self._collect(node, arriving, (), (), received)
+            self._hooks.readings.move_to(self._hooks.recorder.epoch(), node, has_run=False)
+            self._collect(arriving, (), (), received, has_run=False)
 
     @torch_internals.hidden_from_dynamo
-    def after_node(self, node: int, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
+    def after_node(
+        self, node: int, is_builtin: bool, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients
+    ) -> None:
         if not is_dynamo_compiling():
-            self._collect(node, arriving, leaving, computed, received)
+            self._hooks.readings.move_to(self._hooks.recorder.epoch() if is_builtin else None, node, has_run=True)
+            self._collect(arriving, leaving, computed, received, has_run=True)
 
-    def _collect(self, node: int, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
-        recorder, call, at_node = self._hooks.recorder, self._call, self._hooks.at_node
-        with recorder.guard():
-            key = torch_internals.backward_pass_id()
-            if at_node.moment != (moment := (key, node, recorder.calls_seen)) or not recorder.shares_readings:
-                at_node.moment, at_node.known = moment, {}
-            state = self._passes.get(key)
-            if is_new := state is None:
-                wanted = recorder.begin_backward(call, self._begun)
-                state = _Pass(self._begun, wanted, self._hook_count, dict(self._part_counts or ()))
-                self._begun += 1
-            assert state is not None
-            state.hooks_left -= bool(arriving) + bool(leaving)
-            if state.wanted:
-                self._read(state, arriving, leaving, computed, received)
-            elif leaving and recorder.is_in_range(call):
-                self._read(state, (), leaving, computed, received)
-            if not state.hooks_left and not self._waits:
-                self._hooks.withdraw(key, self)
-                self._finish(key, state)
-            elif is_new:
-                self._passes[key] = state
-                self._hooks.finish_later(key, self, functools.partial(self._finish, key, state))
+    def _collect(self, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients, has_run: bool) -> None:
+        recorder, call, key = self._hooks.recorder, self._call, backward_pass_id()
+        try:
+            with no_torch_function():
+                state = known = self._passes.get(key)
+                if state is None:
+                    wanted = recorder.begin_backward(call, self._begun)
+                    state = _Pass(self._begun, wanted, self._hook_count, dict(self._part_counts or ()))
+                    self._begun += 1
+                state.hooks_left -= bool(arriving) + bool(leaving)
+                if state.wanted or (leaving and recorder.is_in_range(call)):
+                    self._read(state, arriving if state.wanted else (), leaving, computed, received, has_run)
+                if not state.hooks_left and not self._waits:
+                    self._hooks.withdraw(key, self)
+                    self._finish(key, state)
+                elif known is None:
+                    self._passes[key] = state
+                    self._hooks.finish_later(key, self, functools.partial(self._finish, key, state))
+        except Exception as error:
+            recorder.note_error(error)
 
-    def _read(self, state: _Pass, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients) -> None:
+    def _read(
+        self, state: _Pass, arriving: Taps, leaving: Taps, computed: Gradients, received: Gradients, has_run: bool
+    ) -> None:
+        moment: Moment = {}
+        readings, with_values = self._hooks.readings, self._call.choice.keeps_values & BACKWARD > 0
         for tap in arriving:
             if (gradient := received[tap.position]) is not None:
-                state.inputs[tap.slot] = self._read_once(tap, gradient, "received")
+                state.inputs[tap.slot] = readings.read(tap, gradient, with_values, moment, is_spent=has_run)
                 if tap.slot in self._handed_back:
                     state.outputs[self._handed_back[tap.slot]] = state.inputs[tap.slot]
         for tap in leaving:
             gradient = computed[tap.position]
             if self._part_counts is not None and self._part_counts[tap.slot] > 1:
-                part = None if gradient is None else _as_tapped(tap, gradient)
+                part = None if gradient is None else as_tapped(tap, gradient)
                 if (total := _add_part(state, tap.slot, part)) is not None:
-                    state.outputs[tap.slot] = self._hooks.recorder.read_gradient(self._call, total)
+                    state.outputs[tap.slot] = readings.read_anew(total, with_values)
             elif gradient is not None:
-                state.outputs[tap.slot] = self._read_once(tap, gradient, "computed")
-
-    def _read_once(self, tap: Tap, gradient: torch.Tensor, side: str) -> Reading:
-        known, version = self._hooks.at_node.known, torch_internals.version(gradient)
-        key = (side, tap.position, tap.window, tap.dtype, version, self._call.choice.keeps_values)
-        entry = known.get(key)
-        if entry is None or entry[0]() is not gradient:  # a hook may have replaced it
-            layout, summary, blob, _, _ = self._hooks.recorder.read_gradient(self._call, _as_tapped(tap, gradient))
-            entry = known[key] = weakref.ref(gradient), (layout, summary, blob, None, None)
-        return entry[1]
+                state.outputs[tap.slot] = readings.read(tap, gradient, with_values, moment, is_spent=False)
 
     def _finish(self, key: int, state: _Pass) -> None:
         self._passes.pop(key, None)
-        recorder = self._hooks.recorder
         while state.parts:
-            slot, partial_sum = state.parts.popitem()
-            state.outputs[slot] = recorder.read_gradient(self._call, partial_sum)
-        inputs, outputs = _in_order(state.inputs, self._orders[0]), _in_order(state.outputs, self._orders[1])
-        recorder.finish_backward(self._call, state.repeat, inputs if state.wanted else None, outputs)
+            slot, total = state.parts.popitem()
+            state.outputs[slot] = self._hooks.readings.read_anew(total, self._call.choice.keeps_values & BACKWARD > 0)
+        inputs = side_of(state.inputs, self._orders[0]) if state.wanted else None
+        self._hooks.recorder.finish_backward(self._call, state.repeat, inputs, side_of(state.outputs, self._orders[1]))
 
 
-def _in_order(readings: dict[str, Reading], order: list[str]) -> list[tuple[str, Reading]]:
-    return [*readings.items()] if len(readings) < 2 else [(slot, readings[slot]) for slot in order if slot in readings]
-
-
-def _as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
-    if (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
-        return gradient
-    with torch_internals.unobserved_if_needed(gradient):
-        gradient = gradient.detach() if gradient.requires_grad else gradient
-        return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
+def side_of(readings: Mapping[str, Reading], order: Iterable[str]) -> Side:
+    form, rows = [], []
+    for slot in order if len(readings) > 1 else readings:
+        if slot in readings:
+            layout, summary, blob, _, _ = readings[slot]
+            form.append((slot, layout))
+            rows.append((summary, blob, NONE, False))
+    return tuple(form), rows
 
 
 def _add_part(state: _Pass, slot: str, part: torch.Tensor | None) -> torch.Tensor | None:
     """Returns the sum once it is whole."""
     if part is not None and slot in state.parts:
-        state.parts[slot] = _sum(state.parts[slot], part)
+        state.parts[slot] = add_gradients(state.parts[slot], part)
     elif part is not None:
         state.parts[slot] = part
     state.parts_left[slot] -= 1
     return None if state.parts_left[slot] else state.parts.pop(slot, None)
 
 
-def _sum(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    if not (_is_plain(first) and _is_plain(second)):
-        with torch.no_grad():  # only its own class or transform can add it
-            return first + second
-    with torch_internals.unobserved_if_needed(first, second):
-        return second + first if first.is_sparse else first + second
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return not (
-        torch_internals.is_transformed(tensor)
-        or torch_internals.intercepts_dispatch(tensor)
-        or torch_internals.is_legacy_batched(tensor)
-    )
+_as_tapped, _sum = as_tapped, add_gradients

@@ -12,6 +12,7 @@ from probe.capture.scopes import Choice
 from probe.capture.slots import Slots, flatten, numbered
 from probe.capture.stacks import Site
 from probe.records import Flag
+from probe.store.forms import Form
 from probe.store.writer import TensorRow
 
 
@@ -40,6 +41,7 @@ class Subject:
     flags = 0
     hides_contents = False
     is_seen_anywhere = False  # also inside compiled code, and inside the kernels of a backward pass
+    writes_nothing = False  # it is known to run no code that could change a tensor
 
     def __init__(self, op: str, flags: int = 0) -> None:
         self.op = self.stem = op
@@ -60,12 +62,14 @@ class Boundary(Subject):
         super().__init__(op, Flag.OPAQUE | Flag.CONTAINER)
 
 
-# These two are made several times for each call, so they are plain tuples.
+# These are made several times for each call, so they are plain tuples.
 # One tensor at one moment: its layout as JSON, its summary and blob, its storage (or None) and its place in that.
 Reading = tuple[str, int, int, Any, Any]
 Read = Callable[[torch.Tensor, bool], Reading]  # given a tensor, and whether to keep its values
 # A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
-Side = tuple[tuple[tuple[str, str], ...], Sequence[TensorRow]]
+Side = tuple[Form, Sequence[TensorRow]]
+# The summaries and blobs of memory that was read while nothing could change it or free it, by address and order.
+Moment = dict[tuple[int, str, bool], tuple[int, int]]
 
 
 @dataclass(slots=True, eq=False)
@@ -91,6 +95,7 @@ class Running:
     """What is needed only until a call returns."""
 
     frame: FrameType
+    moment: Moment
     arguments: Arguments | None = None
     inputs: Side | None = None
     edges: Any = None

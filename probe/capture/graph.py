@@ -3,7 +3,7 @@
 Nothing is added to the graph: an extra node changes the order in which gradients are summed, and so their bits.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from probe import torch_internals
 from probe.capture import npu
 from probe.capture.slots import Slots
-from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, sequence_number
+from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
 
 
 class Window(NamedTuple):
@@ -41,21 +41,27 @@ class Window(NamedTuple):
         return gradient.as_strided(self.shape, self.stride, gradient.storage_offset() + self.offset)
 
 
-class Tap(NamedTuple):
+@dataclass(slots=True)
+class Tap:
     """A gradient that passes a node: which of its inputs or outputs, and whose gradient it is."""
 
     position: int
     slot: str
     window: Window | None = None
     dtype: torch.dtype | None = None  # of the input, where autocast gave the op a cast of it
+    to_leaf: bool = False  # it goes straight to a leaf
 
 
 @dataclass(slots=True)
 class Wiring:
-    arriving: dict[Node, list[Tap]] = field(default_factory=dict)  # gradients of the call's outputs
-    leaving: dict[Node, list[Tap]] = field(default_factory=dict)  # gradients of its inputs, or parts of them
-    handed_back: dict[str, str] = field(default_factory=dict)  # output slot to input slot, for an untouched input
+    arriving: dict[Node, list[Tap]]  # gradients of the call's outputs
+    leaving: dict[Node, list[Tap]]  # gradients of its inputs, or parts of them
+    handed_back: dict[str, str]  # output slot to input slot, for an untouched input
     shares_input: bool = False
+    has_parts: bool = False  # some input's gradient is a sum over several taps
+
+
+_Exit = tuple[Any, Node, Tap]  # an input's edge or id, and a way to it
 
 
 class InputEdges:
@@ -72,26 +78,26 @@ class InputEdges:
         for slot, tensor in inputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
-            base = torch_internals.view_base(tensor)
+            base = view_base(tensor)
             node = tensor.grad_fn if base is None or writes else torch_internals.settled_history(tensor)
             if node is None and base is not None and base.requires_grad:
                 self._stale.append((slot, tensor, torch_internals.version(tensor)))
             self._slots.setdefault(id(tensor) if node is None else (node, tensor.output_nr), []).append(slot)
             self.order.append(slot)
-            if base is not None and base.grad_fn is not None:
-                self._bases.setdefault((base.grad_fn, base.output_nr), (slot, tensor, base))
-        self._first_node = torch_internals.next_sequence_number()
+            if base is not None and (base_node := base.grad_fn) is not None:
+                self._bases.setdefault((base_node, base.output_nr), (slot, tensor, base))
+        self._first_node = next_sequence_number()
 
     def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
         """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
-        wiring, made = Wiring(), range(self._first_node, torch_internals.next_sequence_number())
+        wiring, made = Wiring({}, {}, {}), range(self._first_node, next_sequence_number())
         for slot, view, version in self._stale:
             if torch_internals.version(view) == version and (node := torch_internals.settled_history(view)):
                 self._slots.setdefault((node, view.output_nr), []).append(slot)
         for slot, tensor in outputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
-            base = torch_internals.view_base(tensor)
+            base = view_base(tensor)
             node = tensor.grad_fn if base is None else torch_internals.settled_history(tensor)
             tap = Tap(tensor.output_nr, slot)
             if input_slots := self._slots.get((node, tap.position)):
@@ -105,40 +111,56 @@ class InputEdges:
         return wiring
 
     def _find_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
-        exits: dict[Any, list[tuple[Node, int, torch.dtype | None]]] = {}
+        slots_at, exits = self._slots, []
         pending = [node for node in wiring.arriving if sequence_number(node) in made]
         seen, autocast = set(pending), torch_internals.any_autocast()
-        while pending:
-            node = pending.pop()
+        for node in pending:  # which grows
             for position, edge in enumerate(node.next_functions):
                 following = edge[0]
-                if following is None:
+                if edge in slots_at:
+                    exits.append((edge, node, Tap(position, slots_at[edge][0])))
+                elif following is None or following in seen:
                     continue
-                number = sequence_number(following)
-                key = id(getattr(following, "variable", None)) if number == LEAF_SEQUENCE_NUMBER else edge
-                if key in self._slots:
-                    exits.setdefault(key, []).append((node, position, None))
-                elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in self._slots:
+                elif (number := sequence_number(following)) == LEAF_SEQUENCE_NUMBER:
+                    if (key := id(getattr(following, "variable", None))) in slots_at:
+                        exits.append((key, node, Tap(position, slots_at[key][0], None, None, True)))
+                elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in slots_at:
                     # Autocast shares one cast of a weight among all its uses, so stop short of it.
-                    exits.setdefault(id(leaf), []).append((node, position, leaf.dtype))
+                    exits.append((id(leaf), node, Tap(position, slots_at[id(leaf)][0], None, leaf.dtype)))
                 elif number in made:
-                    if following not in seen:
-                        seen.add(following)
-                        pending.append(following)
-                elif position == 0 and key in self._bases and torch_internals.is_view_write(node):
-                    slot, view, base = self._bases[key]
+                    seen.add(following)
+                    pending.append(following)
+                elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
+                    slot, view, base = self._bases[edge]
                     wiring.leaving.setdefault(node, []).append(Tap(0, slot, Window.of(view, base)))
-        for key, found in exits.items():
+        if wiring.handed_back or wiring.leaving or len(slots_at) < len(self.order) or _repeats_a_key(exits):
+            self._share_out(exits, wiring, by_position)
+        else:
+            for _, node, tap in exits:
+                wiring.leaving.setdefault(node, []).append(tap)
+
+    def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
+        """Where slots and exits do not go one to one."""
+        by_key: dict[Any, list[tuple[Node, Tap]]] = {}
+        for key, node, tap in exits:
+            by_key.setdefault(key, []).append((node, tap))
+        for key, found in by_key.items():
             slots = self._slots[key]
             if slots[0] in wiring.handed_back.values():
                 continue  # what arrives for the output includes these
             one_each = len(slots) > 1 and by_position and len(slots) == len(found)
             if one_each:
-                found.sort(key=lambda exit: (sequence_number(exit[0]), exit[1]))
+                found.sort(key=lambda exit: (sequence_number(exit[0]), exit[1].position))
             wiring.shares_input |= len(slots) > 1
-            for index, (node, position, dtype) in enumerate(found):
+            for index, (node, tap) in enumerate(found):
                 for slot in [slots[index]] if one_each else slots:
-                    wiring.leaving.setdefault(node, []).append(Tap(position, slot, None, dtype))
+                    wiring.leaving.setdefault(node, []).append(Tap(tap.position, slot, None, tap.dtype, tap.to_leaf))
+        tapped = [tap.slot for taps in wiring.leaving.values() for tap in taps]
+        wiring.has_parts = len(tapped) > len(set(tapped))
+
+
+def _repeats_a_key(exits: list[_Exit]) -> bool:
+    return len(exits) > 1 and len({key for key, _, _ in exits}) < len(exits)
 
 
 def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, made: range) -> tuple[Node, Tap]:

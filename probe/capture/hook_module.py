@@ -29,6 +29,11 @@ class HOOKModule(Subject):
 
     def __init__(self, op: str, function: Callable[..., Any], *, is_container: bool = False) -> None:
         self.is_composite = "composite" in op_facts.traits(op)
+        self.writes_nothing = (
+            bool(op_facts.traits(op) & {"view", "cast"})
+            and type(function) in torch_internals.NATIVE_TYPES
+            and not is_container
+        )
         super().__init__(op, Flag.CONTAINER if is_container or self.is_composite else 0)
         self._function = function
         self._checker = InplaceOpChecker(op)

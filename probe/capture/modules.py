@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,23 +27,26 @@ class ModuleSubject(Subject):
         self.hides_contents = name is not None
         self.instance = weakref.ref(module)
         self._is_sealed = is_script or shown is not module  # no module inside it will record its own parameters
+        self._parameter_count = 0
         self.gradients: Any = None  # its ParameterWatch
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        slots = flatten([*numbered(args), *kwargs.items()])
-        slots += [(f"parameters.{name}" if name in kwargs else name, value) for name, value in self._parameters()]
+        slots = flatten([*numbered(args), *kwargs.items()] if kwargs else numbered(args))
+        if parameters := self.parameters():
+            slots += [(f"parameters.{name}" if name in kwargs else name, value) for name, value in parameters]
+        self._parameter_count = len(parameters)
         return Arguments(slots)
 
     def differentiable(self, slots: Slots) -> Slots:
         """Its parameters' gradients have a record of their own."""
-        return slots[: len(slots) - sum(1 for _ in self._parameters())]
+        return slots[: len(slots) - self._parameter_count]
 
-    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def parameters(self) -> list[tuple[str, torch.Tensor]]:
         module = self.instance()
         if module is not None and self._is_sealed:
-            yield from torch_internals.uncompiled(module).named_parameters()
-        elif module is not None:
-            yield from ((name, p) for name, p in torch_internals.own_parameters(module).items() if p is not None)
+            return list(torch_internals.uncompiled(module).named_parameters())
+        own = {} if module is None else torch_internals.own_parameters(module)
+        return [entry for entry in own.items() if entry[1] is not None] if own else []
 
 
 class ModuleNames:
@@ -77,7 +79,7 @@ class ModuleNames:
         names: dict[int, str] = {}
         taken: set[str] = set()
         for subject in list(self._subjects.values()):
-            for name, parameter in subject._parameters():
+            for name, parameter in subject.parameters():
                 full_name = f"{subject.module}.{name}" if subject.module else name
                 if id(parameter) not in names and full_name not in taken:
                     names[id(parameter)] = full_name

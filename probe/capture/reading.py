@@ -1,7 +1,7 @@
 """Reads a tensor as it is now: its layout, its summary and, if wanted, its values.
 
-Nothing is remembered about elements. Writes through `.data`, NumPy, fused optimizers and collectives leave no
-trace on a tensor, so only reading it again is never stale.
+Nothing is remembered about elements beyond one `Moment`. Writes through `.data`, NumPy, fused optimizers and
+collectives leave no trace on a tensor, so only reading it again is never stale.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import torch
 
 from probe import torch_internals
 from probe.capture import npu
-from probe.capture.calls import Reading
+from probe.capture.calls import Moment, Reading
 from probe.capture.dense import MAX_BROADCAST_ELEMENTS, densify, dtype_name
 from probe.records import Array, Layout
 from probe.store.forms import encode_layout
@@ -22,7 +22,8 @@ from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_HOST = torch.device("cpu")
 
 
 class Kind(NamedTuple):
@@ -50,6 +51,15 @@ def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device
 _geometry = functools.lru_cache(maxsize=4096)(host.Geometry.of)
 
 
+@functools.lru_cache(maxsize=4096)
+def _host_kind(
+    dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], grad: bool
+) -> tuple[str, host.Geometry | None, int]:
+    """The layout as JSON, the geometry unless it needs care, and the item size."""
+    kind = _kind(dtype, shape, stride, _HOST, grad)
+    return kind.text, None if kind.needs_care else kind.geometry, kind.item_size
+
+
 def kind_of(tensor: torch.Tensor) -> Kind:
     return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
 
@@ -63,27 +73,42 @@ class TensorReader:
         self._writer, self._on_error, self._summarise = writer, on_error, summarise
         self._devices: DeviceSummariser | None = None
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
-        self._has_shortcut = summarise and not self.holds_values
+        self._shortcut_types = _PLAIN_TYPES if summarise and not self.holds_values else frozenset()
 
-    def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+    def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
-        if self._has_shortcut and type(tensor) in _PLAIN_TYPES:
+        if type(tensor) in self._shortcut_types and tensor.is_cpu:
             try:
-                _, text, geometry, item_size, on_host, needs_care = _kind(
-                    tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad
-                )
-                if on_host and not needs_care and not tensor.is_neg():
-                    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-                    base, start = storage.data_ptr(), int(offset) * item_size
-                    if base and start + geometry.span <= storage.nbytes():
-                        summary = self._writer.summary(host.summarise(base + start, geometry))
-                        blob = self._writer.blob(geometry.view(base + start)) if with_values else NONE
-                        return text, summary, blob, storage, (offset, geometry)
+                text, geometry, width = _host_kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad)
+                storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+                base, start = storage.data_ptr(), offset * width
+                if geometry and base and start + geometry.span <= storage.nbytes() and not tensor.is_neg():
+                    key = (base + start, geometry.order, with_values)
+                    summary, blob = moment.get(key) or self._read_host(key, geometry, moment)
+                    return text, summary, blob, storage, (offset, geometry)
             except Exception:  # sparse, nested and transformed tensors refuse some of the questions
                 pass
-        return self._read_any(tensor, with_values)
+        return self._read_any(tensor, with_values, moment)
 
-    def _read_any(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+    def read_gradient(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
+        """It has no storage, and its place is its key in `moment`, or None.
+
+        Holding a gradient's storage would keep it alive, and asking for it keeps autograd from adding in place.
+        """
+        if type(tensor) in self._shortcut_types and tensor.is_cpu:
+            try:
+                text, geometry, width = _host_kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad)
+                address = tensor.data_ptr()
+                if geometry and address > tensor.storage_offset() * width and not tensor.is_neg():
+                    key = (address, geometry.order, with_values)
+                    summary, blob = moment.get(key) or self._read_host(key, geometry, moment)
+                    return text, summary, blob, None, key
+            except Exception:
+                pass
+        text, summary, blob, _, _ = self._read_any(tensor, with_values, moment)
+        return text, summary, blob, None, None
+
+    def _read_any(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         try:
             if (
                 type(tensor) in _PLAIN_TYPES
@@ -92,12 +117,12 @@ class TensorReader:
                 and not (kind := kind_of(tensor)).needs_care
                 and not torch_internals.lacks_storage(tensor)
             ):
-                return self._read_plain(tensor, kind, kind.layout, kind.text, with_values)
+                return self._read_plain(tensor, kind, kind.layout, kind.text, with_values, moment)
             dense, layout = densify(tensor)
             if dense is None:
                 promised = self.read_in_flight(tensor, layout, with_values)
                 return promised or (encode_layout(layout), NONE, NONE, None, None)
-            return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values)
+            return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values, {})
         except Exception as error:
             self._on_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
@@ -107,10 +132,13 @@ class TensorReader:
             self._devices.drain(timeout)
 
     def close(self) -> None:
+        host.forget()
         if self._devices is not None:
             self._devices.close()
 
-    def _read_plain(self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool) -> Reading:
+    def _read_plain(
+        self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool, moment: Moment
+    ) -> Reading:
         storage, offset, geometry = tensor.untyped_storage(), tensor.storage_offset(), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
@@ -123,15 +151,21 @@ class TensorReader:
             return _unread(layout, "its memory had been freed")
         if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return _unread(layout, "a CUDA graph was being captured")
-        summary, blob = self._read_elements(tensor, kind, layout, with_values)
-        return text, summary, blob, storage, (offset, geometry)
+        key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
+        if self.holds_values or not key[0] or key not in moment:
+            moment[key] = self._read_elements(tensor, kind, layout, with_values)
+        return text, *moment[key], storage, (offset, geometry)
+
+    def _read_host(self, key: tuple[int, str, bool], geometry: host.Geometry, moment: Moment) -> tuple[int, int]:
+        address, _, with_values = key
+        summary = self._writer.summary(host.summarise(address, geometry))
+        found = moment[key] = summary, self._writer.blob(geometry.view(address)) if with_values else NONE
+        return found
 
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         """Returns the summary and the blob, or tickets for them."""
         if kind.on_host or not kind.geometry.span:
-            address = tensor.data_ptr()
-            summary = self._writer.summary(host.summarise(address, kind.geometry))
-            return summary, self._writer.blob(kind.geometry.view(address)) if with_values else NONE
+            return self._read_host((tensor.data_ptr(), "", with_values), kind.geometry, {})
         if self._devices is None:
             self._devices = DeviceSummariser(self._on_error, functools.partial(self._writer.note, "device"))
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE

@@ -1,11 +1,12 @@
 """Turns the calls of one step into records. No error of its own ever reaches the program."""
 
+import collections
 import functools
 import itertools
 import json
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 
 from probe import torch_internals
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, FixedDetail, Read, Reading, Running, Side, Subject
+from probe.capture.calls import Call, FixedDetail, Moment, Read, Reading, Running, Side, Subject
+from probe.capture.gradient_readings import GradientReadings
 from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.notes import Guard, Notes
@@ -21,13 +23,13 @@ from probe.capture.provenance import Provenance
 from probe.capture.reading import TensorReader
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.slots import Slots, flatten_result, tensors_in
-from probe.capture.stacks import Stacks
+from probe.capture.stacks import locate, stored_sites
 from probe.config import Config
 from probe.records import KINDS, Flag, Layout, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
+from probe.torch_internals import backward_pass_id, no_torch_function
 
-Readings = Sequence[tuple[str, Reading]]  # by slot
 NamedTensors = Sequence[tuple[str, torch.Tensor]]
 
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
@@ -46,7 +48,6 @@ class Recorder:
     def __init__(self, config: Config, writer: StepWriter, keeper: Keeper | None) -> None:
         self.writer = writer
         self.selection = Selection(config)
-        self.hooks = BackwardHooks(self)
         self.thread = _ThreadState()
         notes = Notes(writer)
         self.note, self.note_error = notes.note, notes.note_error
@@ -59,10 +60,11 @@ class Recorder:
         self._reader = (HoldingReader if keeper else TensorReader)(
             writer, self.note_error, summarise=config.task != "structure"
         )
-        self._stacks = Stacks(writer) if config.extra_info else None
+        self.hooks = BackwardHooks(self, GradientReadings(self._reader))
+        self._takes_stacks, self._stacks = config.extra_info, stored_sites(writer)
         self._provenance = Provenance()
         self._numbers = itertools.count()
-        self._counts: dict[tuple[str, str], itertools.count[int]] = {}
+        self._counts: dict[tuple[str, str], itertools.count[int]] = collections.defaultdict(itertools.count)
         self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
 
     # ---- forward ----
@@ -90,7 +92,7 @@ class Recorder:
         return call
 
     def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
-        return self._reader.read(tensor, with_values)
+        return self._reader.read(tensor, with_values, {})
 
     def read_in_flight_with(self, read: Callable[[torch.Tensor, Layout, bool], Reading | None]) -> None:
         """`read` is offered each tensor that cannot be read now."""
@@ -98,56 +100,57 @@ class Recorder:
 
     def enter(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
         """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
-        thread, backward_pass = self.thread, torch_internals.backward_pass_id()
+        thread, backward_pass = self.thread, backward_pass_id()
         is_hidden = thread.blindness or (backward_pass >= 0 and torch_internals.in_backward_kernel())
         if (is_hidden and not subject.is_seen_anywhere) or not self.writer.is_open or torch_internals.is_tracing():
             return None
-        call = None
-        with self.guard():
-            enclosing = outer = thread.open_calls[-1] if thread.open_calls else None
-            if outer is None and thread.resumed and thread.resumed[0] == backward_pass:
-                outer = thread.resumed[1]
-            call = self.new_call(subject, outer, outer.choice if outer else self.selection.outermost)
-            call.running = Running(frame)
-            if self._stacks is not None and (call.choice.wanted or call.flags & _CONTAINER):
-                known_frame = enclosing.running.frame if enclosing and enclosing.running else None
-                call.site = self._stacks.locate(frame, known_frame, enclosing.site if enclosing else None)
-            if backward_pass >= 0:
-                call.flags |= int(
-                    Flag.DURING_BACKWARD | Flag.RECOMPUTED * bool(call.site and call.site.in_recomputation)
-                )
-            if call.flags & _CONTAINER:
-                thread.open_calls.append(call)
-                thread.blindness += subject.hides_contents
-            self._before(call, call.running, args, kwargs)
+        call, open_calls = None, thread.open_calls
+        try:  # a guard, without its cost
+            with no_torch_function():
+                enclosing = outer = open_calls[-1] if open_calls else None
+                if outer is None and thread.resumed and thread.resumed[0] == backward_pass:
+                    outer = thread.resumed[1]
+                call = self.new_call(subject, outer, outer.choice if outer else self.selection.outermost)
+                call.running = running = Running(frame, {})
+                if self._takes_stacks and (call.choice.wanted or call.flags & _CONTAINER):
+                    if enclosing and enclosing.running:
+                        call.site = locate(frame, enclosing.running.frame, enclosing.site)
+                    else:
+                        call.site = locate(frame, None, None)
+                if backward_pass >= 0:
+                    recomputed = Flag.RECOMPUTED if call.site and call.site.in_recomputation else 0
+                    call.flags |= int(Flag.DURING_BACKWARD | recomputed)
+                if call.flags & _CONTAINER:
+                    open_calls.append(call)
+                    thread.blindness += subject.hides_contents
+                self._before(call, running, args, kwargs)
+        except Exception as error:
+            self.note_error(error)
         return call
 
     def leave(self, call: Call, result: Any, error: BaseException | None = None) -> None:
         running, call.running = call.running, None
         if running is None:
             return
-        with self.guard():
-            if call.flags & _CONTAINER:
-                self._pop(call)
-            if error is not None:
-                _mark_failed(call, error)
-            self._after(call, running, flatten_result(result), returned=error is None and result is not ...)
+        try:
+            with no_torch_function():
+                if call.flags & _CONTAINER:
+                    self._pop(call)
+                if error is not None:
+                    _mark_failed(call, error)
+                self._after(call, running, flatten_result(result) if error is None and result is not ... else None)
+        except Exception as own_error:
+            self.note_error(own_error)
 
     def new_call(self, subject: Subject, outer: Call | None, outer_choice: Choice) -> Call:
-        key = (subject.kind, subject.stem)
-        count = next(self._counts.get(key) or self._counts.setdefault(key, itertools.count()))
-        forced = subject.hides_contents or subject.kind == "saved"
-        choice = self.selection.choose(subject.kind, subject.stem, count, outer_choice, forced=forced)
-        module = subject.module if subject.module is not None else outer.module if outer else ""
-        return Call(
-            subject,
-            next(self._numbers),
-            count,
-            outer.number if outer else NONE,
-            module,
-            subject.flags,
-            choice._replace(wanted=0) if self.muted else choice,
-        )
+        kind, stem, module = subject.kind, subject.stem, subject.module
+        count = next(self._counts[kind, stem])
+        choice = self.selection.choose(kind, stem, count, outer_choice, subject.hides_contents or kind == "saved")
+        if self.muted:
+            choice = choice._replace(wanted=0)
+        if module is None:
+            module = outer.module if outer else ""
+        return Call(subject, next(self._numbers), count, outer.number if outer else NONE, module, subject.flags, choice)
 
     def _before(self, call: Call, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         selection, wanted = self.selection, call.choice.wanted
@@ -157,21 +160,24 @@ class Recorder:
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._read_side(call, slots, [], read_input) if self._wants_inputs else None
+            running.inputs = self._read_side(call, slots, running.moment, read_input) if self._wants_inputs else None
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
             running.edges = InputEdges(call.subject.differentiable(slots), writes=bool(changed))
 
-    def _after(self, call: Call, running: Running, outputs: Slots, *, returned: bool) -> None:
+    def _after(self, call: Call, running: Running, result: Slots | None) -> None:
+        """`result` is None if the call did not return."""
         if running.arguments is None:
             return
         if call.flags & _OPAQUE and not self.muted:  # even if the call is not wanted, since its contents may be
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
             self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
-        changed = _changed_inputs(running) if returned and (running.arguments.changed or running.versions) else ()
-        outputs = outputs if returned else []
+        changed = (
+            _changed_inputs(running) if result is not None and (running.arguments.changed or running.versions) else ()
+        )
+        outputs = result or []
         if changed:
             returned_ids = {id(value) for _, value in outputs}
             outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
@@ -183,7 +189,7 @@ class Recorder:
         if running.edges is not None:
             wiring = running.edges.wire(outputs, by_position=not call.flags & _CONTAINER)
             if wiring.arriving:
-                self.hooks.attach(call, wiring, running.edges.order, [slot for slot, _ in outputs])
+                self.hooks.attach(call, wiring, running.edges.order, outputs)
 
     def _write_forward(self, call: Call, running: Running, outputs: Slots, changed: NamedTensors) -> None:
         assert running.arguments is not None
@@ -191,27 +197,43 @@ class Recorder:
             self._write(call, 0, 0, running.inputs, None)
             return
         memories: list[tuple[int, Any, Any]] = []
-        side = self._read_side(call, outputs, memories, running.arguments.read_output)
-        first_row = self._write(call, 0, 0, running.inputs, side)
-        # A container's changes were made by the calls inside it, unless those went unseen.
-        is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
-        written = {id(tensor) for _, tensor in changed} if changed and is_writer else ()
-        for row, (identity, storage, place) in enumerate(memories, first_row):
+        is_same_moment = call.subject.writes_nothing and not torch_internals.dispatch_mode_count()
+        moment = running.moment if is_same_moment else {}
+        side = self._read_side(call, outputs, moment, running.arguments.read_output, memories)
+        row = self._write(call, 0, 0, running.inputs, side)
+        written = self._written_by(call, changed) if changed else ()
+        for identity, storage, place in memories:
             self._provenance.produced(storage, place, row, identity in written)
+            row += 1
 
-    def _read_side(self, call: Call, slots: Slots, memories: list[tuple[int, Any, Any]], read: Read | None) -> Side:
+    def _written_by(self, call: Call, changed: NamedTensors) -> Collection[int]:
+        """A container's changes were made by the calls inside it, unless those went unseen."""
+        is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
+        return {id(tensor) for _, tensor in changed} if is_writer else ()
+
+    def _read_side(
+        self,
+        call: Call,
+        slots: Slots,
+        moment: Moment,
+        own_read: Read | None,
+        memories: list[tuple[int, Any, Any]] | None = None,
+    ) -> Side:
         """Adds each tensor's id, storage and place to `memories`."""
         form, rows = [], []
-        read = read or self._reader.read
-        origin, with_values = self._provenance.origin, call.choice.keeps_values & FORWARD > 0
+        with_values = call.choice.keeps_values & FORWARD > 0
         for slot, value in slots:
-            if type(value) is str:
+            if isinstance(value, str):
                 form.append((slot, value))
                 continue
-            layout, summary, blob, storage, place = read(value, with_values)  # type: ignore[arg-type]
+            layout, summary, blob, storage, place = (
+                own_read(value, with_values) if own_read else self._reader.read(value, with_values, moment)
+            )
+            origin, is_exact = self._provenance.origin(storage, place)
             form.append((slot, layout))
-            rows.append((summary, blob, *origin(storage, place)))
-            memories.append((id(value), storage, place))
+            rows.append((summary, blob, origin, is_exact))
+            if memories is not None:
+                memories.append((id(value), storage, place))
         return tuple(form), rows
 
     def _pop(self, call: Call) -> None:
@@ -229,35 +251,40 @@ class Recorder:
 
     # ---- backward ----
 
-    @property
-    def shares_readings(self) -> bool:
-        """Held values must belong to one record, which keeps or drops them."""
-        return self.sees_every_call and self._keeper is None
+    def epoch(self) -> object:
+        """Changes with the backward pass and with each call of the program's. None if readings cannot be shared:
+        calls go unseen, or values are held, which must belong to the one record that keeps or drops them."""
+        if self.sees_every_call and self._keeper is None:
+            return backward_pass_id(), self.calls_seen, threading.get_ident()
+        return None
 
     def resume(self, call: Call) -> None:
         """Calls made from now on in this backward pass, outside any module, belong to `call`."""
-        self.thread.resumed = (torch_internals.backward_pass_id(), call)
+        self.thread.resumed = (backward_pass_id(), call)
 
     def begin_backward(self, call: Call, repeat: int) -> bool:
         """Returns whether this pass of the call is to be recorded."""
-        scope = self.selection.scope
-        scope.began |= call.choice.starts_range
-        in_range = not self.selection.has_range or scope.begin(_name(call, "backward", repeat))
-        return in_range and bool(call.choice.wanted & BACKWARD) and self.writer.is_open
+        if self.selection.has_range:
+            self.selection.scope.began |= call.choice.starts_range
+            if not self.selection.scope.begin(_name(call, "backward", repeat)):
+                return False
+        return call.choice.wanted & BACKWARD > 0 and self.writer.is_open
 
     def is_in_range(self, call: Call) -> bool:
         """Whether the scope has begun inside this call's backward pass."""
         return bool(call.choice.wanted & BACKWARD) and self.selection.scope.is_open and self.writer.is_open
 
     def read_gradient(self, call: Call, gradient: torch.Tensor) -> Reading:
-        return self._reader.read(gradient, bool(call.choice.keeps_values & BACKWARD))
+        """One that is delivered to a tensor's own hook."""
+        return self.hooks.readings.read_delivered(self.epoch(), gradient, call.choice.keeps_values & BACKWARD > 0)
 
-    def finish_backward(self, call: Call, repeat: int, inputs: Readings | None, outputs: Readings) -> None:
+    def finish_backward(self, call: Call, repeat: int, inputs: Side | None, outputs: Side) -> None:
         """`inputs` is None if they went by before the scope began."""
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
-        if in_range and (inputs or outputs):
-            input_side = _side(inputs) if inputs is not None and self._wants_inputs else None
-            self._write(call, 1, repeat, input_side, _side(outputs) if self._wants_outputs else None)
+        if in_range and (outputs[1] or (inputs and inputs[1])):
+            self._write(
+                call, 1, repeat, inputs if self._wants_inputs else None, outputs if self._wants_outputs else None
+            )
 
     # ---- the file ----
 
@@ -269,19 +296,23 @@ class Recorder:
         if outputs is None:
             outputs, flags = _NO_SIDE, flags | Flag.NO_OUTPUTS.value
         if call.names is None:  # the same for all of its records
-            strings = (subject.stem, subject.op, call.module)
-            stack = NONE if self._stacks is None else self._stacks.store(call.site)
-            call.names = (*map(writer.string, strings), stack, self._detail_string(call.detail))
-        kind, forms = _KIND_CODES[subject.kind], (writer.form(inputs[0]), writer.form(outputs[0]))
-        columns = (call.number, call.parent, kind, phase, flags, call.count, repeat, *call.names, *forms)
-        row = writer.record(columns, inputs[1], outputs[1])
+            string, detail = writer.string, self._detail_string(call.detail) if call.detail else NONE
+            call.names = (
+                string(subject.stem),
+                string(subject.op),
+                string(call.module),
+                self._stacks[call.site],
+                detail,
+            )
+        head = (call.number, call.parent, _KIND_CODES[subject.kind], phase, flags, call.count, repeat)
+        row = writer.record(
+            head + call.names + (writer.form(inputs[0]), writer.form(outputs[0])), inputs[1], outputs[1]
+        )
         if self._keeper is not None:
             self._keeper.review(call, phase, repeat, inputs, outputs)
         return row
 
-    def _detail_string(self, detail: Mapping[str, Any] | None) -> int:
-        if not detail:
-            return NONE
+    def _detail_string(self, detail: Mapping[str, Any]) -> int:
         return self.writer.string(detail.text if isinstance(detail, FixedDetail) else json.dumps(detail))
 
     def drain(self, timeout: float | None = None) -> None:
@@ -307,14 +338,6 @@ class Recorder:
 
 def _name(call: Call, phase: str, repeat: int = 0) -> str:
     return record_name(call.subject.kind, call.subject.stem, call.count, phase, repeat)
-
-
-def _side(readings: Readings) -> Side:
-    form, rows = [], []
-    for slot, (layout, summary, blob, _, _) in readings:
-        form.append((slot, layout))
-        rows.append((summary, blob, NONE, False))
-    return tuple(form), rows
 
 
 def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:

@@ -88,7 +88,7 @@ class Selection:
         self._unfiltered = self.outermost._replace(wanted=self._phases)
         self._is_filtered = bool(self._listed or self._kept or self.has_range)
 
-    def choose(self, kind: str, stem: str, count: int, outer: Choice, *, forced: bool = False) -> Choice:
+    def choose(self, kind: str, stem: str, count: int, outer: Choice, forced: bool = False) -> Choice:
         """`forced` records a call whatever the level and `list` say."""
         in_level = forced or kind in self.scope.kinds
         if not self._is_filtered:

@@ -1,4 +1,4 @@
-"""Call stacks as a tree of frames, so that a call costs a few look-ups and each stack is stored once."""
+"""Call stacks as a tree, so that a call costs one look-up and each stack is stored once."""
 
 import json
 import linecache
@@ -9,22 +9,21 @@ from types import CodeType, FrameType
 
 from probe import torch_internals
 from probe.store.schema import NONE
-from probe.store.writer import StepWriter
+from probe.store.writer import Numbering, StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
-_MAX_SITES = 50_000  # generated code can make new ones without end
+_MAX_SITES = 20_000  # generated code can make new ones without end
 
 
 @dataclass(slots=True, eq=False)
 class Site:
-    """One frame at one instruction, under the frames that called it."""
+    """The frames from one call down to a call inside it, each at one instruction."""
 
     outer: "Site | None" = None
-    code: CodeType | None = None  # held so that its id, which keys `inner`, is not reused
-    frame: str = ""  # as JSON; empty for one of the probe's own
-    source: str = ""  # as JSON; empty for one of torch's too
+    codes: tuple[CodeType, ...] = ()  # held so that their ids, which key `inner`, are not reused
+    members: str = ""  # of its JSON object
     in_recomputation: bool = False
-    inner: "dict[tuple[int, int], Site]" = field(default_factory=dict)
+    inner: "dict[tuple[int, ...], Site]" = field(default_factory=dict)
 
 
 class _Tree:
@@ -33,49 +32,49 @@ class _Tree:
     def __init__(self) -> None:
         self.root, self.size = Site(), 0
 
-    def grow(self, outer: Site, frame: FrameType) -> Site:
+    def grow(self, outer: Site, key: tuple[int, ...], frame: FrameType | None) -> Site:
         self.size += 1
         if self.size > _MAX_SITES:
             self.root, self.size = Site(), 0
-        code, line = frame.f_code, frame.f_lineno or 0
-        site = Site(outer, code, in_recomputation=outer.in_recomputation or torch_internals.is_recomputation(frame))
-        if not (file := code.co_filename).startswith((_PROBE, "<frozen runpy")):
-            site.frame = json.dumps((file, line, code.co_name), separators=(",", ":"))
-            if not file.startswith(torch_internals.TORCH_FOLDER):
-                site.source = json.dumps((file, line, linecache.getline(file, line).strip()[:200]))
-        outer.inner[id(code), frame.f_lasti] = site
+        frames: list[FrameType] = []
+        while frame is not None and 2 * len(frames) < len(key):
+            frames.append(frame)
+            frame = frame.f_back
+        in_recomputation = outer.in_recomputation or any(map(torch_internals.is_recomputation, frames))
+        codes = tuple(frame.f_code for frame in frames)
+        outer.inner[key] = site = Site(outer if outer.codes else None, codes, _describe(frames), in_recomputation)
         return site
+
+
+def _describe(frames: list[FrameType]) -> str:
+    places = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in reversed(frames)]
+    places = [place for place in places if not place[0].startswith((_PROBE, "<frozen runpy"))]
+    members: dict[str, object] = {"frames": places}
+    for file, line, _ in places:
+        if not file.startswith(torch_internals.TORCH_FOLDER):
+            members["source"] = (file, line, linecache.getline(file, line).strip()[:200])
+    return json.dumps(members, separators=(",", ":"))[1:-1]
 
 
 _tree = _Tree()
 
 
-class Stacks:
-    def __init__(self, writer: StepWriter) -> None:
-        self._writer = writer
-        self._stored: dict[Site | None, int] = {None: NONE}
+def locate(innermost: FrameType, known_frame: FrameType | None, known_site: Site | None) -> Site:
+    """The walk ends at a frame whose site is known: that of the enclosing module's call."""
+    key: tuple[int, ...] = ()
+    frame: FrameType | None = innermost
+    while frame is not known_frame and frame is not None:
+        key += (id(frame.f_code), frame.f_lasti)
+        frame = frame.f_back
+    outer = _tree.root if frame is None or known_site is None else known_site
+    return outer.inner.get(key) or _tree.grow(outer, key, innermost)
 
-    def locate(self, frame: FrameType | None, known_frame: FrameType | None, known_site: Site | None) -> Site:
-        """The walk ends at a frame whose site is known: that of the enclosing module's call."""
-        frames = []
-        while frame is not None and frame is not known_frame:
-            frames.append(frame)
-            frame = frame.f_back
-        site = _tree.root if frame is None or known_site is None else known_site
-        for frame in reversed(frames):
-            site = site.inner.get((id(frame.f_code), frame.f_lasti)) or _tree.grow(site, frame)
-        return site
 
-    def store(self, site: Site | None) -> int:
-        """The string that holds a site's frames, up to the nearest outer site that is stored."""
-        if (known := self._stored.get(site)) is not None:
-            return known
-        if len(self._stored) > _MAX_SITES:
-            self._stored = {None: NONE}
-        frames, source, outer = [], "", site
-        while outer is not None and outer not in self._stored:
-            frames.append(outer.frame)
-            source, outer = source or outer.source, outer.outer
-        text = f'{{"outer":{self._stored[outer]},"frames":[{",".join(filter(None, reversed(frames)))}]'
-        index = self._stored[site] = self._writer.string(f'{text},"source":{source}}}' if source else f"{text}}}")
-        return index
+def stored_sites(writer: StepWriter) -> "Numbering[Site | None]":
+    """The string that holds each site's frames, and refers to that of the site above it."""
+
+    def store(site: Site | None) -> int:
+        return NONE if site is None else writer.string(f'{{"outer":{numbers[site.outer]},{site.members}}}')
+
+    numbers = Numbering(store)
+    return numbers

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from probe import torch_internals
+from probe.capture.backward import side_of
 from probe.capture.calls import Call, Reading, Subject
 from probe.capture.modules import ModuleSubject
 from probe.capture.recorder import Recorder
@@ -59,8 +60,8 @@ class TensorGradients:
 
     def _finish(self, key: int) -> None:
         call, repeat, _, readings = self._passes.pop(key)
-        ordered = [(slot, readings[slot]) for slot in self._watched if slot in readings]
-        self._recorder.finish_backward(call, repeat, ordered if self._as_inputs_too else [], ordered)
+        side = side_of(readings, self._watched)
+        self._recorder.finish_backward(call, repeat, side if self._as_inputs_too else ((), ()), side)
 
 
 class ParameterWatch(Subject):

@@ -11,6 +11,8 @@ from typing import Any
 
 from probe.records import Layout
 
+Form = tuple[tuple[str, str], ...]  # slots, and their values as JSON
+
 
 class Symbol(str):
     """An argument known by name alone, such as "torch.float32". `kind` is "torch", "device" or "object"."""
@@ -26,8 +28,7 @@ class Symbol(str):
         return str(self)
 
 
-def encode_form(slots: tuple[tuple[str, str], ...]) -> str:
-    """Join slots whose values are JSON already."""
+def encode_form(slots: Form) -> str:
     return "{" + ",".join([f"{encode_basestring_ascii(slot)}:{value}" for slot, value in slots]) + "}"
 
 

@@ -14,7 +14,7 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -22,9 +22,10 @@ import xxhash
 from probe.records import SUMMARY, Array
 from probe.store import codec
 from probe.store.file import Chunking, StepFile, free_bytes
-from probe.store.forms import encode_form
+from probe.store.forms import Form, encode_form
 from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, Status
 
+_Key = TypeVar("_Key")
 TensorRow = tuple[int, int, int, bool]  # the columns of schema.TENSOR
 
 OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or list"
@@ -36,10 +37,23 @@ _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
 _REMEMBERED_BLOBS = 1 << 18
 
-_IN_FLIGHT = Status.IN_FLIGHT  # a global is faster to look up than an enum's member
+_RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_tensor = struct.Struct("<iii?").pack
 _pack_late = struct.Struct("<ii").pack
+
+
+class Numbering(dict[_Key, int]):
+    """Stores each key when it is first looked up. A known one costs no Python call."""
+
+    def __init__(self, store: Callable[[_Key], int]) -> None:
+        self._store = store
+
+    def __missing__(self, key: _Key) -> int:
+        if len(self) >= _REMEMBERED:
+            self.clear()
+        number = self[key] = self._store(key)
+        return number
 
 
 class StepWriter:
@@ -56,6 +70,7 @@ class StepWriter:
     ) -> None:
         self.path = path
         self.record_count = 0
+        self.is_open = True
         self._header = json.dumps(header, allow_nan=False).encode()
         self._on_halt, self._compress = on_halt, compress
         budget, self._free_bytes = math.inf if max_bytes is None else max_bytes, free_bytes(path)
@@ -66,45 +81,24 @@ class StepWriter:
 
         self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
         self._values: collections.deque[tuple[bytes, Array, int]] = collections.deque()
-        self._string_ids: dict[object, int] = {}
-        self._summary_ids: dict[bytes, int] = {}
+        strings, forms, summaries = self._numberings = (
+            Numbering(self._store_string),
+            Numbering[Form](lambda form: self._store_string(encode_form(form))),
+            Numbering(self._store_summary),
+        )
+        self.string, self.form, self.summary = strings.__getitem__, forms.__getitem__, summaries.__getitem__
         self._blob_ids: dict[bytes, int] = {}
         self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
         self._accepted_bytes = self._flushed_bytes = self._saved_bytes = self._promised_bytes = self._final_size = 0
         self._max_backlog = _backlog_for(self._free_bytes)
-        self._wake_backlog = 0  # the first record goes at once, so that even an early kill leaves its step marked
+        self._wake_backlog = 0.0  # the first record goes at once, so that even an early kill leaves its step marked
 
         self._append_lock = threading.RLock()
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._closing = self._broken = self._finished = False
         self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
         self._thread.start()
-
-    @property
-    def is_open(self) -> bool:
-        return self._status is _IN_FLIGHT
-
-    def string(self, text: str) -> int:
-        found = self._string_ids.get(text)
-        return self._remember_string(text, text) if found is None else found
-
-    def form(self, slots: tuple[tuple[str, str], ...]) -> int:
-        found = self._string_ids.get(slots)
-        return self._remember_string(slots, encode_form(slots)) if found is None else found
-
-    def summary(self, row: bytes) -> int:
-        found = self._summary_ids.get(row)
-        if found is not None:
-            return found
-        if not self._fits(len(row)):
-            return NONE
-        with self._append_lock:
-            index = self._summary_count
-            self._buffers["summaries"] += row
-            self._summary_count += 1
-            self._accepted_bytes += len(row)
-        return _remember(self._summary_ids, row, index, _REMEMBERED)
 
     def blob(self, values: Array) -> int:
         """Keep an array's elements in logical order. It may be a view of memory that is about to change."""
@@ -128,7 +122,10 @@ class StepWriter:
             self.flush()
         else:
             self._apply_back_pressure()
-        return _remember(self._blob_ids, digest, index, _REMEMBERED_BLOBS)
+        if len(self._blob_ids) >= _REMEMBERED_BLOBS:
+            self._blob_ids.clear()
+        self._blob_ids[digest] = index
+        return index
 
     def ticket(self) -> int:
         """Stands in for a summary or blob that `redeem` may supply later."""
@@ -143,19 +140,21 @@ class StepWriter:
     def record(self, columns: Sequence[int], inputs: Sequence[TensorRow], outputs: Sequence[TensorRow]) -> int:
         """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
         rows = b"".join(itertools.starmap(_pack_tensor, (*inputs, *outputs)))
-        if not self._fits(len(rows) + self._promised_bytes) or self._status is not _IN_FLIGHT:
+        size = len(rows) + _RECORD_BYTES
+        if not (self.is_open and self._fits(size + self._promised_bytes)):
             return NONE
         with self._append_lock:
-            first_output = self._tensor_count + len(inputs)
+            first_input = self._tensor_count
+            first_output = first_input + len(inputs)
             end = first_output + len(outputs)
-            record = _pack_record(*columns, self._tensor_count, first_output, end)
-            size = len(rows) + len(record)
+            record = _pack_record(*columns, first_input, first_output, end)
             self._buffers["tensors"] += rows
             self._buffers["records"] += record
             self._tensor_count = end
             self._accepted_bytes += size
             self.record_count += 1
-        self._apply_back_pressure()
+        if self._accepted_bytes - self._flushed_bytes > self._wake_backlog:
+            self._apply_back_pressure()
         return first_output
 
     def note(self, kind: str, message: str, data: object = None) -> None:
@@ -183,21 +182,31 @@ class StepWriter:
     def close(self, status: Status = Status.COMPLETE) -> int:
         """Finish the file, and return its size: 0 if there is none."""
         if self.is_open:
-            self._status = status
+            self._status, self.is_open = status, False
         self._closing = True
         self.flush()
+        for numbering in self._numberings:  # they refer back to the writer, and would wait for the garbage collector
+            numbering.clear()
         return self._final_size
 
     def disown(self) -> None:
         """In a forked child: the file is the parent's."""
-        self._status, self._broken, self._finished = Status.WRITE_FAILED, True, True
+        self._status, self.is_open, self._broken, self._finished = Status.WRITE_FAILED, False, True, True
         if self._file is not None:
             self._file.disown()
 
-    def _remember_string(self, key: object, text: str) -> int:
-        if not self._fits(len(text)):
+    def _store_string(self, text: str) -> int:
+        return self._add_string(text) if self._fits(len(text)) else NONE
+
+    def _store_summary(self, row: bytes) -> int:
+        if not self._fits(len(row)):
             return NONE
-        return _remember(self._string_ids, key, self._add_string(text), _REMEMBERED)
+        with self._append_lock:
+            index = self._summary_count
+            self._buffers["summaries"] += row
+            self._summary_count += 1
+            self._accepted_bytes += len(row)
+        return index
 
     def _add_string(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
@@ -222,7 +231,7 @@ class StepWriter:
 
     def _halt(self, status: Status, reason: str) -> None:
         was_healthy = self._status < Status.OVER_BUDGET
-        self._status = max(self._status, status)
+        self._status, self.is_open = max(self._status, status), False
         if was_healthy:
             self._on_halt(reason)
 
@@ -231,7 +240,7 @@ class StepWriter:
         if backlog > self._max_backlog:
             self.flush()
         elif backlog > self._wake_backlog and self._requests.empty():
-            self._wake_backlog = _WAKE_BYTES
+            self._wake_backlog = min(_WAKE_BYTES, self._max_backlog)
             self._requests.put(threading.Event())
 
     def _wait_for(self, done: threading.Event) -> None:
@@ -297,6 +306,7 @@ class StepWriter:
         self._file.commit(status)
         self._flushed_bytes, self._committed_status = accepted, status
         self._max_backlog = _backlog_for(self._free_bytes - self._file.size)
+        self._wake_backlog = min(self._wake_backlog, self._max_backlog)
 
     def _write_values(self, file: StepFile, count: int) -> None:
         if not count:
@@ -327,10 +337,3 @@ def _write_joined(file: StepFile, pieces: list[Array]) -> None:
     if pieces:
         file.append("heap", np.concatenate(pieces))
         pieces.clear()
-
-
-def _remember(known: dict[Any, int], key: object, index: int, limit: int) -> int:
-    if len(known) >= limit:
-        known.clear()
-    known[key] = index
-    return index

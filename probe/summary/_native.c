@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-enum { UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 16, MAX_THREADS = 8, REMEMBERED = 1024 };
+enum { UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 16, MAX_THREADS = 8, REMEMBERED = 128 };
 
 typedef struct { /* records.SUMMARY */
     double max, min, mean, norm, sketched_norm;
@@ -84,7 +84,7 @@ static int plan(Work *w, PyObject *const *args, Py_ssize_t count, int extra) {
 }
 
 static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    /* Most tensors are read again and again. If the digest and all statistics recur, so does the sketch. */
+    /* Most tensors are read several times in a row. If the digest and all statistics recur, so does the sketch. */
     static PyObject *remembered[REMEMBERED];
     (void)module;
     Work w;

@@ -45,13 +45,15 @@ class Geometry:
     element: np.dtype[Any]  # unsigned integers stand in for a dtype that NumPy lacks
     span: int  # bytes from the first element to the end of the last
     native_code: int | None
+    order: str  # equal for geometries that visit the same memory in the same order, and so have one summary
 
     @classmethod
     def of(cls, dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
         element = numpy_dtype(dtype)
         span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
         code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
-        return cls(dtype, shape, stride, np.dtype(f"u{item_size}") if element is None else element, span, code)
+        element = np.dtype(f"u{item_size}") if element is None else element
+        return cls(dtype, shape, stride, element, span, code, f"{dtype}{_merged_axes(shape, stride)}")
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""
@@ -59,6 +61,16 @@ class Geometry:
             return np.empty(self.shape, self.element)
         memory = np.frombuffer(_Bytes.from_address(address), np.uint8, self.span)
         return np.ndarray(self.shape, self.element, memory, 0, [step * self.element.itemsize for step in self.stride])
+
+
+def _merged_axes(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:
+    axes: list[tuple[int, int]] = []
+    for size, step in zip(shape, stride, strict=True):
+        if axes and axes[-1][1] == size * step:
+            axes[-1] = (axes[-1][0] * size, step)
+        elif size != 1:
+            axes.append((size, step))
+    return axes
 
 
 _Bytes: Any = ctypes.c_char * (1 << 46)  # one type for all sizes, since ctypes keeps every array type that it makes
@@ -83,6 +95,11 @@ def measure(address: int, geometry: Geometry, eps: float) -> Measures:
     row = np.frombuffer(portable.summarise(values, geometry.dtype), SUMMARY)[0]
     high, low, mean, norm, _, nan_count, inf_count, *_ = row.item()
     return low, high, mean, norm, nan_count, inf_count, portable.count_small(values, geometry.dtype, eps)
+
+
+def forget() -> None:
+    """After a step, whose tensors will not come again."""
+    _portable_results.clear()
 
 
 def _summarise_portably(values: Array, dtype: str) -> bytes:

@@ -14,7 +14,18 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import catalog, graph, hook_module, modules, opaque, optimizers, provenance, reading, scopes, stacks
+from probe.capture import (
+    catalog,
+    graph,
+    hook_module,
+    modules,
+    opaque,
+    optimizers,
+    provenance,
+    reading,
+    recorder,
+    scopes,
+)
 from probe.store import writer
 from probe.summary import host
 from tests.capture.models import Mlp, leaf, train
@@ -228,7 +239,7 @@ def test_a_wrong_operand_still_falls_back_to_its_reflected_operator(observe):
 
 PARTS = [
     (host, "summarise"),
-    (reading, "_kind"),
+    (reading.TensorReader, "read"),
     (catalog, "_name_of"),
     (hook_module.HOOKModule, "arguments"),
     (modules.ModuleSubject, "arguments"),
@@ -239,7 +250,7 @@ PARTS = [
     (graph.Window, "cut"),
     (provenance.Provenance, "produced"),
     (scopes.Selection, "choose"),
-    (stacks.Stacks, "locate"),
+    (recorder, "locate"),
     (writer.StepWriter, "record"),
 ]
 

@@ -1,0 +1,97 @@
+"""Reads gradients in autograd's hooks, each only once on its way from one node to the next.
+
+An op and the modules around it hook one node, and what a node computes the next one receives. A reading holds for
+the same tensor at the same version, as long as the program makes no call and every node that runs is one of
+torch's own and is seen.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from probe import torch_internals
+from probe.capture.calls import Moment, Reading, Side
+from probe.capture.graph import Tap
+from probe.capture.reading import TensorReader
+from probe.store.schema import NONE
+
+Gradients = Sequence["torch.Tensor | None"]
+
+
+class GradientReadings:
+    def __init__(self, reader: TensorReader) -> None:
+        self._read = reader.read_gradient
+        # By id: the tensor, its version and whether with values, whether it goes to a leaf, and the reading.
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], tuple[int, bool], bool, Reading]] = {}
+        self._epoch: object = None
+        self._place = 0  # twice the number of the latest node, and one more if that has yet to run
+
+    def move_to(self, epoch: object, node: int, *, has_run: bool) -> None:
+        """`epoch` changes whenever foreign code may have run; None means that it has. Nodes run in falling order."""
+        if epoch is None or epoch != self._epoch or not 0 <= self._place - 2 * node <= 2:
+            self._known, self._epoch = {}, epoch
+        self._place = 2 * node + (not has_run)
+
+    def read(self, tap: Tap, gradient: torch.Tensor, with_values: bool, moment: Moment, *, is_spent: bool) -> Reading:
+        """`is_spent`: a kernel has had it, so whoever else gets it must read it again."""
+        key, version = id(gradient), torch_internals.version(gradient)
+        entry = self._known.pop(key, None) if is_spent else self._known.get(key)
+        is_whole = tap.window is None and tap.dtype is None
+        if entry and entry[0]() is gradient and entry[1] == (version, with_values):
+            _, summary, blob, _, place = reading = entry[3]
+            if place is not None:  # views of it need no reading of their own
+                moment[place] = summary, blob
+            if is_whole:
+                return reading
+        if not is_whole:  # the part may be a copy, whose address will be used again
+            return self._read(as_tapped(tap, gradient), with_values, dict(moment))
+        reading = self._read(gradient, with_values, moment)
+        if not is_spent:
+            self._known[key] = (weakref.ref(gradient), (version, with_values), tap.to_leaf, reading)
+        return reading
+
+    def side(self, taps: Sequence[Tap], gradients: Gradients, with_values: bool, moment: Moment, spent: bool) -> Side:
+        form, rows = [], []
+        for tap in taps:
+            gradient = gradients[tap.position]
+            if gradient is not None:
+                layout, summary, blob, _, _ = self.read(tap, gradient, with_values, moment, is_spent=spent)
+                form.append((tap.slot, layout))
+                rows.append((summary, blob, NONE, False))
+        return tuple(form), rows
+
+    def read_delivered(self, epoch: object, gradient: torch.Tensor, with_values: bool) -> Reading:
+        """From a tensor's own hook. A leaf gets its gradient as soon as that is whole."""
+        if (entry := self._known.pop(id(gradient), None)) and epoch is not None and epoch == self._epoch:
+            tensor, state, to_leaf, reading = entry
+            if to_leaf and tensor() is gradient and state == (torch_internals.version(gradient), with_values):
+                return reading
+        return self.read_anew(gradient, with_values)
+
+    def read_anew(self, gradient: torch.Tensor, with_values: bool) -> Reading:
+        return self._read(gradient, with_values, {})
+
+
+def as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
+    if (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
+        return gradient
+    with torch_internals.unobserved_if_needed(gradient):
+        gradient = gradient.detach() if gradient.requires_grad else gradient
+        return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
+
+
+def add_gradients(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if not (_is_plain(first) and _is_plain(second)):
+        with torch.no_grad():  # only its own class or transform can add it
+            return first + second
+    with torch_internals.unobserved_if_needed(first, second):
+        return second + first if first.is_sparse else first + second
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return not (
+        torch_internals.is_transformed(tensor)
+        or torch_internals.intercepts_dispatch(tensor)
+        or torch_internals.is_legacy_batched(tensor)
+    )
