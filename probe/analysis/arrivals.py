@@ -47,6 +47,8 @@ class Arrivals:
             return None
         if self._only_masks_differ(row):
             return None
+        if self.sources.is_gathered[row] and not self._cases.is_compared(target.producer[row]):
+            return self.sources.examine(row, after_fault=after_fault)
         if self._changed[0][row] or self._changed[1][row]:
             return self._examine_change(row)
         upstream = target.sources(row)

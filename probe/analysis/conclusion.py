@@ -11,10 +11,8 @@ from probe.analysis.findings import Cause, Result, Suspect, Verdict
 from probe.analysis.overlap import Overlap
 from probe.analysis.pairing import Pairing
 from probe.analysis.settings import describe_settings
-from probe.analysis.shards.assembly import Fits
+from probe.analysis.shards.assembly import Assembly
 from probe.analysis.shards.fits import Method
-from probe.analysis.shards.pieces import Pieces
-from probe.analysis.shards.placements import Declarations
 from probe.analysis.sheets import Sheet
 from probe.store.dump import as_ranges
 from probe.store.reader import StepReader
@@ -60,10 +58,12 @@ class Conclusion:
         if judgement.sheet is not None:
             self.sheets.append(judgement.sheet)
 
-    def add_assembly(self, lists: list[Pieces], fits: dict[int, Fits], declarations: Declarations) -> None:
-        self._methods.update(fit.method for fit in next(iter(fits.values())).values())
-        unused = declarations.placements.keys() - {pattern for pieces in lists for pattern in pieces.patterns}
-        self._unused_patterns = unused if self._unused_patterns is None else self._unused_patterns & unused
+    def add_assembly(self, assembly: Assembly) -> None:
+        self._methods.update(fit.method for fit in next(iter(assembly.fits.values())).values())
+        known, unused = self._unused_patterns, assembly.unused_patterns
+        self._unused_patterns = unused if known is None else known & unused
+        if assembly.first_gap is not None:
+            self.doubts.append(f"the totals of {assembly.first_gap} differ, and statistics of shards cannot tell why")
 
     def add_unpaired(self, pairing: Pairing) -> None:
         for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):

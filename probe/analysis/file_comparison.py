@@ -119,7 +119,7 @@ def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     cases = Cases(distances)
     extent, judgement = _extent(cases, alignment), _judge(cases, assignment, _brief(cases, calls, assignment.tidings))
     judgement.passages = passages(cases, calls)
-    judgement.is_entangled = fits is not None or not calls
+    judgement.is_entangled = fits is not None or (not calls and assignment.target.header.get("world_size", 1) > 1)
     if fits is not None:
         judgement.clock = np.maximum.accumulate(alignment.golden_of).astype(np.int32)
     extent.overlap.set_aside = skips.set_aside
@@ -220,7 +220,7 @@ def _take_remarks(judge: Judge, target: Dataflow, judgement: Judgement) -> None:
         flip = {"name": trace.name(record), "module": target.module(record), "step": trace.step, "rank": trace.rank}
         judgement.flips.append((record, flip))
     judgement.notes += [f"{trace.name(record)} overflows, but to no effect" for record in judge.harmless_overflows[:1]]
-    if judge.drift > _NOTABLE_DRIFT and judgement.history.steps == 1:
+    if judge.drift > _NOTABLE_DRIFT and judgement.history.steps == 1 and trace.step:
         judgement.notes.append(f"the weights had already drifted by {judge.drift:.0e}; step 0 would show why")
 
 

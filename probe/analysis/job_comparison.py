@@ -32,9 +32,9 @@ class JobComparison:
         assignments = [self._assignment(ours, theirs) for ours, theirs in files]
         if self._options.declarations is not None:
             lists = list(self._workers.map(pieces_of, assignments, f"Assembling step {step}:"))
-            fits = assemble(Dataflow(Trace(files[0][1])), lists, self._options.declarations)
-            conclusion.add_assembly(lists, fits, self._options.declarations)
-            assignments = [dataclasses.replace(one, fits=fits[one.target.rank]) for one in assignments]
+            assembly = assemble(Dataflow(Trace(files[0][1])), lists, self._options.declarations)
+            conclusion.add_assembly(assembly)
+            assignments = [dataclasses.replace(one, fits=assembly.fits[one.target.rank]) for one in assignments]
 
         judgements: dict[int, Judgement] = {}
         outcomes = self._workers.map(compare_file, assignments, f"Comparing step {step}:")
@@ -49,7 +49,7 @@ class JobComparison:
         self._has_diverged |= bool(suspects)
         for ours, _ in files:
             conclusion.add_remarks(ours, judgements[ours.rank], contagion.reached.get(ours.rank))
-        self._remember(judgements)
+        self._remember(judgements, is_one_job=files[0][0].header.get("world_size", 1) > 1)
 
     def _assignment(self, ours: StepReader, theirs: StepReader) -> Assignment:
         baseline = None if self._baselines is None else self._baselines.get(theirs.path)
@@ -71,16 +71,14 @@ class JobComparison:
         for (_, judgement), assignment in zip(outcomes, again, strict=True):
             judgements[assignment.target.rank] = judgement
 
-    def _remember(self, judgements: dict[int, Judgement]) -> None:
+    def _remember(self, judgements: dict[int, Judgement], *, is_one_job: bool) -> None:
         """By the next step, the weights have carried to every rank whatever happened on one."""
         histories = [judgement.history for judgement in judgements.values()]
-        shared = {
-            "noise": max(history.noise for history in histories),
-            "flipped": any(history.flipped for history in histories),
-            "diverged": self._has_diverged or any(history.diverged for history in histories),
-        }
+        noise, flipped = max(history.noise for history in histories), any(history.flipped for history in histories)
+        diverged = self._has_diverged or any(history.diverged for history in histories)
         for rank, judgement in judgements.items():
-            self._histories[rank] = dataclasses.replace(judgement.history, **shared)  # type: ignore[arg-type]
+            together = dataclasses.replace(judgement.history, noise=noise, flipped=flipped, diverged=diverged)
+            self._histories[rank] = together if is_one_job else judgement.history
 
 
 def _in_order(judgements: dict[int, Judgement], contagion: Contagion) -> Iterator[Suspect]:

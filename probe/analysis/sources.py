@@ -40,7 +40,7 @@ class Sources:
         may_be_gradient = not target.in_backward[record] and self._may_be_gradient(row)
         is_gradient = bool(target.in_backward[record] or may_be_gradient)
         is_untouched = not is_gradient and target.origin[row] == NONE
-        if is_untouched and self._is_weight(row):
+        if self.is_gathered[row] or (is_untouched and self._is_weight(row)):
             return self._examine_weight(row)
         if history.flipped or (after_fault and is_gradient):
             return None
@@ -105,7 +105,7 @@ class Sources:
             return None
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
         is_matrix = is_parameter and len(layout.shape) > 1
-        changer = self._only_run_that_changed(row) if is_matrix else None
+        changer = self._only_run_that_changed(row) if is_matrix and not self._may_be_cut(row) else None
         stands_out = changer is not None or (is_matrix and relative > max(100 * typical, 0.1))
         if self._may_have_drifted(row) and not stands_out:
             self.drift = typical
@@ -122,6 +122,11 @@ class Sources:
         is_later_step = history.steps or min(target.trace.step, self._cases.golden.trace.step) > 0
         was_trained = is_later_step or target.owner[row] > self._first_backward
         return bool(was_trained and (typical or history.noise) and typical < _UNRELATED)
+
+    def _may_be_cut(self, row: int) -> bool:
+        """Whether the last step's optimizer may have seen another part of it, so that digests say nothing."""
+        partner, golden = self._distances.partner[row], self._cases.golden
+        return bool(self.is_gathered[row] or golden.origin[partner] != NONE)
 
     def _only_run_that_changed(self, row: int) -> str | None:
         """Since the last compared step began or, if both runs recorded their updates, since those."""
@@ -174,6 +179,16 @@ class Sources:
         is_known = target.digests[row] in self._parameters or target.digests[row] in self._passed_in
         looks_like_one = not layout.requires_grad and layout.shape in self._gradients_by_shape
         return bool(target.owner[row] > self._first_backward and looks_like_one and not is_known)
+
+    @functools.cached_property
+    def is_gathered(self) -> Array:
+        """The rows of parameters that FSDP has put together. They are weights, though a recorded op wrote them."""
+        target = self._target
+        gathers, views = (np.append(target.ops_with(trait), False) for trait in ("gathers_parameters", "view"))
+        is_direct = gathers[target.owner[target.origin]] & ~target.is_output
+        viewed = np.append(target.records["first_input"], NONE)[target.owner[target.origin]]
+        found: Array = (is_direct | (views[target.owner[target.origin]] & is_direct[viewed])) & ~target.is_output
+        return found
 
     @functools.cached_property
     def _module_inputs(self) -> Array:

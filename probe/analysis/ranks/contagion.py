@@ -84,7 +84,7 @@ class Contagion:
         """Without records of collectives, or where ranks are measured together, only time tells what came first."""
         time, first = min((self._judgements[rank].time(at), rank) for rank, at in self._onsets.items())
         for rank, judgement in self._judgements.items():
-            if len(self._judgements) > 1 or judgement.clock is not None:
+            if rank != first or judgement.clock is not None:
                 self._reach(rank, judgement.record_after(time), first)
 
     def _reach(self, rank: int, record: int, sender: int) -> bool:

@@ -20,18 +20,20 @@ Fits = dict[int, Fit]  # by row of one rank
 _Holders = list[tuple[Pieces, int]]  # each rank's list, and the position in it
 
 _TOTALS_RESOLUTION = 4 * SKETCH_RESOLUTION  # means and norms are summed in float32 too, on each rank
+_NOTABLE = 8  # roundings; over many elements, noise moves a total by far less than one
+_MANY = 256
 
 
-def assemble(golden: Dataflow, lists: list[Pieces], declarations: Declarations) -> dict[int, Fits]:
+def assemble(golden: Dataflow, lists: list[Pieces], declarations: Declarations) -> "Assembly":
     scale = np.ones(len(golden.owner))
     for pieces in lists:
         scale[pieces.partners] = pieces.golden_scale
     golden.divide(scale)
-    assembly = _Assembly(golden, lists, declarations)
+    assembly = Assembly(golden, lists, declarations)
     with golden.trace.reader.opened(), np.errstate(all="ignore"):
         for rows in _by_record(golden, lists):
             assembly.add_record(rows)
-    return assembly.fits
+    return assembly
 
 
 def _by_record(golden: Dataflow, lists: list[Pieces]) -> Iterator[dict[int, _Holders]]:
@@ -46,15 +48,19 @@ def _by_record(golden: Dataflow, lists: list[Pieces]) -> Iterator[dict[int, _Hol
     return (records[key] for key in sorted(records))
 
 
-class _Assembly:
+class Assembly:
     def __init__(self, golden: Dataflow, lists: list[Pieces], declarations: Declarations) -> None:
         self._golden, self._declarations = golden, declarations
         fused = [placement.blocks for placement in declarations.placements.values()]
         self._spread = Spread(max(pieces.world_size for pieces in lists), fused)
         self.fits: dict[int, Fits] = {pieces.rank: {} for pieces in lists}
+        self.unused_patterns = declarations.placements.keys() - {p for pieces in lists for p in pieces.patterns}
+        self.first_gap: str | None = None  # a tensor whose totals are off by more than rounding of exact weights
         self._known: dict[tuple[object, ...], list[Fit]] = {}  # about half of the tensors have been seen before
         self._sum_errors: dict[int, float] = {}  # by the golden's digest
         self._totals_seen: set[tuple[object, ...]] = set()
+        self._first_backward = int(np.append(golden.in_backward[:-1], True).argmax())
+        self._coarsest = 0.0
         self._norms = golden.statistic("sketched_norm")
 
     def add_record(self, rows: dict[int, _Holders]) -> None:
@@ -120,8 +126,13 @@ class _Assembly:
             return fits
         unit = max(golden.roundoff[row], roundoff(holders[0][0].layouts[holders[0][1]].value_dtype))
         contents, floor = self._contents(row, holders), _TOTALS_RESOLUTION + unit
+        self._coarsest = max(self._coarsest, floor)
         is_new = contents not in self._totals_seen
         self._totals_seen.add(contents)
+        is_exact_so_far = not golden.trace.step and golden.owner[row] < self._first_backward
+        is_notable = fit.relative > _NOTABLE * self._coarsest and golden.size[row] >= _MANY
+        if self.first_gap is None and is_notable and is_exact_so_far:
+            self.first_gap = self._whole(row).name
         if not unit:
             return [fit._replace(relative=fit.relative * (fit.relative > floor))] * len(fits)
         if (is_new or golden.is_output[row]) and fit.relative > max(floor, incoming * golden.is_output[row]):

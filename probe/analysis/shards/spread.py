@@ -106,7 +106,7 @@ class Spread:
                 held = {rank: sizes[dim] for rank, sizes in zip(parts.ranks, shapes, strict=True)}
                 if set(held.values()) != {length}:
                     options.append(list(possible_splits(dim, length, held, self.world_size, self.fused)))
-        layouts: Iterator[Splits] = itertools.product(*options)
+        layouts: Iterator[Splits] = filter(_are_independent, itertools.product(*options))
         if declared is not None and declared.kind == "shard" and not parts.layouts[0].sharding:
             wanted = (declared.dim + len(shape) * (declared.dim < 0), declared.blocks)
             allowed = [splits for splits in layouts if wanted in ((split.dim, split.blocks) for split in splits)]
@@ -198,6 +198,12 @@ class Spread:
             ratio = ours / whole.summary["sketched_norm"] * math.sqrt(whole.layout.size)
             self._gradient_factor = 1 / min(divisors(self.world_size), key=lambda n: abs(math.log((ratio or 1) / n)))
         return self._gradient_factor or 1.0
+
+
+def _are_independent(splits: Splits) -> bool:
+    """Whether each dimension is dealt along its own axis of a mesh of ranks."""
+    ordered = sorted(splits, key=lambda split: split.stride)
+    return all(outer.stride % (inner.stride * inner.parts) == 0 for inner, outer in itertools.pairwise(ordered))
 
 
 def _summarise(values: Array) -> np.void:
