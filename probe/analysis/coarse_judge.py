@@ -15,7 +15,7 @@ from probe.analysis import coarse, phrases, tolerances
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Slot
 from probe.analysis.findings import Cause
-from probe.analysis.leads import History, Lead, Tidings
+from probe.analysis.leads import Briefing, History, Lead
 from probe.analysis.precision import roundoff
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Array, Flag
@@ -42,12 +42,12 @@ class CoarseJudge:
         self._first_backward = int(np.append(self._target.is_backward[:-1], True).argmax())
         self._has_chosen = False  # indices or a mask were made from floats, and may differ unseen
 
-    def leads(self, tidings: Tidings) -> list[Lead]:
+    def leads(self, briefing: Briefing) -> list[Lead]:
         """At most one. From where another rank's error has reached this one, nothing is its own fault."""
         with np.errstate(all="ignore"):
-            own = self._first_lead(len(self._target.records) if tidings.reached is None else tidings.reached)
-        found = sorted([*filter(None, [own]), *tidings.leads], key=lambda lead: lead.record)[:1]
-        self._history.diverged |= bool(found) or tidings.reached is not None
+            own = self._first_lead(len(self._target.records) if briefing.reached is None else briefing.reached)
+        found = sorted([*filter(None, [own]), *briefing.leads], key=lambda lead: lead.record)[:1]
+        self._history.diverged |= bool(found) or briefing.reached is not None
         self._history.noise = max(self._history.noise, self._typical_shift)
         self._history.steps += 1
         return [dataclasses.replace(lead, shown_by=lead.record) for lead in found]
