@@ -14,11 +14,12 @@ import numpy as np
 
 from probe import op_facts
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
-from probe.analysis.mapping import NameMapping, TensorName, without_wrappers
-from probe.analysis.peer_limits import unpair_incomparable
+from probe.analysis.mapping import NameMapping, without_wrappers
+from probe.analysis.peer_limits import is_peers, unpair_incomparable
 from probe.analysis.sequences import Aligner
 from probe.records import SKETCH_SIZE, Array, Flag
 from probe.store.schema import NONE
+from probe.store.tensor_names import TensorName
 
 _UNRELATED = 0.3  # a relative distance; independent tensors are 1.4 apart
 
@@ -57,6 +58,8 @@ class _Tree:
         self.is_call = (self.records["phase"] == 0) & ~self.is_recomputed
         self.has_backward = np.isin(self.records["call"], self.records["call"][self.records["phase"] == 1])
         self.kinds = np.zeros(0, np.int64)
+        # Without its construct.json, a dump of mindstudio-probe's does not say which call made which.
+        self.is_flat = is_peers(flow) and bool((self.records["parent"][self.records["phase"] == 0] == NONE).all())
 
     def number_calls(self, other: "_Tree", numbers: dict[Hashable, int]) -> None:
         records = self.records
@@ -67,6 +70,7 @@ class _Tree:
         for value in distinct.tolist():
             op, path = self.flow.trace.string(value >> 36), self.paths[value >> 4 & 0xFFFFFFFF]
             if value & 3 == OP:  # F.gelu in a block is nn.GELU under it
+                path = "" if self.is_flat or other.is_flat else path
                 while path not in other.known_paths and path:
                     path = path.rpartition(".")[0]
             name = "" if value & 3 in (MODULE, PARAMETER_GRAD) else (op_facts.base_name(op), op_facts.is_foreach(op))
@@ -80,7 +84,7 @@ class _Tree:
         modules = calls[(self.records["kind"][calls] == MODULE) & (parents[calls] != NONE)]
         for wrapper in parents[modules[self.kinds[parents[modules]] == self.kinds[modules]]].tolist():
             kept[wrapper] &= self.flow.op(wrapper) in other.classes
-        holder = parents.copy()
+        holder = np.full_like(parents, NONE) if other.is_flat else parents.copy()
         while (loose := np.flatnonzero(~kept[holder])).size:
             holder[loose] = parents[holder[loose]]
         calls = calls[kept[calls]]

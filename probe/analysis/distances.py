@@ -10,10 +10,11 @@ from probe import op_facts
 from probe.analysis import coarse, loss_scale, peer_limits
 from probe.analysis.align import Alignment
 from probe.analysis.dataflow import OP, Dataflow, Slot, groups
-from probe.analysis.mapping import TensorName, without_wrappers
+from probe.analysis.mapping import without_wrappers
 from probe.analysis.precision import FORMATS
 from probe.records import SKETCH_SIZE, Array, Layout
 from probe.store.schema import NONE
+from probe.store.tensor_names import TensorName
 from probe.summary.keys import extreme_limit
 
 SKETCH_RESOLUTION = 1.5e-7  # relative: sketches are summed and stored in float32
@@ -57,7 +58,7 @@ class Distances:
         """The elements of a tensor and its partner, if both were kept."""
         sides = ((self.target, row), (self.golden, int(self.partner[row])))
         blobs = [int(flow.trace.tensors["blob"][at]) if at != NONE else NONE for flow, at in sides]
-        if NONE in blobs or not self.same_shape[row]:
+        if NONE in blobs or not self.same_shape[row] or self.is_coarse[row]:
             return None
         ours, theirs = (flow.values(at) for flow, at in sides)
         return ours, theirs
@@ -177,7 +178,8 @@ def _squared_norm(values: Array) -> float:
 
 def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:
     slots = flow.outputs(record) if name.is_output else flow.inputs(record)
-    return next((slot for slot in slots if slot.name == name.slot), None)
+    wanted = name.slot_in(flow.trace, record)
+    return next((slot for slot in slots if slot.name == wanted), None)
 
 
 def _squeezed(layout: Layout) -> tuple[int, ...]:

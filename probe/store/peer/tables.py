@@ -89,13 +89,15 @@ class Tables:
         return self._string(encode_form(tuple(encoded)))
 
     def _read(self, tensor: Tensor) -> tuple[bytes | None, int]:
-        layout, name = tensor.layout, tensor.facts.get("data_name")
+        layout, name, blob = tensor.layout, tensor.facts.get("data_name"), NONE
         if isinstance(name, str) and name != "-1":  # which marks a tensor that was not kept
             file = TensorFile(name, layout, tensor.is_transposed)
             try:
                 summary = tensors.full_summary(file.load(self._folder), layout)
             except ProbeError as error:
                 self.failures.append(str(error))
+                blob = len(self.files)  # so that whoever asks for its values learns why there are none
+                self.files.append(file)
             else:
                 key = (int(np.frombuffer(summary, SUMMARY)["digest"][0]), layout.dtype, layout.size)
                 blob = self._blobs.setdefault(key, len(self.files))
@@ -105,7 +107,7 @@ class Tables:
             return tensors.full_summary(np.zeros(0, np.uint8), layout), NONE
         self.coarse += 1
         self.with_crc += tensors.crc_of(tensor.facts) is not None
-        return tensors.coarse_summary(tensor.facts, layout), NONE
+        return tensors.coarse_summary(tensor.facts, layout), blob
 
     def _origin(self, entry: Entry, summary: np.void, size: int, *, is_result: bool) -> tuple[int, bool]:
         """The dump does not follow memory, so go by content. A view that it left out keeps a tensor's range."""

@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -87,9 +87,10 @@ def coarse_summary(facts: Mapping[str, Any], layout: Layout) -> bytes | None:
     return row.tobytes()
 
 
-def checksum_digest(info: TensorInfo) -> int:
-    """The digest that a tensor has in a dump with summary_mode "md5", which is really the CRC-32 of its bytes."""
-    return _digest(info._layout, f"{zlib.crc32(info.numpy().tobytes()):08x}")
+def matches_checksum(info: TensorInfo, digest: int, *, is_gradient: bool) -> bool:
+    """summary_mode "md5" is really the CRC-32 of a tensor's bytes. A weight's gradient may be seen transposed."""
+    orders: tuple[Literal["C", "F"], ...] = ("C", "F") if is_gradient and len(info.shape) == 2 else ("C",)
+    return any(_digest(info._layout, f"{zlib.crc32(info.numpy().tobytes(order)):08x}") == digest for order in orders)
 
 
 def _digest(layout: Layout, content: object) -> int:
@@ -98,3 +99,7 @@ def _digest(layout: Layout, content: object) -> int:
 
 def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
+
+
+def checksum_digest(info: TensorInfo) -> int:
+    return _digest(info._layout, f"{zlib.crc32(info.numpy().tobytes()):08x}")
