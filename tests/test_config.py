@@ -1,6 +1,7 @@
 """Configs as people write them, and as they get them wrong."""
 
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 
