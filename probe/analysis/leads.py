@@ -63,3 +63,5 @@ class History:
     # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     weights: list[list[Array]] = field(default_factory=list)
+    # By shape, the error in the gradients of steps that were only micro-batches, and ended without an update.
+    accumulated: dict[tuple[int, ...], float] = field(default_factory=dict)

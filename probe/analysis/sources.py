@@ -44,7 +44,8 @@ class Sources:
             return self._examine_weight(row)
         if history.flipped or (after_fault and is_gradient):
             return None
-        container = record if target.is_output[row] else self._cases.paired_container(record)
+        is_own_work = target.is_output[row] and target.kind(record) != PARAMETER_GRAD
+        container = record if is_own_work else self._cases.paired_container(record)
         noise = max(history.noise, self._cases.noise_before(row, with_gradients=is_gradient))
         if may_be_gradient:
             return self._examine_accumulation(row, noise)
@@ -55,13 +56,17 @@ class Sources:
     def _examine_accumulation(self, row: int, noise: float) -> Lead | None:
         """`.grad` is a sum of gradients of its shape, so it may be as far off as they are together."""
         target, d = self._target, self._distances
-        terms = [term for term in self._gradients_by_shape[target.slot(row).layout.shape] if term < row]
-        passes = 1 + max((int(target.records["count"][target.owner[term]]) for term in terms), default=0)
-        expected = passes * np.nan_to_num(d.error[terms]).max(initial=0.0) + (noise + self._floor(row)) * d.norm[row]
+        expected = self._summed_error(target.slot(row).layout.shape, row) + (noise + self._floor(row)) * d.norm[row]
         if d.error[row] <= MARGIN * expected or self._misses_ops:
             return None
         what = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
         return Lead(int(target.owner[row]), Cause.CHANGED_TENSOR, f"{phrases.NOT_FROM_BACKWARD}: {what}", row)
+
+    def _summed_error(self, shape: tuple[int, ...], before: int) -> float:
+        target, terms = self._target, [term for term in self._gradients_by_shape[shape] if term < before]
+        passes = 1 + max((int(target.records["count"][target.owner[term]]) for term in terms), default=0)
+        own = passes * np.nan_to_num(self._distances.error[terms]).max(initial=0.0)
+        return float(own + self._history.accumulated.get(shape, 0.0))
 
     def _examine_data(self, row: int, noise: float) -> Lead | None:
         """It may still have been made from earlier results, through NumPy or Python."""
@@ -156,6 +161,8 @@ class Sources:
         read = [flow.digests[flow.requires_grad & (flow.origin == NONE) & ~flow.is_output] for flow in flows]
         updated = [flow.digests[flow.is_output & np.append(flow.optimizer_steps, False)[flow.owner]] for flow in flows]
         self._history.weights = [read, updated]
+        shapes = () if self._target.optimizer_steps.any() else self._gradients_by_shape
+        self._history.accumulated = {shape: self._summed_error(shape, len(self._target.owner)) for shape in shapes}
 
     def _floor(self, row: int) -> float:
         return float(self._cases.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
