@@ -59,7 +59,8 @@ class Scaling:
     @functools.cached_property
     def possible(self) -> Array:
         """For each other row, the scale of which it may carry a power."""
-        return np.where(self._may_be_scaled, self._scale, 1.0)[self.flow.owner]
+        scales: Array = np.where(self._may_be_scaled, self._scale, 1.0)[self.flow.owner]
+        return scales
 
     @functools.cached_property
     def _may_be_scaled(self) -> Array:

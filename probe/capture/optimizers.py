@@ -58,9 +58,7 @@ class OptimizerSteps:
     def __init__(self, recorder: Recorder, catalog: Catalog, names: ModuleNames) -> None:
         self._recorder, self._catalog, self._names = recorder, catalog, names
 
-    def enter(
-        self, optimizer: torch.optim.Optimizer, frame: FrameType, arguments: StepArguments = ((), {})
-    ) -> StepArguments:
+    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, arguments: StepArguments) -> StepArguments:
         """Returns the arguments to go on with."""
         return before_update(arguments, functools.partial(self._begin, optimizer, frame))
 

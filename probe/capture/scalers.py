@@ -72,7 +72,7 @@ def _patch_classes() -> None:
             _patches.wrap(owner, name, functools.partial(_heard, name))
 
 
-def _family(base: type) -> Iterator[type]:
+def _family(base: type[GradScaler]) -> Iterator[type[GradScaler]]:
     yield base
     for subclass in base.__subclasses__():
         yield from _family(subclass)

@@ -34,7 +34,11 @@ class Session:
             raise ProbeError(f"brake_step must be a whole number from 1, or None, not {brake_step!r:.60}.")
         self._config, self._monitor_config, self._brake_step = config, monitor, brake_step
         self._profiling = None if profiling is None else ProfilingPlan.of(profiling)
-        self._forget()
+        self._model: nn.Module | None = None
+        self._step: int | None = None  # the one that has begun
+        self._debugger: PrecisionDebugger | None = None
+        self._monitor: TrainerMonitorV2 | None = None
+        self._profiler: Profiler | None = None
 
     @property
     def is_monitoring(self) -> bool:
@@ -102,11 +106,7 @@ class Session:
                 ending.callback(self._debugger._finish, Status.INTERRUPTED if failed else Status.COMPLETE)
 
     def _forget(self) -> None:
-        self._model: nn.Module | None = None
-        self._step: int | None = None
-        self._debugger: PrecisionDebugger | None = None
-        self._monitor: TrainerMonitorV2 | None = None
-        self._profiler: Profiler | None = None
+        self._model = self._step = self._debugger = self._monitor = self._profiler = None
 
 
 def _make_monitor(config: str | os.PathLike[str] | Mapping[str, Any]) -> TrainerMonitorV2:

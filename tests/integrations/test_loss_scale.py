@@ -13,6 +13,7 @@ from torch import nn
 
 from probe import PrecisionDebugger, compare_dumps, open_dump
 from probe.analysis.check import check_dump
+from tests.integrations.contract import on_ranks
 from tests.support.forked import msprobe
 from tests.support.kernel_faults import Kernels, altered, aten, scaled
 from tests.support.observing import bits
@@ -87,12 +88,15 @@ def step_that_forgets_to_unscale(scaler, optimizer, losses):
 def train(scale, debugger=None, *, step=clipped_step, half=False, batches=1, steps=2, kernels=None, fused=None, **more):
     torch.manual_seed(0)
     model = Net()
+    if more.get("parallel"):
+        model = nn.parallel.DistributedDataParallel(model)
+        torch.manual_seed(torch.distributed.get_rank())
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     scaler = more.get("kind", torch.amp.GradScaler)("cpu", scale or 1.0, growth_interval=1, enabled=bool(scale))
 
     def loss_of(x, y):
         with torch.autocast("cpu", torch.float16, enabled=half):
-            return nn.functional.cross_entropy(model(x), y)
+            return nn.functional.cross_entropy(model(x), y) * more.get("weight", 1)
 
     for _ in range(steps):
         data = [(torch.randn(32, 16), torch.randint(8, (32,))) for _ in range(batches)]
@@ -151,6 +155,50 @@ def test_scaled_float16_agrees_with_plain_float32(run, task):
     target, golden = run(4096.0, half=True, **options), run(None, **options)
     assert_agree(target, golden)
     assert_agree(target, golden, baseline=run(300.0, half=True, **options))
+
+
+def train_convolutions(folder, scale, *, half=True, **config):
+    """Each micro-batch is a step of the dump. Whether a ReLU flips in one of them is a matter of luck."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(392, 5))
+    optimizer, debugger = torch.optim.SGD(model.parameters()), PrecisionDebugger(config, dump_path=folder)
+    scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
+    for size in (64, 64, 1):
+        x, y = torch.randn(size, 3, 16, 16), torch.randint(5, (size,))
+        with debugger.record(model):
+            with torch.autocast("cpu", torch.float16, enabled=half):
+                loss = nn.functional.cross_entropy(model(x), y) * size / 129
+            scaler.scale(loss).backward()
+            if size == 1:
+                scaler.step(optimizer)
+    return folder
+
+
+def test_gradients_that_accumulate_over_several_steps_bring_their_noise_along(tmp_path):
+    assert_agree(train_convolutions(tmp_path / "a", 4096.0), train_convolutions(tmp_path / "b", None, half=False))
+
+
+def test_without_op_records_a_weight_s_gradient_may_be_as_noisy_as_its_module_s(tmp_path):
+    assert_agree(*(train_convolutions(tmp_path / str(scale), scale, level="L0") for scale in (4096.0, 1000.0)))
+
+
+def test_ranks_that_reduce_scaled_gradients_agree_until_one_kernel_is_wrong(tmp_path):
+    def program():
+        faults = {aten.gelu_backward: scaled(1.01)} if torch.distributed.get_rank() == 1 else None
+        for name, scale, kernels in (("a", 64.0, None), ("b", 1000.0, None), ("c", None, None), ("d", 64.0, faults)):
+            train(scale, PrecisionDebugger(dump_path=tmp_path / name), kernels=kernels, parallel=True)
+        for name, scale in (("high", 2.0**14), ("low", 1.0)):  # one rank overflows, and both skip
+            debugger = PrecisionDebugger(dump_path=tmp_path / name)
+            train(scale, debugger, half=True, steps=1, parallel=True, weight=100 if faults else 1)
+
+    assert [ending.status for ending in on_ranks(2, program, tmp_path)] == [0, 0]
+    assert_agree(tmp_path / "a", tmp_path / "b")
+    assert_agree(tmp_path / "a", tmp_path / "c")
+    suspects = compare_dumps(tmp_path / "d", tmp_path / "b").suspects
+    assert [(suspect.name, suspect.rank) for suspect in suspects] == [("Functional.gelu.0.backward", 1)]
+    for pair in (("high", "low"), ("low", "high")):
+        result = compare_dumps(*(tmp_path / name for name in pair))
+        assert result.verdict == "inconclusive" and "skipped step 0" in result.summary, result
 
 
 def test_equal_scales_stay_identical_and_different_ones_are_named(run):
