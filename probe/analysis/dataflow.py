@@ -285,17 +285,32 @@ class Dataflow:
             return unsure
         fresh[made] = unsure[made] = True
         shows, overwrites = self.ops_with("view", "index", "cast"), self.ops_with("ignores_first", "random")
+        receives, leaves_rest = self.ops_with("collective"), self.ops_with("fills_a_part")
+        is_out = self.per_row(lambda slot, _: slot.startswith("mutated.out")) > 0
+        extent = self.size.copy()  # of the memory
         rows = np.flatnonzero((self.origin != NONE) & ~made)
         for row, origin in zip(rows.tolist(), self.origin[rows].tolist(), strict=True):
             if not fresh[origin]:
                 continue
             record = self.owner[row]
+            extent[row] = extent[origin]
+            is_all = self.size[row] == extent[row]
+            if self.is_output[row] and (receives[record] or is_out[row]) and is_all:
+                continue
             fresh[row] = True
+            is_destination = overwrites[record] and not self.is_output[row] and not receives[record]
+            unsure[row] |= is_destination or (leaves_rest[record] and is_all)
             is_container = self.kind(record) != OP or self.has_contents[record]
-            unsure[row] |= is_container or shows[record] or (overwrites[record] and not self.is_output[row])
+            unsure[row] |= is_container or shows[record]
             if shows[record] and row == self.records["first_input"][record]:
                 copies = slice(self.records["first_output"][record], self.records["end"][record])
                 fresh[copies] = unsure[copies] = True
+        # Memory that was freed and taken back is no better, but shows as such only by being filled through a view.
+        first_shown = np.where(self.has_exact_origin, self.origin, np.arange(len(fresh)))
+        destinations = first_shown[self.per_row(lambda slot, _: slot.startswith("out.")) > 0]
+        is_view = np.append(self.ops_with("view"), False)[self.owner] & self.is_output
+        views = np.flatnonzero(is_view & np.isin(first_shown, destinations))
+        unsure[views] = unsure[self.records["first_input"][self.owner[views]]] = True
         return unsure
 
     def _unexplained_destinations(self) -> Array:
