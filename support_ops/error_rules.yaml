@@ -5,7 +5,8 @@
 linear: [__reversed__, __rsub__, add, cat, column_stack, conj, constant_pad_nd, copy, diag, diag_embed, dropout, dropout1d,
   dropout2d, dropout3d, dstack, fill, flip, hstack, lerp, masked_fill, masked_scatter, neg, npu_confusion_transpose, pad,
   pixel_shuffle, pixel_unshuffle, positive, repeat, roll, rsub, select_scatter, slice_scatter, stack, sub, tile, tril,
-  triu, vstack, where, __setitem__, Dropout, Flatten, Identity]
+  triu, vstack, where, __setitem__, Dropout, Flatten, Identity, Aten.fsdp.all_gather_copy_in, Aten.fsdp.chunk_cat,
+  Aten.fsdp.split_with_sizes_copy]
 
 gather: [__getitem__, embedding, embedding_bag, fold, gather, im2col, index, index_add, index_copy, index_put,
   index_select, interpolate, masked_select, repeat_interleave, scatter, scatter_add, take, take_along_dim, Embedding]
