@@ -12,7 +12,7 @@ from probe.analysis.nonfinite import what_it_makes
 from probe.errors import ProbeError
 from probe.records import Flag, Record, tensors_of
 from probe.store.dump import as_dump
-from probe.store.peer.tensors import checksum_digest
+from probe.store.peer.tensors import matches_checksum
 from probe.store.trace import Trace
 
 
@@ -90,7 +90,9 @@ class DepartureInspector(_Limited):
             summary = flow.summary(slot.row)
             if summary is not None and not flow.may_be_uninitialised[slot.row]:
                 same_layout = (slot.layout.dtype, slot.layout.shape) == (info.dtype, info.shape)
-                digest = checksum_digest(info) if np.isnan(summary["sketch"][0]) else int(ours["digest"])
-                if not same_layout or int(summary["digest"]) != digest:
+                same_bits = bool(summary["digest"] == ours["digest"])
+                if np.isnan(summary["sketch"][0]):  # mindstudio-probe's
+                    same_bits = matches_checksum(info, int(summary["digest"]), is_gradient=record.phase == "backward")
+                if not same_layout or not same_bits:
                     return f"output {name} differs from bench_path's"
         return None
