@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 from unittest import mock
 
 import pytest
@@ -27,6 +28,8 @@ from tests.integrations.contract import (
     Job,
     layers,
     loss_of,
+    monitor_config,
+    monitored,
     passes,
     samples,
 )
@@ -190,7 +193,10 @@ WRAPPERS = {
 
 @pytest.mark.parametrize(("options", "updates"), WRAPPERS.values(), ids=WRAPPERS)
 def test_whatever_build_optim_wrapper_builds(tmp_path, options, updates):
-    run(Job(tmp_path, {"config": {"dump_path": tmp_path / "dump", "step": [5]}}), **options)
+    hook = {"config": {"dump_path": tmp_path / "dump", "step": [5]}, "monitor": monitor_config(tmp_path / "monitor")}
+    run(Job(tmp_path, hook), **options)
+    for scope in ("unclipped", "reduced"):  # each of the four parameters once, whichever optimizer has it
+        assert [len(norms) for norms in monitored(tmp_path / "monitor", "weight_grad", scope).values()] == [4] * 8
     assert [r.op for r in open_dump(tmp_path / "dump").records() if r.op.startswith("Optimizer.")] == updates
     assert passes(tmp_path / "dump") == [(5, BATCH)] * len(updates)
 
@@ -200,12 +206,14 @@ FUSED = {"type": "FusedSGD", "lr": 0.1}
 
 @pytest.mark.parametrize(("kind", "scale"), [("FusedClipOptimWrapper", None), ("FusedClipAmpOptimWrapper", 1024.0)])
 def test_fused_clipping_is_used_where_the_optimizer_has_it_and_gives_the_usual_weights(tmp_path, kind, scale):
-    job = Job(tmp_path, {}, scale=scale)
-    fused, usual = run(job, type=kind, optimizer=FUSED), run(job, optimizer=FUSED)
+    job, watched = Job(tmp_path, {}, scale=scale), Job(tmp_path, {"monitor": monitor_config(tmp_path)}, scale=scale)
+    fused, usual = run(watched, type=kind, optimizer=FUSED), run(job, optimizer=FUSED)
     lacking = run(job, type=kind, optimizer={"type": "SGD", "lr": 0.1})
     norms = fused.optim_wrapper.optimizer.clippings
     assert len(norms) == 2 * BATCHES and not usual.optim_wrapper.optimizer.clippings
     assert fused.message_hub.get_scalar("train/grad_norm").current() == pytest.approx(norms[-1])
+    before, after = (monitored(tmp_path, "weight_grad", scope)[2] for scope in ("unclipped", "reduced"))
+    assert (math.hypot(*before), math.hypot(*after)) == pytest.approx((norms[2], MAX_NORM), rel=1e-4)
     torch.testing.assert_close(fused.model.state_dict(), usual.model.state_dict())
     torch.testing.assert_close(lacking.model.state_dict(), usual.model.state_dict(), rtol=0, atol=0)
 
