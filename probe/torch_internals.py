@@ -456,9 +456,18 @@ def unboxed_work(result: Any) -> Any:
     return None if work is None else _C._distributed_c10d.Work.unbox(work)
 
 
-def reduction_name(boxed: Any) -> str:
+def reduction_name(boxed: Any, callers: list[FrameType]) -> str:
     kinds = _C._distributed_c10d.ReduceOp.RedOpType
-    return str(kinds(_call_script_method(boxed.op)).name).lower() if hasattr(boxed, "op") else "unknown"
+    if hasattr(boxed, "op"):
+        return str(kinds(_call_script_method(boxed.op)).name).lower()
+    # Older releases of torch hide it, but the function that was called still has it.
+    for caller in callers:
+        home = caller.f_globals.get("__name__")
+        if home == C10D_MODULE and (given := caller.f_locals.get("op")) is not None:
+            return str(getattr(given, "op", given)).rpartition(".")[2].lower()
+        if home == FUNCTIONAL_COLLECTIVES_MODULE and "reduceOp" in caller.f_locals:
+            return str(caller.f_locals["reduceOp"]).lower()
+    return "sum" if is_reducers_call(callers[0]) else "unknown"
 
 
 _call_script_method = _C.ScriptMethod.__call__  # as it is before the probe patches it
@@ -503,9 +512,11 @@ def in_gradient_hooks() -> bool:
 
 def is_reducers_call(frame: FrameType) -> bool:
     """Whether DDP's C++ started the collective whose kernel runs in this frame."""
-    outer = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code.co_filename != __file__)
-    caller = next((caller for caller in outer if caller is not frame), None)
-    return in_gradient_hooks() and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+    for caller, _ in traceback.walk_stack(frame.f_back) if in_gradient_hooks() else ():
+        home, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+        if name != "__torch_dispatch__" and not home.startswith(("probe.", "torch._", "torch.utils._")):
+            return name == "_engine_run_backward"
+    return in_gradient_hooks()  # on a device's thread
 
 
 def is_nested_backward() -> bool:

@@ -18,6 +18,7 @@ from probe.analysis import itemising
 from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command
 from probe.analysis.ranks.absences import absences
 from probe.analysis.ranks.exchanges import exchanges
+from probe.analysis.ranks.local_replay import replay_locally
 from probe.analysis.ranks.meetings import Meetings
 from probe.analysis.ranks.parts import Part, parts_of
 from probe.analysis.ranks.replicas import Holdings, holdings_of
@@ -100,10 +101,11 @@ def _check_file(options: _Options, reader: StepReader) -> _Checked:
         file, outcomes = _Checked(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
         is_live = options.device == "cpu" and _take_live_tally(trace, file)
         settings = trace.header.get("settings", {}) if options.device == "cpu" else _settings_here()
+        replay_here = functools.partial(replay, device=options.device, settings=settings)
         for row, record in enumerate(track(trace, "Replaying", "records")):
             if not is_candidate(record) or not options.lists.admit(record):
                 continue
-            outcome = replay(record, forward_record(trace, row), device=options.device, settings=settings)
+            outcome = replay_locally(replay_here, record, forward_record(trace, row))
             if options.itemise:
                 outcomes[row] = outcome
             if not is_live:

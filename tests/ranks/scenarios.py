@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe import PrecisionDebugger
@@ -42,17 +43,30 @@ def noise(*shape, seed=0):
 # ---- kernels and collectives ----
 
 
-class BadGelu(TorchDispatchMode):
+class BadKernel(TorchDispatchMode):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # until it has been taken apart into shards
         result = function(*args, **(kwargs or {}))
-        return result * 1.001 if function is torch.ops.aten.gelu.default else result
+        return result * 1.001 if function is self.op else result
 
 
 @with_twin
 def bad_kernel(folder, faulty):
     model = models.ddp(models.Mlp())
-    with BadGelu() if faulty and on(2) else contextlib.nullcontext():
+    with BadKernel(torch.ops.aten.gelu.default) if faulty and on(2) else contextlib.nullcontext():
         models.train(model, folder, task="tensor", steps=1)
+
+
+@with_twin
+def bad_kernel_on_a_shard(folder, faulty):
+    model = models.tensor_parallel(models.Mlp())
+    with BadKernel(torch.ops.aten.addmm.default) if faulty and on(1) else contextlib.nullcontext():
+        models.train(model, folder, task="tensor", steps=1, same_data=True)
 
 
 @contextlib.contextmanager
@@ -141,6 +155,18 @@ def skipped_among_equals(folder, faulty):
     elif faulty:
         dist.barrier()
         last.wait()
+
+
+@with_twin
+def skipped_in_one_step(folder, faulty):
+    debugger = PrecisionDebugger(dump_path=folder)
+    for step in range(4):
+        with debugger.record():
+            x = noise(4).exp()
+            if not (faulty and on(0) and step == 1):
+                dist.all_reduce(x)
+    if faulty and on(0):
+        dist.all_reduce(x)  # so that the others can leave
 
 
 # ---- replicas ----

@@ -295,7 +295,7 @@ def test_ddp_shows_each_gradient_before_and_after(runs, name, step):
     slot, averagings = "grad.module.up.weight", [records["Distributed.reduce_gradients.0"] for records in ranks]
     local = [records["Module.module.up.Linear.parameters_grad.0"].outputs["weight"].load() for records in ranks]
     for records, averaging, gradient in zip(ranks, averagings, local, strict=True):
-        assert torch.equal(averaging.inputs[slot].load(), gradient)
+        assert averaging.module == "" and torch.equal(averaging.inputs[slot].load(), gradient)
         averaged = averaging.outputs[slot].load()
         assert torch.equal(averaged, records["Optimizer.SGD.step.0"].inputs[slot].load())
         torch.testing.assert_close(averaged, sum(local) / SIZE, atol=1e-3 if "hook" in name else 1e-6, rtol=0)

@@ -35,6 +35,12 @@ def test_a_bad_kernel_on_one_rank(dumps):
     assert_quiet(check_dump(dumps("bad_kernel healthy")))
 
 
+def test_a_bad_kernel_beneath_dtensor(dumps):
+    result = check_dump(dumps("bad_kernel_on_a_shard faulty"))
+    assert first(result) == ("Functional.linear", 1) and result.suspects[0].module == "up"
+    assert_quiet(check_dump(dumps("bad_kernel_on_a_shard healthy")))
+
+
 def test_several_processes_give_the_same_result(dumps):
     for command, name in ((check_dump, "bad_kernel faulty"), (check_overflow, "nan_in_a_shard faulty")):
         assert vars(command(dumps(name), jobs=2)) == vars(command(dumps(name)))
@@ -75,6 +81,12 @@ def test_a_skipped_collective_is_found_among_others_of_its_shape(dumps):
     [suspect] = check_dump(dumps("skipped_among_equals faulty")).suspects
     assert (suspect.name, suspect.rank) == ("Distributed.all_reduce.1.forward", 1) and "second" in suspect.code
     assert_quiet(check_dump(dumps("skipped_among_equals healthy")))
+
+
+def test_a_skipped_collective_is_found_in_the_step_that_lacks_it(dumps):
+    [suspect] = check_dump(dumps("skipped_in_one_step faulty")).suspects
+    assert (suspect.op, suspect.step, suspect.rank) == ("Distributed.all_reduce", 1, 0)
+    assert_quiet(check_dump(dumps("skipped_in_one_step healthy")))
 
 
 @pytest.mark.parametrize(

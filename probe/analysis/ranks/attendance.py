@@ -53,7 +53,7 @@ class Attendance:
 
     def add(self, key: Key, call: Call) -> None:
         is_whole = len(call) == len(call[0].exchange.group)
-        has_one_site = _is_message(call[0]) or len(_classes(call, _site)) == 1
+        has_one_site = _is_message(call[0]) or len(_classes(call, _site)) == len(_classes(call, _step)) == 1
         if not (fits(call) and has_one_site and (is_whole or all(part.exchange.is_finished for part in call))):
             self._odd[key[0]][key[1]] = call
         elif is_whole:
@@ -68,8 +68,10 @@ class Attendance:
         }
         causes = [found for found in breaks if not (found.is_absence and stuck.issuperset(found.culprits))]
         share = {id(found): len(found.culprits) / len(found.witness.exchange.group) for found in breaks}
-        for found in causes or sorted(breaks, key=lambda found: (share[id(found)], found.witness.exchange.record)):
-            yield (found.witness.exchange.record if causes else 1 << 40), found.suspect
+        yield from ((found.witness.exchange.record, found.suspect) for found in causes)
+        if not causes:  # all wait for each other, and the fewest are the likeliest to have gone astray
+            breaks.sort(key=lambda found: (share[id(found)], found.witness.exchange.record))
+            yield from ((breaks[0].witness.exchange.record + n, found.suspect) for n, found in enumerate(breaks))
 
     def _first_break(self, calls: dict[int, Call]) -> _Break | None:
         numbers = sorted(calls)
@@ -80,7 +82,7 @@ class Attendance:
                 break
             # With a root, or no data, ranks may take turns at two places on purpose.
             is_symmetric = call[0].exchange.root is None and call[0].exchange.sends and not _is_message(call[0])
-            found = self._shift(call, calls.get(number + 1, ()))
+            found = self._shift(call, calls.get(number + 1, ())) or self._lag(call, hard)
             if found and (is_symmetric or (hard and found.culprits == hard.culprits)):
                 return found
         return hard
@@ -97,6 +99,13 @@ class Attendance:
             return None
         return _skipped(*min(shifts, key=lambda shift: (len(shift[0]), not _is_further(shift[0][0], shift[1][0]))))
 
+    def _lag(self, call: Call, hard: _Break | None) -> _Break | None:
+        """If what it left out is the only call of its kind in a step, its next one looks the same, a step later."""
+        steps = sorted(_classes(call, _step), key=lambda parts: _step(parts[0]))
+        if len(steps) == 1 or _is_message(call[0]) or not (hard or call[0].site in self._usual):
+            return None
+        return _skipped(steps[-1], steps[0])
+
     def _misfit(self, call: Call) -> _Break | None:
         if (misfit := _misfit_splits(call)) is not None:
             return misfit
@@ -106,6 +115,8 @@ class Attendance:
         usual, other = classes[:2]
         if _is_message(call[0]):
             usual, other = call[:1], call[1:]
+        elif _step(usual[0]) != _step(other[0]):
+            return _skipped(*sorted((usual, other), key=lambda parts: -_step(parts[0])))
         elif usual[0].site != other[0].site:
             for ahead, behind in ((other, usual), (usual, other)):
                 is_next = (behind[0].site, ahead[0].site) in self._successors
@@ -184,6 +195,10 @@ def _site(part: Part) -> Hashable:
     return part.site
 
 
+def _step(part: Part) -> int:
+    return part.exchange.step
+
+
 def _signature(part: Part) -> Hashable:
     """What must be the same on all ranks."""
     exchange, (sent, received) = part.exchange, part.sizes
@@ -220,9 +235,12 @@ def _misfit_splits(call: Call) -> _Break | None:
 
 def _skipped(ahead: Call, behind: Call) -> _Break:
     went_to = ahead[0].place
+    where = f" of step {went_to.step}" * (went_to.step != _step(behind[0])) + f" at {went_to.source}" * bool(
+        went_to.source
+    )
     reason = (
         f"{_ranks(ahead)} skipped this collective: {_ranks(behind)} entered it as {_describe(behind[0])}, and was "
-        f"paired with {went_to.name}{f' at {went_to.source}' * bool(went_to.source)}, {_describe(ahead[0])}"
+        f"paired with {went_to.name}{where}, {_describe(ahead[0])}"
     )
     suspect = dataclasses.replace(_blame(behind[0], reason), rank=ahead[0].rank, index=None)
     return _Break(behind[0], [part.rank for part in ahead], suspect)

@@ -32,6 +32,11 @@ class Collective:
         self.tag: int | None = arguments.get("tag")  # None, unless it is point-to-point
         self.count: int | None = None  # of the earlier calls along its line, since the first was seen
 
+    def let_go(self) -> None:
+        """Of the frame, which would keep the program's variables alive, and so first of all that it tells."""
+        _ = self.op, self.reduce
+        del self.frame
+
     @property
     def line(self) -> Line | None:
         if self.tag is None:
@@ -58,7 +63,7 @@ class Collective:
     def reduce(self) -> str | None:
         """Such as "sum"."""
         boxed = self._arguments.get("reduce_op")
-        return None if boxed is None else torch_internals.reduction_name(boxed)
+        return None if boxed is None else torch_internals.reduction_name(boxed, self._frames())
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -98,12 +103,14 @@ class Collective:
     @functools.cached_property
     def _callers(self) -> tuple[list[str], bool]:
         """The functions of torch.distributed that led here, innermost first, and whether a functional one did."""
-        frames = [frame for frame, _ in islice(traceback.walk_stack(self.frame), _CALLER_DEPTH)]
-        homes = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
+        homes = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in self._frames()]
         return (
             [name for home, name in homes if home == torch_internals.C10D_MODULE],
             any(home == torch_internals.FUNCTIONAL_COLLECTIVES_MODULE for home, _ in homes),
         )
+
+    def _frames(self) -> list[FrameType]:
+        return [frame for frame, _ in islice(traceback.walk_stack(self.frame), _CALLER_DEPTH)]
 
     def _global_rank(self, rank: int | None) -> int | None:
         return None if rank is None or not 0 <= rank < len(self.group) else self.group[rank]

@@ -83,9 +83,12 @@ class CollectiveRecords:
         recorder, op = self._recorder, f"Distributed.{name}"
         if not self._catalog.admits(op) or any(call.subject.hides_contents for call in recorder.thread.open_calls):
             return None
-        count = recorder.writer.record_count
+        count, resumed = recorder.writer.record_count, recorder.thread.resumed
+        if name == "reduce_gradients" or "bucket" in (arguments.detail or ()):
+            recorder.thread.resumed = None  # they serve many modules, not the one whose backward pass came last
         with torch.no_grad():
             call = recorder.observe_at_once(_Subject(op, arguments), result)
+        recorder.thread.resumed = resumed
         return call if recorder.writer.record_count > count else None
 
     def _detail(self, collective: Collective) -> dict[str, Any]:

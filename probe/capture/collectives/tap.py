@@ -104,7 +104,9 @@ def _run(kernel: str, proceed: Callable[[], Any], arguments: dict[str, Any]) -> 
                 waits.follow(collective, torch_internals.unboxed_work(result), endings)
         return result
     finally:
-        del collective.frame  # which would keep the program's variables alive
+        if endings:
+            with unseen():
+                collective.let_go()
 
 
 def _count(collective: Collective) -> None:
