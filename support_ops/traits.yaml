@@ -36,6 +36,12 @@ ignores_first: [all_gather, all_gather_coalesced, all_gather_into_tensor, all_to
   new_empty_strided, new_full, new_ones, new_tensor, new_zeros, ones_like, rand_like, randint_like, randn_like, random,
   recv, reduce_scatter, reduce_scatter_tensor, uniform, zero, zeros_like]
 
+# Writes to a part of a buffer that it is given, and returns the whole of it too.
+fills_a_part: [Aten.fsdp.all_gather_copy_in]
+
+# Writes whole parameters, from the shards of all ranks.
+gathers_parameters: [Aten.fsdp.split_with_sizes_copy]
+
 # Never reads the elements of its second argument.
 ignores_second: [expand_as, reshape_as, resize_as, to, type_as, view_as]
 
