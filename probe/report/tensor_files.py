@@ -11,6 +11,7 @@ import numpy as np
 
 from probe.errors import ProbeError
 from probe.records import TensorInfo, numpy_dtype, tensors_of
+from probe.store.tensor_names import TensorName
 from probe.store.trace import Trace
 
 _MAX_NAME_BYTES = 200
@@ -22,9 +23,18 @@ class Export:
     without_values: int
 
 
-def export(matches: Iterable[tuple[Trace, int]], folder: Path, suffix: str, *, overwrite: bool = False) -> Export:
+def export(
+    matches: Iterable[tuple[Trace, int]],
+    folder: Path,
+    suffix: str,
+    *,
+    only: TensorName | None = None,
+    overwrite: bool = False,
+) -> Export:
     """To `<folder>/step<N>/rank<R>/<tensor name>.<suffix>`. A clash is refused before anything is written."""
-    tensors = list(_named_tensors(matches, folder, suffix))
+    tensors = list(_named_tensors(matches, folder, suffix, only if only and only.slot else None))
+    if only and only.slot and not tensors:
+        raise ProbeError(f"{only.record} has no tensor {only.slot!r} on that side. `msprobe show` lists its slots.")
     kept = [(path, info) for path, info in tensors if info.has_values]
     if not kept:
         raise ProbeError(
@@ -48,12 +58,14 @@ def safe_name(name: str) -> str:
 
 
 def _named_tensors(
-    matches: Iterable[tuple[Trace, int]], folder: Path, suffix: str
+    matches: Iterable[tuple[Trace, int]], folder: Path, suffix: str, only: TensorName | None
 ) -> Iterator[tuple[Path, TensorInfo]]:
     for trace, row in matches:
         record = trace.record(row)
         for side, slots in (("input", record.inputs), ("output", record.outputs)):
             for slot, info in tensors_of(slots):
+                if only and (only.is_output, only.slot_in(trace, row)) != (side == "output", slot):
+                    continue
                 name = safe_name(f"{record.name}.{side}.{slot}")
                 if suffix == "npy" and _needs_raw_bits(info):
                     name += f".{safe_name(info._layout.value_dtype)}"
