@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe.analysis.findings import Result, Suspect
+from probe.analysis.findings import Result, Suspect, Verdict
 from probe.analysis.sheets import Grade, Sheet
 from probe.analysis.tolerances import MARGIN
 from probe.records import Array
@@ -34,7 +34,7 @@ def graded_sheets(result: Result) -> list[Sheet]:
     if sheets and sheets[0].pairs is not None:
         turn = min(_turning_points(result, sheets), default=(math.inf, 0.0))
         noise: dict[int, float] = collections.defaultdict(float)
-        sheets = [_with_limits(sheet, turn, noise, result.verdict == "inconclusive") for sheet in sheets]
+        sheets = [_with_limits(sheet, turn, noise, result.verdict) for sheet in sheets]
     named = {(rank, s.name): s for s in reversed(result.suspects) for rank in s.evidence.get("ranks", [s.rank])}
     return [_with_suspects(sheet, suspects[sheet.place], named) for sheet in sheets]
 
@@ -50,21 +50,26 @@ def _turning_points(result: Result, sheets: list[Sheet]) -> Iterator[Moment]:
         yield trace.step, next((i for i in range(len(trace)) if trace.name(i) == flip["name"]), 0) / len(trace)
 
 
-def _with_limits(sheet: Sheet, turn: Moment, noise: dict[int, float], is_unvouched: bool) -> Sheet:
+def _with_limits(sheet: Sheet, turn: Moment, noise: dict[int, float], verdict: Verdict) -> Sheet:
     """`noise` is the level that each rank has reached, and is updated."""
     assert sheet.pairs is not None
     (step, rank), error, floor, count = sheet.place, sheet.measure, sheet.limit, len(sheet.grade)
     accepted: Array = np.arange(count) < (round(turn[1] * count) if step == turn[0] else count * (step < turn[0]))
-    accepted &= np.isfinite(error) & np.isfinite(sheet.pairs.input_error) & (sheet.grade != Grade.INHERITS)
-    if is_unvouched:
+    grade = sheet.grade.copy()
+    if verdict != "diverged":  # the leads did not hold
+        grade[grade == Grade.INHERITS] = Grade.AGREES
+    accepted &= grade != Grade.INHERITS
+    if verdict == "inconclusive":
         accepted &= error <= _UNVOUCHED * floor
+    grade[accepted & np.isinf(error)] = Grade.NOT_JUDGED  # such as a mask, whose fill is infinite in one dtype only
+    accepted &= np.isfinite(error)
     if (rounded := error[accepted & (error > 0)]).size:
         noise[rank] = max(noise[rank], float(np.quantile(rounded, _TYPICAL)))
     # An op's rule may allow more than this, as for a long sum.
-    allowed = np.maximum(MARGIN * (sheet.pairs.input_error + floor), error)
+    allowed = np.maximum(MARGIN * (np.nan_to_num(sheet.pairs.input_error, posinf=0) + floor), error)
     limit = np.where(accepted, allowed, MARGIN * (noise[rank] + floor))
     limit[np.isnan(error)] = np.nan
-    grade, is_beyond = sheet.grade.copy(), error > limit
+    is_beyond = error > limit
     grade[(grade == Grade.INHERITS) & ~is_beyond] = Grade.AGREES
     grade[(grade == Grade.AGREES) & is_beyond] = Grade.DIFFERS
     return dataclasses.replace(sheet, grade=grade, limit=limit)

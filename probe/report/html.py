@@ -47,7 +47,7 @@ def report_page(result: Result, sheets: Sequence[Sheet]) -> str:
     for file, sheet in enumerate(track(shown, "Writing the page", "files")):
         entries = Entries(sheet)
         data[f"file{file}"] = packed(sheet_data(entries, allowances[file], with_statistics[file]))
-        files.append(_overview(entries))
+        files.append(_overview(entries) | {"isBlamed": sheet.place in numbers})
         for number in numbers.get(sheet.place, ()):
             if number < _CLOSE_UPS and (view := close_up(entries, suspects[number])):
                 close_ups[number] = _close_up_data(view)

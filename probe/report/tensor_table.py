@@ -40,13 +40,6 @@ _OURS = (
     "Target NaN Or Inf",
     "Golden NaN Or Inf",
 )
-_DOUBTS = {
-    Grade.NOT_JUDGED: "it could not be compared",
-    Grade.GOLDEN_ONLY: "only the golden has it",
-    Grade.TARGET_ONLY: "only the target has it",
-    Grade.DIFFERS: "it differs by more than rounding explains",
-    Grade.INHERITS: "it inherits the error of a suspect",
-}
 
 
 def has_tensors(sheets: Sequence[Sheet]) -> bool:
@@ -188,15 +181,18 @@ def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: Slot
     ):
         return _finding("error", entries.sheet.remarks[entry.target])
     if math.isinf(pair.error):
-        return _finding("error", "the two differ in shape, or in their number of NaN or Inf")
-    if NONE in entry or (grade == Grade.NOT_JUDGED and not is_plain and math.isnan(pair.error)):
-        return _finding("warning", _DOUBTS[Grade(grade)])
+        level = "error" if grade >= Grade.DIFFERS else "warning"
+        return _finding(level, "the two differ in shape, or in their number of NaN, Inf or mask values")
+    if (NONE in entry or not is_plain) and (ours is None or theirs is None):
+        return _finding("warning", f"only the {'target' if ours else 'golden'} has it")
+    if grade == Grade.NOT_JUDGED and not is_plain and math.isnan(pair.error):
+        return _finding("warning", "it could not be compared")
     if differs:
         return _finding("warning", "the argument differs")
-    if not is_plain and (ours is None or theirs is None):
-        return _finding("warning", _DOUBTS[Grade.TARGET_ONLY if ours else Grade.GOLDEN_ONLY])
+    if pair.error > limit and grade == Grade.INHERITS:
+        return _finding("warning", "it inherits the error of a suspect")
     if pair.error > limit:
-        return _finding("warning", _DOUBTS[Grade.INHERITS if grade == Grade.INHERITS else Grade.DIFFERS])
+        return _finding("warning", "it differs by more than rounding explains")
     return "pass", "[]"
 
 

@@ -1,7 +1,8 @@
 // A cell for each step and rank. Its mark is the gravest grade in it, and its depth of colour the typical figure.
 
 /** The gravest, but that a few records without a partner, such as casts, do not speak for a whole file. */
-function overallGrade(counts) {
+function overallGrade({ counts, isBlamed }) {
+  if (isBlamed) return SUSPECT; // even without a record, as for a collective that a rank never entered
   const gravest = counts.findLastIndex(Boolean);
   const fine = counts[IDENTICAL] + counts[AGREES];
   if (gravest < DIFFERS && gravest > AGREES && fine > counts[NOT_JUDGED] + counts[GOLDEN_ONLY] + counts[TARGET_ONLY])
@@ -19,7 +20,7 @@ class HeatMap {
     const [low, high] = [Math.min(...known), Math.max(...known)];
     const grid = rows.map(() => []);
     this.cells = files.map((file, n) => {
-      const { mark: sign, tone, word } = GRADES[overallGrade(file.counts)];
+      const { mark: sign, tone, word } = GRADES[overallGrade(file)];
       const label = `step ${file.step}, rank ${file.rank}: ${word}; typical ${words.measure} ${measured(number(file.typical))}`;
       const cell = el(
         "button",
@@ -66,7 +67,7 @@ class HeatMap {
       ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.`
       : "";
     byId("heat-key").textContent = `Pick a cell to see its records.${span}`;
-    const grades = [...new Set(files.map((file) => overallGrade(file.counts)))].sort().reverse();
+    const grades = [...new Set(files.map(overallGrade))].sort().reverse();
     container.after(el("p", { class: "key" }, grades.map(badge)));
   }
 
