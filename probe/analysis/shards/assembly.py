@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -72,7 +73,9 @@ class Assembly:
         for row, holders in sorted(rows.items()):
             found = self._weigh_totals(row, holders, fits[row], incoming)
             found = self._excuse_reduced(row, found)
-            if not golden.is_output[row]:
+            if golden.is_output[row]:
+                found = self._excuse_order(row, found)
+            else:
                 worst = max((fit.relative for fit in found if fit.method is not Method.NONE), default=0.0)
                 incoming = max(incoming, worst)
                 if is_pooled:  # an error on any rank shows in an output that all ranks share
@@ -138,6 +141,15 @@ class Assembly:
         if (is_new or golden.is_output[row]) and fit.relative > max(floor, incoming * golden.is_output[row]):
             return fits
         return [fit._replace(relative=max(fit.likely, floor), stretch=0.0, is_exempt=True)] * len(fits)
+
+    def _excuse_order(self, row: int, fits: list[Fit]) -> list[Fit]:
+        """A bias's gradient is a long running sum of like terms, whose rounding depends on where it is broken up."""
+        golden, record = self._golden, int(self._golden.owner[row])
+        if fits[0].method is not Method.SUM or not golden.is_backward[record]:
+            return fits
+        terms = max((slot.layout.size for slot in golden.inputs(record)), default=0) / max(golden.size[row], 1)
+        limit = roundoff("float32") * min(terms / 4, 16 * math.sqrt(terms))
+        return [fit._replace(is_exempt=True) if fit.relative <= limit else fit for fit in fits]
 
     def _excuse_reduced(self, row: int, fits: list[Fit]) -> list[Fit]:
         """Where terms cancel, their sum is as far off after it has been reduced as before, but far smaller."""

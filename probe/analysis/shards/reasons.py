@@ -34,7 +34,7 @@ def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
         reason = f"{lead.reason}; replay finds it on this rank: {how}"
         return dataclasses.replace(lead, reason=reason, evidence=lead.evidence | {"method": "replay"})
     reason, evidence = lead.reason + scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
-    if method is not Method.OWN:
+    if method is not Method.OWN and lead.cause is not Cause.ARGUMENT:
         evidence |= {"method": "sketch of the sum" if method is Method.SUM else "totals", "pooled": True}
     elif len(lead.ops) > 1 and any("collective" in target.traits(op) for op in lead.ops):
         evidence["pooled"] = True

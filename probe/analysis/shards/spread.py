@@ -155,6 +155,8 @@ class Spread:
         location, declared = locate(layout.sharding) if layout.sharding else None, parts.declared
         is_partial = location.is_partial if location else declared is not None and declared.kind in ("sum", "avg")
         count, distinct, batch_parts = len(positions), len(set(summaries["digest"].tolist())), self.batch_parts or 1
+        # One number, such as each rank's loss, is too often near the golden's by chance.
+        is_partial |= layout.size == 1 and batch_parts > 1 and distinct > 1 and not whole.is_final and not is_cut
         if not is_partial:
             is_whole = whole.is_final or (declared is not None and declared.kind == "replicate")
             is_whole |= location is not None and batch_parts == 1

@@ -1,0 +1,1 @@
+"""How `compare` and `check` scale with the number of ranks."""
