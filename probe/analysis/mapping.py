@@ -4,23 +4,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from probe import op_facts
 from probe.config_file import read_mapping
 from probe.errors import ProbeError
+from probe.store.tensor_names import TensorName
 
 MappingSource = str | os.PathLike[str] | Mapping[str, str] | None
 
 # Attributes under which DDP, torch.compile, FSDP and checkpoint wrappers keep the real module.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_TENSOR_NAME = re.compile(r"(.+\.(?:forward|backward|debug|\d+))\.(input|output|parameters)\.(.+)")
-
-
-class TensorName(NamedTuple):
-    record: str
-    is_output: bool = False
-    slot: str | None = None  # None: the whole record
 
 
 def without_wrappers(path: str) -> str:
@@ -64,6 +57,4 @@ def _split_class(name: str) -> tuple[str, bool]:
 
 
 def _tensor_name(name: str) -> TensorName:
-    name = op_facts.respell_operators(name)
-    match = _TENSOR_NAME.fullmatch(name)
-    return TensorName(match[1], match[2] == "output", match[3]) if match else TensorName(name)
+    return TensorName.parse(op_facts.respell_operators(name))
