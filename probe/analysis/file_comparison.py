@@ -23,7 +23,7 @@ from probe.analysis.mapping import NameMapping
 from probe.analysis.overlap import Overlap
 from probe.analysis.precision import roundoff
 from probe.analysis.ranks.exchanges import Exchange, exchanges
-from probe.analysis.ranks.passages import Passage, as_lead, ignore_destinations, passages
+from probe.analysis.ranks.passages import Passage, as_lead, ignore_garbage, passages
 from probe.analysis.settings import differing_settings
 from probe.analysis.shards import reasons
 from probe.analysis.shards.assembly import Fits
@@ -115,7 +115,7 @@ def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     fits, calls = assignment.fits, exchanges(target.trace)
     paired = target, golden, alignment
     distances = Distances(*paired) if fits is None else ShardDistances(*paired, fits)
-    ignore_destinations(distances, calls)
+    ignore_garbage(distances, calls)
     cases = Cases(distances)
     extent, judgement = _extent(cases, alignment), _judge(cases, assignment, _brief(cases, calls, assignment.tidings))
     judgement.passages = passages(cases, calls)

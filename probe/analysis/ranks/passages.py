@@ -12,6 +12,7 @@ from probe.analysis.cases import Cases
 from probe.analysis.distances import Distances
 from probe.analysis.findings import Cause
 from probe.analysis.leads import Accusation, Lead
+from probe.analysis.ranks.dry_runs import rows_of_dry_runs
 from probe.analysis.ranks.exchanges import Exchange
 from probe.analysis.tolerances import UNSEEN_GAIN
 from probe.rank_lists import unpacked
@@ -38,12 +39,16 @@ class Passage(NamedTuple):
     noise: float  # the relative error that this rank had reached
 
 
-def ignore_destinations(distances: Distances, exchanges: Sequence[Exchange]) -> None:
+def ignore_garbage(distances: Distances, exchanges: Sequence[Exchange]) -> None:
     """What a buffer held before it was received into is no more than chance, as is a result that is not delivered."""
+    target, is_garbage = distances.target, np.zeros(len(distances.error), bool)
+    if any(exchange.pattern in ("send", "recv") for exchange in exchanges):
+        is_garbage = rows_of_dry_runs(target) & ~distances.same_bits
     for exchange in exchanges:
-        record, kept = distances.target.records[exchange.record], {*exchange.sends, *exchange.receives}
-        rows = [row for row in range(record["first_input"], record["end"]) if row not in kept]
-        distances.is_ignored[rows], distances.error[rows], distances.relative[rows] = True, np.nan, np.nan
+        record, kept = target.records[exchange.record], {*exchange.sends, *exchange.receives}
+        is_garbage[[row for row in range(record["first_input"], record["end"]) if row not in kept]] = True
+    distances.is_ignored |= is_garbage
+    distances.error[is_garbage] = distances.relative[is_garbage] = np.nan
 
 
 def passages(cases: Cases, exchanges: Sequence[Exchange]) -> list[Passage]:

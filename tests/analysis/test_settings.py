@@ -1,0 +1,94 @@
+"""Settings that differ are shown, and those that lower a matmul's precision widen what it may differ by."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks.faults.kernels import MATMULS, Kernel
+from probe import compare_dumps
+from probe.capture import environment
+from probe.cli import main
+from probe.records import Layout
+from probe.store import trace
+
+
+def with_mantissa(bits):
+    """A matmul that cuts its operands short and sums in float32, as tensor cores do."""
+
+    def cut(x):
+        return ((x.view(torch.int32) + (1 << 22 - bits)) & -(1 << 23 - bits)).view(torch.float32)
+
+    return Kernel(MATMULS, lambda op, *args: op(*args[:-2], *(cut(x.contiguous()) for x in args[-2:])))
+
+
+@pytest.fixture
+def claim(monkeypatch):
+    """Makes the next recordings say that they ran under a setting, which no CPU would act on."""
+    return lambda name, value: monkeypatch.setitem(environment._READERS, name, lambda: value)
+
+
+@pytest.mark.parametrize(
+    ("precision", "bits", "verdict"),
+    [("highest", 10, "diverged"), ("high", 10, "agrees"), ("high", 5, "diverged"), ("medium", 7, "agrees")],
+)
+def test_matmul_precision_allows_what_it_names(record, claim, precision, bits, verdict):
+    golden = record()
+    claim("matmul_precision", precision)
+    result = compare_dumps(record(kernel=with_mantissa(bits)), golden)
+    assert result.verdict == verdict
+    assert all(suspect.op == "Functional.linear" for suspect in result.suspects[:1])
+
+
+def test_matmul_precision_excuses_no_other_op(record, claim):
+    golden = record()
+    claim("matmul_precision", "high")
+    lossy = Kernel((torch.ops.aten.native_layer_norm,), lambda op, x, *rest: op(x.half().float(), *rest))
+    assert compare_dumps(record(kernel=lossy), golden).suspects[0].name == "Functional.layer_norm.0.forward"
+
+
+@pytest.fixture
+def move_to_cuda(monkeypatch):
+    """Reads one dump as if its tensors had been on a GPU."""
+
+    def move(folder):
+        form = trace.Trace.form
+
+        def moved(self, index):
+            slots, is_moved = form(self, index), folder in self.reader.path.parents
+            return {
+                slot: Layout(**vars(value) | {"device": "cuda:0"}) if is_moved and isinstance(value, Layout) else value
+                for slot, value in slots.items()
+            }
+
+        monkeypatch.setattr(trace.Trace, "form", moved)
+
+    return move
+
+
+def test_the_tf32_switch_counts_only_on_a_gpu(record, claim, move_to_cuda):
+    golden = record()
+    claim("tf32_matmul", True)
+    target = record(kernel=with_mantissa(10))
+    assert compare_dumps(target, golden).verdict == "diverged"
+    move_to_cuda(target)
+    result = compare_dumps(target, golden)
+    assert result.verdict == "agrees"
+    assert "settings differ: device cuda against cpu; tf32_matmul True against False" in result.notes
+
+
+def test_differing_settings_are_shown_and_equal_ones_are_not(record, claim, capsys):
+    golden = record()
+    assert compare_dumps(record(), golden).details["settings"] == {}
+    claim("torch", "2.6.0")
+    torch.use_deterministic_algorithms(True)
+    try:
+        target = record(edit=lambda _: torch.manual_seed(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert main(["compare", str(target), str(golden)]) == 0
+    text = capsys.readouterr().out
+    for part in (f"torch 2.6.0 against {torch.__version__}", "deterministic True against False", "seed 2 against 0"):
+        assert part in text
+    main(["compare", str(target), str(golden), "--json"])
+    assert json.loads(capsys.readouterr().out)["settings"]["seed"] == {"target": 2, "golden": 0}
