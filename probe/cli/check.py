@@ -38,6 +38,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.ranks.workers import run_command
 
     options = {key: getattr(arguments, key) for key in ("device", "white_list", "black_list", "step", "rank")}
+    options["_itemise"] = verdicts.wants_report(arguments)
     dump = dump_paths.get(arguments, "dump")
     return run_command(
         lambda workers: verdicts.deliver(check_dump(dump, jobs=workers, **options), arguments), arguments.jobs

@@ -26,5 +26,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.overflow import check_overflow
     from probe.analysis.ranks.workers import run_command
 
-    dump = dump_paths.get(arguments, "dump")
-    return run_command(lambda workers: verdicts.deliver(check_overflow(dump, jobs=workers), arguments), arguments.jobs)
+    dump, itemise = dump_paths.get(arguments, "dump"), verdicts.wants_report(arguments)
+    return run_command(
+        lambda workers: verdicts.deliver(check_overflow(dump, jobs=workers, _itemise=itemise), arguments),
+        arguments.jobs,
+    )
