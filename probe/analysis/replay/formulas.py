@@ -77,4 +77,15 @@ def _grouped_mm(
     return torch.stack(products) if dims == (2, 2) else torch.cat(products, int(dims == (3, 2)))
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": _attention, "_grouped_mm": _grouped_mm}
+def _unscale(gradients: list[torch.Tensor], found_inf: torch.Tensor, inv_scale: torch.Tensor) -> None:
+    """Torch's own refuses a scale in float64."""
+    for gradient in gradients:
+        found_inf.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(inv_scale.reshape(()))
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _attention,
+    "_grouped_mm": _grouped_mm,
+    "_amp_foreach_non_finite_check_and_unscale": _unscale,
+}
