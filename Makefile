@@ -29,6 +29,7 @@ faults: setup
 
 bench: setup .venv-peer/.installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peer
+	$(BIN)/python -m benchmarks.ranks
 
 setup: .venv/.installed
 
