@@ -80,7 +80,7 @@ class Session:
 
     def renumber(self, step: int) -> None:
         self._is_resumed = False
-        if step != self._recording.step:
+        if step != self._recording.step and self._recording.rows:
             self._write_step()
         self._begin_step(step)
 
@@ -136,6 +136,7 @@ class Session:
     def _write_step(self) -> None:
         recording, table = self._recording, None
         if self._is_selected:
+            self._steps_recorded += 1
             recording.is_open = True
             self._tell("end_step")
             with self._adapter.guard():
@@ -145,7 +146,6 @@ class Session:
         recording.skipped = False
         if table is None or self._output is None:
             return
-        self._steps_recorded += 1
         with self._adapter.guard():
             self._alerts.review(table)
         with self._adapter.guard():
@@ -183,7 +183,7 @@ class Session:
         if self._steps_recorded or not self._monitors:
             return None
         last = self._recording.step - 1
-        return f"it ran for steps {last - self._steps_ended + 1} to {last}, which were not selected or had no readings"
+        return f"it ran for steps {last - self._steps_ended + 1} to {last}, which were not selected"
 
 
 def _close_at_exit(session: Session) -> None:

@@ -61,8 +61,10 @@ class AnomalyTurbulence(Rule):
     def _is_above(self, sizes: Array, averages: Array) -> Array:
         above: Array = sizes[:, :2] > averages[:, :2] * self._factors
         _, mean, signed_mean, peak = averages.T
-        is_steady = (np.abs(signed_mean) >= _STEADY_SIGN * mean) & (mean >= _STEADY_SIZE * peak)
-        above[:, 1] &= is_steady | (sizes[:, 1] > peak)  # noise about zero never outgrows the elements
+        # Noise about zero never outgrows the elements. That of a tensor with few elements is a poor copy of its norm.
+        keeps_sign, outgrows = np.abs(signed_mean) >= _STEADY_SIGN * mean, sizes[:, 1] > peak
+        is_telling = np.where(mean >= _STEADY_SIZE * peak, keeps_sign, outgrows)
+        above[:, 1] &= is_telling | (sizes[:, 1] > peak * self._factors[:, 0])
         for rows, share in self._kinds if above.any() else ():
             above[rows[sizes[rows, 0] < share * np.fmax.reduce(averages[rows, 0])]] = False
         return above

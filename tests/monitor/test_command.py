@@ -1,0 +1,158 @@
+"""`msprobe anomalies`, and its page."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from probe.cli import main
+from tests.monitor.models import batch, mlp, run
+from tests.monitor.outputs import ALERT, ALL, anomalies, monitor
+from tests.support.browser import browser, complaints, requests  # noqa: F401
+
+PEER = Path(__file__).parent / "peer"
+
+
+@pytest.fixture
+def analyse(tmp_path, capsys):
+    def call(folder, *options, status=0):
+        assert main(["anomalies", "-d", str(folder), "-o", str(tmp_path / "result"), *map(str, options)]) == status
+        call.out, call.err = capsys.readouterr()
+        return status == 2 or json.loads((tmp_path / "result/anomaly_analyse.json").read_text())
+
+    return call
+
+
+def test_the_peers_anomalies_come_in_its_order_and_form(analyse):
+    """`order.json` holds the keys of the peer's own analysis."""
+    order = json.loads((PEER / "order.json").read_text())
+    entries = {k: v for path in PEER.glob("*/*/anomaly.json") for k, v in json.loads(path.read_text()).items()}
+    found = analyse(PEER / "anomaly_detected", "-k", 100)
+    assert found == entries and list(found) == order
+    assert list(analyse(PEER)) == order[:8]
+    assert list(analyse(PEER, "-s", "[2, 3]", "--topk", 3)) == [k for k in order if entries[k]["step"] == 2][:3]
+    assert analyse.out.startswith("First anomaly: step 2, rank 1") and len(analyse.out.splitlines()) == 7
+
+
+def test_causes_come_first(tmp_path, analyse):
+    fields = ("step", "micro_step", "kind", "vpp_stage", "pp_stage", "call_id")
+    order = [
+        (1, 0, "actv", 0, 0, 5),
+        (1, 0, "actv", 0, 0, 9),
+        (1, 0, "actv", 0, 1, 0),
+        (1, 0, "actv", 1, 0, 0),
+        (1, 0, "actv_grad", 1, 0, 7),
+        (1, 0, "acc_grad", 0, 1, 3),
+        (1, 0, "actv_grad", 0, 0, 1),
+        (1, 1, "actv", 0, 0, 0),
+        (1, 1, "post_grad", 0, 0, 4),
+        (1, 1, "exp_avg", 0, 0, 0),
+        (10, 0, "actv", 0, 0, 0),
+    ]
+    for rank in range(2):
+        own = [(str(index), dict(zip(fields, place, strict=True))) for index, place in enumerate(order)]
+        random.Random(rank).shuffle(own)
+        rest = {"rank": rank, "group_mates": [0, 1]}
+        entries = {
+            k: v | rest | {"tag_name": f"{k}/{v['kind']}", "message": k} for k, v in own if v["pp_stage"] == rank
+        }
+        (tmp_path / f"rank{rank}").mkdir()
+        (tmp_path / f"rank{rank}/anomaly.json").write_text(json.dumps(entries))
+    assert [int(entry["message"]) for entry in analyse(tmp_path, "-k", 20).values()] == list(range(len(order)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "kept"),
+    [
+        (lambda text: text[:800], 2),
+        (lambda text: text.replace('"step": 0', '"step": "x"', 1), 15),
+        (lambda text: "[]", 0),
+        (lambda text: "", 0),
+        (lambda text: "[" * 100_000, 0),
+    ],
+)
+def test_a_damaged_file_is_reported_and_the_rest_kept(tmp_path, analyse, damage, kept):
+    shutil.copytree(PEER / "anomaly_detected", folder := tmp_path / "in")
+    (path := folder / "rank0/anomaly.json").write_text(damage(path.read_text()))
+    ranks = [entry["rank"] for entry in analyse(folder, "-k", 100).values()]
+    assert (ranks.count(0), ranks.count(1)) == (kept, 37) and f"Damaged: {path}" in analyse.out
+    if not kept:
+        analyse(path.parent, "--json", status=3)
+        assert json.loads(analyse.out)["damaged"][0]["path"] == str(path)
+
+
+def test_rules_on_the_peers_statistics(analyse):
+    first, *_ = analyse(PEER / "monitor_v2", "--rule", "AnomalyTurbulence:threshold=5,warmup=1").values()
+    assert (first["step"], first["rank"], first["tag_name"]) == (2, 1, ".input.0/rank1/actv")
+    assert analyse(PEER / "monitor_v2") == {} and "still warming up" in analyse.out
+
+
+@pytest.mark.parametrize("kind", ["csv", "hdf5"])
+def test_rules_find_afterwards_what_they_find_live(tmp_path, analyse, kind):
+    run(monitor(out := tmp_path / "out", *ALL, alert=ALERT, format=kind), 16, spike_at=13)
+    (tmp_path / "config.json").write_text(json.dumps({"alert": ALERT}))
+    live, later = anomalies(out), analyse(out, "-c", tmp_path / "config.json", "-k", 1000).values()
+    assert len(live) > 20 and next(iter(later)) == live[0]
+    assert {(a["step"], a["tag_name"], a["message"]) for a in later} == {
+        (a["step"], a["tag_name"], a["message"]) for a in live
+    }
+
+
+def test_damaged_statistics(tmp_path, analyse):
+    run(monitor(out := tmp_path / "out", "weight_grad", options={"ops": ["norm"]}), 13, spike_at=12)
+    (out / "rank_0/weight_grad_step0-0.csv").write_text("vpp_stage,step,module_name,scope,norm\n-1,zero\n")
+    (out / "rank_1").mkdir()
+    (out / "rank_1/monitor.h5").write_bytes((PEER.parent / "version1/rank_0/monitor.h5").read_bytes()[:3000])
+    assert {entry["step"] for entry in analyse(out).values()} == {12}
+    assert analyse.out.count("Damaged: ") == 2
+
+
+def test_bad_usage(tmp_path, analyse):
+    for folder, options, message in [
+        (tmp_path / "absent", [], "does not exist"),
+        (tmp_path, [], "no anomaly.json and no statistics"),
+        (PEER, ["-k", 0], "at least 1"),
+        (PEER, ["-s", "[one]"], "--step must be"),
+        (PEER, ["--rule", "AnomalyNan"], "no statistics"),
+        (PEER / "monitor_v2", ["--rule", "AnomalyNan:5"], "must be written like"),
+        (PEER / "monitor_v2", ["--rule", "Nope"], "Unknown rule"),
+    ]:
+        analyse(folder, *options, status=2)
+        assert message in analyse.err
+
+
+def test_it_needs_no_torch_and_writes_beside_its_input(tmp_path):
+    shutil.copytree(PEER / "monitor_v2", tmp_path / "in")
+    code = "import sys; from probe.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "anomalies", tmp_path / "in", "--html"]
+    subprocess.run(command, check=True, cwd=PEER.parents[2])
+    assert (tmp_path / "in/anomalies.html").exists() and (tmp_path / "in/anomaly_analyse.json").exists()
+
+
+def test_the_page(tmp_path, analyse, browser):  # noqa: F811
+    name = "<img src=x onerror=alert(1)></script>"
+    model = nn.ModuleDict({name: mlp()[0]})
+    with monitor(out := tmp_path / "out", "module", alert=ALERT, format="hdf5").start(model) as watching:
+        for step in range(600):
+            with torch.no_grad():
+                model[name](batch(step) * {301: 100, 500: torch.nan}.get(step, 1))
+            watching.step()
+    analyse(out, "--html")
+    browser.get((tmp_path / "result/anomalies.html").as_uri())
+    browser.implicitly_wait(30)
+    assert browser.find_element("css selector", "#chart canvas").size["width"] > 500
+    assert browser.find_element("id", "chosen").text == f"{name}.input.0 (forward)"
+    assert "of 2 steps" in browser.find_element("id", "thinning").text
+
+    row = browser.execute_script("return [...byId('cells').getContext('2d').getImageData(0, 0, 300, 1).data]")
+    (red, green, _, opacity), usual, broken = (row[step // 2 * 4 :][:4] for step in (301, 100, 500))
+    assert red > 2 * green and opacity > 240 and usual[3] < 40 and broken[3] == 255 and broken[0] < 60
+    browser.find_elements("css selector", "#anomalies tbody tr")[1].click()
+    assert browser.find_element("id", "chosen").text == f"{name}.output.0 (forward)"
+    assert not complaints(browser) and len(requests(browser)) == 1
