@@ -281,6 +281,12 @@ def test_replay_confirms_a_fault_under_a_scale_and_passes_the_rest(run):
     assert check_dump(healthy).verdict == "agrees"
 
 
+def test_check_finds_a_wrong_unscaling_with_no_golden_run(run):
+    kernels, name = FAULTS["unscaling"]
+    dump = run(1000.0, {"task": "tensor", "list": ["unscale"]}, steps=1, kernels=kernels)
+    assert [suspect.name for suspect in check_dump(dump).suspects] == [name]
+
+
 @pytest.mark.parametrize("step", [step_that_clips_too_early, step_that_forgets_to_unscale])
 def test_a_program_that_uses_scaled_gradients_as_if_they_were_not_diverges(run, step):
     result = compare_dumps(run(1000.0, step=step, steps=1), run(None, step=step, steps=1))
