@@ -10,8 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.backward import _as_tapped as as_tapped
-from probe.capture.backward import _sum as add_gradients
+from probe.capture.gradient_readings import add_gradients, as_tapped
 from probe.capture.graph import InputEdges, Tap, Wiring
 from probe.capture.notes import Guard
 from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
