@@ -17,7 +17,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("export", help="write the tensors of matching records to files")
     show.add_dump_arguments(parser)
     add = parser.add_argument
-    add("pattern", metavar="PATTERN", help=show.PATTERN_HELP)
+    add("pattern", metavar="PATTERN", help=f"{show.PATTERN_HELP}; or one tensor's name")
     add("-o", "--output", metavar="DIR", type=Path, default=Path("export"), help="where to write (default: ./export)")
     add("--format", type=str.lower, choices=("pt", "npy"), default="pt", help="for torch.load (default) or numpy.load")
     add("--repro", metavar="DIR", type=Path, help="instead, write one op as a script that shows its error")
@@ -29,14 +29,17 @@ def _run(arguments: argparse.Namespace) -> int:
     from probe.report.tensor_files import export
     from probe.store import search
     from probe.store.dump import open_dump
+    from probe.store.tensor_names import TensorName
 
-    matches = search.find(open_dump(arguments.dump), arguments.pattern, arguments.step, arguments.rank)
+    name = TensorName.parse(arguments.pattern.removesuffix(".pt"))
+    pattern = arguments.pattern if name.slot is None else name.record
+    matches = search.find(open_dump(arguments.dump), pattern, arguments.step, arguments.rank)
     if arguments.repro is not None:
         from probe.analysis.replay.repro import write_repro
 
         print(printable(write_repro(matches, arguments.repro, overwrite=arguments.overwrite)))
         return 0
-    result = export(matches, arguments.output, arguments.format, overwrite=arguments.overwrite)
+    result = export(matches, arguments.output, arguments.format, only=name, overwrite=arguments.overwrite)
     for path in result.written:
         print(printable(str(path)))
     if result.without_values:
