@@ -23,6 +23,7 @@ from probe.store.schema import NONE
 
 _HIDDEN = 3.0  # how many times its shift a tensor's error is taken to be; four statistics are a small sample
 _RECENT = 64  # rows whose shifts give the level of noise
+_LATEST = 8
 _LARGE = 1e-3  # a typical shift that is not float32 rounding any more
 _UNRELATED = 0.3
 _JUMPING_RULES = {"rectifier", "kinked", "ranking", "unknown"}  # their gradients may differ wholly in a few elements
@@ -144,6 +145,10 @@ class CoarseJudge:
         if not self._shift[row] > self._floor[row] or self._shift[row] <= _HIDDEN * self._shift[producer]:
             return None
         noise = self._level[row] + self._floor[row]
+        if not target.in_backward[record]:  # it may be a part of one of the last results, and that one all noise
+            first = int(target.records["first_input"][record])
+            latest = self._shift[max(first - _LATEST, 0) : first]
+            noise = max(noise, latest[np.isfinite(latest)].max(initial=0.0))
         expected = UNSEEN_GAIN * noise + math.sqrt(noise) * (record >= self._first_backward)
         if target.kind(record) == PARAMETER_GRAD and d.norm[row]:  # a gradient that is zero in theory is all noise
             expected *= max(d.norm[other.row] for other in target.outputs(record)) / d.norm[row]

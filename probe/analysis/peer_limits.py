@@ -3,7 +3,7 @@
 import numpy as np
 
 from probe.analysis import coarse
-from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.errors import ProbeError
 from probe.records import Array, Flag
 from probe.store.peer.reader import TOOL
@@ -64,17 +64,27 @@ def accumulated_gradients(target: Dataflow, golden: Dataflow, relative: Array) -
 
 
 def _differs_in_meaning(flow: Dataflow) -> Array:
-    """It tells apart the gradients of one tensor in several slots, and of one that a module hands back."""
+    """It tells apart the gradients of one tensor in several slots, and of one inside and outside a module."""
     kinds = flow.records["kind"]
     is_shared = np.append(flow.flagged(Flag.SHARED_INPUT), False)
     splits = flow.is_backward & (is_shared | is_shared[flow.forward])
     is_running_sum = (kinds == PARAMETER_GRAD) & (flow.records["count"] > 0)
     for record in np.flatnonzero(flow.is_backward[:-1] & (kinds == MODULE) & (flow.forward[:-1] != NONE)).tolist():
-        forward = int(flow.forward[record])
-        given = {flow.digests[slot.row] for slot in flow.inputs(forward) if slot.layout.requires_grad}
-        splits[record] |= any(flow.digests[slot.row] in given for slot in flow.outputs(forward))
+        splits[record] |= _also_uses_its_result(flow, int(flow.forward[record]))
     found: Array = splits[:-1] | is_running_sum
     return found
+
+
+def _also_uses_its_result(flow: Dataflow, module: int) -> bool:
+    """As T5's attention does with its position bias, which it either is given or makes."""
+    given = {flow.digests[slot.row] for slot in flow.inputs(module) if slot.layout.requires_grad}
+    for slot in flow.outputs(module):
+        digest, origin = flow.digests[slot.row], int(flow.origin[slot.row])
+        users = [int(flow.owner[use]) for use in flow.uses(origin)] if origin != NONE else []
+        results = [made for user in users if user < module and flow.kind(user) == OP for made in flow.outputs(user)]
+        if digest in given or any(flow.digests[made.row] != digest and made.layout.requires_grad for made in results):
+            return True
+    return False
 
 
 def _contents(flow: Dataflow) -> Array:

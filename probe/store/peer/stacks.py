@@ -39,7 +39,7 @@ class CallStack:
 
 
 def stacks_by_name(content: Mapping[str, Any]) -> dict[str, CallStack]:
-    stacks = {}
+    stacks: dict[str, CallStack] = {}
     for key, value in content.items():
         is_shared = isinstance(value, list) and len(value) == 2 and isinstance(value[0], list)
         names, lines = value if is_shared else ([key], value)  # older releases give each record its own

@@ -99,7 +99,3 @@ def _digest(layout: Layout, content: object) -> int:
 
 def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
-
-
-def checksum_digest(info: TensorInfo) -> int:
-    return _digest(info._layout, f"{zlib.crc32(info.numpy().tobytes()):08x}")
