@@ -1,0 +1,33 @@
+import functools
+
+import pytest
+import torch
+
+from tests.report.runs import HOSTILE, record
+
+_RUNS = {
+    "golden": {"task": "tensor"},
+    "target": {"task": "tensor", "faulty": [(0, 0)]},
+    "golden statistics": {},
+    "target statistics": {"faulty": [(0, 0)]},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "doubled": {"tail": lambda y: y * 2},
+    "overflow": {"task": "tensor", "dtype": torch.float16, "tail": lambda y: y * 3e4},
+    "golden of many": {"steps": 3, "ranks": 2, "tail": lambda y: y.clone()},
+    "target of many": {"steps": 3, "ranks": 2, "faulty": [(1, 1), (2, 1)], "tail": lambda y: y.contiguous()},
+    "hostile golden": {"task": "tensor", "names": HOSTILE},
+    "=hostile target<img src=x>\x1b[2J": {"task": "tensor", "names": HOSTILE, "faulty": [(0, 0)]},
+}
+
+
+@pytest.fixture(scope="session")
+def dump(tmp_path_factory):
+    """The path of one of the runs above, by the start of its name. Each is recorded once."""
+    folder = tmp_path_factory.mktemp("dumps")
+
+    @functools.cache
+    def dump(wanted):
+        name = wanted if wanted in _RUNS else next(name for name in _RUNS if name.startswith(wanted))
+        return str(record(folder / name, **_RUNS[name]))
+
+    return dump

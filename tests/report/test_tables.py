@@ -1,0 +1,185 @@
+"""The CSV, the workbook and the rows."""
+
+import csv
+import gzip
+import io
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from probe import compare_dumps, open_dump
+from probe.cli import main
+from probe.report import spreadsheets
+from tests.peer.conftest import theirs  # noqa: F401 - a fixture
+from tests.report.runs import HOSTILE, SUSPECT, read_table
+
+
+def table(folder, *arguments):
+    main([*arguments, "-o", str(folder)])
+    return read_table(folder)
+
+
+def tensor(path, name):
+    record, side, slot = re.fullmatch(r"(.+)\.(input|output)\.(.+)", name).groups()
+    found = next(r for r in open_dump(path).records() if r.name == record)
+    return getattr(found, f"{side}s")[slot].numpy().astype(np.float64).ravel()
+
+
+@pytest.mark.parametrize("name", [f"{SUSPECT}.input.0", f"{SUSPECT}.output.0", "Functional.gelu.0.backward.output.0"])
+def test_the_figures_are_numpys(dump, tmp_path, name):
+    x, y = tensor(dump("target"), name), tensor(dump("golden"), name)
+    distance, relative = np.linalg.norm(x - y), np.abs((x - y) / y)
+    rows = table(tmp_path / "tensors", "compare", dump("target"), dump("golden"))
+    row = next(row for row in rows if row["NPU Name"] == name)
+    expected = {
+        "Cosine": x @ y / np.linalg.norm(x) / np.linalg.norm(y),
+        "EucDist": distance,
+        "MaxAbsErr": np.abs(x - y).max(),
+        "MaxRelativeErr": relative.max(),
+        "One Thousandth Err Ratio": (relative < 0.001).mean(),
+        "Five Thousandths Err Ratio": (relative < 0.005).mean(),
+        "NPU max": x.max(),
+        "Bench l2norm": np.linalg.norm(y),
+        "Relative Error": distance / max(np.linalg.norm(x), np.linalg.norm(y)),
+    }
+    assert {column: float(row[column]) for column in expected} == pytest.approx(expected, rel=1e-5)
+
+    rows = table(tmp_path / "statistics", "compare", dump("target statistics"), dump("golden statistics"))
+    row = next(row for row in rows if row["NPU Name"] == name)
+    for word, statistic in {"Max": np.max, "Min": np.min, "Mean": np.mean, "L2norm": np.linalg.norm}.items():
+        gap, percentage = statistic(x) - statistic(y), row[f"{word.replace('L2n', 'N')}RelativeErr"]
+        assert float(row[f"{word} diff"]) == pytest.approx(gap, rel=1e-2)
+        assert float(percentage.rstrip("%")) == pytest.approx(abs(gap / statistic(y)) * 100, rel=1e-2)
+
+
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_the_columns_and_figures_are_the_peers(theirs, tmp_path, task):  # noqa: F811
+    """peer_tables/ has what mindstudio-probe 26.2.0 made of the same two dumps, without the stacks."""
+    with gzip.open(Path(__file__).with_name("peer_tables") / f"{task}.csv.gz", "rt") as file:
+        expected = list(csv.DictReader(file))
+    found = {
+        row["NPU Name"]: row for row in table(tmp_path, "compare", *(str(theirs(v, task)) for v in ("gelu", "healthy")))
+    }
+    columns = list(expected[0])
+    assert list(found["Functional.gelu.0.forward.output.0"])[: len(columns)] == columns
+    # It numbers an op's gradients in another order, and has no figures for some tensors.
+    comparable = [
+        row
+        for row in expected
+        if row["NPU Dtype"] == "torch.float32"
+        and row["NPU Tensor Shape"] != "[]"
+        and (row["NPU Name"].startswith("Module") or ".forward." in row["NPU Name"])
+    ]
+    assert len(comparable) > len(expected) / 2
+    for row in comparable:
+        for column in columns[: columns.index("Result")]:
+            ours, peers = (figure(side[column]) for side in (found[row["NPU Name"]], row))
+            wanted = peers if isinstance(peers, str) else pytest.approx(peers, rel=1e-4, abs=1e-7)
+            assert ours == wanted, (row["NPU Name"], column)
+
+
+def figure(cell):
+    try:
+        return float(cell.rstrip("%"))
+    except ValueError:
+        return cell
+
+
+def test_a_suspect_that_only_the_target_has_is_an_error(dump, tmp_path):
+    rows = table(tmp_path, "compare", dump("doubled"), dump("golden statistics"))
+    errors = [row["NPU Name"] for row in rows if row["Result"] == "error"]
+    assert errors == ["Tensor.mul.0.forward.input.1", "Tensor.mul.0.forward.output.0"]
+
+
+def test_only_what_the_suspect_made_is_an_error_and_a_healthy_twin_has_none(dump, tmp_path):
+    rows = table(tmp_path / "faulty", "compare", dump("target statistics"), dump("golden statistics"))
+    results = [row["Result"] for row in rows]
+    assert [row["NPU Name"] for row in rows if row["Result"] == "error"] == [f"{SUSPECT}.output.0"]
+    assert set(results[: results.index("error")]) == {"pass"} and results[-1] == "warning"
+    rows = table(tmp_path / "healthy", "compare", dump("bfloat16"), dump("golden statistics"))
+    assert {row["Result"] for row in rows} == {"pass"}
+
+
+def test_what_only_one_run_has_never_passes(dump, tmp_path):
+    rows = table(tmp_path, "compare", dump("target of many"), dump("golden of many"))
+    lone = [row for row in rows if "N/A" in (row["NPU Name"], row["Bench Name"])]
+    assert {(row["Status"], row["Result"]) for row in lone} == {("target only", "warning"), ("golden only", "warning")}
+    assert {(row["Step"], row["Rank"]) for row in rows if row["Result"] == "error"} == {("1", "1"), ("2", "1")}
+
+
+def test_the_workbook_holds_the_same_table_and_neither_has_a_formula(dump, tmp_path):
+    rows = table(tmp_path, "compare", dump("=hostile target"), dump("hostile golden"), "--xlsx")
+    assert f"'{HOSTILE[2]}.act" in {row["Module"] for row in rows}
+    (path,) = tmp_path.glob("compare_result_*.xlsx")
+    header, *cells = openpyxl.load_workbook(path).active.iter_rows()
+    assert [cell.value for cell in header] == list(rows[0])
+    for row, line in zip(rows, cells, strict=True):
+        for text, cell in zip(row.values(), line, strict=True):
+            assert cell.data_type != "f" and text.isprintable()
+            if type(cell.value) in (int, float):
+                assert cell.value == float(text)
+            else:
+                assert text == ("" if cell.value is None else str(cell.value)) and not text.startswith(tuple("=+-@"))
+
+
+@given(
+    st.lists(st.text() | st.sampled_from(["=1", " =1", "\t=1", "-a", "@a", '",=1', "\ud800"]), min_size=2, max_size=3)
+)
+def test_any_text_stays_one_inert_cell(texts):
+    file = io.BytesIO()
+    spreadsheets.write_csv(file, ["h"] * len(texts), [texts])
+    _, row = csv.reader(io.StringIO(file.getvalue().decode()))
+    for text, cell in zip(texts, row, strict=True):
+        assert not cell.lstrip().startswith(tuple("=+-@"))
+        assert cell in (text, f"'{text}") or not text.isprintable()
+
+
+def test_a_long_table_goes_on_in_further_sheets(monkeypatch):
+    monkeypatch.setattr(spreadsheets, "_SHEET_ROWS", 3)
+    file = io.BytesIO()
+    spreadsheets.write_xlsx(file, ["n"], [[1], [True], [math.inf], [-2.5]])
+    sheets = [[row[0] for row in sheet.values] for sheet in openpyxl.load_workbook(file)]
+    assert sheets == [["n", 1, True], ["n", "inf", -2.5]]
+
+
+def test_rows_make_a_data_frame(dump):
+    result = compare_dumps(dump("target of many"), dump("golden of many"))
+    frame = pandas.DataFrame(result.rows())
+    counts = frame.status.value_counts()
+    assert (counts["target only"], counts["golden only"]) == (result.coverage.target_only, result.coverage.golden_only)
+    ours = frame[frame.status != "golden only"]
+    assert list(ours.name) == [record.name for record in open_dump(dump("target of many")).records()]
+    suspects = frame[frame.status == "suspect"]
+    assert suspects[["name", "step", "rank"]].values.tolist() == [[SUSPECT, 1, 1], [SUSPECT, 2, 1]]
+    assert (suspects.error > 1000 * suspects.explained).all()
+    assert list(pandas.DataFrame(result.suspects).name) == [SUSPECT]
+
+
+@pytest.mark.parametrize(
+    ("command", "run", "name"), [("check", "target", SUSPECT), ("overflow_check", "overflow", "Tensor.mul.0.forward")]
+)
+def test_the_commands_for_one_dump_write_a_row_for_each_record(dump, tmp_path, command, run, name):
+    rows = table(tmp_path, command, dump(run))
+    assert [row["name"] for row in rows] == [record.name for record in open_dump(dump(run)).records()]
+    assert [row["name"] for row in rows if row["status"] == "suspect"] == [name]
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(dump, tmp_path, capsys):
+    (tmp_path / "file").write_text("mine")
+    assert main(["compare", dump("target"), dump("golden"), "-o", str(tmp_path / "file" / "out")]) == 2
+    out, err = capsys.readouterr()
+    assert not out and "is not a writable folder" in err
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_xlsx_alone_writes_where_the_peer_does(dump, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["compare", dump("golden"), dump("golden"), "--xlsx"]) == 0
+    assert sorted(path.suffix for path in Path("output").iterdir()) == [".csv", ".html", ".json", ".xlsx"]
