@@ -151,7 +151,7 @@ def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any]) -> list[Cell]:
         return [0] * 8
     if isinstance(ours[0], str) or isinstance(theirs[0], str):
         return ["Diff"] * 8
-    gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
+    gaps = [0 if a == b else a - b for a, b in zip(ours, theirs, strict=True)]
     return [*gaps, *map(_percentage, gaps, theirs)]
 
 

@@ -112,7 +112,7 @@ class Chart {
   height(value) {
     if (value === 0) return this.low - this.stride;
     if (value === Infinity) return this.high + this.stride;
-    return Math.min(Math.max(Math.log10(value), this.low), this.high + this.stride * 2);
+    return Math.min(Math.max(Math.log10(value), this.low), this.high + this.stride / 2);
   }
 
   range() {
