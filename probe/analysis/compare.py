@@ -11,7 +11,7 @@ from probe.analysis.file_comparison import Options
 from probe.analysis.findings import Result
 from probe.analysis.job_comparison import JobComparison
 from probe.analysis.mapping import MappingSource, NameMapping
-from probe.analysis.pairing import is_sharded, pair_files
+from probe.analysis.pairing import is_sharded, pair_files, world_size
 from probe.analysis.ranks.absences import absences
 from probe.analysis.ranks.workers import Workers
 from probe.analysis.shards.placements import Declarations
@@ -64,8 +64,10 @@ def _compare(target: Dump, golden: Dump, baseline: Dump | None, options: Options
     conclusion.notes += [*target._mixed_runs(), *golden._mixed_runs()]
     conclusion.add_unpaired(pairing)
     jobs_compared = {"target": target} if options.declarations else {"target": target, "golden": golden}
-    if is_sharded(golden, target):
-        conclusion.notes.append("the golden has several ranks and the target one; swap them to put the shards together")
+    sizes = world_size(target), world_size(golden)
+    if sizes[1] not in (1, sizes[0]):
+        remedy = "shards are put together only against a golden of one process"
+        conclusion.notes.append(f"the target is a job of {sizes[0]} and the golden of {sizes[1]} ranks; {remedy}")
     for absence in absences(**jobs_compared):
         (conclusion.doubt if absence.is_doubt else conclusion.notes.append)(absence.message)
     baselines = None if baseline is None else {g.path: b for b, g in pair_files(baseline, golden).files}

@@ -71,6 +71,8 @@ def _next_command(lead: Lead, cases: Cases) -> str:
         return shlex.join(["msprobe", "overflow_check", file])
     if lead.cause is not Cause.COMPUTATION:
         return shlex.join(["msprobe", "show", file, name])
+    if "collective" in target.traits(record):  # it takes the files of all its ranks
+        return shlex.join(["msprobe", "check", str(trace.reader.path.parent)])
     if target.has_contents[record] and cases.is_transparent[record] and lead.ops:  # other ops, not a wrong one
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
     has_values = lead.row != NONE and trace.tensors["blob"][lead.row] != NONE

@@ -41,8 +41,13 @@ class JobComparison:
         for (extent, judgement), (ours, _) in zip(outcomes, files, strict=True):
             conclusion.add_extent(ours, extent, has_flipped=judgement.history.flipped)
             judgements[ours.rank] = judgement
+        if any(judgement.flips for judgement in judgements.values()):
+            assignments = [_after_flip(one, judgements[one.target.rank]) for one in assignments]
+            self._revise(
+                [one for one in assignments if one.history is not self._histories[one.target.rank]], judgements
+            )
         contagion = Contagion(judgements, bitwise=self._options.bitwise, after_fault=self._has_diverged)
-        self._revise(assignments, judgements, contagion)
+        self._revise(self._with_tidings(assignments, judgements, contagion), judgements)
 
         suspects = list(_in_order(judgements, contagion))
         conclusion.suspects += suspects[: not self._has_diverged] if self._options.bitwise else suspects
@@ -57,7 +62,9 @@ class JobComparison:
             raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
         return Assignment(self._options, ours, theirs, baseline, self._histories[ours.rank])
 
-    def _revise(self, assignments: list[Assignment], judgements: dict[int, Judgement], contagion: Contagion) -> None:
+    def _with_tidings(
+        self, assignments: list[Assignment], judgements: dict[int, Judgement], contagion: Contagion
+    ) -> list[Assignment]:
         """Only the ranks whose findings the news may change, which in a healthy job is none."""
         again = []
         for assignment in assignments:
@@ -67,6 +74,9 @@ class JobComparison:
                 is_stale = self._options.itemise or any(at >= tidings.reached for at, _ in found.suspects)
             if tidings.accusations or is_stale:
                 again.append(dataclasses.replace(assignment, tidings=tidings))
+        return again
+
+    def _revise(self, again: list[Assignment], judgements: dict[int, Judgement]) -> None:
         outcomes = self._workers.map(compare_file, again, "Following errors:")
         for (_, judgement), assignment in zip(outcomes, again, strict=True):
             judgements[assignment.target.rank] = judgement
@@ -79,6 +89,14 @@ class JobComparison:
         for rank, judgement in judgements.items():
             together = dataclasses.replace(judgement.history, noise=noise, flipped=flipped, diverged=diverged)
             self._histories[rank] = together if is_one_job else judgement.history
+
+
+def _after_flip(assignment: Assignment, found: Judgement) -> Assignment:
+    """A near tie on one rank may change what another is sent, as when tokens are routed to experts."""
+    jolts = (p.used_at for p in found.passages if p.received and p.received.is_discontinuous)
+    if found.flips or not found.suspects or min(at for at, _ in found.suspects) < min(jolts, default=found.length):
+        return assignment
+    return dataclasses.replace(assignment, history=dataclasses.replace(assignment.history, flipped=True))
 
 
 def _in_order(judgements: dict[int, Judgement], contagion: Contagion) -> Iterator[Suspect]:

@@ -18,11 +18,14 @@ class Pairing(NamedTuple):
     golden_only: list[StepReader]
 
 
+def world_size(dump: Dump) -> int:
+    return max(int(reader.header.get("world_size", 1)) for reader in dump._readers.values())
+
+
 def is_sharded(job: Dump, whole: Dump) -> bool:
     """Whether one run had several ranks and the other was a single process."""
-    sizes = [{reader.header.get("world_size", 1) for reader in dump._readers.values()} for dump in (job, whole)]
     has_sketches = not any(reader.header.get("tool") for dump in (job, whole) for reader in dump._readers.values())
-    return has_sketches and min(sizes[0]) > 1 and sizes[1] == {1} and len(whole.ranks) == 1
+    return has_sketches and world_size(job) > 1 and world_size(whole) == len(whole.ranks) == 1
 
 
 def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> Pairing:

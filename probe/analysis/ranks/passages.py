@@ -20,6 +20,7 @@ from probe.store.dump import as_ranges
 from probe.store.schema import NONE
 
 _ONE_SENDER = {"broadcast", "scatter", "send", "recv"}
+_UNRELATED = 0.5  # a relative error at which inputs no longer agree in any sense
 _UNSEEN_DEPTH = 4  # how many roundings of its own a rank that was not compared may have added
 
 
@@ -29,6 +30,11 @@ class Load(NamedTuple):
     error: float
     norm: float
     floor: float  # the relative error of storing and summarising them
+
+    @property
+    def is_discontinuous(self) -> bool:
+        """Whether they differ in indices, counts or shape."""
+        return math.isinf(self.error) or (self.error > 0 and not self.floor)
 
 
 class Passage(NamedTuple):
@@ -59,6 +65,9 @@ def passages(cases: Cases, exchanges: Sequence[Exchange]) -> list[Passage]:
             used_at = max(exchange.record, min(uses, default=NONE))
             noise = cases.noise_before(int(target.records["first_input"][exchange.record]), with_gradients=True)
             sent, received = _load(cases, exchange.sends), _load(cases, exchange.receives)
+            is_paired = cases.golden_of[exchange.record] != NONE
+            if sent and is_paired and exchange.pattern == "all_to_all" and cases.differing_arguments(exchange.record):
+                sent = sent._replace(error=math.inf)  # how much goes where was worked out from earlier results
             found.append(Passage(exchange, sent, received, used_at, noise))
     return found
 
@@ -71,7 +80,7 @@ def _load(cases: Cases, rows: Sequence[int]) -> Load | None:
 def accusations(parts: Sequence[Passage]) -> dict[int, Accusation]:
     """For each rank that received a differing result of one collective, how that compares with what was sent."""
     exchange, sent = parts[0].exchange, [part.sent for part in parts if part.sent is not None]
-    if any(not math.isfinite(load.error) for load in sent):
+    if any(not load.error <= _UNRELATED * load.norm for load in sent):
         return {}  # anything may follow
     senders = 1 if exchange.pattern in _ONE_SENDER else len(exchange.group)
     worst = max((load.error / load.norm for load in sent if load.norm), default=0.0)
