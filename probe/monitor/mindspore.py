@@ -15,6 +15,7 @@ from probe.capture.patches import Patches
 from probe.errors import ProbeError, warn
 from probe.monitor import figures
 from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Tensor, Undo
+from probe.monitor.mindspore_graph import CallGradients, widened
 from probe.records import Array
 from probe.summary.host import Geometry
 
@@ -51,9 +52,14 @@ class MindSporeAdapter(Adapter):
             raise ProbeError("optimizer must be one of MindSpore's, such as nn.Adam. Check the config's 'framework'.")
         self._gradients: dict[int, Tensor] = {}  # as given to the optimizer that is running, by the parameter's id
         self._sums: dict[str, Array] = {}  # of this step's backward passes, which MindSpore does not keep
+        self._calls: list[CallGradients] = []
 
     def rank(self) -> int:
         return int(communication.get_rank()) if communication.GlobalComm.INITED else super().rank()
+
+    def settle(self) -> None:
+        while self._calls:
+            self._calls.pop().finish()
 
     def end_step(self) -> None:
         self._sums.clear()
@@ -99,47 +105,42 @@ class MindSporeAdapter(Adapter):
         return functools.partial(_remove, handles)
 
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
-        micro_steps: dict[str, int | None] = {}  # of each module's latest call
+        open_calls: dict[str, tuple[int, CallGradients]] = {}
 
-        def report(module: Named, side: str, values: Any) -> None:
-            if (micro_step := micro_steps.get(module.name)) is not None:
-                for slot, tensor in _slots(values):
-                    events.module_tensor(module, side, slot, tensor, micro_step)
+        def report(module: Named, micro_step: int, side: str, slot: str, tensor: Tensor) -> None:
+            events.module_tensor(module, side, slot, tensor, micro_step)
 
         def before(module: Named, _: Any, arguments: Any, keywords: Any) -> None:
-            micro_steps[module.name] = events.module_began(module)
-            report(module, "input", dict(enumerate(arguments)) | keywords)
+            if (micro_step := events.module_began(module)) is not None:
+                inputs = list(_slots(dict(enumerate(arguments)) | keywords))
+                for slot, tensor in inputs:
+                    report(module, micro_step, "input", slot, tensor)
+                gradients = CallGradients(inputs, functools.partial(report, module, micro_step))
+                open_calls[module.name] = micro_step, gradients
 
         def after(module: Named, _: Any, __: Any, result: Any) -> None:
-            report(module, "output", result)
-
-        def before_backward(module: Named, _: Any, gradients: Any) -> None:
-            report(module, "grad_output", gradients)
-
-        def after_backward(module: Named, _: Any, gradients: Any, __: Any) -> None:
-            report(module, "grad_input", gradients)
+            if module.name in open_calls:
+                (micro_step, gradients), outputs = open_calls.pop(module.name), list(_slots(result))
+                for slot, tensor in outputs:
+                    report(module, micro_step, "output", slot, tensor)
+                gradients.attach(outputs, self._hook)
+                self._calls.append(gradients)
 
         handles = []
         for module in modules:
-            handles += [
-                module.value.register_forward_pre_hook(self._hook(before, module), with_kwargs=True),
-                module.value.register_forward_hook(self._hook(after, module)),
-                module.value.register_backward_pre_hook(self._hook(before_backward, module)),
-                module.value.register_backward_hook(self._hook(after_backward, module)),
-            ]
+            handles.append(module.value.register_forward_pre_hook(self._hook(before, module), with_kwargs=True))
+            handles.append(module.value.register_forward_hook(self._hook(after, module)))
         return functools.partial(_remove, handles)
 
     def watch_gradient(self, parameter: Named, take: Callable[[Named, Tensor], None]) -> Undo:
         def receive(gradient: Tensor) -> None:
-            values = _array(gradient)
-            values = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
+            values = widened(gradient)
             with np.errstate(all="ignore"):
                 values += self._sums.get(parameter.name, 0)
             self._sums[parameter.name] = values
             take(parameter, values)
 
-        hook = self._hook(receive)
-        return parameter.value.register_hook(lambda gradient: hook(gradient)).remove  # type: ignore[no-any-return]
+        return parameter.value.register_hook(self._hook(receive)).remove  # type: ignore[no-any-return]
 
     def watch_collectives(self, listener: CollectiveListener) -> Undo:
         patches = Patches()
@@ -177,7 +178,7 @@ ADAPTER = MindSporeAdapter
 
 
 def _array(tensor: Tensor) -> Array:
-    return tensor if isinstance(tensor, np.ndarray) else tensor.asnumpy()  # type: ignore[no-any-return]
+    return np.asarray(tensor.asnumpy() if isinstance(tensor, mindspore.Tensor) else tensor)
 
 
 def _slots(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -62,7 +62,7 @@ class Overview:
         """`norms` holds, for each rank, a value for each of `steps`, or None."""
         indices, nothing = sorted(self._columns), np.zeros(0)
         cells = [[self._padded(self._columns[i].get(rank, nothing)) for i in indices] for rank in self.ranks]
-        by_metric = np.array(cells).transpose(2, 0, 1) if indices else []
+        by_metric: Any = np.array(cells).transpose(2, 0, 1) if indices else []
         series = [
             {
                 "name": metric.name,

@@ -65,7 +65,7 @@ def test_stop_leaves_nothing_behind(tmp_path):
     def state():
         return state_of_torch(model), hooks_on(model), dict(vars(torch.amp.GradScaler)), set(vars(optimizer))
 
-    copy.deepcopy(model)  # which leaves a note on each class
+    pickle.dumps(model)  # which leaves a note on each class
     before, threads = state(), threading.active_count()
     with pytest.raises(ZeroDivisionError), monitor(tmp_path, *ALL).start(model, optimizer) as watching:
         train(model, optimizer, 1)

@@ -17,16 +17,23 @@ ms = pytest.importorskip("mindspore", reason="MindSpore has an environment of it
 nn = ms.nn
 
 
+class Gate(nn.Cell):
+    """Uses its input several times, as its caller does. A hook that added a node would regroup the sum."""
+
+    def construct(self, x):
+        return x.sin() * x + x.cos()
+
+
 class Net(nn.Cell):
     def __init__(self):
         super().__init__()
-        self.up, self.act, self.gate, self.down = nn.Dense(4, 6), nn.ReLU(), nn.Dense(6, 6), nn.Dense(6, 2)
+        self.up, self.act, self.gate, self.down = nn.Dense(4, 6), nn.ReLU(), Gate(), nn.Dense(6, 2)
         for seed, parameter in enumerate(self.trainable_params()):
             parameter.set_data(ms.Tensor(numbers(seed, parameter.shape) / 2))
 
     def construct(self, x):
         hidden = self.up(x)
-        return self.down(self.act(hidden) * self.gate(hidden) + hidden + self.gate(hidden * hidden))
+        return self.down(self.act(hidden) * self.gate(hidden) + hidden * 3 + self.gate(hidden * hidden))
 
 
 def numbers(seed, shape=(5, 4)):
@@ -55,6 +62,14 @@ def test_module_rows_against_numpy(tmp_path):
         expected |= {f"{index}.grad_input.0": grads[index], f"{index}.grad_output.0": grads[index + 1]}
     assert_rows(rows(tmp_path, "module"), expected)
     assert "torch" not in sys.modules
+
+
+def test_an_input_that_is_used_inside_and_outside_a_cell(tmp_path):
+    gate, x = Gate(), numbers(3)
+    with monitor(tmp_path, "module", framework="ms").start(gate) as watching:
+        ms.grad(lambda x: (gate(x) + 7 * x).sum())(ms.Tensor(x))
+        watching.step()
+    assert_rows(rows(tmp_path, "module", module_name=".grad_input.0"), {".grad_input.0": x * np.cos(x.astype(float))})
 
 
 @pytest.mark.parametrize("kind", ["Adam", "AdamWeightDecay"])

@@ -33,7 +33,7 @@ def to_follow(given: Any, model_parameters: set[int]) -> list[Any]:
     """A wrapper is followed itself where the optimizer inside it trains copies, which the wrapper writes back."""
     is_many = isinstance(given, list | tuple | Mapping)
     listed = [] if given is None else [given] if not is_many else given.values() if hasattr(given, "values") else given
-    followed = []
+    followed: list[Any] = []
     for optimizer in listed:
         if not callable(getattr(optimizer, "step", None)):
             raise ProbeError(f"optimizer must have a step() method, which this {type(optimizer).__name__} lacks.")
