@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe import PrecisionDebugger
 from tests.ranks import models
+from tests.ranks.programs import PROGRAMS, SIZE
 
-SIZE = 3
 TASKS = ("statistics", "tensor")
-SCENARIOS = {}
+SCENARIOS = dict(PROGRAMS)  # starting the ranks takes longer than all that they do
 
 
 def with_twin(function):

@@ -5,8 +5,6 @@ import datetime
 import faulthandler
 import json
 import os
-import signal
-import subprocess
 import time
 
 import pytest
@@ -15,16 +13,16 @@ import torch.distributed as dist
 
 from probe import PrecisionDebugger, ProbeError, open_dump
 from probe.analysis.check import check_dump
+from probe.cli import main
 from tests.support import ranks
 from tests.support.forked import Child, msprobe
 
 SCRIPT = """
-import os, pathlib, sys, time
+import pathlib, sys, time
 import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-pathlib.Path(f"pid{rank}").write_text(str(os.getpid()))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(2):
@@ -40,7 +38,7 @@ dist.destroy_process_group()
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + ranks.PATIENCE_SECONDS
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -64,15 +62,19 @@ def test_an_unedited_program_under_torchrun(tmp_path):
 
 def test_a_rank_that_skips_a_collective_is_named_after_kill_9(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    command = ranks.torchrun_command(2, "-m", "probe", "dump", "train.py", "skip")
-    with subprocess.Popen(command, cwd=tmp_path, env=ranks.environment(), stderr=subprocess.DEVNULL) as job:
-        try:
-            wait_until(lambda: job.poll() is not None or (tmp_path / "skipped").exists())
-            wait_until(lambda: job.poll() is not None or waits_for_the_loss(tmp_path / "dump"))
-            for rank in range(2):
-                os.kill(int((tmp_path / f"pid{rank}").read_text()), signal.SIGKILL)
-        finally:
-            job.terminate()
+    port = str(ranks.free_port())
+
+    def live(rank):
+        launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": str(rank), "WORLD_SIZE": "2"}
+        os.environ.update(ranks.environment() | launcher)
+        return main(["dump", "train.py", "skip"])
+
+    children = [Child(lambda _, rank=rank: live(rank), tmp_path) for rank in range(2)]
+    try:
+        wait_until(lambda: (tmp_path / "skipped").exists() and waits_for_the_loss(tmp_path / "dump"))
+    finally:
+        for child in children:
+            child.kill()
     checked = msprobe("check", "dump", "--json", cwd=tmp_path)
     [suspect] = json.loads(checked.out)["suspects"]
     assert checked.status == 1 and (suspect["op"], suspect["step"], suspect["rank"]) == ("Distributed.all_reduce", 1, 1)

@@ -50,11 +50,14 @@ class _Failure(str):
     pass
 
 
-def torchrun_command(size, *arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = ["--nproc-per-node", size, "--master-addr", "127.0.0.1", "--master-port", port]
+        return probe.getsockname()[1]
+
+
+def torchrun_command(size, *arguments):
+    options = ["--nproc-per-node", size, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     options += ["--local-addr", "127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", *map(str, [*options, *arguments])]
 
