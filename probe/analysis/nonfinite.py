@@ -34,8 +34,8 @@ def what_it_makes(record: Record, forward: Record | None) -> str | None:
     for slot, info in tensors_of(record.outputs):
         if slot in ignored_slots(record.op, outputs=True) and forward is None:
             continue
-        found = [f"{info.nan_count:,} NaN"] * bool(info.nan_count)
-        found += [f"{info.inf_count:,} Inf"] * bool(info.inf_count and not inf_is_given)
+        found = ["NaN" if info._is_coarse else f"{info.nan_count:,} NaN"] * bool(info.nan_count)
+        found += ["Inf" if info._is_coarse else f"{info.inf_count:,} Inf"] * bool(info.inf_count and not inf_is_given)
         if info.dtype == "float16" and not info.inf_count and _is_pinned(info, low_is_given, high_is_given, summaries):
             found.append(f"values pinned at the float16 limit of {HALF_LIMIT:.0f}, as a saturating device leaves them")
         if found:

@@ -179,4 +179,5 @@ def is_handled(flow: Dataflow, origin: Origin) -> bool:
     )
     is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
     is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
+    is_removed |= is_exact and "tool" in flow.trace.header  # mindstudio-probe may have left out the op that did it
     return is_removed and not escapes and origin.first_nan in (NONE, origin.record)
