@@ -35,9 +35,8 @@ def _of_comparison(entries: Entries, suspect: Suspect, slots: list[SlotPair]) ->
         return f"{suspect.name}.{_name(pair)}" == suspect.evidence.get("tensor"), pair.side == "output", pair.error
 
     for pair in sorted((pair for pair in slots if pair.error > 0), key=interest, reverse=True):
-        ours, theirs = elements(entries.target, pair.target), elements(entries.golden, pair.golden)
-        if ours is not None and theirs is not None:
-            return _side_by_side(_name(pair), "golden", ours, theirs)
+        if (values := entries.values(pair)) is not None:
+            return _side_by_side(_name(pair), "golden", *values)
     return None
 
 

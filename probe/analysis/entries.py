@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
+from probe.analysis.shards.cuts import take
 from probe.analysis.sheets import Grade, Method, Sheet
 from probe.records import KINDS, PHASES, Array, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace
-
 
 _METHODS = tuple(Method)
 
@@ -118,11 +118,16 @@ class Entries:
             yield from (SlotPair(side, None, held, math.nan) for held in theirs.values())
 
     def values(self, pair: SlotPair) -> tuple[Array, Array] | None:
-        """The elements of both tensors, if both were kept and are as many."""
+        """The elements of both tensors, if both were kept. A shard goes with its own part of the golden."""
         ours, theirs = elements(self.target, pair.target), elements(self.golden, pair.golden)
-        if ours is None or theirs is None or ours.squeeze().shape != theirs.squeeze().shape:
+        if ours is None or theirs is None:
             return None
-        return ours, theirs.reshape(ours.shape)
+        if self.method(pair) is not Method.SHARDS:
+            return ours, theirs
+        fit = self.sheet.pairs.parts.get(pair.either.row) if self.sheet.pairs else None
+        return (
+            None if fit is None else (ours, take(theirs, fit.cuts).astype(np.result_type(theirs, float)) / fit.factor)
+        )
 
     def method(self, pair: SlotPair) -> Method | None:
         """How its error was measured, if it was."""

@@ -10,6 +10,8 @@ import numpy as np
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.precision import FORMATS
+from probe.analysis.shards import fits
+from probe.analysis.shards.distances import ShardDistances
 from probe.analysis.sheets import Grade, Method, Pairs, Sheet
 from probe.records import Array, Flag
 from probe.store.schema import NONE
@@ -40,14 +42,20 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
     measure = np.select(has_side, [cases.output_error[:count], cases.input_error[:count]], np.nan)
     floors = np.where(is_known, cases.floor, 0.0)
     floor = np.select(has_side, [target.largest(floors, outputs=side)[:count] for side in (True, False)])
+    shards = {row: fit for row, fit in d.fits.items() if _is_shard(fit)} if isinstance(d, ShardDistances) else {}
+    method = np.select(
+        [d.same_bits, d.is_coarse, d.is_exact], [Method.DIGEST, Method.STATISTICS, Method.TENSORS], Method.SKETCH
+    )
+    method[list(shards)] = Method.SHARDS
     pairs = Pairs(
         cases.golden.trace.reader,
         cases.golden_of[:count].astype(np.int32),
         _narrow(cases.input_error[:count]),
         d.partner[:-1].astype(np.int32),
         _narrow(d.relative[:-1]),
-        np.select([d.is_coarse, d.is_exact], [Method.STATISTICS, Method.TENSORS], Method.SKETCH)[:-1].astype(np.uint8),
+        method[:-1].astype(np.uint8),
         (_scales(target), _scales(cases.golden)),
+        {row: fit for row, fit in shards.items() if fit.method is fits.Method.OWN},
     )
     return Sheet("compare", target.trace.reader, grade, _narrow(measure), _narrow(floor), leads, pairs=pairs)
 
@@ -90,6 +98,10 @@ def _any_row(flow: Dataflow, rows: Array) -> Array:
     """For each record, whether any of its tensors is among those marked."""
     found: Array = np.bincount(flow.owner[:-1][rows[:-1]], minlength=len(flow.records)) > 0
     return found
+
+
+def _is_shard(fit: fits.Fit) -> bool:
+    return fit.method is not fits.Method.OWN or bool(fit.cuts) or fit.factor != 1
 
 
 def _scales(flow: Dataflow) -> Array | None:

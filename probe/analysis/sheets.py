@@ -6,10 +6,13 @@ Names, statistics and stacks stay in the dump until they are shown.
 
 import enum
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from probe.records import Array
 from probe.store.reader import StepReader
+
+if TYPE_CHECKING:
+    from probe.analysis.shards.fits import Fit
 
 
 class Grade(enum.IntEnum):
@@ -33,6 +36,8 @@ class Method(enum.IntEnum):
     SKETCH = 0
     TENSORS = 1
     STATISTICS = 2  # all that mindstudio-probe keeps; it gives a lower bound
+    SHARDS = 3  # the golden has the whole of what this rank has a part or a term of
+    DIGEST = 4  # the bits are equal
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,10 @@ class Pairs:
     row: Array  # for each tensor of the target, its partner
     row_error: Array  # ... their relative distance; NaN if they were not compared
     row_method: Array  # ... the `Method` that measured it
-    scales: tuple[Array | None, Array | None]  # for each tensor of each run, the loss scale that was divided out, if any
+    scales: tuple[
+        Array | None, Array | None
+    ]  # for each tensor of each run, the loss scale that was divided out, if any
+    parts: "dict[int, Fit]"  # by tensor, for the shards whose own part of the golden is known
 
 
 @dataclass(frozen=True)

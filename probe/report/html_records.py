@@ -14,7 +14,6 @@ from probe.report.text import printable
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 
-_OPTIMIZER = 2  # to a reader, a third phase
 _SLOTS = 40  # of one record; an optimizer's step has several for each parameter
 _VALUE_CHARACTERS = 300
 _NEIGHBOURS = 25  # records on each side of a suspect, which are never left out in favour of others
@@ -30,7 +29,6 @@ def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[s
     flows = entries.target, entries.golden or entries.target
     rows = np.where(is_golden, len(entries.target.records) + entries.order[kept, 1], entries.order[kept, 0])
     records = np.concatenate([flow.records for flow in flows])[rows]
-    in_optimizer = np.concatenate([_in_optimizer(flow) for flow in flows])
 
     def table(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
         keys, numbers = np.unique(records[column].astype(np.int64) * 2 + is_golden, return_inverse=True)
@@ -44,7 +42,7 @@ def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[s
         "goldenName": {n: printable(b) for n, (a, b) in enumerate(names) if a and b and a != b},
         "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if entries.grades[kept[n]] == Grade.SUSPECT},
         "grade": entries.grades[kept].tolist(),
-        "phase": np.where(in_optimizer[rows], _OPTIMIZER, records["phase"]).tolist(),
+        "phase": np.concatenate([_phases(flow) for flow in flows])[rows].tolist(),
         "measure": figures(entries.measures[kept]),
         "limit": figures(entries.limits[kept]),
         "remark": {n: printable(remarks[entry.target]) for n, entry in enumerate(chosen) if entry.target in remarks},
@@ -109,9 +107,10 @@ def _value(value: Any) -> str:
     return printable(text if len(text) <= _VALUE_CHARACTERS else f"{text[:_VALUE_CHARACTERS]}...")
 
 
-def _in_optimizer(flow: Dataflow) -> Array:
-    found: Array = flow.optimizer_steps | np.append(flow.optimizer_steps, False)[flow.parent[:-1]]
-    return found
+def _phases(flow: Dataflow) -> Array:
+    """As a reader sees them: 0 is forward, 1 backward with the calls that it makes, and 2 the optimizer."""
+    in_optimizer = flow.optimizer_steps | np.append(flow.optimizer_steps, False)[flow.parent[:-1]]
+    return np.where(in_optimizer, 2, flow.in_backward[:-1])
 
 
 def _form(trace: Trace, index: int) -> list[list[str]]:

@@ -81,7 +81,7 @@ def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
                 yield [
                     *names,
                     *(dtype, golden_dtype, shape, golden_shape, needs, golden_needs),
-                    *(_from_tensors(entries, pair) if with_tensors else _from_statistics(a, b)),
+                    *(_from_tensors(entries, pair) if with_tensors else _from_statistics(a, b, entries.method(pair))),
                     *a,
                     *b,
                     needs == golden_needs,
@@ -144,8 +144,8 @@ def _shape(shape: tuple[int, ...]) -> str:
     return str(list(shape))
 
 
-def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any]) -> list[Cell]:
-    if ours[0] is _ABSENT or theirs[0] is _ABSENT:
+def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any], method: Method | None) -> list[Cell]:
+    if ours[0] is _ABSENT or theirs[0] is _ABSENT or method is Method.SHARDS:
         return [_ABSENT] * 8
     if ours == theirs:
         return [0] * 8
@@ -166,9 +166,9 @@ def _from_tensors(entries: Entries, pair: SlotPair) -> Sequence[Cell]:
         return IDENTICAL
     if pair.target is None or pair.golden is None or NONE in (pair.target.row, pair.golden.row):
         return ["unsupported"] * 6
-    if (values := entries.values(pair)) is not None:
-        return agreement(*values)
-    return ["shape unmatched" if pair.target.value.shape != pair.golden.value.shape else _ABSENT] * 6
+    if (values := entries.values(pair)) is None:
+        return [_ABSENT] * 6
+    return agreement(*values) if values[0].squeeze().shape == values[1].squeeze().shape else ["shape unmatched"] * 6
 
 
 def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: SlotPair) -> tuple[str, str]:

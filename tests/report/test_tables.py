@@ -75,7 +75,7 @@ def test_the_columns_and_figures_are_the_peers(theirs, tmp_path, task):  # noqa:
         for row in expected
         if row["NPU Dtype"] == "torch.float32"
         and row["NPU Tensor Shape"] != "[]"
-        and (task == "statistics" or math.isfinite(float(row["NPU min"])))  # ours cover the finite elements
+        and math.isfinite(float(row["NPU min"]))  # ours cover the finite elements
         and (row["NPU Name"].startswith("Module") or ".forward." in row["NPU Name"])
     ]
     assert len(comparable) > len(expected) / 2

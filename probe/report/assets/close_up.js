@@ -70,7 +70,7 @@ function drawErrorMap(container, { shape, grid: [rows, columns], tiles, concentr
   const title = isOverflow ? "Where the large values lie. " : "Where the error lies. ";
   const finding = places.length
     ? `Of the ${subject}: ${places.join("; ")}.`
-    : `No one part of the tensor holds the ${subject}.`;
+    : "No one part of the tensor stands out.";
   const canvas = el("canvas", { width: columns, height: rows, role: "img", "aria-label": finding });
   const ctx = canvas.getContext("2d");
   errors.forEach((error, n) => {
