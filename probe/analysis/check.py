@@ -154,7 +154,8 @@ class _Survey:
     def __init__(self, dump: Dump, options: _Options, meetings: Meetings) -> None:
         self.sheets: dict[tuple[int, int], Sheet] = {}
         self._dump, self._options, self._meetings = dump, options, meetings
-        self._tally, self._verified = Tally(), 0  # collectives count apart from the ops that are replayed
+        self._tally = Tally()
+        self._verified = self._unverified = 0  # records of collectives, which count apart from those that are replayed
         self._suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._replaced_notes: set[str] = set()
@@ -181,6 +182,7 @@ class _Survey:
         for part, outcome in self._meetings.end_step(step, is_last=is_last):
             if outcome.status == "not_checked":
                 tally.not_checked[outcome.reason] += 1
+                self._unverified += 1
             self._verified += outcome.status != "not_checked"
             tally.remarks.update(filter(None, [outcome.remark]))
             if (sheet := self.sheets.get((part.exchange.step, part.rank))) is not None:
@@ -214,7 +216,8 @@ class _Survey:
             return Result("inconclusive", [], coverage, summary, notes, details)
         if (remedy := self._why_inconclusive()) is None:
             return Result("agrees", [], coverage, f"{counts}; rounding explains every difference.", notes, details)
-        if compared and not tally.checked and not tally.failed:  # all that statistics can show
+        saw_numbers = self._verified or meetings.replicas.compared or not self._unverified
+        if compared and saw_numbers and not tally.checked and not tally.failed:  # all that statistics can show
             return Result("agrees", [], coverage, f"{counts}; the ranks agree. {remedy}", notes, details)
         return Result("inconclusive", [], coverage, f"{counts}. {remedy}", notes, details)
 

@@ -32,7 +32,7 @@ def what_it_makes(record: Record, forward: Record | None) -> str | None:
     high_is_given = any(s["max"] == HALF_LIMIT for s in summaries) or HALF_LIMIT in arguments
     inf_is_given = low_is_given or any(abs(value) == np.inf for value in arguments)
     for slot, info in tensors_of(record.outputs):
-        if slot in ignored_slots(record.op, outputs=True) and forward is None:
+        if info.missing or (slot in ignored_slots(record.op, outputs=True) and forward is None):
             continue
         found = ["NaN" if info._is_coarse else f"{info.nan_count:,} NaN"] * bool(info.nan_count)
         found += ["Inf" if info._is_coarse else f"{info.inf_count:,} Inf"] * bool(info.inf_count and not inf_is_given)

@@ -314,6 +314,12 @@ def nan_past_a_mask(folder, faulty):
         models.train(wrap(Masked(0.5 * (faulty and on(2)))), folder / name)
 
 
+@healthy
+def other_tasks(folder):
+    models.train(models.ddp(Masked(0.5 * on(2))), folder / "live", task="overflow_check", steps=1)
+    models.train(models.ddp(models.Mlp()), folder / "structure", task="structure", steps=1)
+
+
 @with_twin
 def nan_in_a_shard(folder, faulty):
     model = models.tensor_parallel(models.Mlp())

@@ -134,6 +134,15 @@ def test_a_nan_is_followed_through_tensor_and_pipeline_parallelism(dumps, name, 
     assert_quiet(check_overflow(dumps(f"{name} healthy")))
 
 
+def test_the_live_task_copes_with_results_that_come_later(dumps):
+    result = check_overflow(dumps("other_tasks", "live"))
+    assert first(result) == ("Torch.sqrt", 2) and not [note for note in result.notes if "probe failed" in note]
+
+
+def test_ranks_without_statistics_do_not_agree(dumps):
+    assert check_dump(dumps("other_tasks", "structure")).verdict == "inconclusive"
+
+
 def test_a_nan_from_a_rank_that_was_not_recorded(dumps, tmp_path):
     result = check_overflow(without_rank(dumps("nan_past_a_mask faulty", "ddp"), 2, tmp_path))
     [suspect] = result.suspects
