@@ -109,5 +109,7 @@ class Result:
 def rerun_command(trace: Trace, folder: str, *options: str) -> str:
     """The `msprobe dump` that records this step again, with other options."""
     program = trace.header.get("command") or [trace.header.get("script") or "train.py"]
-    ranks = ["--rank", str(trace.rank)] * (trace.header.get("world_size", 1) > 1)
-    return shlex.join(["msprobe", "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])
+    size = trace.header.get("world_size", 1)
+    launcher = ["torchrun", "--nproc-per-node", str(size), "-m", "probe"] if size > 1 else ["msprobe"]
+    ranks = ["--rank", str(trace.rank)] * (size > 1)
+    return shlex.join([*launcher, "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])
