@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 _PATIENCE = 1.0  # seconds before the line first shows
 _INTERVAL = 0.2
-_BAR = 16  # characters
+_BAR = 10  # characters
 
 _tasks: list["Task"] = []  # outermost first
 
@@ -81,7 +81,8 @@ class _Line:
     def _keep_drawing(self) -> None:
         self._over.wait(_PATIENCE)
         while not self._over.is_set():
-            self._draw(f"{', '.join(map(str, _tasks))} ({time.monotonic() - self._start:.0f} s)")
+            telling = [task for task in _tasks if task.total != 1] or _tasks
+            self._draw(f"{', '.join(map(str, telling))} ({time.monotonic() - self._start:.0f} s)")
             self._over.wait(_INTERVAL)
 
     def _draw(self, text: str) -> None:

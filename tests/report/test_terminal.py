@@ -109,7 +109,7 @@ def test_long_work_shows_progress_and_wipes_it(terminal, monkeypatch):
         task.advance()
         for number in progress.track(iter(range(3)), "Replaying", "ops"):
             if number == 2:
-                shown = terminal.read_until("Comparing [####            ] 1/4 files, Replaying 2 ops")
+                shown = terminal.read_until("Comparing [##        ] 1/4 files, Replaying 2 ops")
     assert "\x1b" not in shown and "\n" not in shown
     assert re.search(r"\r +\r$", terminal.read())
 
