@@ -153,4 +153,4 @@ def test_a_sum_that_overflows_is_itself_the_suspect(dumps):
     [suspect] = check_overflow(dumps("overflowing_sum faulty")).suspects
     assert suspect.op == "Distributed.all_reduce" and "what every rank gave it is finite" in suspect.reason
     assert_quiet(check_overflow(dumps("overflowing_sum healthy")))
-    assert_quiet(check_dump(dumps("overflowing_sum faulty")))
+    assert check_dump(dumps("overflowing_sum faulty")).verdict == "inconclusive"  # a sketch leaves out Inf

@@ -51,8 +51,8 @@ class Spread:
                 self._first_arrival.setdefault(outbreak.arrival.key, outbreak)
         self._seen: dict[Key, set[int]] = {key: set() for key in self._first_arrival}
         for file in files:
-            for key, outbreak in file.sent.items():
-                self._sent[key].append(outbreak)
+            for key, cause in file.sent.items():
+                self._sent[key].append(cause)
             for key in self._seen.keys() & file.contributed:
                 self._seen[key].add(file.rank)
 
