@@ -22,17 +22,25 @@ class Alerts:
         self._settings = settings
         self._rules = [make_rule(entry, settings.origin) for entry in settings.rules]
         self._file: AnomalyFile | None = None
+        self._detector: Detector | None = None
         self._logged_steps = 0
         self.tripwire = None if settings.debugger is None else _tripwire(settings)
 
     def open(self, recording: Recording, pp_stage: int | None) -> None:
         stage, mates = recording.adapter.pipeline()
+        if not self._rules:
+            return
         self._detector = Detector(self._rules, recording.note_error, stage if pp_stage is None else pp_stage, mates)
-        if self._rules and self._settings.dump:
+        if self._settings.dump:
             self._file = AnomalyFile(self._settings.output_dir, recording.rank)
 
+    def close(self) -> None:
+        self._detector = None  # which would keep the model alive
+        if self.tripwire is not None:
+            self.tripwire.close()
+
     def review(self, table: Table) -> None:
-        if not self._rules or not (anomalies := self._detector.detect(table)):
+        if self._detector is None or not (anomalies := self._detector.detect(table)):
             return
         self._logged_steps += 1
         if self._logged_steps <= _MAX_LOGGED_STEPS or self._file is None:

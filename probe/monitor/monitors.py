@@ -1,6 +1,5 @@
 """Monitors decide which tensors are read, when, and under what name. An adapter finds and reads them."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -30,7 +29,7 @@ class Monitor:
         self._recording, self._adapter = recording, recording.adapter
         self.model, self.optimizer = self._adapter.model, self._adapter.optimizer
         self._eps, self._counts_zeros = options["eps"], "zeros" in options["ops"]
-        self._metrics: dict[tuple[str, ...], Metric] = {}
+        self._metrics: dict[tuple[str, tuple[str, ...], str], Metric] = {}
         self._undos: list[Undo] = []
         if self._needs and getattr(self, self._needs) is None:
             raise ProbeError(f"The {name} monitor needs start({self._needs}=...). Pass it, or disable the monitor.")
@@ -64,15 +63,21 @@ class Monitor:
         """Add a row with the tensor's statistics as they are now."""
         if self._recording.has_room():
             with self._adapter.guard():
-                self._read(Named(-1, str(name), None), "", str(scope), tensor)
+                self._read(Named(-1, str(name), None), (), str(scope), tensor)
 
     def _read(
-        self, owner: Named, suffix: str, scope: str, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0
+        self,
+        owner: Named,
+        suffixes: tuple[str, ...],
+        scope: str,
+        tensor: Tensor,
+        micro_step: int = WHOLE_STEP,
+        scale: float = 1.0,
     ) -> None:
-        metric = self._metrics.get(key := (owner.name, suffix, scope))
+        metric = self._metrics.get(key := (owner.name, suffixes, scope))
         if metric is None:
-            discrete = self._adapter.is_discrete(tensor)
-            metric = self._metrics[key] = Metric(self.name, owner.name + suffix, scope, owner.vpp_stage, discrete)
+            name, discrete = ".".join([owner.name, *suffixes]), self._adapter.is_discrete(tensor)
+            metric = self._metrics[key] = Metric(self.name, name, scope, owner.vpp_stage, discrete)
         values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
         self._recording.rows.append((metric, micro_step, values, scale))
 
@@ -120,15 +125,10 @@ class ModuleMonitor(Monitor):
         if not self._recording.is_open:
             return
         if side in ("input", "output"):
-            self._read(module, _suffix(side, slot), "forward", tensor, micro_step)
+            self._read(module, (side, slot), "forward", tensor, micro_step)
         else:
             self._saw_gradient = True
-            self._read(module, _suffix(side, slot), "backward", tensor, micro_step, self._recording.scale)
-
-
-@functools.lru_cache(maxsize=4096)
-def _suffix(side: str, slot: str) -> str:
-    return f".{side}.{slot}"
+            self._read(module, (side, slot), "backward", tensor, micro_step, self._recording.scale)
 
 
 class WeightGradMonitor(Monitor):
@@ -165,7 +165,7 @@ class WeightGradMonitor(Monitor):
             if earlier is not None and not self._keeps_each:  # which pass is the last shows only afterwards
                 recording.withdraw(earlier)
             micro_step = count if self._keeps_each else max(count, recording.micro_batches - 1)
-            self._read(parameter, "", "unreduced", gradient, micro_step, recording.scale)
+            self._read(parameter, (), "unreduced", gradient, micro_step, recording.scale)
             self._passes[parameter.name] = count + 1, len(recording.rows) - 1
 
     def before_clipping(self, optimizer: int | None) -> None:
@@ -178,7 +178,7 @@ class WeightGradMonitor(Monitor):
         adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
         for parameter in adapter.trained_by(optimizer):
             if (gradient := adapter.gradient(parameter)) is not None:
-                self._read(parameter, "", scope, gradient, WHOLE_STEP, scale)
+                self._read(parameter, (), scope, gradient, WHOLE_STEP, scale)
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
@@ -198,7 +198,7 @@ class OptimizerMonitor(Monitor):
             return
         moments = list(self._adapter.moments(optimizer))
         for parameter, scope, tensor in moments:
-            self._read(parameter, f".{scope}", scope, tensor)
+            self._read(parameter, (scope,), scope, tensor)
         if not moments:
             name = type(self._adapter.optimizers[optimizer]).__name__
             self._recording.say(f"{name} keeps no exp_avg or exp_avg_sq, so {self.name} records nothing of it.")
@@ -217,4 +217,4 @@ class ParamMonitor(Monitor):
 
     def _read_all(self, optimizer: int | None, scope: str) -> None:
         for parameter in self._adapter.trained_by(optimizer) if self.options["param_distribution"] else ():
-            self._read(parameter, "", scope, parameter.value)
+            self._read(parameter, (), scope, parameter.value)

@@ -56,7 +56,8 @@ class Recording:
         if not rows:
             return None
         metrics, micro_steps, all_figures, scales = zip(*rows, strict=True)
-        values = np.fromiter(itertools.chain.from_iterable(all_figures), np.float64).reshape(-1, figures.WIDTH)[:, :-1]
+        values = np.fromiter(itertools.chain.from_iterable(all_figures), np.float64, len(rows) * figures.WIDTH)
+        values = values.reshape(-1, figures.WIDTH)[:, :-1]
         if scales.count(1.0) < len(scales):
             with np.errstate(all="ignore"):
                 values[:, :NANS] /= np.array(scales)[:, None]

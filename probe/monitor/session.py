@@ -104,8 +104,7 @@ class Session:
         if in_flight:
             self._write_step()
         self._detach()
-        if self._alerts.tripwire is not None:
-            self._alerts.tripwire.close()
+        self._alerts.close()
         if self._output is not None:
             with self._adapter.guard():
                 self._output.close()

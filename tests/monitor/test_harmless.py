@@ -67,7 +67,7 @@ def test_stop_leaves_nothing_behind(tmp_path):
 
     pickle.dumps(model)  # which leaves a note on each class
     before, threads = state(), threading.active_count()
-    with pytest.raises(ZeroDivisionError), monitor(tmp_path, *ALL).start(model, optimizer) as watching:
+    with pytest.raises(ZeroDivisionError), monitor(tmp_path, *ALL, alert=ALERT).start(model, optimizer) as watching:
         train(model, optimizer, 1)
         pickle.loads(pickle.dumps(copy.deepcopy(model)))(batch(0) * 5)
         kept = loss_of(model, batch(1))

@@ -85,11 +85,13 @@ class TorchAdapter(Adapter):
         if not isinstance(own, torch.optim.Optimizer):  # Megatron trains a copy in float32
             names = names | {id(getattr(p.value, "main_param", p.value)): p for p in self.parameters}
         states = [getattr(inner, "optim", inner).state for inner in updates.torch_optimizers(own)]  # ZeRO's is inside
+        entries: dict[int, Any] = {id(tensor): entry for state in states for tensor, entry in state.items()}
         for index, tensor in enumerate(updates.parameters_of(own)):
             parameter = names.get(id(tensor)) or Named(-1, f"optimizer{optimizer}.{index}", tensor)
-            for state in states:
-                entry = state.get(tensor, ())
-                yield from ((parameter, scope, entry[scope]) for scope in _MOMENTS if scope in entry)
+            entry = entries.get(id(tensor), ())
+            for scope in _MOMENTS:
+                if scope in entry:
+                    yield parameter, scope, entry[scope]
 
     def watch_progress(self, progress: Progress) -> Undo:
         return updates.Updates(self.optimizers, progress, self.on_error).install()

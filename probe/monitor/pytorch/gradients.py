@@ -44,11 +44,15 @@ class LocalGradients:
 
     @torch_internals.hidden_from_dynamo
     def _receive(self, parameter: Named, take: Take, tensor: torch.Tensor) -> None:
-        if not is_dynamo_compiling():
-            with Guard(self._on_error):
+        if is_dynamo_compiling():
+            return
+        try:  # as `Guard` would, in less time
+            with torch_internals.no_torch_function():
                 gradient = self._so_far(parameter.name, tensor) if "main_grad" in vars(tensor) else tensor.grad
                 if gradient is not None:
                     take(parameter, gradient)
+        except Exception as error:
+            self._on_error(error)
 
     def _so_far(self, name: str, tensor: Any) -> torch.Tensor | None:
         """Megatron moves each micro-batch's gradient to `main_grad`: before this hook, after it, or in the kernel."""

@@ -1,6 +1,8 @@
-"""The tensors that enter and leave modules, and their gradients, from hooks that add nothing to the graph."""
+"""The tensors that enter and leave modules, and their gradients, from hooks that add nothing to the graph.
 
-import collections
+These run for every call, so they spell out what `Guard` does.
+"""
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +13,11 @@ from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
 from probe.capture.gradient_readings import add_gradients, as_tapped
-from probe.capture.graph import InputEdges, Tap, Wiring
+from probe.capture.graph import InputEdges, Tap, Window, Wiring
 from probe.capture.notes import Guard
 from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
 from probe.monitor.adapter import ModuleEvents, Named
+from probe.torch_internals import backward_pass_id, no_torch_function
 
 Gradients = Sequence["torch.Tensor | None"]
 
@@ -36,75 +39,77 @@ class ModuleWatch:
         has_graph = torch.is_grad_enabled()
         if not has_graph and self._roots and not self._roots[module.vpp_stage].training:
             return None
-        with Guard(self.on_error):
-            is_repeat = torch_internals.backward_pass_id() >= 0  # by a checkpoint
-            micro_step = self.events.module_recomputed(module) if is_repeat else self.events.module_began(module)
-            if micro_step is not None:
+        events, is_repeat = self.events, backward_pass_id() >= 0  # by a checkpoint
+        try:
+            with no_torch_function():
+                micro_step = events.module_recomputed(module) if is_repeat else events.module_began(module)
+                if micro_step is None:
+                    return None
                 inputs = _tensors(args, kwargs)
                 for slot, tensor in () if is_repeat else inputs:
-                    self.events.module_tensor(module, "input", slot, tensor, micro_step)
+                    events.module_tensor(module, "input", slot, tensor, micro_step)
                 edges = InputEdges(inputs, writes=False) if has_graph else None  # type: ignore[arg-type]
-                return functools.partial(self._end, module, micro_step, is_repeat, edges)
-        return None
+        except Exception as error:
+            self.on_error(error)
+            return None
+        return functools.partial(self._end, module, micro_step, is_repeat, edges)
 
     def _end(self, module: Named, micro_step: int, is_repeat: bool, edges: InputEdges | None, result: Any) -> None:
-        with Guard(self.on_error):
-            outputs = flatten_result(result)
-            for slot, tensor in () if is_repeat else tensors_in(outputs):
-                self.events.module_tensor(module, "output", slot, tensor, micro_step)
-            if edges is not None and (wiring := edges.wire(outputs, by_position=False)).arriving:
-                _CallGradients(self, module, micro_step).attach(wiring)
+        try:
+            with no_torch_function():
+                outputs = flatten_result(result)
+                for slot, value in () if is_repeat else outputs:
+                    if type(value) is not str:
+                        self.events.module_tensor(module, "output", slot, value, micro_step)
+                if edges is not None and (wiring := edges.wire(outputs, by_position=False)).arriving:
+                    _CallGradients(self, module, micro_step, wiring)
+        except Exception as error:
+            self.on_error(error)
 
 
 class _CallGradients:
     """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
 
-    __slots__ = ("_handed_back", "_micro_step", "_module", "_part_counts", "_sums", "_watch")
+    __slots__ = ("_handed_back", "_micro_step", "_module", "_sums", "_terms", "_watch")
 
-    def __init__(self, watch: ModuleWatch, module: Named, micro_step: int) -> None:
-        self._watch, self._module, self._micro_step = watch, module, micro_step
+    def __init__(self, watch: ModuleWatch, module: Named, micro_step: int, wiring: Wiring) -> None:
+        self._watch, self._module, self._micro_step, self._handed_back = watch, module, micro_step, wiring.handed_back
         self._sums: dict[str, tuple[int, torch.Tensor | None]] = {}  # how many terms have come, and their sum
-
-    def attach(self, wiring: Wiring) -> None:
-        self._handed_back = wiring.handed_back
-        slots = [tap.slot for taps in wiring.leaving.values() for tap in taps]
-        self._part_counts = collections.Counter(slots) if len(slots) > 1 else None
+        self._terms = [tap.slot for taps in wiring.leaving.values() for tap in taps] if wiring.has_parts else None
         for node, taps in wiring.arriving.items():
-            node.register_prehook(functools.partial(self._arrive, taps))
+            node.register_prehook(functools.partial(self._take, "grad_output", taps))
         for node, taps in wiring.leaving.items():
-            node.register_hook(functools.partial(self._leave, taps))
+            node.register_hook(functools.partial(self._take, "grad_input", taps))
 
     @torch_internals.hidden_from_dynamo
-    def _arrive(self, taps: list[Tap], received: Gradients) -> None:
-        if not is_dynamo_compiling() and self._watch.is_on:
-            with Guard(self._watch.on_error):
+    def _take(self, side: str, taps: list[Tap], gradients: Gradients, _: Gradients = ()) -> None:
+        if is_dynamo_compiling() or not self._watch.is_on:
+            return
+        try:
+            with no_torch_function():
                 for tap in taps:
-                    gradient = _tapped(tap, received[tap.position])
-                    self._report("grad_output", tap.slot, gradient)
-                    if tap.slot in self._handed_back:
-                        self._report("grad_input", self._handed_back[tap.slot], gradient)
-
-    @torch_internals.hidden_from_dynamo
-    def _leave(self, taps: list[Tap], computed: Gradients, _: Gradients) -> None:
-        if not is_dynamo_compiling() and self._watch.is_on:
-            with Guard(self._watch.on_error):
-                for tap in taps:
-                    gradient = _tapped(tap, computed[tap.position])
-                    if self._part_counts is None or self._part_counts[tap.slot] == 1:
-                        self._report("grad_input", tap.slot, gradient)
-                    else:
-                        self._add_term(tap.slot, gradient, self._part_counts[tap.slot])
+                    gradient = gradients[tap.position]
+                    if gradient is not None and tap.window is not None:
+                        gradient = _cut(tap, tap.window, gradient, is_term=bool(self._terms))
+                    if self._terms and side == "grad_input":
+                        self._add_term(tap.slot, gradient, self._terms.count(tap.slot))
+                    elif gradient is not None:
+                        self._watch.events.module_tensor(self._module, side, tap.slot, gradient, self._micro_step)
+                        if tap.slot in self._handed_back and side == "grad_output":
+                            self._report_input(self._handed_back[tap.slot], gradient)
+        except Exception as error:
+            self._watch.on_error(error)
 
     def _add_term(self, slot: str, term: torch.Tensor | None, expected: int) -> None:
         """An input that the call used several times gets a term from each use. A pass may leave some out."""
         count, total = self._sums.pop(slot, (0, None))
-        if not count:
+        if not count and expected > 1:
             torch_internals.at_end_of_backward(self._finish)
         if total is not None and term is not None:
             total = add_gradients(total, term)
         total = term if total is None else total
         if count + 1 == expected:
-            self._report("grad_input", slot, total)
+            self._report_input(slot, total)
         else:
             self._sums[slot] = count + 1, total
 
@@ -113,19 +118,17 @@ class _CallGradients:
         while self._sums:
             slot, (_, total) = self._sums.popitem()
             with Guard(self._watch.on_error):
-                self._report("grad_input", slot, total)
+                self._report_input(slot, total)
 
-    def _report(self, side: str, slot: str, gradient: torch.Tensor | None) -> None:
+    def _report_input(self, slot: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self._watch.events.module_tensor(self._module, side, slot, gradient, self._micro_step)
+            self._watch.events.module_tensor(self._module, "grad_input", slot, gradient, self._micro_step)
 
 
-def _tapped(tap: Tap, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """No statistic depends on order, so a view of all of its base need not be cut out."""
-    window = tap.window
-    if gradient is None or window is None or (window.shape.numel() == gradient.numel() and 0 not in window.stride):
-        return gradient
-    return as_tapped(tap, gradient)
+def _cut(tap: Tap, window: Window, gradient: torch.Tensor, *, is_term: bool) -> torch.Tensor:
+    """No statistic depends on order, so a view of all of its base need not be cut out, unless it is to be added."""
+    is_whole = window.shape.numel() == gradient.numel() and 0 not in window.stride
+    return gradient if is_whole and not is_term else as_tapped(tap, gradient)
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
