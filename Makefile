@@ -1,8 +1,11 @@
 # Every target sets up .venv by itself. `make test PYTHON=python3.12` picks the interpreter for a new one.
 PYTHON ?= python3
 BIN := .venv/bin
+# The two ends of what is supported.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-ops test-mindspore test-mmcv faults bench setup
+.PHONY: test demo lint test-ops test-mindspore test-mmcv test-oldest test-newest faults bench setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2
@@ -24,6 +27,9 @@ test-mindspore: .venv-mindspore/.installed
 test-mmcv: .venv-mmcv/.installed
 	.venv-mmcv/bin/python -m pytest tests/integrations/test_mmcv.py
 
+test-oldest test-newest: test-%: .venv-%/.installed
+	.venv-$*/bin/python -m pytest -n 2
+
 faults: setup
 	$(BIN)/python -m benchmarks.faults
 
@@ -37,6 +43,15 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt $(wildcard probe/summary/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-oldest/.installed: ENVIRONMENT := $(OLDEST_PYTHON) -m venv .venv-oldest
+.venv-oldest/.installed: TORCH := 'torch==2.6.*'
+.venv-newest/.installed: ENVIRONMENT := $(NEWEST_PYTHON) -m venv .venv-newest
+.venv-newest/.installed: TORCH := --upgrade torch
+.venv-oldest/.installed .venv-newest/.installed: pyproject.toml $(wildcard probe/summary/*.[ch])
+	test -x $(@D)/bin/pip || $(ENVIRONMENT)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(TORCH) --editable '.[dev]'
 	touch $@
 
 # The peer also installs a command named msprobe, so it needs an environment of its own.
