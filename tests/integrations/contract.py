@@ -75,6 +75,7 @@ def monitored(folder, monitor, scope):
 
 class Contract:
     counts_micro_batches = False  # whether the framework's step count does
+    resumes_at = BATCHES  # in micro-batches
 
     def make(self, **options):
         """The hook or callback."""
@@ -99,7 +100,8 @@ class Contract:
         resumed = self.record(tmp_path, "resumed", {"step": [0, steps[-1]]}, accumulate=2, resume=True)
         assert passes(resumed) == [(step, BATCH) for step in steps if step == steps[-1]]
         assert list(monitored(tmp_path / "whole-monitor", "module", "forward")) == sorted(set(steps))
-        assert list(monitored(tmp_path / "resumed-monitor", "weight_grad", "reduced")) == steps[BATCHES + 1 :: 2]
+        seen = list(monitored(tmp_path / "resumed-monitor", "module", "forward"))
+        assert seen == sorted(set(steps[self.resumes_at :]))
 
     def test_training_stays_bit_identical(self, tmp_path):
         def outcome(options):

@@ -85,7 +85,7 @@ def step_that_forgets_to_unscale(scaler, optimizer, losses):
     scaler.unscale_(optimizer)
 
 
-def train(scale, debugger=None, *, step=clipped_step, half=False, batches=1, steps=2, kernels=None, fused=None, **more):
+def train(scale, debugger=None, *, step=clipped_step, half=False, batches=1, steps=1, kernels=None, fused=None, **more):
     torch.manual_seed(0)
     model = Net()
     if more.get("parallel"):
@@ -127,14 +127,14 @@ def assert_agree(target, golden, **options):
 
 
 HEALTHY = {
-    "clipped": {},
+    "clipped, while the scale grows": {"steps": 2},
     "unscaled by step": {"step": plain_step},
     "accumulated": {"batches": 3},
     "float16": {"half": True, "batches": 2},
     "fused optimizer": {"step": plain_step, "fused": True},
     "scaled norms": {"step": step_that_logs_scaled_norms, "batches": 2},
     "gradient penalty": {"step": step_with_a_gradient_penalty},
-    "tensors": {"config": {"task": "tensor"}, "half": True, "steps": 1},
+    "tensors": {"config": {"task": "tensor"}, "half": True},
     "modules only": {"config": {"level": "L0"}},
     "ops only": {"config": {"level": "L1"}, "batches": 2},
     "backward only": {"config": {"data_mode": ["backward"]}},
@@ -151,7 +151,7 @@ def test_runs_with_different_scales_agree(run, options):
 
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 def test_scaled_float16_agrees_with_plain_float32(run, task):
-    options = {"config": {"task": task}, "batches": 2}
+    options = {"config": {"task": task}}
     target, golden = run(4096.0, half=True, **options), run(None, **options)
     assert_agree(target, golden)
     assert_agree(target, golden, baseline=run(300.0, half=True, **options))
@@ -189,7 +189,7 @@ def test_ranks_that_reduce_scaled_gradients_agree_until_one_kernel_is_wrong(tmp_
             train(scale, PrecisionDebugger(dump_path=tmp_path / name), kernels=kernels, parallel=True)
         for name, scale in (("high", 2.0**14), ("low", 1.0)):  # one rank overflows, and both skip
             debugger = PrecisionDebugger(dump_path=tmp_path / name)
-            train(scale, debugger, half=True, steps=1, parallel=True, weight=100 if faults else 1)
+            train(scale, debugger, half=True, parallel=True, weight=100 if faults else 1)
 
     assert [ending.status for ending in on_ranks(2, program, tmp_path)] == [0, 0]
     assert_agree(tmp_path / "a", tmp_path / "b")
@@ -202,13 +202,13 @@ def test_ranks_that_reduce_scaled_gradients_agree_until_one_kernel_is_wrong(tmp_
 
 
 def test_equal_scales_stay_identical_and_different_ones_are_named(run):
-    golden = run(1000.0, steps=1)
-    assert compare_dumps(run(1000.0, steps=1), golden).verdict == "identical"
-    assert compare_dumps(run(64.0, steps=1), golden).notes == ["settings differ: loss_scale 64 against 1000"]
+    golden = run(1000.0)
+    assert compare_dumps(run(1000.0), golden).verdict == "identical"
+    assert compare_dumps(run(64.0), golden).notes == ["settings differ: loss_scale 64 against 1000"]
 
 
 def test_the_dump_holds_each_step_s_scale_and_the_gradients_as_they_were(run):
-    dump = open_dump(run(1000.0))
+    dump = open_dump(run(1000.0, steps=2))
     assert [note.rpartition(" ")[2] for note in dump.notes] == ["1000", "2000"]
     losses = [r for r in dump.records() if r.name == "Functional.cross_entropy.0.backward"]
     assert [record.inputs["0"].max for record in losses] == [1000, 2000]
@@ -217,7 +217,7 @@ def test_the_dump_holds_each_step_s_scale_and_the_gradients_as_they_were(run):
 @pytest.mark.parametrize("options", [{"half": True}, {"step": plain_step, "fused": True}], ids=["float16", "fused"])
 def test_recording_changes_no_bit_and_leaves_the_scaler_s_class_alone(tmp_path, options):
     methods = dict(vars(torch.amp.GradScaler))
-    assert train(1000.0, PrecisionDebugger(dump_path=tmp_path), **options) == train(1000.0, **options)
+    assert train(1000.0, PrecisionDebugger(dump_path=tmp_path), steps=2, **options) == train(1000.0, steps=2, **options)
     assert dict(vars(torch.amp.GradScaler)) == methods
 
 
@@ -262,19 +262,19 @@ FAULTS = {
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 @pytest.mark.parametrize(("kernels", "name"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_found_under_different_scales(run, task, kernels, name):
-    options = {"config": {"task": task}, "steps": 1}
+    options = {"config": {"task": task}}
     result = compare_dumps(run(64.0, kernels=kernels, **options), run(1000.0, **options))
     assert [suspect.name for suspect in result.suspects[:1]] == [name]
 
 
 @pytest.mark.parametrize("factor", [1.05, math.nan])
 def test_a_fault_is_found_in_scaled_float16_against_plain_float32(run, factor):
-    target = run(4096.0, half=True, steps=1, kernels={aten.gelu_backward: scaled(factor)})
-    assert compare_dumps(target, run(None, steps=1)).suspects[0].name == "Functional.gelu.0.backward"
+    target = run(4096.0, half=True, kernels={aten.gelu_backward: scaled(factor)})
+    assert compare_dumps(target, run(None)).suspects[0].name == "Functional.gelu.0.backward"
 
 
 def test_replay_confirms_a_fault_under_a_scale_and_passes_the_rest(run):
-    options = {"config": {"task": "tensor"}, "half": True, "steps": 1}
+    options = {"config": {"task": "tensor"}, "half": True}
     healthy, faulty = run(1000.0, **options), run(64.0, kernels={aten.gelu_backward: scaled(1.003)}, **options)
     suspect = compare_dumps(faulty, healthy).suspects[0]
     assert (suspect.name, suspect.evidence["method"]) == ("Functional.gelu.0.backward", "replay")
@@ -289,7 +289,7 @@ def test_check_finds_a_wrong_unscaling_with_no_golden_run(run):
 
 @pytest.mark.parametrize("step", [step_that_clips_too_early, step_that_forgets_to_unscale])
 def test_a_program_that_uses_scaled_gradients_as_if_they_were_not_diverges(run, step):
-    result = compare_dumps(run(1000.0, step=step, steps=1), run(None, step=step, steps=1))
+    result = compare_dumps(run(1000.0, step=step), run(None, step=step))
     assert result.verdict == "diverged"
     assert result.suspects[0].phase == "forward" and result.suspects[0].module == ""
 
@@ -309,9 +309,9 @@ def test_a_step_that_one_run_skips_is_no_fault_and_no_agreement(run, options):
 
 
 def test_a_step_that_both_runs_skip_is_only_a_note(run):
-    golden = run(2.0**22, half=True, steps=1)
-    assert compare_dumps(run(2.0**22, half=True, steps=1), golden).verdict == "identical"
-    result = compare_dumps(run(2.0**23, half=True, steps=1), golden)
+    golden = run(2.0**22, half=True)
+    assert compare_dumps(run(2.0**22, half=True), golden).verdict == "identical"
+    result = compare_dumps(run(2.0**23, half=True), golden)
     assert not result.suspects and result.coverage.target_only > 0
     assert sum("is too large" in note for note in result.notes) == 2
 

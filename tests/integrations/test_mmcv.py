@@ -85,6 +85,7 @@ class TestByEpoch(Contract):
 
 class TestByIteration(TestByEpoch):
     by_epoch = False
+    resumes_at = BATCHES - 1  # this runner saves the number of the iteration just done, and so repeats it
 
 
 @pytest.mark.parametrize("priority", ["HIGHEST", "LOWEST"])

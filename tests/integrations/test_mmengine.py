@@ -174,11 +174,13 @@ class TestByIteration(TestByEpoch):
     # The loop has no bearing on these.
     test_a_bad_option_is_refused_at_set_up = test_training_stays_bit_identical = None
     test_runs_with_different_loss_scales_agree_until_a_kernel_is_wrong = None
+    test_the_brake_ends_with_status_0_and_everything_written = None
 
     def test_the_last_iteration_before_the_brake_is_saved_as_any_other(self, tmp_path):
         with pytest.raises(SystemExit) as ending:
-            self.train(Job(tmp_path, {"brake_step": BATCHES}))
+            self.train(Job(tmp_path, {"config": {"dump_path": tmp_path / "dump"}, "brake_step": BATCHES}))
         assert ending.value.code == 0
+        assert open_dump(tmp_path / "dump").complete and open_dump(tmp_path / "dump").steps == list(range(BATCHES))
         assert [path.name for path in tmp_path.glob("*.pth")] == [f"iter_{BATCHES}.pth"]
 
 
