@@ -69,5 +69,5 @@ def _names(flow: Dataflow, row: int) -> Iterator[str]:
         tails = [f"{side}.{slot}", *([side] if slot == "0" else [slot] * (side == "input"))]
         for path in dict.fromkeys((flow.module(record), without_wrappers(flow.module(record)))):
             yield from (f"{path}.{tail}".lstrip(".") for tail in tails)
-    elif flow.optimizer_steps[record]:  # its gradient and its state lie as the parameter does
+    elif flow.optimizer_steps[record] and slot.startswith(("param.", "grad.")):
         yield without_wrappers(slot.partition(".")[2])
