@@ -69,7 +69,7 @@ def _next_command(lead: Lead, cases: Cases) -> str:
         return rerun_command(trace, "seeded", "--seed", "1234", "--rm-dropout") + "  # and the same for the golden"
     if lead.cause is Cause.OVERFLOW:
         return shlex.join(["msprobe", "overflow_check", file])
-    if lead.cause is not Cause.COMPUTATION:
+    if lead.cause is not Cause.COMPUTATION or (lead.row == NONE and not lead.evidence):
         return shlex.join(["msprobe", "show", file, name])
     if "collective" in target.traits(record):  # it takes the files of all its ranks
         return shlex.join(["msprobe", "check", str(trace.reader.path.parent)])

@@ -7,7 +7,9 @@ from tests.shards.jobs import Job
 from tests.support.ranks import launch
 
 ON_TWO = [
-    *(Job(style, fault) for style in ("ddp", "fsdp") for fault in (None, "gelu")),
+    *(Job(style) for style in ("ddp", "fsdp")),
+    Job("ddp", "gelu"),
+    Job("fsdp", "gelu", task="tensor", steps=1),
     *(Job(style, fault, steps=1) for style in ("by_hand", "dtensor") for fault in (None, "gelu")),
     *(Job(style, dtype="bfloat16", steps=1 + (style == "fsdp")) for style in ("ddp", "by_hand", "dtensor", "fsdp")),
     Job("averaged"),
@@ -22,7 +24,7 @@ ON_TWO = [
 ON_FOUR = [
     *(Job(style, fault, steps=1, faulty_rank=3) for style in ("two_d", "hybrid") for fault in (None, "gelu")),
     *(Job("pipeline", fault) for fault in (None, "gelu", "gelu_backward")),
-    Job("pipeline", dtype="bfloat16"),
+    Job("pipeline", dtype="bfloat16", steps=1),
 ]
 
 

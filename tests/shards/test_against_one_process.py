@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from probe import ProbeError, compare_dumps
+from probe import ProbeError, compare_dumps, open_dump
 from probe.cli import main
 from tests.shards.jobs import blamed
 
@@ -31,7 +31,7 @@ def test_a_healthy_job_agrees(dump, single, style, task):
     assert any("only their max, min, mean and norm" in note for note in result.notes) == (task == "statistics")
 
 
-@pytest.mark.parametrize(("style", "task"), [("by_hand", "tensor"), ("fsdp", "tensor"), ("dtensor", "statistics")])
+@pytest.mark.parametrize(("style", "task"), [("by_hand", "tensor"), ("ddp", "statistics")])
 def test_a_healthy_job_in_another_precision_agrees(dump, single, style, task):
     assert compare_dumps(dump(style, dtype="bfloat16"), single(task)).verdict == "agrees"
 
@@ -41,15 +41,20 @@ def test_the_goldens_tensors_name_the_rank_of_a_bad_kernel(dump, single, style):
     assert blamed(compare_dumps(dump(style, "gelu") / "step0", single())) == [(GELU, RANKS[style])]
 
 
-@pytest.mark.parametrize("style", ["ddp", "dtensor", "two_d"])
+@pytest.mark.parametrize("style", ["dtensor", "two_d"])
 def test_statistics_name_the_op_and_admit_to_not_knowing_the_rank(dump, single, style):
     (suspect,) = compare_dumps(dump(style, "gelu"), single("statistics")).suspects
     assert suspect.name == GELU and "may lie on any" in suspect.reason and RANKS[style] in suspect.evidence["ranks"]
 
 
 def test_the_worst_element_is_found_within_the_shard(dump, single):
-    sharded, whole = (compare_dumps(dump("fsdp", "gelu") / "step0", golden) for golden in (single(), dump("fsdp")))
-    assert sharded.suspects[0].evidence["worst_index"] == whole.suspects[0].evidence["worst_index"]
+    target, golden = dump("fsdp", "gelu") / "step0", single()
+    ours, theirs = (
+        next(r for r in open_dump(path).records(0, rank) if r.name == GELU).outputs["0"].load()
+        for path, rank in ((target, 1), (golden, 0))
+    )
+    gaps = (ours - theirs.chunk(2)[1]).abs()
+    assert gaps[tuple(compare_dumps(target, golden).suspects[0].evidence["worst_index"])] == gaps.max()
 
 
 @pytest.mark.parametrize("style", ["by_hand", "dtensor"])

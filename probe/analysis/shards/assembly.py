@@ -111,6 +111,7 @@ class Assembly:
         summary, side = golden.summary(row), "output" if golden.is_output[row] else "input"
         assert summary is not None
         is_parameter = slot.layout.requires_grad and golden.origin[row] == NONE and not golden.is_output[row]
+        is_vector_of_weights = slot.layout.requires_grad and len(slot.layout.shape) < 2
         is_gradient = golden.is_backward[golden.owner[golden.producer[row]]] and not golden.in_backward[record]
         return Whole(
             f"{golden.trace.name(record)}.{side}.{slot.name}",
@@ -118,7 +119,7 @@ class Assembly:
             summary,
             functools.partial(golden.values, row) if golden.trace.tensors["blob"][row] != NONE else None,
             is_backward=bool(golden.is_backward[record]),
-            may_be_data=not slot.layout.requires_grad or (slot.name == "0" and len(slot.layout.shape) > 1),
+            may_be_data=not golden.roundoff[row] or (slot.name == "0" and not is_vector_of_weights),
             is_final=bool(is_parameter or is_gradient or golden.in_optimizer(record)),
         )
 

@@ -64,10 +64,11 @@ def _patterns(distances: Distances, rows: list[int], declarations: Declarations)
 def _names(flow: Dataflow, row: int) -> Iterator[str]:
     record, slot = int(flow.owner[row]), flow.slot(row).name
     side, kind = "output" if flow.is_output[row] else "input", flow.kind(record)
+    if flow.optimizer_steps[record]:  # its state, such as a count of steps, need not lie as the parameter does
+        yield from [without_wrappers(slot.partition(".")[2])] * slot.startswith(("param.", "grad."))
+        return
     yield f"{flow.trace.name(record)}.{side}.{slot}"
     if kind == MODULE and not flow.is_backward[record]:
         tails = [f"{side}.{slot}", *([side] if slot == "0" else [slot] * (side == "input"))]
         for path in dict.fromkeys((flow.module(record), without_wrappers(flow.module(record)))):
             yield from (f"{path}.{tail}".lstrip(".") for tail in tails)
-    elif flow.optimizer_steps[record] and slot.startswith(("param.", "grad.")):
-        yield without_wrappers(slot.partition(".")[2])

@@ -47,14 +47,15 @@ def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
 def _unreduced_result(d: ShardDistances) -> Iterator[Lead]:
     """A model whose last op leaves a partial sum has no later op to go wrong."""
     target, records = d.target, d.target.records
-    if not (records["kind"] == OP).any():
-        return
-    is_root = (records["kind"] == MODULE) & (records["parent"] == NONE) & (records["phase"] == 0)
+    config = target.trace.header.get("config", {})
+    if not (records["kind"] == OP).any() or config.get("list") or config.get("scope"):
+        return  # its all-reduce may just not have been recorded
+    is_root = (records["kind"] <= MODULE) & (records["parent"] == NONE) & ~target.in_backward[:-1]
     is_root[: np.flatnonzero(target.ops_with("collective") & ~target.in_backward[:-1]).max(initial=0)] = False
     results = ((record, slot.row) for record in np.flatnonzero(is_root).tolist() for slot in target.outputs(record))
     for record, row in results:
         if _is_term(d, row):
-            yield _missing_reduction(d, _first_term(d, row), "the model returns it", record)
+            yield _missing_reduction(d, _first_term(d, row), "no collective follows", record)
             return
 
 

@@ -77,7 +77,8 @@ class Spread:
         if not (layouts := self._possible[key]):
             return unknown
         if layouts[0] and self.batch_parts is None:
-            self.batch_parts = math.prod(split.parts for split in layouts[0]) if whole.may_be_data else 1
+            features = max(len(shape) - 1, 1) if roundoff(whole.layout.value_dtype) else None
+            self.batch_parts = math.prod(s.parts for s in layouts[0] if whole.may_be_data and s.dim != features)
         own_cuts = [location.cuts for location in locations if location] or [()] * len(shapes)
         if not layouts[0] and any(own_cuts):
             shape = shapes[0]  # which may have other dimensions of size 1
