@@ -12,11 +12,11 @@ from probe import debugger, shutdown, torch_internals
 from probe.capture import environment, interception, scalers
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError, warn
-from probe.report.text import counted, printable
 from probe.run import refuse_existing
 from probe.runner import Plan
 from probe.seeding import seed_all
 from probe.store.dump import step_path
+from probe.text import counted, printable
 
 
 class _Depth(threading.local):

@@ -2,43 +2,30 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from probe.config_file import read_mapping
+from probe.config_values import (
+    Numbers,
+    Parser,
+    as_byte_count,
+    as_flag,
+    as_items,
+    as_limit,
+    as_numbers,
+    as_path,
+    as_texts,
+    is_blank,
+    one_of,
+    wrong_value,
+)
 from probe.errors import ProbeError, suggest, warn
 
-MAX_LIST_LENGTH = 10_000
-MAX_NUMBER = 10**12
-
 TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
-_BYTE_UNITS = {"": 1} | {
-    prefix + suffix: base**power for power, prefix in enumerate("kmgt", 1) for suffix, base in (("", 1000), ("i", 1024))
-}
-
-
-@dataclass(frozen=True)
-class Numbers:
-    """Steps or ranks, as inclusive ranges that are never expanded. No range at all means every number."""
-
-    ranges: tuple[tuple[int, int], ...] = ()
-
-    def __contains__(self, number: int) -> bool:
-        return not self.ranges or any(low <= number <= high for low, high in self.ranges)
-
-    def first_from(self, number: int) -> int | None:
-        if not self.ranges:
-            return number
-        return min((max(low, number) for low, high in self.ranges if high >= number), default=None)
-
-    def __str__(self) -> str:
-        return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in self.ranges) or "all"
 
 
 @dataclass(frozen=True)
@@ -58,135 +45,31 @@ class Origin:
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-Parser = Callable[[Any], Any]
-
-
-def _wrong(expected: str, value: Any) -> ValueError:
-    is_long = isinstance(value, list | tuple | Mapping) or (isinstance(value, int) and value.bit_length() > 128)
-    shown = f"this {type(value).__name__}" if is_long else f"{value!r:.60}"
-    return ValueError(f"must be {expected}, not {shown}.")
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value.strip()
-
-
-def _items(value: Any) -> list[Any]:
-    """A single value stands for a list of one."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
-    if not isinstance(value, list | tuple | set | frozenset | range):
-        return [value]
-    items = list(itertools.islice(value, MAX_LIST_LENGTH + 1))
-    if len(items) > MAX_LIST_LENGTH:
-        raise ValueError(f'has over {MAX_LIST_LENGTH:,} entries. Shorten it; numbers can be ranges such as "0-99".')
-    return items
-
-
-def _choice(*choices: str, refused: Mapping[str, str] | None = None) -> Parser:
-    def parse(value: Any) -> str:
-        if not isinstance(value, str):
-            raise _wrong(f"one of {', '.join(choices)}", value)
-        word = value.strip().lower()
-        if refused and word in refused:
-            raise ValueError(refused[word])
-        for choice in choices:
-            if word == choice.lower():
-                return choice
-        raise ValueError(f"cannot be {value!r:.60}. {suggest(word, choices)}")
-
-    return parse
-
-
-def _flag(value: Any) -> bool:
-    word = str(value).strip().lower() if isinstance(value, str | int) else None
-    if word not in ("true", "false", "yes", "no", "on", "off", "1", "0"):
-        raise _wrong("true or false", value)
-    return word in ("true", "yes", "on", "1")
-
-
-def _path(value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
-        raise _wrong("a path", value)
-    try:
-        return Path(value).expanduser().absolute()  # the program may change its directory later
-    except RuntimeError:
-        raise ValueError(f"starts with a home folder that is unknown: {value!s:.60}. Write the path in full.") from None
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    items = [] if _is_blank(value) else _items(value)
-    for item in items:
-        if not isinstance(item, str) or not item.strip():
-            raise _wrong("a list of names in quotes", item)
-    return tuple(item.strip() for item in items)
-
-
 def _scope(value: Any) -> tuple[str, ...]:
-    names = _texts(value)
+    names = as_texts(value)
     if len(names) > 2:
         raise ValueError(f"takes the first and the last record's name, not {len(names)} names. Use 'list' for more.")
     return names * 2 if len(names) == 1 else names
 
 
-def _is_whole(value: Any) -> bool:
-    """Also 3.0, which is how some tools write 3."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    return is_number and 0 <= value <= MAX_NUMBER and not value % 1
-
-
-def _numbers(value: Any) -> Numbers:
-    if isinstance(value, range) and not value:
-        raise ValueError("is an empty range. Give the numbers to record, or leave it out for all.")
-    if isinstance(value, range) and value.step == 1:
-        value = f"{value[0]}-{value[-1]}"
-    expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
-    ranges = []
-    for item in [] if _is_blank(value) else _items(value):
-        if not isinstance(item, str) and not _is_whole(item):
-            raise _wrong(expected, item)
-        for part in _items(item.split(",")) if isinstance(item, str) else [str(int(item))]:
-            match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:-\s*([0-9]{1,13})\s*)?", part)
-            if not match or int(match[2] or match[1]) > MAX_NUMBER:
-                raise _wrong(expected, item)
-            low, high = int(match[1]), int(match[2] or match[1])
-            if low > high:
-                raise ValueError(f'has the range {low}-{high}, which runs backward. Write "{high}-{low}".')
-            ranges.append((low, high))
-    return Numbers(tuple(sorted(set(ranges))))
-
-
 def _data_mode(value: Any) -> tuple[str, ...]:
-    parse = _choice("all", "forward", "backward", "input", "output")
-    return tuple(sorted({parse(item) for item in _items(value)})) or ("all",)
-
-
-def _limit(value: Any) -> int:
-    if not isinstance(value, int | str) or not re.fullmatch(r"-1|[1-9][0-9]{0,11}", str(value).strip()):
-        raise _wrong("a positive whole number, or -1 for no limit", value)
-    return int(value)
-
-
-def _byte_count(value: Any) -> int:
-    text = str(value).strip().lower() if isinstance(value, int | float | str) else ""
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*([kmgt]i?|)b?", text)
-    if not match or (count := int(float(match[1]) * _BYTE_UNITS[match[2]])) < 1:
-        raise _wrong('a positive number of bytes, such as 500000000 or "500 MB"', value)
-    return count
+    parse = one_of("all", "forward", "backward", "input", "output")
+    return tuple(sorted({parse(item) for item in as_items(value)})) or ("all",)
 
 
 def _npu_ops(value: Any) -> bool | tuple[str, ...]:
     if not isinstance(value, list | tuple | set | frozenset):
         with contextlib.suppress(ValueError):
-            return _flag(value)
+            return as_flag(value)
         if not isinstance(value, str):
-            raise _wrong("true, false or a list of op names", value)
-    return tuple(name.removeprefix("NPU.") for name in _texts(value)) or False
+            raise wrong_value("true, false or a list of op names", value)
+    return tuple(name.removeprefix("NPU.") for name in as_texts(value)) or False
 
 
 def _fallback_map(value: Any) -> tuple[tuple[str, str], ...]:
-    given = read_mapping(_path(value)) if isinstance(value, str | os.PathLike) else value
+    given = read_mapping(as_path(value)) if isinstance(value, str | os.PathLike) else value
     if not isinstance(given, Mapping):
-        raise _wrong("a block of op names and import paths, or a file that holds one", value)
+        raise wrong_value("a block of op names and import paths, or a file that holds one", value)
     for name, path in given.items():
         if not (isinstance(name, str) and name.removeprefix("NPU.").isidentifier() and isinstance(path, str)):
             raise ValueError(f"must give import paths by op name, as in npu_swiglu: my_ops.swiglu. See {name!r:.60}.")
@@ -208,7 +91,7 @@ _OTHER_TASKS = {
         "exception_dump": "Use statistics, which records the call that raises.",
     }.items()
 }
-_LEVEL = _choice(
+_LEVEL = one_of(
     "L0",
     "L1",
     "mix",
@@ -221,30 +104,30 @@ _LEVEL = _choice(
 class Config:
     """docs/config.md explains each key."""
 
-    task: str = _setting("statistics", _choice(*TASKS, refused=_OTHER_TASKS))
+    task: str = _setting("statistics", one_of(*TASKS, refused=_OTHER_TASKS))
     level: str = _setting("mix", _LEVEL)
-    dump_path: Path = _setting(Path("dump"), _path)  # noqa: RUF009
-    step: Numbers = _setting(Numbers(), _numbers)  # noqa: RUF009
-    rank: Numbers = _setting(Numbers(), _numbers)  # noqa: RUF009
+    dump_path: Path = _setting(Path("dump"), as_path)  # noqa: RUF009
+    step: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
+    rank: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
     scope: tuple[str, ...] = _setting((), _scope)
-    list: tuple[str, ...] = _setting((), _texts)
-    tensor_list: tuple[str, ...] = _setting((), _texts)
+    list: tuple[str, ...] = _setting((), as_texts)
+    tensor_list: tuple[str, ...] = _setting((), as_texts)
     data_mode: tuple[str, ...] = _setting(("all",), _data_mode)
-    risk_level: str = _setting("ALL", _choice("ALL", "FOCUS", "CORE"))
-    add_ops: tuple[str, ...] = _setting((), _texts)
-    drop_ops: tuple[str, ...] = _setting((), _texts)
-    auto_step: bool | None = _setting(None, _flag)
-    overwrite: bool = _setting(False, _flag)
-    max_bytes: int | None = _setting(None, _byte_count)
-    compress: bool = _setting(False, _flag)
-    force_eager: bool = _setting(False, _flag)
-    extra_info: bool = _setting(True, _flag)
-    dump_enable: bool | None = _setting(None, _flag)
-    overflow_nums: int = _setting(1, _limit)
-    bench_path: Path | None = _setting(None, _path)  # noqa: RUF009
-    diff_nums: int = _setting(1, _limit)
-    white_list: tuple[str, ...] = _setting((), _texts)
-    black_list: tuple[str, ...] = _setting((), _texts)
+    risk_level: str = _setting("ALL", one_of("ALL", "FOCUS", "CORE"))
+    add_ops: tuple[str, ...] = _setting((), as_texts)
+    drop_ops: tuple[str, ...] = _setting((), as_texts)
+    auto_step: bool | None = _setting(None, as_flag)
+    overwrite: bool = _setting(False, as_flag)
+    max_bytes: int | None = _setting(None, as_byte_count)
+    compress: bool = _setting(False, as_flag)
+    force_eager: bool = _setting(False, as_flag)
+    extra_info: bool = _setting(True, as_flag)
+    dump_enable: bool | None = _setting(None, as_flag)
+    overflow_nums: int = _setting(1, as_limit)
+    bench_path: Path | None = _setting(None, as_path)  # noqa: RUF009
+    diff_nums: int = _setting(1, as_limit)
+    white_list: tuple[str, ...] = _setting((), as_texts)
+    black_list: tuple[str, ...] = _setting((), as_texts)
     npu_fallback: bool | tuple[str, ...] = _setting(False, _npu_ops)
     npu_fallback_map: tuple[tuple[str, str], ...] = _setting((), _fallback_map)
     followed: Origin | None = dataclasses.field(default=None, compare=False)  # no key: a file with dump_enable
@@ -272,15 +155,15 @@ _NEEDED_TASKS = {
 # Keys of mindstudio-probe that change nothing here: how each is checked, the values that ask for what is done
 # anyway, and what to say of the others.
 _INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
-    "async_dump": (_flag, (True, False), ""),
-    "precision": (_choice("high", "low"), ("high",), "statistics are always taken in float32 or better"),
-    "summary_mode": (_choice("statistics", "md5", "xor"), ("statistics", "md5", "xor"), ""),
-    "error_data_path": (_path, (), "the tensors of failing ops are kept in the dump itself"),
-    "enable_dataloader": (_flag, (False,), "call start() and step(), or let `msprobe dump` find the steps"),
+    "async_dump": (as_flag, (True, False), ""),
+    "precision": (one_of("high", "low"), ("high",), "statistics are always taken in float32 or better"),
+    "summary_mode": (one_of("statistics", "md5", "xor"), ("statistics", "md5", "xor"), ""),
+    "error_data_path": (as_path, (), "the tensors of failing ops are kept in the dump itself"),
+    "enable_dataloader": (as_flag, (False,), "call start() and step(), or let `msprobe dump` find the steps"),
     "file_format": (str, (), "tensors are kept in the dump, and `msprobe export --format` writes them out"),
     "check_mode": (str, ("all",), "overflow is found in the values, and not in Ascend's registers"),
     "seed": (str, (), "call seed_all(seed), or give `msprobe dump --seed`"),
-    "is_deterministic": (_flag, (False,), "call seed_all(mode=True)"),
+    "is_deterministic": (as_flag, (False,), "call seed_all(mode=True)"),
 }
 
 
@@ -301,7 +184,7 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     top, blocks = _parse_with_blocks(given, origin)
     overrides, more_blocks = _parse_with_blocks(keywords, "the arguments")
     task = overrides.get("task") or top.get("task") or Config.task
-    settings = {"dump_path": _path(Config.dump_path), **top}
+    settings = {"dump_path": as_path(Config.dump_path), **top}
     settings |= _parse_block(blocks.get(task), task, origin)
     settings |= _parse_block(more_blocks.get(task), task, "the arguments") | overrides
     for key, needed in _NEEDED_TASKS.items():
@@ -320,7 +203,7 @@ def _parse_block(block: Any, task: str, origin: str) -> dict[str, Any]:
     if block is None:
         return {}
     if not isinstance(block, Mapping):
-        raise ProbeError(f"In {origin}, {task!r} {_wrong('a block of keys and values', block)}")
+        raise ProbeError(f"In {origin}, {task!r} {wrong_value('a block of keys and values', block)}")
     where = f"the {task!r} block of {origin}"
     settings = _parse(_normalise_keys(block, where), where)
     if "task" in settings:
@@ -343,7 +226,7 @@ def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for key, value in given.items():
         if key not in _PARSERS and key not in _INERT:
             raise ProbeError(f"Unknown key {key!r:.60} in {origin}. {suggest(key, [*_PARSERS, *_INERT, *TASKS])}")
-        if value is None or (key in ("bench_path", "error_data_path") and _is_blank(value)):
+        if value is None or (key in ("bench_path", "error_data_path") and is_blank(value)):
             continue
         try:
             if key in _PARSERS:

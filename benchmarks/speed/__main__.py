@@ -31,10 +31,12 @@ class Bench:
         repeats = repeats or (PEER_REPEATS if tool == "peer" else REPEATS)[workload]
         python = self.bins.get(tool, self.bins["probe"]) / "python"
         command = [python, "-m", "benchmarks.speed.recording", tool, task, workload, folder, f"--repeats={repeats}"]
-        output, _, _ = run([*command, *options], environment)
-        return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{"))) | {
-            "path": folder
-        }
+        return result_of([*command, *options], environment) | {"path": folder}
+
+    def monitor(self, tool, monitors):
+        folder = self.scratch / f"{tool}-monitor-{monitors}"
+        result = result_of([self.bins[tool] / "python", "-m", "benchmarks.speed.monitoring", tool, monitors, folder])
+        return f"{result['ratio']:.2f}x of {result['plain'] * 1e3:,.0f} ms"
 
     def compare(self, tool, target, golden, repeats=1):
         if tool == "peer":
@@ -95,6 +97,11 @@ class Bench:
         self.ours("compare a million records, with a warm-up pass on one side", f"{seconds:.0f} s, {memory:,.0f} MB")
 
 
+def result_of(command, environment=None):
+    output, _, _ = run(command, environment)
+    return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
+
+
 def run(command, environment=None):
     """Returns the output, the wall time, and the peak memory in MB."""
     start = time.perf_counter()
@@ -128,6 +135,8 @@ def main():
         )
         for workload in ("llama", "resnet"):
             bench.dump_and_compare("tensor", workload, then_compare=workload == "resnet")
+        for monitors in ("weight_grad", "all"):
+            bench.row(f"monitor, {monitors}, llama with AdamW", functools.partial(bench.monitor, monitors=monitors))
         bench.row("`msprobe --help`", bench.start_up)
         bench.scaling()
 

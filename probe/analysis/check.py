@@ -29,12 +29,12 @@ from probe.analysis.replay.tally import NOTE_KIND, Lists, Tally, is_candidate
 from probe.analysis.sheets import Grade, Sheet
 from probe.errors import ProbeError
 from probe.progress import track
-from probe.report.text import counted
 from probe.store.dump import Dump, as_dump
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.search import chosen_traces
 from probe.store.trace import Trace
+from probe.text import counted
 
 # With a smaller share of the computing ops checked, finding nothing says little.
 _ENOUGH = 0.5

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from probe.analysis.sheets import Sheet
 from probe.records import PHASES
-from probe.report.text import printable
 from probe.store.trace import Trace
+from probe.text import printable
 
 Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
 

@@ -238,6 +238,3 @@ def _add_part(state: _Pass, slot: str, part: torch.Tensor | None) -> torch.Tenso
         state.parts[slot] = part
     state.parts_left[slot] -= 1
     return None if state.parts_left[slot] else state.parts.pop(slot, None)
-
-
-_as_tapped, _sum = as_tapped, add_gradients

@@ -64,7 +64,7 @@ class OptimizerSteps:
 
     def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         earlier = self._open_call(optimizer)
-        if earlier is not None and earlier.running and _is_caller(earlier.running.frame, frame):
+        if earlier is not None and earlier.running and is_caller(earlier.running.frame, frame):
             return  # `super().step()`
         if earlier is not None:
             self._recorder.abandon(earlier)
@@ -107,7 +107,7 @@ def before_update(arguments: StepArguments, begin: Callable[[], None]) -> StepAr
     return ((args[0], run, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": run})
 
 
-def _is_caller(outer: FrameType, frame: FrameType | None) -> bool:
+def is_caller(outer: FrameType, frame: FrameType | None) -> bool:
     while frame is not None and frame is not outer:
         frame = frame.f_back
     return frame is not None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from probe.cli import anomalies, check, compare, dump, export, overflow_check, show
 from probe.errors import ProbeError
-from probe.report.text import printable
+from probe.text import printable
 
 _COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
 

@@ -6,13 +6,13 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probe.cli.verdicts import _say
+from probe.cli.verdicts import say
 from probe.errors import ProbeError, warn
-from probe.report.text import printable
+from probe.text import printable
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
-    from probe.config import Numbers
+    from probe.config_values import Numbers
 
 
 def register(commands: Commands) -> None:
@@ -53,22 +53,22 @@ def _run(arguments: argparse.Namespace) -> int:
     page = views.as_page(review) if arguments.html else None  # first, since it may find more damage
     folder = arguments.out_path or review.folder
     try:
-        _say(views.as_json(review) if arguments.json else views.as_text(review))
+        say(views.as_json(review) if arguments.json else views.as_text(review))
     finally:  # a reader who has seen enough, as `head` has, still gets the files
         _write(folder / "anomaly_analyse.json", views.as_analysis(review), is_optional=arguments.out_path is None)
         page_path = Path(arguments.html) if isinstance(arguments.html, str) else folder / "anomalies.html"
         if page is not None:
             _write(page_path, page)
     if page is not None and not arguments.json:
-        _say(f"Page: {printable(str(page_path))}")
+        say(f"Page: {printable(str(page_path))}")
     return 3 if review.damaged and not review.anomalies else 0
 
 
 def _steps(text: str) -> Numbers:
-    from probe.config import _numbers
+    from probe.config_values import as_numbers
 
     try:
-        return _numbers(text.strip().removeprefix("[").removesuffix("]"))
+        return as_numbers(text.strip().removeprefix("[").removesuffix("]"))
     except ValueError as error:
         raise ProbeError(f"--step {error}") from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from probe.cli import show
-from probe.report.text import counted, printable
+from probe.text import counted, printable
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands

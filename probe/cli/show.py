@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from probe.report.text import printable
+from probe.text import printable
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands

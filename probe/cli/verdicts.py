@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probe.report.text import printable
+from probe.text import printable
 
 if TYPE_CHECKING:
     from probe.analysis.findings import Result
@@ -40,14 +40,14 @@ def deliver(result: Result, arguments: argparse.Namespace) -> int:
     from probe.report.verdict import as_json, as_text
 
     try:
-        _say(as_json(result) if arguments.json else as_text(result, sys.stdout))
+        say(as_json(result) if arguments.json else as_text(result, sys.stdout))
     finally:  # a reader who has seen enough, as `head` has, still gets the files
         if (folder := _folder(arguments)) is not None:
             from probe.report.files import write_report
 
             page = write_report(result, folder, xlsx=arguments.xlsx)
     if folder is not None and not arguments.json:
-        _say(f"Report: {printable(str(page))}")
+        say(f"Report: {printable(str(page))}")
     return _EXIT_STATUS[result.verdict]
 
 
@@ -55,6 +55,6 @@ def _folder(arguments: argparse.Namespace) -> Path | None:
     return arguments.output or (Path("output") if arguments.xlsx else None)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -9,7 +9,7 @@ from probe.monitor.readings import Table
 from probe.monitor.recording import Recording
 from probe.monitor.rule_registry import make_rule
 from probe.monitor.settings import Settings
-from probe.report.text import printable
+from probe.text import printable
 
 if TYPE_CHECKING:
     from probe.monitor.pytorch.tripwire import Tripwire

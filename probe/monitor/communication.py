@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from probe.config import Numbers, _flag, _numbers, _texts, _wrong
+from probe.config_values import Numbers, as_flag, as_numbers, as_texts, wrong_value
 from probe.errors import ProbeError, warn
 from probe.monitor import figures
 from probe.monitor.adapter import Collective
@@ -25,9 +25,9 @@ _PROBE = str(Path(__file__).parents[1])
 
 def _lines(value: Any) -> tuple[Line, ...]:
     lines = []
-    for text in _texts(value):
+    for text in as_texts(value):
         if not (match := re.fullmatch(r"(.+)\[([0-9]{1,9})\]", text)):
-            raise _wrong('lines such as "train.py[23]"', text)
+            raise wrong_value('lines such as "train.py[23]"', text)
         lines.append((match[1].removeprefix("./"), int(match[2])))
     return tuple(lines)
 
@@ -35,16 +35,16 @@ def _lines(value: Any) -> tuple[Line, ...]:
 class CommunicationMonitor(Monitor):
     _keys: ClassVar[Keys] = {
         "cc_codeline": (_lines, ()),
-        "cc_log_only": (_flag, False),
-        "cc_pre_hook": (_flag, False),
-        "module_ranks": (_numbers, Numbers()),
+        "cc_log_only": (as_flag, False),
+        "cc_pre_hook": (as_flag, False),
+        "module_ranks": (as_numbers, Numbers()),
     }
 
     @classmethod
     def _parse(cls, given: Mapping[Any, Any], where: str) -> dict[str, Any]:
         nested = given.get("cc_distribution") or {}
         if not isinstance(nested, Mapping):
-            raise ProbeError(f"In {where}, 'cc_distribution' {_wrong('a block of keys and values', nested)}")
+            raise ProbeError(f"In {where}, 'cc_distribution' {wrong_value('a block of keys and values', nested)}")
         nested = {"enabled" if key == "enable" else key: value for key, value in nested.items()}
         return super()._parse(nested | {key: value for key, value in given.items() if key != "cc_distribution"}, where)
 

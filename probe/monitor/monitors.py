@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from probe.config import _flag, _texts
+from probe.config_values import as_flag, as_texts
 from probe.errors import ProbeError
 from probe.monitor import settings
 from probe.monitor.adapter import Named, Tensor, Undo
@@ -83,7 +83,7 @@ class Monitor:
 
 
 class ModuleMonitor(Monitor):
-    _keys: ClassVar[Keys] = {"enabled": (_flag, True), "targets": (_texts, ())}
+    _keys: ClassVar[Keys] = {"enabled": (as_flag, True), "targets": (as_texts, ())}
     _needs = "model"
 
     def __init__(self, name: str, options: Mapping[str, Any], recording: Recording) -> None:
@@ -133,7 +133,7 @@ class ModuleMonitor(Monitor):
 
 class WeightGradMonitor(Monitor):
     _keys: ClassVar[Keys] = {
-        "monitor_mbs_grad": (_flag, False),
+        "monitor_mbs_grad": (as_flag, False),
         "micro_batch_number": (whole(1), None),
         "grad_acc_steps": (whole(1), None),
     }
@@ -190,7 +190,7 @@ class WeightGradMonitor(Monitor):
 
 
 class OptimizerMonitor(Monitor):
-    _keys: ClassVar[Keys] = {"mv_distribution": (_flag, True)}
+    _keys: ClassVar[Keys] = {"mv_distribution": (as_flag, True)}
     _needs = "optimizer"
 
     def after_update(self, optimizer: int | None) -> None:
@@ -205,7 +205,7 @@ class OptimizerMonitor(Monitor):
 
 
 class ParamMonitor(Monitor):
-    _keys: ClassVar[Keys] = {"param_distribution": (_flag, True)}
+    _keys: ClassVar[Keys] = {"param_distribution": (as_flag, True)}
     _needs = "model"
 
     def before_update(self, optimizer: int | None) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from probe.config import Numbers
+from probe.config_values import Numbers
 from probe.errors import ProbeError
 from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, read_anomalies
 from probe.monitor.detection import Detector

@@ -9,8 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe.config import MAX_NUMBER, Numbers, Parser, _choice, _flag, _is_whole, _items, _numbers, _path, _wrong
 from probe.config_file import read_mapping
+from probe.config_values import (
+    MAX_NUMBER,
+    Numbers,
+    Parser,
+    as_flag,
+    as_items,
+    as_numbers,
+    as_path,
+    is_whole,
+    one_of,
+    wrong_value,
+)
 from probe.errors import ProbeError, suggest
 from probe.monitor.adapter import framework_named
 from probe.monitor.readings import STATISTICS
@@ -21,8 +32,8 @@ Keys = Mapping[str, tuple[Parser, Any]]  # how each key is parsed, and its defau
 def whole(lowest: int) -> Parser:
     def parse(value: Any) -> int:
         number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
-        if not _is_whole(number) or number < lowest:
-            raise _wrong(f"a whole number from {lowest}", value)
+        if not is_whole(number) or number < lowest:
+            raise wrong_value(f"a whole number from {lowest}", value)
         return int(number)
 
     return parse
@@ -32,7 +43,7 @@ def not_negative(value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and 0 <= float(value) < math.inf:
             return float(value)
-    raise _wrong("a number from 0", value)
+    raise wrong_value("a number from 0", value)
 
 
 def free(value: Any) -> Any:
@@ -44,37 +55,37 @@ def free(value: Any) -> Any:
 
 def block(value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
-        raise _wrong("a block of keys and values", value)
+        raise wrong_value("a block of keys and values", value)
     return dict(value)
 
 
 def _ops(value: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(_choice(*STATISTICS), _items(value)))) or _DEFAULT_OPS
+    return tuple(dict.fromkeys(map(one_of(*STATISTICS), as_items(value)))) or _DEFAULT_OPS
 
 
 def _format(value: Any) -> str:
-    word = _choice("csv", "hdf5", "h5", "tensorboard")(value)
+    word = one_of("csv", "hdf5", "h5", "tensorboard")(value)
     return "hdf5" if word == "h5" else str(word)
 
 
 def _debugger(value: Any) -> dict[Any, Any] | None:
-    return dict(value) if isinstance(value, Mapping) else {} if _flag(value) else None
+    return dict(value) if isinstance(value, Mapping) else {} if as_flag(value) else None
 
 
 _DEFAULT_OPS = STATISTICS[:5]
-MONITOR_KEYS: Keys = {"enabled": (_flag, False), "ops": (_ops, _DEFAULT_OPS), "eps": (not_negative, 1e-8)}
-_ALERT_KEYS: Keys = {"rules": (_items, []), "dump": (_flag, True), "debugger": (_debugger, None)}
+MONITOR_KEYS: Keys = {"enabled": (as_flag, False), "ops": (_ops, _DEFAULT_OPS), "eps": (not_negative, 1e-8)}
+_ALERT_KEYS: Keys = {"rules": (as_items, []), "dump": (as_flag, True), "debugger": (_debugger, None)}
 _KEYS: Keys = {
     "framework": (framework_named, "pytorch"),
-    "output_dir": (_path, None),
+    "output_dir": (as_path, None),
     "format": (_format, "csv"),
-    "rank": (_numbers, Numbers()),
+    "rank": (as_numbers, Numbers()),
     "start_step": (whole(0), 0),
     "stop_step": (whole(0), MAX_NUMBER),
     "step_interval": (whole(1), 1),
     "step_count_per_record": (whole(1), 1),
     "collect_times": (whole(0), MAX_NUMBER),
-    "patch_optimizer_step": (_flag, True),
+    "patch_optimizer_step": (as_flag, True),
     "monitors": (block, {}),
     "alert": (block, {}),
 }

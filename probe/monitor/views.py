@@ -6,7 +6,7 @@ import re
 
 from probe.monitor.anomalies import Anomaly, as_object
 from probe.monitor.review import Review
-from probe.report.text import counted, printable
+from probe.text import counted, printable
 
 _COLUMNS = ("step", "micro", "rank", "pp", "vpp", "stage", "call", "metric", "finding")
 _OPTIONAL = ("micro", "pp", "vpp")  # left out where they are 0 throughout

@@ -13,7 +13,7 @@ from probe.analysis.sheets import Grade, Sheet
 from probe.progress import track
 from probe.report.html_records import figures, sheet_data, slot_rows
 from probe.report.page import packed, render_page
-from probe.report.text import counted, printable
+from probe.text import counted, printable
 
 # What keeps a page small enough to attach, and quick to open. Whatever they cut, the page says so.
 _FILES = 2_000

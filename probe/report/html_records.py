@@ -10,9 +10,9 @@ from probe.analysis.dataflow import Dataflow
 from probe.analysis.entries import Entries, Entry, Held, SlotPair
 from probe.analysis.sheets import Grade, Method
 from probe.records import Array, Layout
-from probe.report.text import printable
 from probe.store.schema import NONE
 from probe.store.trace import Trace
+from probe.text import printable
 
 _SLOTS = 40  # of one record; an optimizer's step has several for each parameter
 _VALUE_CHARACTERS = 300

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
 from probe.analysis.findings import Result, Suspect
-from probe.report.text import counted, printable, strict
+from probe.text import counted, printable, strict
 
 _SCREEN = os.terminal_size((80, 24))  # where the real one is unknown
 _SPARE_ROWS = 2  # for the path of the report, and the prompt

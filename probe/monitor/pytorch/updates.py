@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from probe.capture import interception, scalers
 from probe.capture.notes import Guard
-from probe.capture.optimizers import _is_caller, before_update
+from probe.capture.optimizers import before_update, is_caller
 from probe.capture.patches import Patches
 from probe.capture.switchboard import Arguments
 from probe.errors import ProbeError
@@ -63,7 +63,7 @@ class Updates(scalers.Listener):
 
     def update_began(self, optimizer: Optimizer, frame: FrameType, arguments: Arguments) -> Arguments:
         index = self._indices.get(id(optimizer))
-        if index is None or (index in self._frames and _is_caller(self._frames[index], frame)):
+        if index is None or (index in self._frames and is_caller(self._frames[index], frame)):
             return arguments  # as for `super().step()`
         self._frames[index] = frame
         return before_update(arguments, functools.partial(self._progress.update_began, index))
