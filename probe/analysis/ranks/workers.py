@@ -74,7 +74,8 @@ def run_command(command: Callable[[Workers], int], jobs: int) -> int:
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
         with Workers(jobs) as workers:
             return command(workers)
-    with _Cluster(jobs) as cluster:
+    cluster = _Cluster(jobs)
+    with cluster:
         return command(cluster) if cluster.rank == 0 else cluster.serve()
 
 

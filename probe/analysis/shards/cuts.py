@@ -81,7 +81,8 @@ def possible_splits(dim: int, length: int, held: dict[int, int], ranks: int, fus
     if not is_uneven and len(held) == ranks:
         grids = [(parts, stride) for parts, stride in grids if parts * most == length]
     # As many blocks as a rank has elements is every n-th element, which is how a DistributedSampler deals.
-    for blocks in dict.fromkeys([1, *patterns, most, *divisors(most)]):
+    candidates: list[Blocks] = [1, *patterns, most, *divisors(most)]
+    for blocks in dict.fromkeys(candidates):
         for parts, stride in grids:
             split = Split(dim, parts, stride, blocks)
             if blocks == 1 and is_uneven and len(held) == ranks:

@@ -139,7 +139,7 @@ class Spread:
         holders = collections.defaultdict(list)
         for position, cut in enumerate(cuts):
             holders[cut].append(position)
-        fits = {}
+        fits: dict[int, Fit] = {}
         for cut, positions in holders.items():
             reference = whole.summary if values is None else _summarise(take(values, cut))
             found = self._fit_holders(whole, parts, positions, reference, factor, is_cut=bool(cut))
