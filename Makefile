@@ -8,7 +8,7 @@ NEWEST_PYTHON ?= python3.13
 .PHONY: test demo lint test-ops test-mindspore test-mmcv test-oldest test-newest faults bench setup
 
 test: setup
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -28,7 +28,7 @@ test-mmcv: .venv-mmcv/.installed
 	.venv-mmcv/bin/python -m pytest tests/integrations/test_mmcv.py
 
 test-oldest test-newest: test-%: .venv-%/.installed
-	.venv-$*/bin/python -m pytest -n 2
+	.venv-$*/bin/python -m pytest -n 2 --dist loadfile
 
 faults: setup
 	$(BIN)/python -m benchmarks.faults

@@ -8,6 +8,7 @@ import logging
 import pickle
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -214,7 +215,9 @@ def test_an_exception_in_backward_or_in_an_optimizer(observe):
             model(x).sum().backward()
         optimizer = torch.optim.SGD(model.parameters())
         with pytest.raises(ZeroDivisionError):
-            optimizer.step(lambda: 1 / 0)
+            optimizer.step(lambda: 1 / 0)  # before the update, which therefore has no record
+        with pytest.raises(TypeError), mock.patch.dict(optimizer.param_groups[0], lr=None):
+            optimizer.step()
         train(model)
         optimizer.step()
 
