@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from probe.cli import dump_paths, show, verdicts
@@ -24,8 +25,7 @@ def register(commands: Commands) -> None:
         add(
             f"--{colour}-list", f"--{colour}_list", action="extend", type=_names, default=[], metavar="NAMES", help=text
         )
-    add("-j", "--jobs", type=int, default=1, metavar="N", help="share the ranks among N processes; 0 for all cores")
-    verdicts.add_output_options(parser)
+    verdicts.add_options(parser)
     parser.set_defaults(run=_run)
 
 
@@ -35,11 +35,6 @@ def _names(text: str) -> list[str]:
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.check import check_dump
-    from probe.analysis.ranks.workers import run_command
 
     options = {key: getattr(arguments, key) for key in ("device", "white_list", "black_list", "step", "rank")}
-    options["_itemise"] = verdicts.wants_report(arguments)
-    dump = dump_paths.get(arguments, "dump")
-    return run_command(
-        lambda workers: verdicts.deliver(check_dump(dump, jobs=workers, **options), arguments), arguments.jobs
-    )
+    return verdicts.run(functools.partial(check_dump, dump_paths.get(arguments, "dump"), **options), arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from probe.cli import dump_paths, verdicts
@@ -24,20 +25,14 @@ def register(commands: Commands) -> None:
     add("--no-replay", dest="replay", action="store_false", help="do not recompute ops from tensor dumps")
     add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
     add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
-    add("-j", "--jobs", type=int, default=1, metavar="N", help="share the ranks among N processes; 0 for all cores")
-    verdicts.add_output_options(parser)
+    verdicts.add_options(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_dumps
-    from probe.analysis.ranks.workers import run_command
 
     names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay")
     options = {name: getattr(arguments, name) for name in names}
-    options["_itemise"] = verdicts.wants_report(arguments)
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
-    return run_command(
-        lambda workers: verdicts.deliver(compare_dumps(target, golden, jobs=workers, **options), arguments),
-        arguments.jobs,
-    )
+    return verdicts.run(functools.partial(compare_dumps, target, golden, **options), arguments)

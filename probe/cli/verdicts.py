@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,8 +19,9 @@ _EXIT_STATUS = {"identical": 0, "agrees": 0, "diverged": 1, "inconclusive": 3}
 EPILOG = "Exit status: 0 identical or agrees, 1 diverged, 2 bad usage or input, 3 inconclusive."
 
 
-def add_output_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("-j", "--jobs", type=int, default=1, metavar="N", help="share the ranks among N processes; 0 for all cores")
     add("--json", action="store_true", help="print one JSON object instead of text")
     add(
         "-o", "--output", "--output_path", metavar="DIR", type=Path, help="also write a page, a CSV and the JSON to DIR"
@@ -27,32 +29,31 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
     add("--xlsx", action="store_true", help="also write the table for Excel; without -o, to ./output")
 
 
-def wants_report(arguments: argparse.Namespace) -> bool:
-    """Ask before the work, which may be long: a folder that cannot be written is refused."""
-    if (folder := _folder(arguments)) is not None:
+def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
+    """`analyse` takes the keywords `jobs` and `itemise`. Returns the exit status."""
+    from probe.analysis.ranks.workers import run_command
+
+    folder = arguments.output or (Path("output") if arguments.xlsx else None)
+    if folder is not None:
         from probe.report.files import refuse_unwritable
 
         refuse_unwritable(folder)
-    return folder is not None
+    return run_command(lambda workers: _deliver(analyse(jobs=workers), folder, arguments), arguments.jobs)
 
 
-def deliver(result: Result, arguments: argparse.Namespace) -> int:
+def _deliver(result: Result, folder: Path | None, arguments: argparse.Namespace) -> int:
     from probe.report.verdict import as_json, as_text
 
     try:
         say(as_json(result) if arguments.json else as_text(result, sys.stdout))
     finally:  # a reader who has seen enough, as `head` has, still gets the files
-        if (folder := _folder(arguments)) is not None:
+        if folder is not None:
             from probe.report.files import write_report
 
             page = write_report(result, folder, xlsx=arguments.xlsx)
     if folder is not None and not arguments.json:
         say(f"Report: {printable(str(page))}")
     return _EXIT_STATUS[result.verdict]
-
-
-def _folder(arguments: argparse.Namespace) -> Path | None:
-    return arguments.output or (Path("output") if arguments.xlsx else None)
 
 
 def say(text: str) -> None:
