@@ -153,7 +153,7 @@ class Run:
             "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "writer": _VERSION,
             "command": self.command,
-            "script": Path(sys.argv[0]).name if sys.argv else "",
+            "script": _script(),
             "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
             "settings": environment.numerics_settings() | seeding.settings() | fallbacks.settings(),
@@ -187,3 +187,10 @@ try:
     _VERSION = importlib.metadata.version("precision-probe")
 except importlib.metadata.PackageNotFoundError:
     _VERSION = "unknown"
+
+
+def _script() -> str:
+    """The program as `msprobe dump` would be given it: a file's name, or "-m" and a module's."""
+    if (spec := getattr(sys.modules.get("__main__"), "__spec__", None)) is not None and spec.name != "__main__":
+        return f"-m {spec.name.removesuffix('.__main__')}"
+    return Path(sys.argv[0]).name if sys.argv and sys.argv[0] not in ("-", "-c") else ""

@@ -95,10 +95,6 @@ def as_dump(source: DumpSource) -> Dump:
     return Dump(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
 
 
-def located_notes(trace: Trace) -> list[str]:
-    return [f"step {trace.step}, rank {trace.rank}: {note['message']}" for note in trace.notes]
-
-
 def _describe(places: list[tuple[int, int]]) -> str:
     steps, ranks = (sorted(set(numbers)) for numbers in zip(*places, strict=True))
     return f"step {as_ranges(steps)}, rank {as_ranges(ranks)}"
