@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 
 from probe import ProbeError, seed_all
+from tests.support import torchscript
 from tests.support.observing import bits
 
 
@@ -93,7 +94,7 @@ def test_rm_dropout_does_not_break_compilers():
     seed_all(rm_dropout=True)
     model, x = nn.Sequential(nn.Dropout(0.5)), torch.ones(64)
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), x)
-    assert torch.equal(torch.jit.script(model).eval()(x), x)
+    assert torch.equal(torchscript.script(model).eval()(x), x)
 
 
 @pytest.mark.parametrize("arguments", [{"seed": -1}, {"seed": "1"}, {"seed": 2**32}, {"mode": "yes"}], ids=str)

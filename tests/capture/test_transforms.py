@@ -8,6 +8,7 @@ from torch import func, nn
 from torch.autograd import forward_ad
 
 from tests.capture.models import Mlp, leaf, train
+from tests.support import torchscript
 from tests.support.observing import holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -79,7 +80,7 @@ def test_functionalized_views_are_not_stale(observe):
     assert info.max == 1
 
 
-SCRIPTERS = {"script": torch.jit.script, "trace": lambda target: torch.jit.trace(target, torch.ones(2, 3, 4))}
+SCRIPTERS = {"script": torchscript.script, "trace": lambda target: torchscript.trace(target, torch.ones(2, 3, 4))}
 
 
 def swish(x):
@@ -107,9 +108,9 @@ def test_torchscript_is_recorded_at_its_boundary(observe, scripter, while_record
 def test_a_scripted_part_of_an_eager_model_and_a_loaded_script(observe):
     def make():
         file = io.BytesIO()
-        torch.jit.save(torch.jit.script(Mlp()), file)
+        torchscript.save(torchscript.script(Mlp()), file)
         file.seek(0)
-        return nn.Sequential(nn.Linear(4, 4), torch.jit.load(file))
+        return nn.Sequential(nn.Linear(4, 4), torchscript.load(file))
 
     dump = observe(lambda model: [train(model) for _ in range(3)] + [model[1].forward(leaf(4))], make)
     assert not dump["Module.0.Linear.forward.2"].opaque and dump["Module.1.Mlp.backward.2"].outputs["0"].norm > 0
@@ -137,7 +138,7 @@ def test_make_fx_and_export_while_recording(observe):
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_tracing_methods_while_recording(observe):
     def program(model):
-        traced = torch.jit.trace_module(model, {"forward": torch.ones(2, 4)})
+        traced = torchscript.trace_module(model, {"forward": torch.ones(2, 4)})
         return [node.kind() for node in traced.inlined_graph.nodes()], traced(torch.randn(3, 4))
 
     dump = observe(program, Mlp)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from probe import open_dump
 from probe.cli import main
 from probe.records import tensors_of
+from tests.support import torchscript
 from tests.support.forked import msprobe
 from tests.support.kernel_faults import altered, aten, backward, randn, record, scaled, tanh_gelu
 
@@ -104,7 +105,7 @@ def test_too_little_to_check_is_inconclusive(tmp_path, check, config, words):
 
 
 def test_the_dumps_notes_are_shown(tmp_path, check):
-    scripted = torch.jit.script(nn.Tanh())
+    scripted = torchscript.script(nn.Tanh())
     record(tmp_path, lambda: scripted(randn(4).exp()))
     _, result = check(tmp_path)
     assert result["not_checked"]["it was compiled or scripted"] == 1
