@@ -574,9 +574,32 @@ def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any
     return (names["fn"], names["args"], names["kwargs"]) if {"fn", "args", "kwargs"} <= names.keys() else None
 
 
-def compiled_result(frame: FrameType) -> Any:
-    """Raises KeyError if the call failed, and in the older releases that keep no such variable."""
-    return frame.f_locals["result"]
+def with_compiled_result(frame: FrameType, receive: Callable[[Any], None]) -> None:
+    """From the `finally` block of that wrapper: pass on its result before its caller has it. `...` if there is none."""
+    failure = sys.exc_info()[2]
+    if "result" in frame.f_code.co_varnames:
+        receive(frame.f_locals.get("result", ...))
+    elif failure is not None and failure.tb_frame is frame:
+        receive(...)
+    else:
+        _watch_return(frame, receive)  # older releases keep the result in no variable
+
+
+def _watch_return(frame: FrameType, receive: Callable[[Any], None]) -> None:
+    """Borrows, for the frame's last few lines, whichever of Python's two hooks no profiler or debugger holds."""
+    install: Callable[[Any], None] = sys.setprofile if sys.getprofile() is None else sys.settrace
+
+    def notice(current: FrameType, event: str, result: Any) -> None:
+        if current is frame and event == "return":
+            install(None)
+            receive(result)
+
+    if install is sys.settrace:
+        if sys.gettrace() is not None:
+            receive(...)
+            return
+        frame.f_trace = notice
+    install(notice)
 
 
 def never_compile(function: Callable[..., Any]) -> None:

@@ -112,7 +112,7 @@ def _noticing_regions(set_eval_frame: Function) -> Function:
             return set_eval_frame(callback)
         previous = set_eval_frame(callback)
         if _thread.region.frame is sys._getframe(1):
-            _leave(_thread.region)
+            torch_internals.with_compiled_result(_thread.region.frame, functools.partial(_leave, _thread.region))
         return previous
 
     torch_internals.never_compile(set_and_notice)
@@ -145,28 +145,25 @@ def _enter(frame: FrameType) -> None:
     board.lift()
 
 
-def _leave(region: _Region) -> None:
+def _leave(region: _Region, result: Any) -> None:
     _thread.region = None
     board.lower()
     region.restore_mode()
     if region.capture is not None:
         region.capture.recorder.thread.blindness -= 1
         if region.call is not None:
-            _record_end(region.capture, region.call, region)
+            _record_end(region.capture, region.call, region.module, result)
     if region.watcher is not None:
         region.watcher.call_ended()
 
 
-def _record_end(capture: StepCapture, call: Call, region: _Region) -> None:
-    try:
-        result = torch_internals.compiled_result(region.frame)
-    except KeyError:
+def _record_end(capture: StepCapture, call: Call, module: nn.Module | None, result: Any) -> None:
+    if result is ...:
         capture.recorder.abandon(call)
-        return
-    if region.module is None:
+    elif module is None:
         capture.recorder.leave(call, result)
     else:
-        capture.leave_module(region.module, call, result)
+        capture.leave_module(module, call, result)
 
 
 def _module_behind(function: Any) -> nn.Module | None:

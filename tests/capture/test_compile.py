@@ -1,6 +1,9 @@
 """Compiled code keeps running compiled, and is recorded at its boundary."""
 
+import contextlib
+import cProfile
 import os
+import sys
 
 import pytest
 import torch
@@ -136,6 +139,28 @@ def test_an_exception_in_compiled_code_leaves_recording_on(observe):
 
     dump = observe(program, Mlp)
     assert dump["Compiled.<lambda>.0.forward"].inputs["1"].max == 5 and dump.has("Functional.gelu.0.backward")
+
+
+@contextlib.contextmanager
+def traced():
+    previous = sys.gettrace()
+    sys.settrace(lambda *_: None)
+    yield
+    sys.settrace(previous)
+
+
+@pytest.mark.parametrize("tool", [contextlib.nullcontext, cProfile.Profile, traced])
+def test_a_profiler_or_debugger_keeps_its_hook_and_the_result_is_recorded(record, tool):
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(torch.ones(2))
+
+    def program():
+        with tool():
+            hooks = sys.getprofile(), sys.gettrace()
+            compiled(torch.ones(2))
+            assert (sys.getprofile(), sys.gettrace()) == hooks
+
+    assert record(program)["Compiled.<lambda>.0.forward"].outputs["0"].max == 2
 
 
 def test_torch_ops_that_compile_behind_the_scenes(observe):
