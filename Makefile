@@ -1,6 +1,7 @@
 # Every target sets up .venv by itself. `make test PYTHON=python3.12` picks the interpreter for a new one.
 PYTHON ?= python3
 BIN := .venv/bin
+C_SOURCES := $(shell find probe -name '*.[ch]')
 # The two ends of what is supported.
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
@@ -39,8 +40,8 @@ bench: setup .venv-peer/.installed
 
 setup: .venv/.installed
 
-# Installing also compiles the C extension.
-.venv/.installed: pyproject.toml constraints.txt $(wildcard probe/summary/*.[ch])
+# Installing also compiles the C extensions.
+.venv/.installed: pyproject.toml constraints.txt $(C_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -49,7 +50,7 @@ setup: .venv/.installed
 .venv-oldest/.installed: TORCH := 'torch==2.6.*'
 .venv-newest/.installed: ENVIRONMENT := $(NEWEST_PYTHON) -m venv .venv-newest
 .venv-newest/.installed: TORCH := --upgrade torch
-.venv-oldest/.installed .venv-newest/.installed: pyproject.toml $(wildcard probe/summary/*.[ch])
+.venv-oldest/.installed .venv-newest/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(@D)/bin/pip || $(ENVIRONMENT)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(TORCH) --editable '.[dev]'
 	touch $@
@@ -62,7 +63,7 @@ setup: .venv/.installed
 	touch $@
 
 # MindSpore needs NumPy 1. Torch is left out, which shows that the monitor does without it.
-.venv-mindspore/.installed: pyproject.toml $(wildcard probe/summary/*.[ch])
+.venv-mindspore/.installed: pyproject.toml $(C_SOURCES)
 	test -x .venv-mindspore/bin/pip || $(PYTHON) -m venv .venv-mindspore
 	.venv-mindspore/bin/python -m pip install --quiet --disable-pip-version-check \
 		'mindspore==2.10.*' numpy==1.26.4 h5py pyyaml ml_dtypes xxhash hypothesis pytest

@@ -31,7 +31,8 @@ TensorRow = tuple[int, int, int, bool]  # the columns of schema.TENSOR
 OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or list"
 
 _FLUSH_SECONDS = 0.25
-_WAKE_BYTES = 4 << 20
+_WAKE_BYTES = 16 << 20
+_SMALL_BYTES = 256 << 10
 _BACKLOG_BYTES = 48 << 20  # beyond this, recording waits for the disk
 _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
@@ -40,6 +41,7 @@ _REMEMBERED_BLOBS = 1 << 18
 _RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_tensor = struct.Struct("<iii?").pack
+_pack_blob = struct.Struct("<16sqqB").pack
 _pack_late = struct.Struct("<ii").pack
 
 
@@ -102,9 +104,8 @@ class StepWriter:
 
     def blob(self, values: Array) -> int:
         """Keep an array's elements in logical order. It may be a view of memory that is about to change."""
-        dense = np.ascontiguousarray(values)
-        data = dense.reshape(-1).view(np.uint8)
-        digest = xxhash.xxh3_128_digest(data.data)
+        data = values.ravel().view(np.uint8)
+        digest = xxhash.xxh3_128_digest(data)
         found = self._blob_ids.get(digest)
         if found is not None:
             return found
@@ -311,21 +312,21 @@ class StepWriter:
     def _write_values(self, file: StepFile, count: int) -> None:
         if not count:
             return
-        rows, offset = np.zeros(count, BLOB), file.length("heap")
+        rows, offset = bytearray(), file.length("heap")
         pieces: list[Array] = []
-        for index in range(count):
+        for _ in range(count):
             digest, raw, item_size = self._values.popleft()
             data, used_codec = codec.compress(raw, item_size) if self._compress else (raw, 0)
             self._saved_bytes += raw.size - data.size
-            rows[index] = (np.frombuffer(digest, np.uint8), offset, data.size, used_codec)
+            rows += _pack_blob(digest, offset, data.size, used_codec)
             offset += data.size
-            if data.size > _WAKE_BYTES // 16:  # small ones are joined, since each write has a fixed cost
+            if data.size > _SMALL_BYTES:  # small ones are joined, since each write has a fixed cost
                 _write_joined(file, pieces)
                 file.append("heap", data)
             elif data.size:
                 pieces.append(data)
         _write_joined(file, pieces)
-        file.append("blobs", rows)
+        file.append("blobs", np.frombuffer(rows, BLOB))
 
 
 def _backlog_for(free: float) -> float:

@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-enum { UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 16, MAX_THREADS = 8, REMEMBERED = 128 };
+enum { UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 4, MAX_THREADS = 8, REMEMBERED = 128 };
 
 typedef struct { /* records.SUMMARY */
     double max, min, mean, norm, sketched_norm;
@@ -64,23 +64,28 @@ static void fill_statistics(Summary *out, const Sums *s, int64_t count) {
     out->digest = s->digest;
 }
 
+static int add_axes(Cursor *cursor, PyObject *sizes, PyObject *steps) {
+    if (!PyTuple_Check(sizes) || !PyTuple_Check(steps) || PyTuple_GET_SIZE(sizes) != PyTuple_GET_SIZE(steps) ||
+        PyTuple_GET_SIZE(sizes) >= MAX_DIMS) {
+        PyErr_SetString(PyExc_ValueError, "shape and stride must be tuples of one length, below 64");
+        return 0;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(sizes); i++)
+        add_axis(cursor, PyLong_AsLongLong(PyTuple_GET_ITEM(sizes, i)), PyLong_AsLongLong(PyTuple_GET_ITEM(steps, i)));
+    return !PyErr_Occurred();
+}
+
 /* The arguments are an address, a dtype code, a shape, a stride, `extra` more, and perhaps "use the plain kernel". */
 static int plan(Work *w, PyObject *const *args, Py_ssize_t count, int extra) {
-    const int is_valid = (count == 4 + extra || count == 5 + extra) && PyTuple_Check(args[2]) &&
-                         PyTuple_Check(args[3]) && PyTuple_GET_SIZE(args[2]) == PyTuple_GET_SIZE(args[3]) &&
-                         PyTuple_GET_SIZE(args[2]) < MAX_DIMS;
-    const long dtype = is_valid ? PyLong_AsLong(args[1]) : -1;
-    if (dtype < 0 || dtype >= DTYPE_COUNT) {
-        PyErr_SetString(PyExc_ValueError, "expected an address, a dtype code, and a shape and stride of one length");
+    const long code = count == 4 + extra || count == 5 + extra ? PyLong_AsLong(args[1]) : -1;
+    if (code < 0 || code >= DTYPE_COUNT) {
+        PyErr_SetString(PyExc_ValueError, "expected an address, a dtype code, a shape and a stride");
         return 0;
     }
     w->kernel = count == 5 + extra && args[4 + extra] == Py_True ? &plain_kernel : best_kernel;
-    w->task = (Task){(Dtype)dtype, 0, 0};
-    start(&w->cursor, PyLong_AsVoidPtr(args[0]), ITEM_SIZE[dtype]);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[2]); i++)
-        add_axis(&w->cursor, PyLong_AsLongLong(PyTuple_GET_ITEM(args[2], i)),
-                 PyLong_AsLongLong(PyTuple_GET_ITEM(args[3], i)));
-    return !PyErr_Occurred();
+    w->task = (Task){(Dtype)code, 0, 0};
+    start(&w->cursor, PyLong_AsVoidPtr(args[0]), ITEM_SIZE[code]);
+    return add_axes(&w->cursor, args[2], args[3]);
 }
 
 static PyObject *summarise(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -113,14 +118,77 @@ static PyObject *measure(PyObject *module, PyObject *const *args, Py_ssize_t cou
                          (long long)w.totals->sums.small_count);
 }
 
+/* ---- the same for a torch tensor, which is asked for its layout from here ---- */
+
+static PyObject *is_cpu, *dtype, *is_neg, *is_contiguous, *numel, *shape, *stride, *storage_offset, *data_ptr;
+
+/* Takes over the answer. -1 stands for an error, after which torch is asked nothing more. */
+static int64_t as_integer(PyObject *answer) {
+    const int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
+    Py_XDECREF(answer);
+    return number;
+}
+
+static int64_t ask(PyObject *tensor, PyObject *method) {
+    return PyErr_Occurred() ? -1 : as_integer(PyObject_CallMethodNoArgs(tensor, method));
+}
+
+static int add_axes_of(Cursor *cursor, PyObject *tensor) {
+    PyObject *sizes = PyObject_GetAttr(tensor, shape), *steps = sizes ? PyObject_CallMethodNoArgs(tensor, stride) : NULL;
+    const int is_read = steps && add_axes(cursor, sizes, steps);
+    Py_XDECREF(sizes);
+    Py_XDECREF(steps);
+    return is_read;
+}
+
+/* Returns false, perhaps with an error set, for all but an ordinary tensor in the host's memory. */
+static int plan_tensor(Work *w, PyObject *tensor, PyObject *codes) {
+    if (as_integer(PyObject_GetAttr(tensor, is_cpu)) != 1) return 0;
+    PyObject *own_dtype = PyObject_GetAttr(tensor, dtype);
+    const int64_t code = as_integer(own_dtype ? PyObject_GetItem(codes, own_dtype) : NULL);
+    Py_XDECREF(own_dtype);
+    const int64_t address = ask(tensor, data_ptr), offset = ask(tensor, storage_offset);
+    if (code < 0 || code >= DTYPE_COUNT || ask(tensor, is_neg)) return 0;
+    /* FSDP frees a tensor's memory and keeps its shape, which leaves only the offset in its address. */
+    if (address == offset * ITEM_SIZE[code]) return 0;
+    w->kernel = best_kernel, w->task.dtype = (Dtype)code;
+    start(&w->cursor, (const void *)(intptr_t)address, ITEM_SIZE[code]);
+    if (ask(tensor, is_contiguous) == 1) add_axis(&w->cursor, ask(tensor, numel), 1);
+    else if (PyErr_Occurred() || !add_axes_of(&w->cursor, tensor)) return 0;
+    return w->cursor.count > 0 && w->cursor.count <= INT32_MAX;
+}
+
+static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    Work w;
+    Summary s;
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a tensor, the codes of dtypes, and eps");
+    w.task.light = 1, w.task.eps = PyFloat_AsDouble(args[2]);
+    if (PyErr_Occurred()) return NULL;
+    if (!plan_tensor(&w, args[0], args[1])) {
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+        PyErr_Clear(); /* sparse, nested and transformed tensors refuse some of the questions */
+        Py_RETURN_NONE;
+    }
+    if (!add_up(&w) || w.totals->sums.nan_count || w.totals->sums.inf_count) Py_RETURN_NONE;
+    fill_statistics(&s, &w.totals->sums, w.cursor.count);
+    const double size = (double)w.cursor.count;
+    return Py_BuildValue("ddddddd", s.min, s.max, s.mean, s.norm, 0.0, (double)w.totals->sums.small_count / size, size);
+}
+
 static PyMethodDef methods[] = {
     {"summarise", (PyCFunction)(void (*)(void))summarise, METH_FASTCALL, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},
+    {"measure_tensor", (PyCFunction)(void (*)(void))measure_tensor, METH_FASTCALL, NULL},
     {0},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
+#define NAME(name) (name = PyUnicode_InternFromString(#name))
+    if (!(NAME(is_cpu) && NAME(dtype) && NAME(is_neg) && NAME(is_contiguous) && NAME(numel) && NAME(shape) &&
+          NAME(stride) && NAME(storage_offset) && NAME(data_ptr)))
+        return NULL;
     best_kernel = prepare_kernels();
     *(void **)&run_in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     *(void **)&thread_limit = dlsym(RTLD_DEFAULT, "omp_get_max_threads");

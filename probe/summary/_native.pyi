@@ -1,3 +1,6 @@
+from collections.abc import Mapping
+from typing import Any
+
 def summarise(
     address: int, dtype_code: int, shape: tuple[int, ...], stride: tuple[int, ...], without_avx2: bool = ..., /
 ) -> bytes | None:
@@ -13,3 +16,6 @@ def measure(
     /,
 ) -> tuple[float, float, float, float, int, int, int] | None:
     """`host.Measures`, or None likewise."""
+
+def measure_tensor(tensor: Any, codes: Mapping[Any, int], eps: float, /) -> tuple[float, ...] | None:
+    """A monitor's figures, or None unless it is an ordinary torch tensor on the host with finite elements."""

@@ -21,7 +21,7 @@ else:
 # Min, max, mean and norm of the finite elements; how many are NaN, are infinite, and have a magnitude under eps.
 Measures = tuple[float, float, float, float, int, int, int]
 
-_NATIVE_CODES = {
+NATIVE_CODES = {
     "float32": 0,
     "bfloat16": 1,
     "float16": 2,
@@ -33,6 +33,7 @@ _NATIVE_CODES = {
 }
 _MAX_NATIVE_AXES = 63
 _portable_results: dict[tuple[bytes, str], bytes] = {}
+measure_tensor = _native.measure_tensor if HAS_NATIVE else lambda *_: None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,6 +43,7 @@ class Geometry:
     dtype: str
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    byte_stride: tuple[int, ...]
     element: np.dtype[Any]  # unsigned integers stand in for a dtype that NumPy lacks
     span: int  # bytes from the first element to the end of the last
     native_code: int | None
@@ -51,16 +53,16 @@ class Geometry:
     def of(cls, dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
         element = numpy_dtype(dtype)
         span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
-        code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
+        code = NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         element = np.dtype(f"u{item_size}") if element is None else element
-        return cls(dtype, shape, stride, element, span, code, f"{dtype}{_merged_axes(shape, stride)}")
+        byte_stride = tuple(step * item_size for step in stride)
+        return cls(dtype, shape, stride, byte_stride, element, span, code, f"{dtype}{_merged_axes(shape, stride)}")
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""
         if not self.span:
             return np.empty(self.shape, self.element)
-        memory = np.frombuffer(_Bytes.from_address(address), np.uint8, self.span)
-        return np.ndarray(self.shape, self.element, memory, 0, [step * self.element.itemsize for step in self.stride])
+        return np.ndarray(self.shape, self.element, _Bytes.from_address(address), 0, self.byte_stride)
 
 
 def _merged_axes(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:

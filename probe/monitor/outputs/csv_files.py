@@ -19,6 +19,14 @@ from probe.monitor.settings import Settings
 from probe.records import Array
 from probe.report.spreadsheets import inert
 
+try:
+    from probe.monitor.outputs._digits import fill
+except ImportError:  # there was no compiler
+
+    def fill(template: bytes, numbers: Array, /) -> bytes:
+        return template % tuple(numbers.ravel().tolist())
+
+
 FILE_NAME = re.compile(r"(\w+)_step([0-9]+)-([0-9]+)\.csv")
 
 _STEP = "\0"  # stands for the step in a template; `inert` leaves it in no name
@@ -33,7 +41,7 @@ class _Form(NamedTuple):
     """One monitor's lines, lacking only the numbers."""
 
     header: bytes
-    template: str
+    template: bytes
     cells: tuple[Array, ...]  # index a table's values
 
 
@@ -54,8 +62,9 @@ class CsvWriter(Writer):
         size = self.settings.step_count_per_record
         first = table.step - (table.step - self.settings.start_step) % size
         for monitor, form in self._forms.items():
-            text = form.template.replace(_STEP, str(table.step)) % tuple(table.values[form.cells].ravel().tolist())
-            self._append(monitor, f"{self.folder}/{monitor}_step{first}-{first + size - 1}.csv", text.encode())
+            template = form.template.replace(_STEP.encode(), b"%d" % table.step)
+            lines = fill(template, np.ascontiguousarray(table.values[form.cells], np.float64))
+            self._append(monitor, f"{self.folder}/{monitor}_step{first}-{first + size - 1}.csv", lines)
 
     def _append(self, monitor: str, path: str, lines: bytes) -> None:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -89,7 +98,7 @@ class CsvWriter(Writer):
             numbers = ",".join(_FORMATS[op] for op in self.ops[monitor])
             lines = [f"{_label(table.metrics[row], table.micro_steps[row])},{numbers}\n" for row in own]
             columns = [STATISTICS.index(op) for op in self.ops[monitor]]
-            forms[monitor] = _Form(self._header(monitor), "".join(lines), np.ix_(own, columns))
+            forms[monitor] = _Form(self._header(monitor), "".join(lines).encode(), np.ix_(own, columns))
         return forms
 
     @staticmethod

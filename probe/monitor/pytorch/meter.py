@@ -9,27 +9,22 @@ import torch
 
 from probe import torch_internals
 from probe.capture import npu
-from probe.capture.dense import MAX_BROADCAST_ELEMENTS, densify, dtype_name
+from probe.capture.dense import densify, dtype_name
 from probe.errors import warn
 from probe.monitor import figures
 from probe.monitor.figures import UNREAD, Figures
 from probe.monitor.readings import ZEROS
 from probe.records import SUMMARY, Array
 from probe.summary.device import DeviceSummariser
-from probe.summary.host import Geometry
+from probe.summary.host import NATIVE_CODES, Geometry, measure_tensor
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_PLAIN_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool}
+_CODES = {getattr(torch, name): code for name, code in NATIVE_CODES.items()}
 
 
 @functools.lru_cache(maxsize=4096)
 def _geometry(dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> Geometry:
     return Geometry.of(dtype_name(dtype), dtype.itemsize, tuple(shape), stride)
-
-
-@functools.lru_cache(maxsize=4096)
-def _flat_geometry(dtype: torch.dtype, count: int) -> Geometry | None:
-    return _geometry(dtype, (count,), (1,)) if count and dtype in _PLAIN_DTYPES else None
 
 
 class Meter:
@@ -43,22 +38,8 @@ class Meter:
         self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
-        """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
-        if type(tensor) in _PLAIN_TYPES and tensor.is_cpu:
-            try:
-                address, count = tensor.data_ptr(), tensor.numel()
-                geometry = _flat_geometry(tensor.dtype, count)
-                # FSDP frees a tensor's memory and keeps its shape, which leaves only the offset in its address.
-                if geometry and address != tensor.storage_offset() * geometry.element.itemsize and not tensor.is_neg():
-                    if tensor.is_contiguous():
-                        return figures.measure(address, geometry, count, eps)
-                    if count <= MAX_BROADCAST_ELEMENTS:
-                        return figures.measure(
-                            address, _geometry(tensor.dtype, tensor.shape, tensor.stride()), count, eps
-                        )
-            except RuntimeError:  # sparse, nested and transformed tensors refuse some of the questions
-                pass
-        return self._measure_any(tensor, eps, count_zeros)
+        found = measure_tensor(tensor, _CODES, eps) if type(tensor) in _PLAIN_TYPES else None
+        return found or self._measure_any(tensor, eps, count_zeros)
 
     def _measure_any(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         dense, _ = densify(tensor)
