@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch._dynamo.compiled_autograd
@@ -610,7 +610,25 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     """Also all that it calls. For hooks, which run wherever a compiled function calls `backward`."""
     frames = _C._dynamo.eval_frame
     if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
-        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+        return _with_dynamo_off(function)
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def _with_dynamo_off(function: _Function) -> _Function:
+    """Unlike with `torch.compiler.disable`, compiled autograd can still trace it, and so it knows to do nothing."""
+    set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        previous = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(previous)
+
+    never_compile(run)
+    return cast(_Function, run)
