@@ -571,7 +571,7 @@ def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any
     if frame.f_code.co_name not in ("compile_wrapper", "_fn"):
         return None
     names = frame.f_locals
-    return (names["fn"], names["args"], names["kwargs"]) if {"fn", "args", "kwargs"} <= names.keys() else None
+    return (names["fn"], names["args"], names["kwargs"]) if {"fn", "args", "kwargs"} <= set(names) else None
 
 
 def with_compiled_result(frame: FrameType, receive: Callable[[Any], None]) -> None:
