@@ -41,8 +41,6 @@ __all__ = [
     "npu_rotary_mul",
     "npu_scaled_masked_softmax",
     "npu_swiglu",
-    "reference",
-    "undefined_elements",
 ]
 
 _ATTENTION: dict[str, Callable[..., Any]] = {
