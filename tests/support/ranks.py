@@ -26,6 +26,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+from tests.support import older_torch
+
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 600
 
@@ -41,6 +45,9 @@ class Runs(dict):
 
     def __getitem__(self, name):
         run = super().__getitem__(name)
+        for result in run.results:
+            if isinstance(result, _Failure) and (reason := older_torch.lack_behind(result)):
+                pytest.skip(reason)
         for rank, result in enumerate(run.results):
             assert not isinstance(result, _Failure), f"{name} failed on rank {rank}:\n{result}"
         return run
@@ -111,6 +118,7 @@ def _serve(folder):
 
     from probe import debugger
 
+    older_torch.allow_fsdp_on_cpu()
     store, rank, size = next(dist.rendezvous("env://"))
     for index, scenario in enumerate(pickle.loads((folder / "scenarios").read_bytes()).values()):
         # A new group for each, so that one which fails or breaks it does not take the others along.

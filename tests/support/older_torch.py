@@ -1,0 +1,25 @@
+"""What older releases of torch lack on a CPU, although they have it on an accelerator."""
+
+import functools
+
+import torch
+
+HAS_LIST_REDUCE_SCATTER = torch.__version__ >= "2.8"  # in gloo
+_GLOO_REFUSALS = ("Cannot use ReduceOp.AVG with Gloo", "ProcessGroupGloo does not support reduce_scatter")
+
+
+def lack_behind(failure):
+    """The reason to skip, if this traceback ends in gloo's refusal of what later releases can do."""
+    refusal = next((text for text in _GLOO_REFUSALS if failure.rstrip().endswith(text)), None)
+    return f"torch {torch.__version__}: {refusal}" if refusal and torch.__version__ < "2.13" else None
+
+
+def allow_fsdp_on_cpu():
+    """FSDP2 wants events from the CPU's streams, and an average from gloo. For float16 it sums and divides instead."""
+    if hasattr(torch.cpu.Stream, "record_event"):
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    factors = functools.partial(_fsdp_collectives._get_gradient_divide_factors, reduce_dtype=torch.float16)
+    _fsdp_collectives._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas)
