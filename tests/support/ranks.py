@@ -86,7 +86,23 @@ def torchrun(size, *arguments, cwd=None):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def launch(tmp_path_factory, size, scenarios):
+def fork_ranks(size, function, cwd):
+    """Runs it in each of `size` processes that have torchrun's variables, and returns their endings."""
+    from tests.support.forked import Child
+
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+
+    def live(rank):
+        os.environ.update(environment() | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        signal.alarm(PATIENCE_SECONDS)
+        return function()
+
+    children = [Child(lambda _, rank=rank: live(rank), cwd) for rank in range(size)]
+    return [child.wait() for child in children]
+
+
+def launch(tmp_path_factory, size, scenarios, *, forked=False):
+    """`forked` ranks are forks of this process, which saves each the seconds that importing torch takes."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     modules = sorted({getattr(scenario, "func", scenario).__module__ for scenario in scenarios.values()})
@@ -96,8 +112,12 @@ def launch(tmp_path_factory, size, scenarios):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "log").exists():
             (folder / "scenarios").write_bytes(pickle.dumps(scenarios))
-            ending = torchrun(size, "-m", __name__, folder, cwd=folder)
-            (folder / "log").write_text(ending.stdout + ending.stderr)
+            if forked:
+                log = "".join(ending.out + ending.err for ending in fork_ranks(size, lambda: _serve(folder), folder))
+            else:
+                ending = torchrun(size, "-m", __name__, folder, cwd=folder)
+                log = ending.stdout + ending.stderr
+            (folder / "log").write_text(log)
     return Runs(
         (name, Run(folder / str(index), [_result(folder, index, rank) for rank in range(size)]))
         for index, name in enumerate(scenarios)
