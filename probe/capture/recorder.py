@@ -1,9 +1,8 @@
-"""Turns the calls of one step into records. No error of its own ever reaches the program."""
+"""Follows the calls of one step, and decides on their records. No error of its own ever reaches the program."""
 
 import collections
 import functools
 import itertools
-import json
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,18 +13,18 @@ import torch
 
 from probe import torch_internals
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, FixedDetail, Moment, Read, Reading, Running, Side, Subject
+from probe.capture.calls import Call, Reading, Running, Side, Subject
 from probe.capture.gradient_readings import GradientReadings
 from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.notes import Guard, Notes
-from probe.capture.provenance import Provenance
 from probe.capture.reading import TensorReader
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
+from probe.capture.scribe import Scribe
 from probe.capture.slots import Slots, flatten_result, tensors_in
-from probe.capture.stacks import locate, stored_sites
+from probe.capture.stacks import locate
 from probe.config import Config
-from probe.records import KINDS, Flag, Layout, record_name
+from probe.records import Flag, Layout, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.torch_internals import backward_pass_id, no_torch_function
@@ -33,8 +32,6 @@ from probe.torch_internals import backward_pass_id, no_torch_function
 NamedTensors = Sequence[tuple[str, torch.Tensor]]
 
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
-_KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
-_NO_SIDE: Side = ((), ())
 
 
 class _ThreadState(threading.local):
@@ -61,11 +58,10 @@ class Recorder:
             writer, self.note_error, summarise=config.task != "structure"
         )
         self.hooks = BackwardHooks(self, GradientReadings(self._reader))
-        self._takes_stacks, self._stacks = config.extra_info, stored_sites(writer)
-        self._provenance = Provenance()
+        self._scribe = Scribe(config, writer, self._reader, keeper)
+        self._takes_stacks = config.extra_info
         self._numbers = itertools.count()
         self._counts: dict[tuple[str, str], itertools.count[int]] = collections.defaultdict(itertools.count)
-        self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
 
     # ---- forward ----
 
@@ -160,7 +156,7 @@ class Recorder:
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._read_side(call, slots, running.moment, read_input) if self._wants_inputs else None
+            running.inputs = self._scribe.read_inputs(call, slots, running.moment, read_input)
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
@@ -174,67 +170,25 @@ class Recorder:
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
             self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
-        changed = (
-            _changed_inputs(running) if result is not None and (running.arguments.changed or running.versions) else ()
-        )
-        outputs = result or []
+        may_have_changed = result is not None and (running.arguments.changed or running.versions)
+        outputs, changed = result or [], _changed_inputs(running) if may_have_changed else ()
         if changed:
             returned_ids = {id(value) for _, value in outputs}
             outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
         if call.choice.wanted & FORWARD and in_range:
-            self._write_forward(call, running, outputs, changed)
+            self._scribe.write_forward(call, running, outputs, self._written_by(call, changed) if changed else ())
         else:
             for _, tensor in changed:
-                self._provenance.overwritten(torch_internals.storage_of(tensor))
+                self._scribe.changed_off_the_record(tensor)
         if running.edges is not None:
             wiring = running.edges.wire(outputs, by_position=not call.flags & _CONTAINER)
             if wiring.arriving:
                 self.hooks.attach(call, wiring, running.edges.order, outputs)
 
-    def _write_forward(self, call: Call, running: Running, outputs: Slots, changed: NamedTensors) -> None:
-        assert running.arguments is not None
-        if not self._wants_outputs:
-            self._write(call, 0, 0, running.inputs, None)
-            return
-        memories: list[tuple[int, Any, Any]] = []
-        is_same_moment = call.subject.writes_nothing and not torch_internals.dispatch_mode_count()
-        moment = running.moment if is_same_moment else {}
-        side = self._read_side(call, outputs, moment, running.arguments.read_output, memories)
-        row = self._write(call, 0, 0, running.inputs, side)
-        written = self._written_by(call, changed) if changed else ()
-        for identity, storage, place in memories:
-            self._provenance.produced(storage, place, row, identity in written)
-            row += 1
-
     def _written_by(self, call: Call, changed: NamedTensors) -> Collection[int]:
         """A container's changes were made by the calls inside it, unless those went unseen."""
         is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
         return {id(tensor) for _, tensor in changed} if is_writer else ()
-
-    def _read_side(
-        self,
-        call: Call,
-        slots: Slots,
-        moment: Moment,
-        own_read: Read | None,
-        memories: list[tuple[int, Any, Any]] | None = None,
-    ) -> Side:
-        """Adds each tensor's id, storage and place to `memories`."""
-        form, rows = [], []
-        with_values = call.choice.keeps_values & FORWARD > 0
-        for slot, value in slots:
-            if isinstance(value, str):
-                form.append((slot, value))
-                continue
-            layout, summary, blob, storage, place = (
-                own_read(value, with_values) if own_read else self._reader.read(value, with_values, moment)
-            )
-            origin, is_exact = self._provenance.origin(storage, place)
-            form.append((slot, layout))
-            rows.append((summary, blob, origin, is_exact))
-            if memories is not None:
-                memories.append((id(value), storage, place))
-        return tuple(form), rows
 
     def _pop(self, call: Call) -> None:
         open_calls = self.thread.open_calls
@@ -282,38 +236,9 @@ class Recorder:
         """`inputs` is None if they went by before the scope began."""
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
         if in_range and (outputs[1] or (inputs and inputs[1])):
-            self._write(
-                call, 1, repeat, inputs if self._wants_inputs else None, outputs if self._wants_outputs else None
-            )
+            self._scribe.write_backward(call, repeat, inputs, outputs)
 
-    # ---- the file ----
-
-    def _write(self, call: Call, phase: int, repeat: int, inputs: Side | None, outputs: Side | None) -> int:
-        """None stands for a side that was left out."""
-        writer, subject, flags = self.writer, call.subject, call.flags
-        if inputs is None:
-            inputs, flags = _NO_SIDE, flags | Flag.NO_INPUTS.value
-        if outputs is None:
-            outputs, flags = _NO_SIDE, flags | Flag.NO_OUTPUTS.value
-        if call.names is None:  # the same for all of its records
-            string, detail = writer.string, self._detail_string(call.detail) if call.detail else NONE
-            call.names = (
-                string(subject.stem),
-                string(subject.op),
-                string(call.module),
-                self._stacks[call.site],
-                detail,
-            )
-        head = (call.number, call.parent, _KIND_CODES[subject.kind], phase, flags, call.count, repeat)
-        row = writer.record(
-            head + call.names + (writer.form(inputs[0]), writer.form(outputs[0])), inputs[1], outputs[1]
-        )
-        if self._keeper is not None:
-            self._keeper.review(call, phase, repeat, inputs, outputs)
-        return row
-
-    def _detail_string(self, detail: Mapping[str, Any]) -> int:
-        return self.writer.string(detail.text if isinstance(detail, FixedDetail) else json.dumps(detail))
+    # ---- the end of the step ----
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait for the summaries that are still on a device."""
@@ -329,9 +254,7 @@ class Recorder:
             self.on_close.pop()()
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
-        self._provenance.clear()
-        if self._keeper is not None and self.writer.record_count:  # notes alone would make an empty step's file
-            self._keeper.close()
+        self._scribe.close()
         self.drain(timeout)
         self._reader.close()
 

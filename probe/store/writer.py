@@ -105,7 +105,7 @@ class StepWriter:
     def blob(self, values: Array) -> int:
         """Keep an array's elements in logical order. It may be a view of memory that is about to change."""
         data = values.ravel().view(np.uint8)
-        digest = xxhash.xxh3_128_digest(data)
+        digest = xxhash.xxh3_128_digest(data.data)
         found = self._blob_ids.get(digest)
         if found is not None:
             return found
