@@ -12,14 +12,31 @@ from probe.text import printable
 _COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+class _Version(argparse.Action):
+    """Looks the release up only when asked, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from probe.release import VERSION
+
+        print(f"precision-probe {VERSION}")
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="msprobe", description="Two runs of a PyTorch model disagree: find the op that is to blame."
+        prog="msprobe",
+        description="Two runs of a PyTorch model disagree: find the op that is to blame.",
+        epilog="Start with `msprobe dump -o DIR SCRIPT` for each run, then `msprobe compare TARGET GOLDEN`.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the release")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         status = int(arguments.run(arguments))
         if not sys.stdout.closed:
