@@ -1,7 +1,6 @@
 """The files of one run: which steps get one, and what happens when one cannot be written."""
 
 import datetime
-import importlib.metadata
 import os
 import sys
 import uuid
@@ -19,6 +18,7 @@ from probe.config import Config
 from probe.errors import ProbeError, warn
 from probe.fallbacks import switch as fallbacks
 from probe.inspectors import inspector_for
+from probe.release import VERSION
 from probe.shutdown import TerminationGuard
 from probe.store.dump import step_path
 from probe.store.file import SMALLEST_BUDGET
@@ -151,7 +151,7 @@ class Run:
             "world_size": environment.world_size(),
             "run": self._identity,
             "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            "writer": _VERSION,
+            "writer": VERSION,
             "command": self.command,
             "script": _script(),
             "fallbacks": fallbacks.description(),
@@ -181,12 +181,6 @@ def refuse_existing(path: Path) -> None:
             f"{path} exists already. Use another dump_path, or set overwrite (`--overwrite` for `msprobe dump`) "
             "to replace it."
         )
-
-
-try:
-    _VERSION = importlib.metadata.version("precision-probe")
-except importlib.metadata.PackageNotFoundError:
-    _VERSION = "unknown"
 
 
 def _script() -> str:

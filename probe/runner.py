@@ -48,6 +48,7 @@ def run(plan: Plan) -> int:
     def begin() -> None:
         from probe.autopilot import Autopilot
 
+        atexit.unregister(_warn_without_torch)  # a refusal here would undo the import of torch
         if_never_run.callback(Autopilot(plan).cancel)
 
     if plan.config.npu_fallback and "torch" not in sys.modules:

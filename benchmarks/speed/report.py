@@ -3,14 +3,16 @@
 python -m benchmarks.speed.report [RECORDS]
 """
 
+import contextlib
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.speed.generated import repeat_step
-from examples.demo import Device, train_one_step
-from probe import compare_dumps
+from examples.train import FAULTS, FaultyDevice, Transformer, loss_on_a_batch
+from probe import PrecisionDebugger, seed_all
+from probe.analysis.compare import compare_runs
 from probe.analysis.grading import graded_sheets
 from probe.report.files import write_report
 from probe.report.html import report_page
@@ -48,10 +50,13 @@ def visit(page):
 
 
 def main(folder, records):
-    for run, faulty_call in (("target", 2), ("golden", -1)):
-        train_one_step(folder / f"short {run}", Device(faulty_call))
+    for run, device in (("target", FaultyDevice(*FAULTS["gelu"])), ("golden", contextlib.nullcontext())):
+        seed_all(0)
+        model = Transformer()
+        with PrecisionDebugger(dump_path=folder / f"short {run}").record(model), device:
+            loss_on_a_batch(model).backward()
         repeat_step(folder / f"short {run}", folder / run, records)
-    result = timed("compare", lambda: compare_dumps(folder / "target", folder / "golden", _itemise=True))
+    result = timed("compare", lambda: compare_runs(folder / "target", folder / "golden", itemise=True))
     print(f"{result.coverage.compared:,} records")
     timed("write the page", lambda: report_page(result, graded_sheets(result)))
     page = timed("write the page and the CSV", lambda: write_report(result, folder / "out"))
