@@ -1,6 +1,7 @@
 # Every target sets up .venv by itself. `make test PYTHON=python3.12` picks the interpreter for a new one.
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_OPTIONS := --quiet --disable-pip-version-check --no-compile
 C_SOURCES := $(shell find probe -name '*.[ch]')
 # The two ends of what is supported.
 OLDEST_PYTHON ?= python3.10
@@ -43,7 +44,7 @@ setup: .venv/.installed
 # Installing also compiles the C extensions.
 .venv/.installed: pyproject.toml constraints.txt $(C_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 .venv-oldest/.installed: ENVIRONMENT := $(OLDEST_PYTHON) -m venv .venv-oldest
@@ -52,28 +53,28 @@ setup: .venv/.installed
 .venv-newest/.installed: TORCH := --upgrade torch
 .venv-oldest/.installed .venv-newest/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(@D)/bin/pip || $(ENVIRONMENT)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(TORCH) --editable '.[dev]'
+	$(@D)/bin/python -m pip install $(PIP_OPTIONS) $(TORCH) --editable '.[dev]'
 	touch $@
 
 # The peer also installs a command named msprobe, so it needs an environment of its own.
 .venv-peer/.installed: constraints.txt
 	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+	.venv-peer/bin/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt \
 		torch transformers mindstudio-probe==26.2.0
 	touch $@
 
 # MindSpore needs NumPy 1. Torch is left out, which shows that the monitor does without it.
 .venv-mindspore/.installed: pyproject.toml $(C_SOURCES)
 	test -x .venv-mindspore/bin/pip || $(PYTHON) -m venv .venv-mindspore
-	.venv-mindspore/bin/python -m pip install --quiet --disable-pip-version-check \
+	.venv-mindspore/bin/python -m pip install $(PIP_OPTIONS) \
 		'mindspore==2.10.*' numpy==1.26.4 h5py pyyaml ml_dtypes xxhash hypothesis pytest
-	.venv-mindspore/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --editable .
+	.venv-mindspore/bin/python -m pip install $(PIP_OPTIONS) --no-deps --editable .
 	touch $@
 
 # MMCV 1.x builds only with an old setuptools, and imports torchvision, which needs the torch that it was built for.
 .venv-mmcv/.installed: pyproject.toml
 	test -x .venv-mmcv/bin/pip || $(PYTHON) -m venv .venv-mmcv
-	.venv-mmcv/bin/python -m pip install --quiet --disable-pip-version-check \
+	.venv-mmcv/bin/python -m pip install $(PIP_OPTIONS) \
 		torch==2.14.1 torchvision==0.29.1 'setuptools<81' wheel hypothesis pytest --editable .
-	.venv-mmcv/bin/python -m pip install --quiet --disable-pip-version-check --no-build-isolation mmcv==1.7.2
+	.venv-mmcv/bin/python -m pip install $(PIP_OPTIONS) --no-build-isolation mmcv==1.7.2
 	touch $@
