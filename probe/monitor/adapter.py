@@ -90,6 +90,10 @@ class Adapter(abc.ABC):
         """For None, those of all optimizers."""
         return [index for index, own in enumerate(self.optimizers) if optimizer is None or own is optimizer]
 
+    def updates_made(self) -> int:
+        """By the last optimizer's own count, which a checkpoint restores. 0 if it keeps none."""
+        return 0
+
     def guard(self) -> Any:
         """A context for the monitor's own work."""
         return _Guard(self.on_error)

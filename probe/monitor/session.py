@@ -34,10 +34,9 @@ class Session:
         self._follows_optimizer = settings.patch_optimizer_step and bool(self._adapter.optimizers)
         self._steps_ended = self._steps_recorded = 0
         self._is_selected = False
-        self._is_resumed = False  # by a guess that has yet to be announced
+        self._numbering_note: str | None = None  # held back for a step, in which the program may give the number
         if first_step is None:
-            first_step = 0 if output is None else outputs.next_step(output, settings, recording.rank)
-            self._is_resumed = first_step > 0
+            first_step = self._first_step()
         self._stop_listening = self._adapter.watch_progress(self)
         self._begin_step(first_step)
         _close_at_exit(self)
@@ -64,6 +63,9 @@ class Session:
 
     # ---- what the program says ----
 
+    def watches(self, model: Any, optimizer: Any) -> bool:
+        return bool(self._adapter.model == model and self._adapter.optimizer == optimizer)
+
     def step(self, skipped: bool) -> None:
         if self._follows_optimizer and not skipped:
             self._recording.say(
@@ -79,13 +81,15 @@ class Session:
         self._next_step()
 
     def renumber(self, step: int) -> None:
-        self._is_resumed = False
+        self._numbering_note = None
         if step != self._recording.step and self._recording.rows:
             self._write_step()
         self._begin_step(step)
 
     def pause(self) -> None:
         self._recording.is_open = False
+        if self._alerts.tripwire is not None:
+            self._alerts.tripwire.pause()
 
     def before_clipping(self, optimizer: Any) -> None:
         for index in self._adapter.indices_of(optimizer) if self._adapter.optimizers else [None]:
@@ -121,13 +125,28 @@ class Session:
 
     # ---- steps ----
 
+    def _first_step(self) -> int:
+        """A run that continues earlier files has resumed from a checkpoint, which may be older than their end."""
+        settings = self._settings
+        after_files = 0 if self._output is None else outputs.next_step(self._output, settings, self._recording.rank)
+        if not after_files:
+            return 0
+        if self._follows_optimizer and (step := self._adapter.updates_made()):
+            reason = "the optimizer's count of updates"
+        elif settings.selects_any_from(after_files):
+            step, reason = after_files, "where they end"
+        else:
+            step, reason = 0, "since they reach stop_step"
+        self._numbering_note = (
+            f"{settings.output_dir} holds an earlier run's files, and the monitor adds to them from step {step}, "
+            f"{reason}. For another number, call set_init_step(); for a new run, change output_dir."
+        )
+        return step
+
     def _next_step(self) -> None:
-        if self._is_resumed:
-            self._is_resumed = False
-            warn(
-                f"{self._settings.output_dir} holds an earlier run, so the monitor goes on from step "
-                f"{self._recording.step}. If that is not the run's own count, call set_init_step()."
-            )
+        if self._numbering_note is not None:
+            warn(self._numbering_note)
+            self._numbering_note = None
         self._write_step()
         self._steps_ended += 1
         self._begin_step(self._recording.step + 1)

@@ -22,7 +22,7 @@ from probe.config_values import (
     one_of,
     wrong_value,
 )
-from probe.errors import ProbeError, suggest
+from probe.errors import ProbeError, suggest, warn
 from probe.monitor.adapter import framework_named
 from probe.monitor.readings import STATISTICS
 
@@ -86,6 +86,7 @@ _KEYS: Keys = {
     "step_count_per_record": (whole(1), 1),
     "collect_times": (whole(0), MAX_NUMBER),
     "patch_optimizer_step": (as_flag, True),
+    "async_write": (as_flag, False),
     "monitors": (block, {}),
     "alert": (block, {}),
 }
@@ -114,6 +115,10 @@ class Settings:
     def selects(self, step: int) -> bool:
         return self.start_step <= step < self.stop_step and not (step - self.start_step) % self.step_interval
 
+    def selects_any_from(self, step: int) -> bool:
+        step = max(step, self.start_step)
+        return self.selects(step + (self.start_step - step) % self.step_interval)
+
 
 def load_settings(source: Any, **keywords: Any) -> Settings:
     """Keywords beat the source. None stands for "not given"."""
@@ -126,6 +131,8 @@ def load_settings(source: Any, **keywords: Any) -> Settings:
     values = parse(given | {key: value for key, value in keywords.items() if value is not None}, _KEYS, origin)
     values |= parse(values.pop("alert"), _ALERT_KEYS, f"the 'alert' block of {origin}")
     values["output_dir"] = values["output_dir"] or Path.cwd()
+    if values.pop("async_write"):
+        warn(f"'async_write' in {origin} has no effect: each step is on disk before the next begins.")
     if values["stop_step"] <= values["start_step"]:
         raise ProbeError(f"In {origin}, 'stop_step' must be greater than 'start_step': it is exclusive.")
     if values["debugger"] is not None and not values["rules"]:

@@ -31,17 +31,27 @@ class TrainerMonitorV2:
         self._output_class = outputs.writer_class(self._settings.format)
         self._alerts = Alerts(self._settings)
         self._session: Session | None = None
-        self._step: int | None = None  # None: after the last one in the files
+        self._step: int | None = None  # None: 0, unless the folder holds an earlier run
+        self._has_stopped = False
 
     def start(
-        self, model: Any = None, optimizer: Any = None, grad_acc_steps: int | None = None, pp_stage: int | None = None
+        self,
+        model: Any = None,
+        optimizer: Any = None,
+        grad_acc_steps: int | None = None,
+        *,
+        micro_batch_number: int | None = None,
+        pp_stage: int | None = None,
     ) -> "TrainerMonitorV2":
         """Begin to watch. A list of models is a rank's virtual pipeline stages; `optimizer` may be a list too."""
         if self._session is not None:
-            raise ProbeError("The monitor is running already. Call start() once, before the training loop.")
+            if self._session.watches(model, optimizer):  # as from inside the loop
+                return self
+            raise ProbeError("The monitor is running already, on another model or optimizer. Call stop() first.")
         recording = Recording()
-        if grad_acc_steps is not None:
-            recording.micro_batches = _checked("grad_acc_steps", whole(1), grad_acc_steps)
+        for name, count in {"grad_acc_steps": grad_acc_steps, "micro_batch_number": micro_batch_number}.items():
+            if count is not None:
+                recording.micro_batches = _checked(name, whole(1), count)
         pp_stage = None if pp_stage is None else _checked("pp_stage", whole(0), pp_stage)
         recording.adapter = self._adapter_class(model, optimizer, recording.note_error)
         recording.rank = recording.adapter.rank()
@@ -64,15 +74,16 @@ class TrainerMonitorV2:
 
     def step(self, *, skipped: bool = False) -> None:
         """End a step, unless the optimizer does. `skipped` marks an update that a loss scaler of your own left out."""
-        if self._session is None:
+        if self._session is not None:
+            self._session.step(skipped)
+        elif not self._has_stopped:  # a loop may well outlast its monitor
             raise ProbeError("The monitor is not running. Call start() before step().")
-        self._session.step(skipped)
 
     def stop(self) -> None:
         """Write the step in flight, close the files, and remove every hook. Safe to repeat."""
         session, self._session = self._session, None
         if session is not None:
-            self._step = session.close()
+            self._step, self._has_stopped = session.close(), True
 
     def set_init_step(self, step: int) -> None:
         """Number the current step, as a resumed run needs to. It also ends a `pause()`."""
@@ -92,11 +103,12 @@ class TrainerMonitorV2:
 
     def set_loss_scale(self, scale: float) -> None:
         """Declare a scale that no `GradScaler` applies, and that is divided out again before the optimizer steps."""
-        if self._session is None:
+        if self._session is None and not self._has_stopped:
             raise ProbeError("The monitor is not running. Call start() before set_loss_scale().")
         if not 0 < (scale := _checked("The loss scale", not_negative, scale)) < math.inf:
             raise ProbeError("The loss scale must be greater than 0.")
-        self._session.set_loss_scale(scale)
+        if self._session is not None:
+            self._session.set_loss_scale(scale)
 
     def __enter__(self) -> "TrainerMonitorV2":
         return self

@@ -10,9 +10,6 @@ from probe.monitor.rules import MASK_FILL, Rule, argument, is_mask
 from probe.records import Array
 
 _DECAY = 0.99
-# The average lags behind a metric that grows as a model learns, so ordinary noise on top of it can pass the limit now
-# and then. An anomaly also stands clear of the recent highs, which fade at this rate, or stays for this many steps.
-_FADING, _LASTING_STEPS = 0.95, 3
 # A mean is a feature of its tensor, and no noise about zero, if it keeps its sign and is not tiny beside the elements.
 _STEADY_SIGN, _STEADY_SIZE = 0.9, 0.1
 # A gradient that is zero in theory, as that of a bias before a batch norm, is all rounding error. It is told by being
@@ -20,8 +17,7 @@ _STEADY_SIGN, _STEADY_SIZE = 0.9, 0.1
 _NEGLIGIBLE = 1e-4
 _OF_GRADIENTS = ("unreduced", "unclipped", "reduced", "exp_avg", "exp_avg_sq")
 
-# Of one series. The pairs are for the norm and the mean; `sums` holds the decayed sums of `_sizes`.
-_HISTORY = np.dtype([("count", "f8"), ("sums", "f8", 4), ("highs", "f8", 2), ("steps_above", "f8", 2)])
+_HISTORY = np.dtype([("count", "f8"), ("sums", "f8", 4)])  # of one series, with the decayed sums of `_sizes`
 
 
 class AnomalyTurbulence(Rule):
@@ -44,11 +40,7 @@ class AnomalyTurbulence(Rule):
             usable[row] &= not is_mask(table, row)
         with np.errstate(all="ignore"):
             averages = history["sums"] / (1 - _DECAY ** history["count"])[:, None]
-            above = self._is_above(sizes, averages) & (history["count"] >= self.warmup)[:, None]
-            history["steps_above"] = (history["steps_above"] + 1) * above
-            is_sudden = sizes[:, :2] > history["highs"] * np.sqrt(self._factors)
-            fires = above & (is_sudden | (history["steps_above"] >= _LASTING_STEPS))
-            history["highs"] = np.maximum(_FADING * history["highs"], sizes[:, :2] * ~fires)
+            fires = self._is_above(sizes, averages) & (history["count"] >= self.warmup)[:, None]
             history["sums"] = _DECAY * history["sums"] + (1 - _DECAY) * sizes
             history["count"] += 1
         self._histories[self._rows[usable]] = history[usable]
@@ -59,6 +51,7 @@ class AnomalyTurbulence(Rule):
             yield row, f"{STATISTICS[column]} is {table.values[row, column]:.4g}, {ratio} its average {average:.4g}"
 
     def _is_above(self, sizes: Array, averages: Array) -> Array:
+        """A column for the norm, and one for the mean."""
         above: Array = sizes[:, :2] > averages[:, :2] * self._factors
         _, mean, signed_mean, peak = averages.T
         # Noise about zero never outgrows the elements. That of a tensor with few elements is a poor copy of its norm.

@@ -127,10 +127,39 @@ def test_a_second_run_continues_the_files(tmp_path, kind, caplog):
                 expected.append((len(expected), model[0].weight.norm().item()))
     assert expected == norms(tmp_path, kind)
     assert {entry["step"] for entry in anomalies(tmp_path)} == {12, 25}
-    assert "goes on from step 13" in caplog.text
+    assert "from step 13" in caplog.text
     if kind == "hdf5":
         assert os.listdir(tmp_path / "rank_0") == ["monitor.h5"]  # noqa: PTH208
         h5py.File(tmp_path / "rank_0/monitor.h5").close()
+
+
+def test_a_run_that_resumes_from_an_older_checkpoint_keeps_its_own_count(tmp_path):
+    run(monitor(tmp_path, "param", format="hdf5"), 5)
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    train(model, optimizer, 3)
+    with monitor(tmp_path, "param", format="hdf5").start(model, optimizer):
+        train(model, optimizer, 3)
+    assert [step for step, _ in norms(tmp_path, "hdf5")] == [0, 1, 2, 3, 4, 3, 4, 5]
+
+
+def test_a_rerun_whose_range_is_used_up_records_it_again(tmp_path):
+    for _ in range(2):
+        run(monitor(tmp_path, "param", format="hdf5", stop_step=4, step_interval=2), 5)
+    assert [step for step, _ in norms(tmp_path, "hdf5")] == [0, 2, 0, 2]
+
+
+def test_the_peers_habits(tmp_path, caplog):
+    """It lets a loop call `start` in each pass, and `step` after `stop`."""
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    watching = monitor(tmp_path, "weight_grad", async_write=True)
+    for step in range(3):
+        watching.start(model=[model], optimizer=optimizer, micro_batch_number=2)
+        train(model, optimizer, [step])
+        watching.step()
+    watching.stop()
+    watching.step()
+    assert steps(tmp_path, "weight_grad") == [0, 1, 2] and "'async_write'" in caplog.text
+    assert {row["micro_step"] for row in rows(tmp_path, "weight_grad")} == {"2"}
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -44,7 +44,15 @@ def test_a_slow_explosion_is_found(tmp_path):
     values = [1.1 ** max(step - 100, 0) for step in range(140)]
     averages = {n: np.average(values[:n], weights=0.99 ** np.arange(n)[::-1]) for n in range(1, 140)}
     first_above = next(step for step, average in averages.items() if values[step] > 6 * average)
-    assert fired(tmp_path, values, threshold=5)[0] == first_above + 2  # once it has stayed there
+    assert fired(tmp_path, values, threshold=5)[0] == first_above
+
+
+@pytest.mark.parametrize("threshold", [0.2, 1, 5])
+def test_any_series_fires_just_where_the_formula_does(tmp_path, threshold):
+    values = np.random.default_rng(0).lognormal(sigma=1.5, size=60)
+    averages = {n: np.average(values[:n], weights=0.99 ** np.arange(n)[::-1]) for n in range(10, 60)}
+    expected = [step for step, average in averages.items() if values[step] > (1 + threshold) * average]
+    assert expected and fired(tmp_path, values, threshold=threshold) == expected
 
 
 def test_a_mean_fires_when_it_is_more_than_noise(tmp_path):
@@ -62,7 +70,8 @@ def test_nan_inf_and_magnitude_but_no_mask(tmp_path):
     assert fired(tmp_path / "limited", tensors, "AnomalyNan", threshold=50) == [1, 2, 3, 4]
 
 
-def test_one_entry_for_each_metric_and_no_end_of_them(tmp_path):
+def test_one_entry_for_each_metric_and_in_the_end_one_for_each_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("probe.monitor.detection._MAX_REPEATS", 40)
     model = nn.Identity()
     alert = {"rules": [*RULES, {"rule_name": "AnomalyNan", "args": {"threshold": 9}}]}
     with monitor(tmp_path, "module", alert=alert).start(model) as watching:
@@ -70,7 +79,8 @@ def test_one_entry_for_each_metric_and_no_end_of_them(tmp_path):
             model(model(torch.tensor(math.nan)))
             watching.step()
     found = [(entry["step"], entry["tag_name"]) for entry in anomalies(tmp_path)]
-    assert found == [(step, f".{side}.0/rank0/actv") for step in range(10) for side in ("input", "output")]
+    sides = {step: ["input", "output"] if step <= 20 else ["input"] for step in range(30)}
+    assert found == [(step, f".{side}.0/rank0/actv") for step in sides for side in sides[step]]
 
 
 def test_the_first_anomaly_is_in_the_micro_batch_and_layer_of_the_fault(tmp_path):

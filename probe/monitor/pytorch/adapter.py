@@ -49,6 +49,12 @@ class TorchAdapter(Adapter):
         inner = [] if optimizer is None else updates.torch_optimizers(optimizer)
         return super().indices_of(optimizer) or [i for own in inner for i in Adapter.indices_of(self, own)]
 
+    def updates_made(self) -> int:
+        counts = [0]
+        with self.guard():
+            counts += [int(entry.get("step", 0)) for entry in updates.states_of(self.optimizers[-1]).values()]
+        return max(counts)
+
     def guard(self) -> Guard:
         return Guard(self.on_error)
 
@@ -84,8 +90,7 @@ class TorchAdapter(Adapter):
         names, own = self._by_identity, self.optimizers[optimizer]
         if not isinstance(own, torch.optim.Optimizer):  # Megatron trains a copy in float32
             names = names | {id(getattr(p.value, "main_param", p.value)): p for p in self.parameters}
-        states = [getattr(inner, "optim", inner).state for inner in updates.torch_optimizers(own)]  # ZeRO's is inside
-        entries: dict[int, Any] = {id(tensor): entry for state in states for tensor, entry in state.items()}
+        entries = updates.states_of(own)
         for index, tensor in enumerate(updates.parameters_of(own)):
             parameter = names.get(id(tensor)) or Named(-1, f"optimizer{optimizer}.{index}", tensor)
             entry = entries.get(id(tensor), ())

@@ -31,16 +31,21 @@ class Tripwire:
             self._steps_left = self._steps
 
     def begin_step(self, step: int, recording: Recording) -> None:
-        """Safe to repeat."""
-        if step == self._dumping:
-            return
+        """Safe to repeat, which ends a pause."""
         try:
+            if step == self._dumping:
+                self._record(step, recording)
+                return
             self._end_step()
             if self._steps_left:
                 self._start(step, recording)
         except ProbeError as error:
             self._steps_left = 0
             warn(f"the steps after the anomaly are not dumped: {error}")
+
+    def pause(self) -> None:
+        if self._debugger is not None and self._dumping is not None:
+            self._debugger.stop()
 
     def close(self) -> None:
         self._steps_left = 0
@@ -51,6 +56,10 @@ class Tripwire:
             raise ProbeError("the program's own debugger is running.")
         if self._steps_left == self._steps:
             warn(f"dumping from step {step} to {self._config.dump_path}, because of the anomaly.")
+        self._record(step, recording)
+        self._dumping, self._steps_left = step, self._steps_left - 1
+
+    def _record(self, step: int, recording: Recording) -> None:
         programs_own = debugger._current  # what calls on the class must go on meaning
         try:
             self._debugger = self._debugger or PrecisionDebugger(config=self._config)
@@ -58,7 +67,6 @@ class Tripwire:
             self._debugger.start(recording.adapter.model)
         finally:
             debugger._current = programs_own
-        self._dumping, self._steps_left = step, self._steps_left - 1
 
     def _end_step(self) -> None:
         if self._debugger is not None and self._dumping is not None:

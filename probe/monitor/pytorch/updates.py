@@ -29,6 +29,12 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [p for inner in torch_optimizers(optimizer) for group in inner.param_groups for p in group["params"]]
 
 
+def states_of(optimizer: Any) -> dict[int, Any]:
+    """By the `id` of each parameter."""
+    states = [getattr(inner, "optim", inner).state for inner in torch_optimizers(optimizer)]  # ZeRO's is inside
+    return {id(tensor): entry for state in states for tensor, entry in state.items() if isinstance(entry, Mapping)}
+
+
 def to_follow(given: Any, model_parameters: set[int]) -> list[Any]:
     """A wrapper is followed itself where the optimizer inside it trains copies, which the wrapper writes back."""
     is_many = isinstance(given, list | tuple | Mapping)
