@@ -23,6 +23,7 @@ DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence",
 class Review:
     folder: Path
     statistics: dict[int, Path]  # each rank's folder
+    steps: Numbers
     anomalies: list[Anomaly] = field(default_factory=list)  # the earliest, causes first
     total: int = 0
     rank_count: int = 0
@@ -40,7 +41,7 @@ def review_run(path: Path, *, top: int, steps: Numbers, rules: Sequence[Any] = (
     if not path.exists():
         raise ProbeError(f"{path} does not exist. Give the monitor's output_dir.")
     try:
-        review, files = Review(path if path.is_dir() else path.parent, _statistics(path)), _anomaly_files(path)
+        review, files = Review(path if path.is_dir() else path.parent, _statistics(path), steps), _anomaly_files(path)
     except OSError as error:
         raise ProbeError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if files and not rules:
@@ -52,13 +53,13 @@ def review_run(path: Path, *, top: int, steps: Numbers, rules: Sequence[Any] = (
     else:
         lacking = "no statistics in CSV or HDF5 to apply rules to" if rules else f"no {FILE_NAME} and no statistics"
         raise ProbeError(f"{path} holds {lacking}. Give the monitor's output_dir.")
-    review.anomalies = heapq.nsmallest(top, _counted(review, found, steps), key=Anomaly.position)
+    review.anomalies = heapq.nsmallest(top, _counted(review, found), key=Anomaly.position)
     return review
 
 
-def _counted(review: Review, anomalies: Iterator[Anomaly], steps: Numbers) -> Iterator[Anomaly]:
+def _counted(review: Review, anomalies: Iterator[Anomaly]) -> Iterator[Anomaly]:
     for anomaly in anomalies:
-        if anomaly.step in steps:
+        if anomaly.step in review.steps:
             review.total += 1
             yield anomaly
 

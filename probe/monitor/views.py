@@ -20,7 +20,8 @@ def headline(review: Review) -> str:
         return f"First anomaly: step {first.step}, rank {first.rank}, {printable(_metric(first))}"
     if review.damaged:
         return "No anomaly in what could be read, but some files are damaged."
-    return f"No anomalies on {counted(review.rank_count, 'rank')}."
+    chosen = f" in the chosen steps ({review.steps})" if review.steps.ranges else ""
+    return f"No anomalies on {counted(review.rank_count, 'rank')}{chosen}."
 
 
 def table(review: Review) -> list[list[str]]:
@@ -35,6 +36,8 @@ def table(review: Review) -> list[list[str]]:
 
 def remarks(review: Review) -> list[str]:
     lines = [f"Damaged: {printable(f'{path} {problem}')}." for path, problem in review.damaged.items()] + review.notes
+    if any(map(_may_be_no_gradient, review.anomalies)):
+        lines.append("mindstudio-probe also reports NaN for an input that has no gradient, which is no fault.")
     if review.anomalies:
         first, ranks = review.anomalies[0], counted(review.rank_count, "rank")
         steps = f"{first.step - 1}-{first.step}" if first.step > 0 else "0"
@@ -93,6 +96,11 @@ def _name(anomaly: Anomaly) -> str:
 
 def _metric(anomaly: Anomaly) -> str:
     return f"{_name(anomaly)} ({anomaly.stage_name})"
+
+
+def _may_be_no_gradient(anomaly: Anomaly) -> bool:
+    match = _PEERS_MESSAGE.fullmatch(anomaly.message)
+    return bool(match and match[1] == "AnomalyNan" and anomaly.tag_name.endswith("/actv_grad"))
 
 
 def _finding(anomaly: Anomaly) -> str:

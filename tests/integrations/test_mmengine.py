@@ -203,6 +203,12 @@ def test_whatever_build_optim_wrapper_builds(tmp_path, options, updates):
     assert passes(tmp_path / "dump") == [(5, BATCH)] * len(updates)
 
 
+def test_a_rule_arms_the_debugger_for_training_steps_alone(tmp_path):
+    alert = {"rules": [{"rule_name": "AnomalyNan", "args": {"threshold": 0}}], "debugger": {"steps": 3}}
+    run(Job(tmp_path, {"monitor": monitor_config(tmp_path) | {"alert": alert}}), by_epoch=False)
+    assert passes(tmp_path / "dump") == [(step, BATCH) for step in (1, 2, 3)]  # it validates after step 2
+
+
 FUSED = {"type": "FusedSGD", "lr": 0.1}
 
 

@@ -35,7 +35,8 @@ def test_the_peers_anomalies_come_in_its_order_and_form(analyse):
     entries = {k: v for path in PEER.glob("*/*/anomaly.json") for k, v in json.loads(path.read_text()).items()}
     found = analyse(PEER / "anomaly_detected", "-k", 100)
     assert found == entries and list(found) == order
-    assert list(analyse(PEER)) == order[:8]
+    assert list(analyse(PEER)) == order[:8] and "has no gradient, which is no fault" in analyse.out
+    assert analyse(PEER, "-s", 9) == {} and "in the chosen steps (9)" in analyse.out
     assert list(analyse(PEER, "-s", "[2, 3]", "--topk", 3)) == [k for k in order if entries[k]["step"] == 2][:3]
     assert analyse.out.startswith("First anomaly: step 2, rank 1") and len(analyse.out.splitlines()) == 7
 

@@ -17,12 +17,16 @@ import torch
 from msprobe.core.monitor_v2.trainer import TrainerMonitorV2
 from msprobe.pytorch import PrecisionDebugger, module_dump, module_dump_end, seed_all
 
-assert TrainerMonitorV2.__module__.startswith("probe.")
 seed_all()
 model = torch.nn.Linear(2, 3)
 debugger = PrecisionDebugger(task="statistics", dump_path="own", level="L0")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+monitor = TrainerMonitorV2("monitor.json", fr="pytorch")
+monitor.start(model=model, optimizer=optimizer)
 PrecisionDebugger.start(model)
-model(torch.ones(2))
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+monitor.step()
 PrecisionDebugger.stop()
 PrecisionDebugger.step()
 """
@@ -66,8 +70,12 @@ def python(tmp_path):
 
 
 def test_a_script_runs_unedited_under_dump(python, tmp_path):
+    monitors = {"weight_grad": {"enabled": True, "ops": ["max"]}}
+    (tmp_path / "monitor.json").write_text(json.dumps({"output_dir": "./out", "rank": [0], "monitors": monitors}))
     python(SCRIPT, "-m", "probe", "dump")
-    assert [record.name for record in open_dump(tmp_path / "own").records()] == ["Module.Linear.forward.0"]
+    names = [record.name for record in open_dump(tmp_path / "own").records() if record.kind == "module"]
+    assert names == ["Module.Linear.forward.0", "Module.Linear.backward.0"]
+    assert (tmp_path / "out/rank_0/weight_grad_step0-0.csv").read_text().endswith("-1,0,bias,reduced,1,1\n")
 
 
 def test_children_get_our_classes_and_other_modules_are_refused(python):

@@ -1,6 +1,7 @@
 """Faults are found in the peer's dumps, and its mistakes raise no alarm: against its own, and ours both ways."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -142,6 +143,25 @@ def test_its_tensor_names_export_one_tensor(request, tmp_path, tool, name, shape
     assert main(["export", str(request.getfixturevalue(tool)("healthy", "tensor")), name, "-o", str(tmp_path)]) == 0
     (file,) = tmp_path.rglob("*.pt")
     assert torch.load(file).shape == shape
+
+
+@pytest.mark.parametrize("entry", ["mlp.first.Dense: mlp.up.Linear", "first.Dense: up.Linear", "first: up"])
+def test_its_module_names_map_whole_or_in_part(theirs, tmp_path, capsys, entry):
+    def renamed(variant, name):
+        folder = shutil.copytree(theirs(variant), tmp_path / variant)
+        for file in folder.rglob("*.json"):
+            file.write_text(file.read_text().replace("Module.up.Linear", f"Module.mlp.{name}"))
+        return str(folder)
+
+    def outcome(*flags):
+        assert main(["compare", "-tp", target, "-gp", golden, "--json", *flags]) == 1
+        result = json.loads(capsys.readouterr().out)
+        return result["suspects"][0]["op"], result["coverage"]["target_only"]
+
+    target, golden = renamed("gelu", "first.Dense"), renamed("healthy", "up.Linear")
+    (tmp_path / "map.yaml").write_text(entry)
+    assert outcome()[1] > 0
+    assert outcome("-cm", str(tmp_path / "map.yaml")) == ("Functional.gelu", 0)
 
 
 def test_its_tensor_names_map(ours, theirs):
