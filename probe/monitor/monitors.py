@@ -7,7 +7,8 @@ from probe.config_values import as_flag, as_texts
 from probe.errors import ProbeError
 from probe.monitor import settings
 from probe.monitor.adapter import Named, Tensor, Undo
-from probe.monitor.readings import UNUSED, Metric
+from probe.monitor.figures import Figures
+from probe.monitor.readings import NORM, UNUSED, Metric
 from probe.monitor.recording import WHOLE_STEP, Recording
 from probe.monitor.settings import Keys, whole
 
@@ -144,6 +145,7 @@ class WeightGradMonitor(Monitor):
         recording.micro_batches = options["micro_batch_number"] or options["grad_acc_steps"] or recording.micro_batches
         self._keeps_each = options["monitor_mbs_grad"]
         self._watched: set[str] = set()
+        self._unreached: list[Figures] = []  # of the gradients that no backward pass of this step added to
         self._passes: dict[str, tuple[int, int | None]] = {}  # a parameter's count of them, and its latest row
 
     def start(self) -> None:
@@ -151,6 +153,8 @@ class WeightGradMonitor(Monitor):
         self.end_step()
 
     def end_step(self) -> None:
+        if self._unreached:
+            self._mark_zeroed_as_unused()
         self._passes.clear()
         if len(self._watched) < len(self._adapter.parameters):  # some may have been unfrozen
             for parameter in self._adapter.trained_by(None):
@@ -179,6 +183,8 @@ class WeightGradMonitor(Monitor):
         for parameter in adapter.trained_by(optimizer):
             if (gradient := adapter.gradient(parameter)) is not None:
                 self._read(parameter, (), scope, gradient, WHOLE_STEP, scale)
+                if scope == "reduced" and self._passes and parameter.name not in self._passes:
+                    self._unreached.append(self._recording.rows[-1][2])
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
@@ -187,6 +193,15 @@ class WeightGradMonitor(Monitor):
                     "gradients were cleared before the monitor could read them as reduced. Pass the optimizer to "
                     "start(), or call the monitor's step() before zero_grad()."
                 )
+
+    def _mark_zeroed_as_unused(self) -> None:
+        """A `main_grad`, or a gradient that is zeroed in place, exists whether or not backward reaches it."""
+        self._adapter.settle()
+        unreached, self._unreached, rows = self._unreached, [], self._recording.rows
+        zeroed = {id(values) for values in unreached if values[NORM] == 0}
+        for index, (metric, _, values, _) in enumerate(rows if zeroed else ()):
+            if id(values) in zeroed:
+                rows[index] = metric._replace(scope=UNUSED), WHOLE_STEP, _NO_GRADIENT, 1.0
 
 
 class OptimizerMonitor(Monitor):

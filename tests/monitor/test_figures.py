@@ -178,6 +178,18 @@ def test_unused_frozen_and_unfrozen_parameters(tmp_path):
     assert anomalies(tmp_path) == []
 
 
+def test_a_gradient_that_is_only_zeroed_is_unused_but_a_true_zero_is_not(tmp_path):
+    model = nn.ParameterDict({name: nn.Parameter(torch.ones(2)) for name in ("flat", "once")})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with monitor(tmp_path, "weight_grad").start(model, optimizer):
+        for extra in (model["once"], 0):
+            optimizer.zero_grad(set_to_none=False)
+            (model["flat"] * 0 + extra).sum().backward()
+            optimizer.step()
+    found = [(row["module_name"], row["scope"]) for row in rows(tmp_path, "weight_grad", step=1)]
+    assert found == [("flat", "unreduced"), ("flat", "reduced"), ("once", "unused")]
+
+
 @pytest.mark.parametrize("way", ["plain", "fused", "unscaled first", "no optimizer"])
 def test_a_grad_scaler_is_divided_out_and_its_skips_are_marked(tmp_path, way):
     for name, scaler in {"scaled": torch.amp.GradScaler("cpu"), "plain": torch.amp.GradScaler(enabled=False)}.items():
