@@ -1,7 +1,6 @@
 """What the monitors need from a framework. They know nothing else of it."""
 
 import abc
-import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -146,24 +145,3 @@ class _Guard(NamedTuple):
         if isinstance(error, Exception):
             self.on_error(error)
         return isinstance(error, Exception)
-
-
-_HOMES = {"pytorch": "probe.monitor.pytorch.adapter", "mindspore": "probe.monitor.mindspore"}
-_ALIASES = {"pt": "pytorch", "torch": "pytorch", "ms": "mindspore"}
-
-
-def framework_named(name: Any) -> str:
-    word = str(name).strip().lower()
-    if (framework := _ALIASES.get(word, word)) not in _HOMES:
-        raise ProbeError(f"Unknown framework {name!r:.60}. Use pytorch (pt, torch) or mindspore (ms).")
-    return framework
-
-
-def adapter_class(framework: str) -> type[Adapter]:
-    """Imports that framework, and no other."""
-    try:
-        return importlib.import_module(_HOMES[framework]).ADAPTER  # type: ignore[no-any-return]
-    except ModuleNotFoundError as error:
-        if error.name not in ("torch", "mindspore"):
-            raise
-        raise ProbeError(f"The framework is {framework}, but {error.name} is not installed. Install it.") from None

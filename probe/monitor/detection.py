@@ -36,7 +36,8 @@ class Detector:
         first_rows = {table.metrics[row]: row for row in sorted(complaints, reverse=True)}
         repeated, self._firing = self._firing & first_rows.keys(), set(first_rows)
         self._repeats += len(repeated)
-        found = sorted((self._anomaly(table, row, complaints[row]) for row in first_rows.values()), key=Anomaly.position)
+        found = [self._anomaly(table, row, complaints[row]) for row in first_rows.values()]
+        found.sort(key=Anomaly.position)
         if self._repeats <= _MAX_REPEATS:
             return found
         return found[:1] + [anomaly for anomaly in found[1:] if table.metrics[anomaly.call_id] not in repeated]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from probe.errors import ProbeError
-from probe.monitor.adapter import framework_named
 from probe.monitor.communication import CommunicationMonitor
+from probe.monitor.frameworks import FRAMEWORKS, framework_named
 from probe.monitor.monitors import ModuleMonitor, Monitor, OptimizerMonitor, ParamMonitor, WeightGradMonitor
 
 _M = TypeVar("_M", bound=type[Monitor])
@@ -17,7 +17,7 @@ _BUILT_IN: dict[str, type[Monitor]] = {
     "param": ParamMonitor,
     "cc": CommunicationMonitor,
 }
-_classes = {framework: dict(_BUILT_IN) for framework in ("pytorch", "mindspore")}
+_classes = {framework: dict(_BUILT_IN) for framework in FRAMEWORKS}
 
 
 class MonitorFactory:

@@ -23,7 +23,7 @@ from probe.config_values import (
     wrong_value,
 )
 from probe.errors import ProbeError, suggest, warn
-from probe.monitor.adapter import framework_named
+from probe.monitor.frameworks import framework_named
 from probe.monitor.readings import STATISTICS
 
 Keys = Mapping[str, tuple[Parser, Any]]  # how each key is parsed, and its default

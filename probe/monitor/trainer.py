@@ -7,9 +7,9 @@ from typing import Any
 
 from probe.errors import ProbeError, warn
 from probe.monitor import outputs
-from probe.monitor.adapter import adapter_class
 from probe.monitor.alerts import Alerts
 from probe.monitor.factory import MonitorFactory
+from probe.monitor.frameworks import adapter_class
 from probe.monitor.recording import Recording
 from probe.monitor.session import Session
 from probe.monitor.settings import Settings, load_settings, not_negative, whole

@@ -15,7 +15,7 @@ from probe.capture.patches import Patches
 from probe.errors import ProbeError, warn
 from probe.monitor import figures
 from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Tensor, Undo
-from probe.monitor.mindspore_graph import CallGradients, widened
+from probe.monitor.mindspore.graph import CallGradients, widened
 from probe.records import Array
 from probe.summary.host import Geometry
 
