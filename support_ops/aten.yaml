@@ -64,6 +64,7 @@
 - _ctc_loss_backward
 - _cudnn_attention_backward
 - _cudnn_attention_forward
+- _cudnn_attention_forward_no_dropout_inplace
 - _cudnn_ctc_loss
 - _cudnn_init_dropout_state
 - _cudnn_rnn
@@ -292,11 +293,15 @@
 - _philox_key_split
 - _philox_normal
 - _philox_normal_
+- _philox_randint
+- _philox_randint_
 - _philox_uniform
 - _philox_uniform_
 - _pin_memory
 - _prelu_kernel
 - _prelu_kernel_backward
+- _quantize_tensor
+- _quantize_tensor_dual
 - _remove_batch_dim
 - _reshape_alias
 - _reshape_alias_copy
@@ -308,6 +313,8 @@
 - _safe_softmax
 - _sample_dirichlet
 - _saturate_weight_to_fp16
+- _scaled_addmm
+- _scaled_addmm_
 - _scaled_dot_product_attention_math
 - _scaled_dot_product_attention_math_for_mps
 - _scaled_dot_product_cudnn_attention
@@ -403,6 +410,7 @@
 - _upsample_bicubic2d_aa_backward
 - _upsample_bilinear2d_aa
 - _upsample_bilinear2d_aa_backward
+- _upsample_inter_area2d
 - _upsample_lanczos2d_aa
 - _upsample_lanczos2d_aa_backward
 - _upsample_nearest_exact1d
@@ -459,6 +467,9 @@
 - affine_grid_generator_backward
 - alias
 - alias_copy
+- align_as
+- align_tensors
+- align_to
 - all
 - alpha_dropout
 - alpha_dropout_
@@ -925,9 +936,11 @@
 - linalg_matrix_norm
 - linalg_matrix_power
 - linalg_matrix_rank
+- linalg_matrix_sqrth
 - linalg_multi_dot
 - linalg_norm
 - linalg_pinv
+- linalg_polar
 - linalg_qr
 - linalg_slogdet
 - linalg_solve
@@ -1177,6 +1190,7 @@
 - real
 - reciprocal
 - reciprocal_
+- refine_names
 - reflection_pad1d
 - reflection_pad1d_backward
 - reflection_pad2d
@@ -1189,6 +1203,8 @@
 - relu_
 - remainder
 - remainder_
+- rename
+- rename_
 - renorm
 - renorm_
 - repeat
@@ -1252,6 +1268,7 @@
 - set_data
 - sgn
 - sgn_
+- shallow_copy_data_
 - sigmoid
 - sigmoid_
 - sigmoid_backward

@@ -4,8 +4,8 @@
 torch:
   reads or sets a setting, and returns no tensor of the model's:
     [are_deterministic_algorithms_enabled, autocast_*, clear_autocast_cache, compiled_with_cxx11_abi, get_*,
-     init_num_threads, initial_seed, is_*, manual_seed, prepare_multiprocessing_environment, profiler_allow_*, seed,
-     set_*, thread_safe_generator, use_deterministic_algorithms]
+     init_num_threads, initial_seed, is_*, manual_seed, prepare_multiprocessing_environment, profiler_allow_*,
+     read_vitals, seed, set_*, thread_safe_generator, use_deterministic_algorithms, vitals_enabled]
   works on code, types or Python numbers:
     [broadcast_shapes, classproperty, compile, import_ir_module*, merge_type_from_type_comment, parse_*,
      sparse.as_sparse_gradcheck, sym_*, typename, unify_type_list]
@@ -14,12 +14,12 @@ torch:
     [from_dlpack, from_numpy, frombuffer, load, save, to_dlpack]
   is built from ops that are recorded: [sparse.sum, sparse.to_sparse_semi_structured]
   is the same function as one that is listed: [dsmm, hsmm, saddmm, spmm]
-  was removed from torch, and only raises: [eig, lstsq, matrix_rank, solve, symeig]
+  only raises: [align_tensors, eig, lstsq, matrix_rank, solve, symeig]
   exists for torch's own tests and tracing: [_functional_*, _test_*]
 
 tensor:
   returns a Python value or raw memory:
-    [const_data_ptr, data_ptr, dim_order, is_*, ndimension, nelement, numpy, storage, storage_type, tolist,
+    [const_data_ptr, data_ptr, dim_order, has_names, is_*, ndimension, nelement, numpy, storage, storage_type, tolist,
      untyped_storage]
   changes no element: [record_stream, register_hook, register_post_accumulate_grad_hook, retain_grad, share_memory_]
   starts a backward pass, whose ops are recorded: [backward]
@@ -30,7 +30,8 @@ tensor:
 functional:
   is a helper that the module imports: [assert_int_or_pair, boolean_dispatch, handle_torch_function, has_torch_function*]
   only calls an op that is listed:
-    [grouped_mm, scaled_grouped_mm, scaled_mm, sigmoid, tanh, upsample, upsample_bilinear, upsample_nearest]
+    [grouped_mm, quantize_tensor*, scaled_addmm*, scaled_grouped_mm, scaled_mm, sigmoid, tanh, upsample,
+     upsample_bilinear, upsample_nearest]
 
 aten:
   exists for torch's own tests and tracing: [_functional_*, _test_*]

@@ -14,6 +14,7 @@
 - _nested_tensor_storage_offsets
 - _nested_tensor_strides
 - _philox_normal_
+- _philox_randint_
 - _philox_uniform_
 - _sparse_mask_projection
 - _to_dense
@@ -46,6 +47,8 @@
 - addr
 - addr_
 - adjoint
+- align_as
+- align_to
 - all
 - amax
 - amin
@@ -402,10 +405,13 @@
 - ravel
 - reciprocal
 - reciprocal_
+- refine_names
 - relu
 - relu_
 - remainder
 - remainder_
+- rename
+- rename_
 - renorm
 - renorm_
 - repeat

@@ -34,6 +34,7 @@
 - _cslt_compress
 - _cslt_sparse_mm
 - _ctc_loss
+- _cudnn_attention_forward_no_dropout_inplace
 - _cudnn_ctc_loss
 - _cudnn_init_dropout_state
 - _cudnn_rnn
@@ -221,9 +222,12 @@
 - _philox_key_fold_in
 - _philox_key_split
 - _philox_normal_
+- _philox_randint_
 - _philox_uniform_
 - _pin_memory
 - _prelu_kernel
+- _quantize_tensor
+- _quantize_tensor_dual
 - _remove_batch_dim
 - _reshape_alias_copy
 - _reshape_from_tensor
@@ -232,6 +236,8 @@
 - _safe_softmax
 - _sample_dirichlet
 - _saturate_weight_to_fp16
+- _scaled_addmm
+- _scaled_addmm_
 - _scaled_dot_product_attention_math
 - _scaled_dot_product_attention_math_for_mps
 - _scaled_dot_product_cudnn_attention
@@ -649,9 +655,11 @@
 - linalg.matrix_norm
 - linalg.matrix_power
 - linalg.matrix_rank
+- linalg.matrix_sqrth
 - linalg.multi_dot
 - linalg.norm
 - linalg.pinv
+- linalg.polar
 - linalg.qr
 - linalg.slogdet
 - linalg.solve
