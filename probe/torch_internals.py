@@ -536,8 +536,12 @@ FOREACH_DEVICES: Attribute = (sys.modules["torch.optim.optimizer"], "_get_foreac
 SCRIPT_FUNCTION_CALL: Attribute = (_C.ScriptFunction, "__call__")
 SCRIPT_METHOD_CALL: Attribute = (_C.ScriptMethod, "__call__")
 SET_EVAL_FRAME: Attribute = (torch._dynamo.eval_frame, "_maybe_set_eval_frame")
-# Beneath `Function.apply`, so that it also serves an `apply` that was bound long ago.
-FUNCTION_APPLY: Attribute = (torch.autograd.function._SingleLevelFunction, "apply")
+# Where it can be, beneath `Function.apply`, so that it also serves an `apply` that was bound long ago.
+APPLY_IS_NATIVE = isinstance(torch.autograd.Function.apply, types.BuiltinMethodType)
+FUNCTION_APPLY: Attribute = (
+    torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
 # These read or keep the functions that they find, so they must find torch's own.
 COMPILERS: list[Attribute] = [
     (torch.jit._script, "_script_impl"),
