@@ -199,6 +199,12 @@ def test_a_custom_function_and_the_ops_in_its_backward(observe):
     assert holds(dump["Module.0.Cubing.backward.0"].outputs["0"], dump.result[1])
 
 
+def test_an_apply_that_was_bound_before_is_left_as_it_was(record):
+    before = cube
+    record(lambda: cube(leaf(2)))
+    assert cube is before
+
+
 def test_a_custom_function_that_changes_its_input_and_has_several_outputs(observe):
     class Shift(torch.autograd.Function):
         @staticmethod

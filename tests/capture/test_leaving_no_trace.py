@@ -264,6 +264,7 @@ def test_an_error_inside_the_probe_never_reaches_the_program(tmp_path, monkeypat
         torch.manual_seed(0)
         model = Mlp()
         result = train(model), torch.compile(torch.sin, disable=name != "_module_behind", backend="eager")(leaf(2))
+        torch.einsum("ij,jk->ik", leaf(2, 2), leaf(2, 2)).sum().backward()  # its result is a view
         torch.optim.SGD(model.parameters()).step()
         return bits([result, list(model.parameters())])
 

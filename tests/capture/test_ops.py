@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 import warnings
 
 import numpy as np
@@ -204,7 +205,10 @@ def test_the_users_modes_see_the_same_calls(tmp_path, outside):
     assert seen == plain and Recording(tmp_path).has("Tensor.conj.0.forward", "Tensor.mul.0.backward")
 
 
-def test_the_default_device_may_change_while_recording(observe):
+def test_the_default_device_may_change_while_recording(observe, monkeypatch):
+    # In torch 2.6, setting it back to None breaks `get_default_device` for good.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
+
     def program():
         with torch.device("meta"):
             inside = torch.ones(2) + 1
