@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_OPTIONS := --quiet --disable-pip-version-check --no-compile
+# The tests start many interpreters, which would each compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 C_SOURCES := $(shell find probe -name '*.[ch]')
 # The two ends of what is supported.
 OLDEST_PYTHON ?= python3.10
