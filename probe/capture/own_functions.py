@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from probe import torch_internals
+from probe.capture import bound_applies
 from probe.capture.calls import Subject
 from probe.capture.hook_module import HOOKModule
 from probe.capture.patches import Patches
@@ -42,6 +43,7 @@ def record_autograd_functions(patches: Patches) -> None:
         return capture.recorder.observe(Subject(op, Flag.CONTAINER), run, args, kwargs)
 
     patches.wrap(base, name, lambda _: classmethod(apply))
+    patches.add(lambda: bound_applies.rebind(apply))
 
 
 def _recording(op: str, function: Function) -> Function:
