@@ -127,7 +127,9 @@ class _TransferFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         if devices.actual_type() == "cpu":
             devices.redirect_cuda_too()
-            vars(torch.cuda).update(_ON_THE_CPU, is_initialized=torch.cuda.is_initialized)  # torch relies on that one
+            # Torch relies on these two. Where Lightning has it ask NVML, `is_available` would count our one device.
+            truths = {"is_initialized": torch.cuda.is_initialized, "is_available": _constant(False)}
+            vars(torch.cuda).update(_ON_THE_CPU | truths)
 
 
 def _module(name: str, **contents: Any) -> ModuleType:

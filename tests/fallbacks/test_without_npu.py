@@ -156,7 +156,8 @@ def test_every_way_to_name_the_device(tmp_path):
     )
 
 
-def test_torch_npu_has_what_scripts_call(tmp_path):
+def test_torch_npu_has_what_scripts_call(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as importing Lightning does
     in_a_script(
         """
         import importlib.util
