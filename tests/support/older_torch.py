@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend
 
 HAS_LIST_REDUCE_SCATTER = torch.__version__ >= "2.8"  # in gloo
 _GLOO_REFUSALS = ("Cannot use ReduceOp.AVG with Gloo", "ProcessGroupGloo does not support reduce_scatter")
@@ -12,6 +13,11 @@ def lack_behind(failure):
     """The reason to skip, if this traceback ends in gloo's refusal of what later releases can do."""
     refusal = next((text for text in _GLOO_REFUSALS if failure.rstrip().endswith(text)), None)
     return f"torch {torch.__version__}: {refusal}" if refusal and torch.__version__ < "2.13" else None
+
+
+def fuses_grouped_attention():
+    query, key = torch.ones(1, 4, 8, 16), torch.ones(1, 2, 8, 16)
+    return torch._fused_sdp_choice(query, key, key, enable_gqa=True) == int(SDPBackend.FLASH_ATTENTION)
 
 
 def allow_fsdp_on_cpu():
