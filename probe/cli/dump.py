@@ -34,17 +34,22 @@ def register(commands: Commands) -> None:
         epilog="Options beat the config file. The exit status is the program's.",
     )
     add = parser.add_argument
-    add("-c", "--config", help="a JSON or YAML file")
+    add("-c", "--config", metavar="FILE", help="a config in JSON or YAML")
     add("-o", "--output", dest="dump_path", metavar="DIR", help="where to write (default: ./dump)")
     add("--task", help="statistics (default), tensor, structure, overflow_check or acc_check")
     add("--level", help="mix (default), L0 for modules only, or L1 for ops only")
-    add("--step", action="append", help="steps to record, such as 0,4-6 (default: all)")
-    add("--rank", action="append", help="ranks to record (default: all)")
+    add("--step", action="append", metavar="STEPS", help="steps to record, such as 0,4-6 (default: all)")
+    add("--rank", action="append", metavar="RANKS", help="ranks to record (default: all)")
     add("--list", action="append", metavar="NAME", help="record only what has this in its name; may be repeated")
     add("--seed", type=int, metavar="N", help="call seed_all(N) first")
     add("--rm-dropout", action="store_true", help="run every dropout with p = 0")
     add("--from-start", action="store_true", help="also record what runs before the first module call")
-    add("--step-on", choices=("optimizer", "forward"), default="optimizer", help="what ends a step")
+    add(
+        "--step-on",
+        choices=("optimizer", "forward"),
+        default="optimizer",
+        help="what divides the steps: optimizer.step() (default), or each call of the model",
+    )
     add("--exit-after", action="store_true", help="end the program once the last wanted step is written")
     add("--overwrite", action="store_true", default=None, help="replace step files that exist")
     add("--max-bytes", metavar="SIZE", help="end recording when the dump reaches this size, such as 20GB")
@@ -52,7 +57,7 @@ def register(commands: Commands) -> None:
     add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, to see inside it")
     add("--npu-fallback", action="store_true", default=None, help="run a torch_npu script without an NPU")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
-    add("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    add("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the script, and its arguments")
     parser.set_defaults(run=_run)
 
 

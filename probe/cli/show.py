@@ -16,7 +16,8 @@ PATTERN_HELP = "a record's name, a part of it, a module's path, or a glob such a
 def register(commands: Commands) -> None:
     parser = commands.add_parser("show", help="print a dump's module tree, or the records that match a pattern")
     add_dump_arguments(parser)
-    parser.add_argument("pattern", metavar="PATTERN", nargs="?", help=PATTERN_HELP)
+    # With nargs="?", Python before 3.12 would refuse an option between the dump and the pattern.
+    parser.add_argument("pattern", metavar="[PATTERN]", help=PATTERN_HELP).required = False
     parser.set_defaults(run=_run)
 
 

@@ -208,6 +208,14 @@ def test_a_fresh_interpreter_imports_torch_only_when_the_program_does(tmp_path):
     assert open_dump(tmp_path / "dump").steps == [0, 1, 2]
 
 
+def test_a_refusal_while_torch_is_imported_is_the_only_message(tmp_path):
+    (tmp_path / "out/step0").mkdir(parents=True)
+    (tmp_path / "out/step0/rank0.h5").touch()
+    (tmp_path / "train.py").write_text("import torch")
+    ending = python("-m", "probe", "dump", "-o", "out", "train.py", cwd=tmp_path)
+    assert ending.returncode == 2 and "--overwrite" in ending.stderr and "never imported" not in ending.stderr
+
+
 def test_a_program_that_calls_no_module_is_told_about_from_start(dump):
     assert "--from-start" in dump("import torch; torch.ones(3).sin()").err
 

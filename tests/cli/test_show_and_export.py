@@ -55,6 +55,10 @@ def test_the_tree_follows_the_model(dump, run):
     assert "NaN in" in run("show", dump, "--step", 1)
 
 
+def test_an_option_may_stand_between_the_dump_and_the_pattern(dump, run):
+    assert run("show", dump, "--step", 1, "gelu") == run("show", dump, "gelu", "--step", 1) != run("show", dump, "gelu")
+
+
 def test_records_are_shown_with_their_slots(dump, run):
     assert run("show", dump, "Functional.linear.0.forward", "--step", 0).splitlines()[2].split() == [
         *("input.0", "float32[3,", "4]", "cpu"),

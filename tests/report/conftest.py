@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests.report.runs import HOSTILE, record
+from tests.shards.jobs import Job
+from tests.support.ranks import launch
 
 _RUNS = {
     "golden": {"task": "tensor"},
@@ -11,6 +13,7 @@ _RUNS = {
     "golden statistics": {},
     "target statistics": {"faulty": [(0, 0)]},
     "bfloat16": {"dtype": torch.bfloat16},
+    "scaled": {"task": "tensor", "scale": 1000.0},
     "doubled": {"tail": lambda y: y * 2},
     "overflow": {"task": "tensor", "dtype": torch.float16, "tail": lambda y: y * 3e4},
     "golden of many": {"steps": 3, "ranks": 2, "tail": lambda y: y.clone()},
@@ -31,3 +34,12 @@ def dump(tmp_path_factory):
         return str(record(folder / name, **_RUNS[name]))
 
     return dump
+
+
+@pytest.fixture(scope="session")
+def sharded(tmp_path_factory):
+    """Two ranks of tensor parallelism, healthy or with a bad GELU on rank 1, and the same model in one process."""
+    jobs = {fault or "healthy": Job("by_hand", fault, task="tensor", steps=1) for fault in (None, "gelu")}
+    runs = launch(tmp_path_factory, 2, jobs, forked=True)
+    Job(task="tensor", steps=1)(single := tmp_path_factory.mktemp("single"))
+    return {name: str(runs[name].folder) for name in jobs} | {"single": str(single)}

@@ -35,7 +35,9 @@ def spoil_channels(op, *args, **kwargs):
     return result
 
 
-def record(path, *, faulty=(), names=("a", "b", "c"), steps=1, ranks=1, dtype=torch.float32, tail=None, **config):
+def record(
+    path, *, faulty=(), names=("a", "b", "c"), steps=1, ranks=1, dtype=torch.float32, tail=None, scale=None, **config
+):
     """`faulty` lists the (step, rank) in which the second block's GELU is wrong. `tail` is applied to the output."""
     for rank in range(ranks):
         torch.manual_seed(0)
@@ -47,9 +49,10 @@ def record(path, *, faulty=(), names=("a", "b", "c"), steps=1, ranks=1, dtype=to
         for step in range(steps):
             x = torch.randn(4, 16, 32).to(dtype)
             model.zero_grad()
+            scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
             with debugger.record(model, rank_id=rank), kernel if (step, rank) in faulty else contextlib.nullcontext():
                 y = model(x)
-                (tail(y) if tail else y).square().mean().backward()
+                scaler.scale((tail(y) if tail else y).square().mean()).backward()
     return path
 
 

@@ -183,6 +183,19 @@ def test_the_heat_map_picks_a_step_and_rank_and_both_sides_list_what_is_unmatche
     page.wait(lambda: (page.one("#place").text, page.record) == ("step 1, rank 1", SUSPECT))
 
 
+def test_a_sharded_job_opens_at_the_rank_of_its_fault(visit, sharded):
+    page = visit("compare", sharded["gelu"], sharded["single"])
+    assert (page.one("#place").text, page.record) == ("step 0, rank 1", SUSPECT)
+    assert [cell.text == "◆" for cell in page.all("#heat-map button")] == [False, True]
+    assert len(page.all("#suspect-0 canvas")) == 2
+
+
+def test_a_loss_scale_is_no_error_on_the_page(visit, dump):
+    page = visit("compare", dump("scaled"), dump("golden"))
+    assert page.one("h1").text.startswith("Agrees.")
+    assert len(page.pixels("good")) and not len(page.pixels("bad")) and not len(page.pixels("warn"))
+
+
 def test_check_shows_the_output_beside_float64(visit, dump):
     page = visit("check", dump("target"))
     card = page.one("#suspect-0").text

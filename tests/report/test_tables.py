@@ -150,6 +150,39 @@ def test_a_long_table_goes_on_in_further_sheets(monkeypatch):
     assert sheets == [["n", 1, True], ["n", "inf", -2.5]]
 
 
+@pytest.mark.parametrize("golden", ["golden", "golden statistics"])
+def test_the_loss_scale_is_divided_out_of_the_table(dump, tmp_path, golden):
+    rows = table(tmp_path, "compare", dump("scaled"), dump(golden))
+    name = "Functional.gelu.0.backward.output.0"
+    row = next(row for row in rows if row["NPU Name"] == name)
+    assert float(row["NPU l2norm"]) == pytest.approx(np.linalg.norm(tensor(dump("scaled"), name)) / 1000, rel=1e-5)
+    assert float(row["EucDist" if golden == "golden" else "L2norm diff"]) < 1e-5 * float(row["Bench l2norm"])
+    assert 0 < float(row["Relative Error"]) < 1e-5
+    assert {row["Result"] for row in rows if row["Status"] in ("agrees", "identical")} == {"pass"}
+    assert not {"suspect", "inherits", "differs"} & {row["Status"] for row in rows}
+
+
+def test_a_shard_is_held_against_its_part_of_the_golden(sharded, tmp_path):
+    name = f"{SUSPECT}.output.0"
+    rows = table(tmp_path, "compare", sharded["gelu"], sharded["single"])
+    ours, whole = (
+        next(r for r in open_dump(sharded[run]).records(rank=rank) if r.name == SUSPECT).outputs["0"].load().double()
+        for run, rank in (("gelu", 1), ("single", 0))
+    )
+    part = whole.chunk(2, -1)[1]
+    healthy, faulty = (row for row in rows if row["NPU Name"] == name)
+    assert [(row["Rank"], row["Result"]) for row in (healthy, faulty)] == [("0", "pass"), ("1", "error")]
+    error = (ours - part).norm() / max(ours.norm(), part.norm())
+    assert float(faulty["Relative Error"]) == pytest.approx(error.item(), rel=0.3)
+    assert float(faulty["EucDist"]) == pytest.approx((ours - part).norm().item(), rel=1e-4)
+
+
+def test_healthy_shards_have_no_error_in_the_table(sharded, tmp_path):
+    rows = table(tmp_path, "compare", sharded["healthy"], sharded["single"])
+    assert not {"suspect", "inherits", "differs"} & {row["Status"] for row in rows}
+    assert "error" not in {row["Result"] for row in rows}
+
+
 def test_rows_make_a_data_frame(dump):
     result = compare_dumps(dump("target of many"), dump("golden of many"))
     frame = pandas.DataFrame(result.rows())
