@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probe import op_facts
+from probe.analysis import sketches
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.mapping import NameMapping, without_wrappers
 from probe.analysis.peer_limits import is_peers, unpair_incomparable
 from probe.analysis.sequences import Aligner
-from probe.records import SKETCH_SIZE, Array, Flag
+from probe.records import Array, Flag
 from probe.store.schema import NONE
 from probe.store.tensor_names import TensorName
 
@@ -173,11 +174,10 @@ def _distance(target: Dataflow, golden: Dataflow, a: int, b: int, *, outputs: bo
     x, y = target.summary(ours[0].row), golden.summary(theirs[0].row)
     if x is None or y is None or x["digest"] == y["digest"]:
         return 0.0
-    difference = x["sketch"].astype(np.float64) - y["sketch"]
-    if math.isnan(difference[0]):  # one has only statistics
+    if math.isnan(distance := sketches.distance(x, y)):  # one has only statistics
         gaps = [abs(x[name] - y[name]) / (max(abs(x[name]), abs(y[name])) or 1.0) for name in ("max", "min", "norm")]
         return float(np.fmax.reduce([0.0, *gaps]))
-    return math.sqrt(difference @ difference / SKETCH_SIZE) / (max(x["sketched_norm"], y["sketched_norm"]) or 1.0)
+    return distance
 
 
 def _pair_followers(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:

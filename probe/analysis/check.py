@@ -7,39 +7,26 @@ import functools
 import importlib
 import itertools
 import os
-import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
-from probe.analysis import itemising
-from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command
+from probe.analysis.file_check import LISTED_PER_OP, Checked, Options, check_file
+from probe.analysis.findings import Coverage, Result, Suspect
 from probe.analysis.ranks.absences import absences
-from probe.analysis.ranks.exchanges import exchanges
-from probe.analysis.ranks.local_replay import replay_locally
 from probe.analysis.ranks.meetings import Meetings
-from probe.analysis.ranks.parts import Part, parts_of
-from probe.analysis.ranks.replicas import Holdings, holdings_of
 from probe.analysis.ranks.workers import Workers
-from probe.analysis.replay import Outcome, facts, replay
-from probe.analysis.replay.replaying import forward_record
-from probe.analysis.replay.tally import NOTE_KIND, Lists, Tally, is_candidate
+from probe.analysis.replay import Outcome, facts
+from probe.analysis.replay.tally import Lists, Tally
 from probe.analysis.sheets import Grade, Sheet
 from probe.errors import ProbeError
-from probe.progress import track
 from probe.store.dump import Dump, as_dump
-from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.search import chosen_traces
-from probe.store.trace import Trace
 from probe.text import counted
 
 # With a smaller share of the computing ops checked, finding nothing says little.
 _ENOUGH = 0.5
-# One faulty kernel fails on every call. Beyond this many, its failures are only counted.
-_LISTED_PER_OP = 50
 _WHOLE = (Status.COMPLETE, Status.STOPPED)
 
 
@@ -59,10 +46,10 @@ def check_dump(
     readers = [
         reader for reader in dump._readers.values() if step in (None, reader.step) and rank in (None, reader.rank)
     ]
-    options = _Options(dump.path, _usable(device), Lists(white_list, black_list), rank is None, _itemise)
+    options = Options(dump.path, _usable(device), Lists(white_list, black_list), rank is None, _itemise)
     with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
         survey = _Survey(dump, options, Meetings(dump, workers))
-        files = workers.map(functools.partial(_check_file, options), readers, "Checking")
+        files = workers.map(functools.partial(check_file, options), readers, "Checking")
         for number, of_step in itertools.groupby(files, lambda file: file.reader.step):
             for file in of_step:
                 survey.add(file)
@@ -70,88 +57,10 @@ def check_dump(
     return dataclasses.replace(survey.result(), _sheets=list(survey.sheets.values()))
 
 
-@dataclass(frozen=True)
-class _Options:
-    path: Path
-    device: str
-    lists: Lists
-    joins_ranks: bool
-    itemise: bool
-
-
-@dataclass
-class _Checked:
-    """What one file shows by itself."""
-
-    reader: StepReader
-    rerun: str
-    tally: Tally = field(default_factory=Tally)
-    failures: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by op and phase
-    suspects: list[Suspect] = field(default_factory=list)
-    replaced_notes: set[str] = field(default_factory=set)  # of the live task: the result says the same for all steps
-    parts: list[Part] = field(default_factory=list)
-    holdings: Holdings | None = None
-    sheet: Sheet | None = None
-
-
-def _check_file(options: _Options, reader: StepReader) -> _Checked:
-    """Holds the tensors of one record at a time."""
-    with reader.opened():
-        trace = Trace(reader)
-        file, outcomes = _Checked(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
-        is_live = options.device == "cpu" and _take_live_tally(trace, file)
-        settings = trace.header.get("settings", {}) if options.device == "cpu" else _settings_here()
-        replay_here = functools.partial(replay, device=options.device, settings=settings)
-        for row, record in enumerate(track(trace, "Replaying", "records")):
-            if not is_candidate(record) or not options.lists.admit(record):
-                continue
-            outcome = replay_locally(replay_here, record, forward_record(trace, row))
-            if options.itemise:
-                outcomes[row] = outcome
-            if not is_live:
-                file.tally.count(record, outcome)
-            if outcome.status == "failed":
-                file.failures[record.op, record.phase] += 1
-                if file.failures[record.op, record.phase] <= _LISTED_PER_OP:
-                    file.suspects.append(_suspect(options.path, trace, row, outcome))
-        if options.joins_ranks and (
-            trace.header.get("world_size", 1) > 1 or facts.COLLECTIVE in file.tally.not_checked
-        ):
-            _prepare_to_meet(trace, file, options.lists)
-        file.sheet = itemising.replay_sheet(trace, outcomes) if options.itemise else None
-    return file
-
-
-def _prepare_to_meet(trace: Trace, file: _Checked, lists: Lists) -> None:
-    collectives = exchanges(trace)
-    admitted = [(one, record) for one in collectives if lists.admit(record := trace.record(one.record))]
-    file.tally.not_checked[facts.COLLECTIVE] -= sum(is_candidate(record) for _, record in admitted)  # counted anew
-    file.parts = parts_of(trace, [one for one, _ in admitted])
-    file.holdings = None if lists.white else holdings_of(trace, collectives)
-
-
-def _take_live_tally(trace: Trace, file: _Checked) -> bool:
-    """The live task keeps no tensors of the ops that passed, so only its own count knows of them."""
-    note = next((note for note in trace.notes if note["kind"] == NOTE_KIND), None)
-    if note is None:
-        return False
-    with trace.reader.explaining_damage():
-        file.tally.add(dict(note["data"]))  # type: ignore[arg-type]
-    file.replaced_notes = {note["message"] for note in trace.notes if note["kind"] in (NOTE_KIND, "kept")}
-    return True
-
-
-def _suspect(path: Path, trace: Trace, row: int, outcome: Outcome) -> Suspect:
-    place = ["--step", str(trace.step), "--rank", str(trace.rank)]
-    command = shlex.join(["msprobe", "export", str(path), trace.name(row), *place, "--repro", "repro"])
-    evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
-    return Suspect.at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
-
-
 class _Survey:
     """Joins the files, which must come by step."""
 
-    def __init__(self, dump: Dump, options: _Options, meetings: Meetings) -> None:
+    def __init__(self, dump: Dump, options: Options, meetings: Meetings) -> None:
         self.sheets: dict[tuple[int, int], Sheet] = {}
         self._dump, self._options, self._meetings = dump, options, meetings
         self._tally = Tally()
@@ -162,7 +71,7 @@ class _Survey:
         self._rerun, self._is_cut_short = "", False
         self._absences = list(absences(dump=dump)) if options.joins_ranks else []
 
-    def add(self, file: _Checked) -> None:
+    def add(self, file: Checked) -> None:
         reader, self._rerun = file.reader, self._rerun or file.rerun
         self._tally.add(vars(file.tally))
         self._replaced_notes |= file.replaced_notes
@@ -170,7 +79,7 @@ class _Survey:
         listed = self._failures.copy()
         for suspect in file.suspects:
             listed[suspect.op, suspect.phase] += 1
-            if listed[suspect.op, suspect.phase] <= _LISTED_PER_OP:
+            if listed[suspect.op, suspect.phase] <= LISTED_PER_OP:
                 self._suspects.append((suspect.index or 0, suspect))
         self._failures += file.failures
         self._meetings.add(file.parts, file.holdings)
@@ -242,7 +151,7 @@ class _Survey:
                 yield note
         for (op, phase), count in self._failures.most_common():
             if count > 1:
-                listed = f"; the first {_LISTED_PER_OP} are listed" * (count > _LISTED_PER_OP)
+                listed = f"; the first {LISTED_PER_OP} are listed" * (count > LISTED_PER_OP)
                 yield f"{op} failed in {count:,} {phase} calls{listed}"
         for reason, count in self._tally.not_checked.most_common():
             yield f"{count:,} not checked: {reason}"
@@ -255,11 +164,6 @@ def _enter(sheet: Sheet, record: int, outcome: Outcome) -> None:
     if outcome.status != "not_checked":
         sheet.grade[record] = Grade.AGREES if outcome.status == "passed" else Grade.SUSPECT
         sheet.measure[record], sheet.limit[record] = outcome.error, outcome.explained
-
-
-def _settings_here() -> dict[str, object]:
-    """Another device runs under this process's settings, whatever those of the recorded run were."""
-    return {"matmul_precision": torch.get_float32_matmul_precision(), "tf32_cudnn": torch.backends.cudnn.allow_tf32}
 
 
 def _usable(device: str) -> str:

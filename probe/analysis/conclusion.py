@@ -5,12 +5,14 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from probe import op_facts
 from probe.analysis import phrases
 from probe.analysis.file_comparison import FLIPS_KEPT, Extent, Judgement
 from probe.analysis.findings import Cause, Result, Suspect, Verdict
 from probe.analysis.overlap import Overlap
 from probe.analysis.pairing import Pairing
 from probe.analysis.settings import describe_settings
+from probe.analysis.shards import stages
 from probe.analysis.shards.assembly import Assembly
 from probe.analysis.shards.fits import Method
 from probe.analysis.sheets import Sheet
@@ -62,6 +64,8 @@ class Conclusion:
         self._methods.update(fit.method for fit in next(iter(assembly.fits.values())).values())
         known, unused = self._unused_patterns, assembly.unused_patterns
         self._unused_patterns = unused if known is None else known & unused
+        if assembly.is_pipeline and stages.DOUBT not in self.doubts:
+            self.doubt(stages.DOUBT)
         if assembly.first_gap is not None:
             self.doubts.append(f"the totals of {assembly.first_gap} differ, and statistics of shards cannot tell why")
 
@@ -93,7 +97,7 @@ class Conclusion:
             suspects = [s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence]
         if overlap.unreadable:
             self.doubts.insert(0, f"{overlap.unreadable:,} paired records have a tensor without a summary")
-        elif not overlap.is_enough and not (overlap.set_aside and self.doubts):
+        elif not overlap.is_enough and not (overlap.set_aside and self.doubts) and stages.DOUBT not in self.doubts:
             self.doubts.insert(0, "too little of the two runs could be paired")
         if self._was_cut_short and any(overlap.unmatched_counts):
             self.doubts.append("a step was cut short")
@@ -105,6 +109,8 @@ class Conclusion:
             "unmatched": dict(zip(("target", "golden"), overlap.unmatched, strict=True)),
         }
         summary = f"{finding}{overlap.compared:,} of {total:,} records compared."
+        if verdict == "agrees":
+            summary = " ".join([summary, *overlap.warnings()])
         return Result(verdict, suspects, overlap.coverage, summary, self._all_notes(), details)
 
     def _note_file(self, file: StepReader, messages: Iterable[str]) -> None:
@@ -154,10 +160,12 @@ class Conclusion:
 
 
 def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
-    """A fault that recurs in every step, or on several ranks, is one cause."""
+    """A fault that recurs in every step, or on several ranks, or in a loop of collectives, is one cause."""
     alike: dict[tuple[str, str], list[Suspect]] = collections.defaultdict(list)
     for suspect in suspects:
-        alike[suspect.name, suspect.module].append(suspect)
+        is_collective = suspect.source and "collective" in op_facts.traits(suspect.op)
+        call = f"{suspect.op} {suspect.source} {suspect.cause}" if is_collective else suspect.name
+        alike[call, suspect.module].append(suspect)
     return [_as_one(repeats) for repeats in alike.values()]
 
 

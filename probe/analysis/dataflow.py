@@ -8,6 +8,7 @@ import numpy as np
 
 from probe import op_facts
 from probe.analysis.precision import roundoff
+from probe.analysis.uninitialised import uninitialised_rows
 from probe.records import KINDS, SUMMARY, Array, Flag, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace
@@ -278,52 +279,7 @@ class Dataflow:
     @functools.cached_property
     def may_be_uninitialised(self) -> Array:
         """The rows that only show, or partly fill, memory that came from `empty`."""
-        fresh, unsure = np.zeros(len(self.owner), bool), np.zeros(len(self.owner), bool)
-        makers = self.ops_with("uninitialised") & ~self.is_backward[:-1]
-        made = self.is_output & np.append(makers, False)[self.owner] | self._unexplained_destinations()
-        if not made.any():
-            return unsure
-        fresh[made] = unsure[made] = True
-        shows, overwrites = self.ops_with("view", "index", "cast"), self.ops_with("ignores_first", "random")
-        receives, leaves_rest = self.ops_with("collective"), self.ops_with("fills_a_part")
-        is_out = self.per_row(lambda slot, _: slot.startswith("mutated.out")) > 0
-        extent = self.size.copy()  # of the memory
-        rows = np.flatnonzero((self.origin != NONE) & ~made)
-        for row, origin in zip(rows.tolist(), self.origin[rows].tolist(), strict=True):
-            if not fresh[origin]:
-                continue
-            record = self.owner[row]
-            extent[row] = extent[origin]
-            is_all = self.size[row] == extent[row]
-            if self.is_output[row] and (receives[record] or is_out[row]) and is_all:
-                continue
-            fresh[row] = True
-            is_destination = overwrites[record] and not self.is_output[row] and not receives[record]
-            unsure[row] |= is_destination or (leaves_rest[record] and is_all)
-            is_container = self.kind(record) != OP or self.has_contents[record]
-            unsure[row] |= is_container or shows[record]
-            if shows[record] and row == self.records["first_input"][record]:
-                copies = slice(self.records["first_output"][record], self.records["end"][record])
-                fresh[copies] = unsure[copies] = True
-        # Memory that was freed and taken back is no better, but shows as such only by being filled through a view.
-        first_shown = np.where(self.has_exact_origin, self.origin, np.arange(len(fresh)))
-        destinations = first_shown[self.per_row(lambda slot, _: slot.startswith("out.")) > 0]
-        is_view = np.append(self.ops_with("view"), False)[self.owner] & self.is_output
-        views = np.flatnonzero(is_view & np.isin(first_shown, destinations))
-        unsure[views] = unsure[self.records["first_input"][self.owner[views]]] = True
-        return unsure
-
-    def _unexplained_destinations(self) -> Array:
-        """mindstudio-probe has no record of `empty`, so what an op fills may have come from one."""
-        rows = np.zeros(len(self.owner), bool)
-        if "tool" in self.trace.header:
-            writes = self.where_op(lambda op: op.endswith("_")) & self.ops_with("index")
-            fills = (writes | self.ops_with("ignores_first")) & ~self.is_backward[:-1]
-            for record in np.flatnonzero(fills).tolist():
-                given = [slot.row for slot in self.inputs(record) if slot.name.partition(".")[0] == "0"]
-                rows[given] = True
-                rows[[slot.row for slot in self.outputs(record)]] = writes[record]
-        return rows
+        return uninitialised_rows(self)
 
     @functools.cached_property
     def _uses_by_origin(self) -> tuple[Array, Array]:

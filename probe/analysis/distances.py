@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import coarse, loss_scale, peer_limits
+from probe.analysis import coarse, loss_scale, peer_limits, sketches
 from probe.analysis.align import Alignment
 from probe.analysis.dataflow import OP, Dataflow, Slot, groups
 from probe.analysis.mapping import without_wrappers
 from probe.analysis.precision import FORMATS
-from probe.records import SKETCH_SIZE, Array, Layout
+from probe.records import Array, Layout
 from probe.store.schema import NONE
 from probe.store.tensor_names import TensorName
 from probe.summary.keys import extreme_limit
@@ -96,7 +96,9 @@ class Distances:
 
     def _pair(self, rows: Any, partners: Any, ours: Layout, theirs: Layout) -> None:
         self.partner[rows] = partners
-        self.same_shape[rows] = _squeezed(ours) == _squeezed(theirs) or ours.size == theirs.size == 0
+        self.same_shape[rows] = (
+            squeezed(ours.value_shape) == squeezed(theirs.value_shape) or not ours.size + theirs.size
+        )
         self.same_dtype[rows] = ours.value_dtype == theirs.value_dtype
         dtypes = {ours.value_dtype, theirs.value_dtype}
         if "bool" in dtypes and dtypes & FORMATS.keys():  # one mask, spelt in two ways
@@ -118,7 +120,7 @@ class Distances:
         for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
             ours = target.trace.summaries["sketch"][target.summary_index[block]].astype(np.float64)
             ours -= golden.trace.summaries["sketch"][golden.summary_index[self.partner[block]]]
-            error[block] = np.sqrt(np.einsum("ik,ik->i", ours, ours) / SKETCH_SIZE)
+            error[block] = sketches.norms(ours)
         # Bits that differ are never reported as no difference, even if it is too small for the sketch.
         unseen = rows[self.same_dtype[rows] | (self.roundoff[rows] > 0)]
         error[unseen] = np.maximum(error[unseen], self.norm[unseen] * SKETCH_RESOLUTION / 4)
@@ -182,8 +184,8 @@ def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:
     return next((slot for slot in slots if slot.name == wanted), None)
 
 
-def _squeezed(layout: Layout) -> tuple[int, ...]:
-    return tuple(size for size in layout.value_shape if size != 1)
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def _pair_slots(left: list[tuple[str, Layout]], right: list[tuple[str, Layout]]) -> list[tuple[int, int]]:

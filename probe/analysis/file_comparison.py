@@ -25,7 +25,7 @@ from probe.analysis.precision import roundoff
 from probe.analysis.ranks.exchanges import Exchange, exchanges
 from probe.analysis.ranks.passages import Passage, as_lead, ignore_garbage, passages
 from probe.analysis.settings import differing_settings
-from probe.analysis.shards import reasons
+from probe.analysis.shards import reasons, stages
 from probe.analysis.shards.assembly import Fits
 from probe.analysis.shards.distances import ShardDistances
 from probe.analysis.shards.fits import Method
@@ -62,6 +62,7 @@ class Assignment:
     history: History
     tidings: Tidings = field(default_factory=Tidings)
     fits: Fits | None = None
+    is_stage: bool = False  # of a pipeline, against one process
 
 
 @dataclass
@@ -196,6 +197,9 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
         leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
         if isinstance(cases.distances, ShardDistances):
             leads = reasons.restated(leads, cases.distances, replay=options.replay)
+            if assignment.is_stage:
+                leads = [lead for lead in leads if stages.holds_in_a_stage(lead, cases, cases.distances.fits)]
+                judgement.history.diverged = assignment.history.diverged or bool(leads)
     judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
     judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
     if options.itemise:

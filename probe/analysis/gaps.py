@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import phrases, tolerances
+from probe.analysis import phrases, sketches, tolerances
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.findings import Cause
 from probe.analysis.leads import History, Lead
 from probe.analysis.peer_limits import is_peers
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT, UNSEEN_GAIN, rounding_noise
-from probe.records import SKETCH_SIZE, Array
+from probe.records import Array
 from probe.store.schema import NONE
 
 _MAX_RECORDS = 512
@@ -143,6 +143,12 @@ class Gaps:
             expected *= max(2.0, largest * math.sqrt(target.size[row]) / d.norm[row])
         return float(UNSEEN_GAIN * expected)
 
+    def _unscaled_collective(self, ours: _Gap) -> int:
+        """If the target uses a collective's result as it is, that is where the golden's further ops are missing."""
+        makers = {int(self._target.owner[row]) for row in ours.reached}
+        is_alone = len(makers) == 1 and not ours.computing
+        return min(makers) if is_alone and "collective" in self._target.traits(min(makers)) else NONE
+
     def _blame_ops(self, row: int, container: int, ours: _Gap, theirs: _Gap, size: str) -> Lead:
         target, cause, hint = self._target, Cause.COMPUTATION, ""
         if any(gap.flow.is_random(record) for gap in (ours, theirs) for record in gap.computing):
@@ -153,6 +159,8 @@ class Gaps:
             blamed = min(ours.computing, default=int(target.owner[row]))
         else:
             blamed = container
+        if (collective := self._unscaled_collective(ours)) != NONE:
+            blamed, size = collective, size + phrases.scaling_hint(self._distances, collective, row)
         reason = f"the target runs {ours.ops()} where the golden runs {theirs.ops()}{hint}; the result {size}"
         if cause is Cause.COMPUTATION and (is_peers(target) or is_peers(self._golden)):
             ops = (ours if ours.computing else theirs).ops()
@@ -166,4 +174,4 @@ def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> boo
         return False
     summaries = flow.trace.summaries[flow.summary_index[rows]]
     rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
-    return bool(math.sqrt(rest @ rest / SKETCH_SIZE) <= tolerance * summaries["sketched_norm"][1:].sum())
+    return bool(sketches.norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())

@@ -34,7 +34,10 @@ class JobComparison:
             lists = list(self._workers.map(pieces_of, assignments, f"Assembling step {step}:"))
             assembly = assemble(Dataflow(Trace(files[0][1])), lists, self._options.declarations)
             conclusion.add_assembly(assembly)
-            assignments = [dataclasses.replace(one, fits=assembly.fits[one.target.rank]) for one in assignments]
+            assignments = [
+                dataclasses.replace(one, fits=assembly.fits[one.target.rank], is_stage=assembly.is_pipeline)
+                for one in assignments
+            ]
 
         judgements: dict[int, Judgement] = {}
         outcomes = self._workers.map(compare_file, assignments, f"Comparing step {step}:")
@@ -102,7 +105,7 @@ def _after_flip(assignment: Assignment, found: Judgement) -> Assignment:
 def _in_order(judgements: dict[int, Judgement], contagion: Contagion) -> Iterator[Suspect]:
     """First those that no error from another rank came before. The first of a rank answers for all that it reached."""
     spoils: collections.Counter[int] = collections.Counter()
-    for rank, record in contagion.reached.items():
+    for rank, record in contagion.followed.items():
         spoils[contagion.source(rank)] += judgements[rank].count_unblamed(record)
     timed = [
         ((at >= contagion.reached.get(rank, found.length), found.time(at)), suspect)

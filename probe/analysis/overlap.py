@@ -10,6 +10,7 @@ from probe.analysis.align import Alignment
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.findings import Coverage
+from probe.analysis.loose_ends import first_loose_end
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -29,6 +30,7 @@ class Overlap:
     _unmatched_ops: tuple[collections.Counter[str], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
+    _loose_ends: dict[str, str] = field(default_factory=dict)  # the first of each run
     _paired: int = 0
     _covered: list[int] = field(default_factory=lambda: [0, 0])
     _totals: list[int] = field(default_factory=lambda: [0, 0])
@@ -55,6 +57,14 @@ class Overlap:
             if ops
         ]
 
+    def warnings(self) -> list[str]:
+        """What a verdict of "agrees" must not be taken to cover."""
+        return [
+            f"But only the {run} goes on to {where}, which changes a result. Nothing compared reads that, so if the "
+            "program uses it, the runs differ."
+            for run, where in self._loose_ends.items()
+        ]
+
     def add_unpaired_file(self, side: int, records: int) -> None:
         self.unmatched_counts[side] += records
 
@@ -65,6 +75,7 @@ class Overlap:
         self.set_aside += other.set_aside
         self.all_bits_equal &= other.all_bits_equal
         self._paired += other._paired
+        self._loose_ends = other._loose_ends | self._loose_ends
         for side in (0, 1):
             self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
             self.unmatched_counts[side] += other.unmatched_counts[side]
@@ -105,6 +116,9 @@ class Overlap:
         lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][alignment.golden_of[paired]])
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
+        has_partner = np.isin(np.arange(len(golden.records) + 1), alignment.golden_of)
+        ends = {"target": first_loose_end(target, paired), "golden": first_loose_end(golden, has_partner)}
+        self._loose_ends = {run: where for run, where in ends.items() if where}
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
             self._add_side(side, flow, done, alignment.kinds[side], across_tools=d.is_across_tools)
 

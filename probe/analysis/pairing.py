@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from probe.records import SKETCH_SIZE
+from probe.analysis import sketches
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
 
@@ -65,5 +63,4 @@ def _distance(ours: StepReader, theirs: StepReader) -> float:
     a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
     if len(a) != len(b):
         return math.inf
-    gaps = np.linalg.norm(a["sketch"].astype(np.float64) - b["sketch"], axis=1) / math.sqrt(SKETCH_SIZE)
-    return float((gaps / np.maximum(np.maximum(a["sketched_norm"], b["sketched_norm"]), 1e-300)).sum())
+    return sum(map(sketches.distance, a, b))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from probe.analysis.dataflow import PARAMETER_GRAD, Dataflow
 from probe.analysis.distances import Distances
+from probe.rank_lists import unpacked
 
 NOT_FROM_BACKWARD = "a gradient is not what the backward pass produced (check zero_grad, accumulation and all-reduce)"
 
@@ -54,3 +55,12 @@ def _oddities(flow: Dataflow, row: int) -> str:
     return (
         ", ".join(f"{summary[key]:,} {kind}" for key, kind in kinds.items() if summary[key]) or "only ordinary values"
     )
+
+
+def scaling_hint(d: Distances, collective: int, row: int) -> str:
+    size = len(unpacked(d.target.trace.detail(int(d.target.records["detail"][collective])).get("group", [])))
+    is_scaled = math.isclose(abs(d.stretch[row]), d.relative[row], rel_tol=0.3)
+    if size < 2 or not is_scaled or not math.isclose(abs(d.stretch[row]), 1 - 1 / size, rel_tol=0.01):
+        return ""
+    meant = "a sum where a mean" if d.stretch[row] > 0 else "a mean where a sum"
+    return f"; it is off by the number of ranks, like {meant} was meant"

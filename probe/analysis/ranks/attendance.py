@@ -171,7 +171,7 @@ def _is_stuck(part: Part) -> bool:
 
 
 def _is_message(part: Part) -> bool:
-    return part.exchange.pattern in ("send", "recv")
+    return part.exchange.is_message
 
 
 def _is_further(part: Part, other: Part) -> bool:

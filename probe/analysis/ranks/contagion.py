@@ -35,6 +35,7 @@ class Contagion:
         for key, accusation in accused.items():
             self._begin_at(key, accusation)
         self._spread_by_collectives()
+        self.followed = dict(self.reached)  # where it is seen to arrive, and not only taken to
         if self._onsets and any(judgement.is_entangled for judgement in judgements.values()):
             self._spread_by_time()
         self._accusations: dict[int, list[Accusation]] = collections.defaultdict(list)

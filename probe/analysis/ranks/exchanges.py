@@ -42,9 +42,13 @@ class Exchange:
         return self.line, self.sequence
 
     @property
+    def is_message(self) -> bool:
+        return self.pattern in ("send", "recv")
+
+    @property
     def senders(self) -> Sequence[int]:
         """The ranks whose data makes up the result."""
-        if self.pattern in ("send", "recv"):
+        if self.is_message:
             return self.group[:1]
         return (self.root,) if self.root is not None and self.pattern in ("broadcast", "scatter") else self.group
 

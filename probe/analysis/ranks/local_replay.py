@@ -23,7 +23,7 @@ def replay_locally(replay: Replay, record: Record, forward: Record | None) -> Ou
     shardings = _shardings(record, forward)
     if not any(shardings.values()):
         return replay(record, forward)
-    outcome = replay(_as_local(record), forward and _as_local(forward))
+    outcome = replay(as_local(record), forward and as_local(forward))
     is_open = outcome.status == "failed" and not _is_local(record.op, shardings)
     return _MAY_COMMUNICATE if is_open or outcome.reason.startswith("replaying it raised") else outcome
 
@@ -35,7 +35,9 @@ def _shardings(record: Record, forward: Record | None) -> dict[str, Any]:
     return {role + slot: info._layout.sharding for role, side in sides.items() for slot, info in tensors_of(side)}
 
 
-def _as_local(record: Record) -> Record:
+def as_local(record: Record) -> Record:
+    """Its shards as plain tensors."""
+
     def local(side: Mapping[str, Any]) -> dict[str, Any]:
         infos = {slot: copy.copy(info) for slot, info in tensors_of(side)}
         for info in infos.values():

@@ -15,11 +15,9 @@ from probe.analysis.leads import Accusation, Lead
 from probe.analysis.ranks.dry_runs import rows_of_dry_runs
 from probe.analysis.ranks.exchanges import Exchange
 from probe.analysis.tolerances import UNSEEN_GAIN
-from probe.rank_lists import unpacked
 from probe.store.dump import as_ranges
 from probe.store.schema import NONE
 
-_ONE_SENDER = {"broadcast", "scatter", "send", "recv"}
 _UNRELATED = 0.5  # a relative error at which inputs no longer agree in any sense
 _UNSEEN_DEPTH = 4  # how many roundings of its own a rank that was not compared may have added
 
@@ -48,7 +46,7 @@ class Passage(NamedTuple):
 def ignore_garbage(distances: Distances, exchanges: Sequence[Exchange]) -> None:
     """What a buffer held before it was received into is no more than chance, as is a result that is not delivered."""
     target, is_garbage = distances.target, np.zeros(len(distances.error), bool)
-    if any(exchange.pattern in ("send", "recv") for exchange in exchanges):
+    if any(exchange.is_message for exchange in exchanges):
         is_garbage = rows_of_dry_runs(target) & ~distances.same_bits
     for exchange in exchanges:
         record, kept = target.records[exchange.record], {*exchange.sends, *exchange.receives}
@@ -82,7 +80,7 @@ def accusations(parts: Sequence[Passage]) -> dict[int, Accusation]:
     exchange, sent = parts[0].exchange, [part.sent for part in parts if part.sent is not None]
     if any(not load.error <= _UNRELATED * load.norm for load in sent):
         return {}  # anything may follow
-    senders = 1 if exchange.pattern in _ONE_SENDER else len(exchange.group)
+    senders = len(exchange.senders)
     worst = max((load.error / load.norm for load in sent if load.norm), default=0.0)
     errors = [load.error + load.floor * load.norm for load in sent]
     # In a sum, errors that share a sign add up in full, and so does the rounding of each term.
@@ -106,9 +104,8 @@ def accusations(parts: Sequence[Passage]) -> dict[int, Accusation]:
 
 
 def unheard_senders(parts: Sequence[Passage]) -> tuple[int, ...]:
-    exchange, heard = parts[0].exchange, {part.exchange.rank for part in parts if part.sent is not None}
-    first = exchange.group[0] if exchange.root is None else exchange.root
-    return tuple(sorted({*([first] if exchange.pattern in _ONE_SENDER else exchange.group)} - heard))
+    heard = {part.exchange.rank for part in parts if part.sent is not None}
+    return tuple(sorted({*parts[0].exchange.senders} - heard))
 
 
 def as_lead(accusation: Accusation, cases: Cases) -> Lead:
@@ -129,7 +126,7 @@ def as_lead(accusation: Accusation, cases: Cases) -> Lead:
         return dataclasses.replace(lead, cause=Cause.ARGUMENT, reason=reason)
     if math.isfinite(accusation.excess):
         reason += f", {phrases.times(accusation.excess)} what they and {cases.dtype(record)} rounding explain"
-    return dataclasses.replace(lead, reason=reason + scaling_hint(d, record, row))
+    return dataclasses.replace(lead, reason=reason + phrases.scaling_hint(d, record, row))
 
 
 def _differing_settings(cases: Cases, record: int) -> dict[str, tuple[object, object]]:
@@ -137,12 +134,3 @@ def _differing_settings(cases: Cases, record: int) -> dict[str, tuple[object, ob
     ours, theirs = (flow.trace.detail(int(flow.records["detail"][at])) for flow, at in sides)
     pairs = {key: (ours.get(key), theirs.get(key)) for key in ("reduce", "root", "peer", "group")}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def scaling_hint(d: Distances, collective: int, row: int) -> str:
-    size = len(unpacked(d.target.trace.detail(int(d.target.records["detail"][collective])).get("group", [])))
-    is_scaled = math.isclose(abs(d.stretch[row]), d.relative[row], rel_tol=0.3)
-    if size < 2 or not is_scaled or not math.isclose(abs(d.stretch[row]), 1 - 1 / size, rel_tol=0.01):
-        return ""
-    meant = "a sum where a mean" if d.stretch[row] > 0 else "a mean where a sum"
-    return f"; it is off by the number of ranks, like {meant} was meant"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe.analysis import phrases
+from probe.analysis import phrases, sketches
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.findings import Cause, Suspect
 from probe.analysis.ranks.exchanges import Exchange
@@ -201,9 +201,7 @@ def _suspect(
     ours = trace.summaries[trace.tensors["summary"][parameter.sights[moment].row]]
     theirs = other.summaries[other.tensors["summary"][usual[0].parameters[name].sights[moment].row]]
     with np.errstate(all="ignore"):
-        distance = (
-            np.sqrt(np.mean(np.square(ours["sketch"] - theirs["sketch"].astype(float)))) / theirs["sketched_norm"]
-        )
+        distance = sketches.distance(ours, theirs)
     reason = (
         f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank "
         f"{as_ranges([file.reader.rank for file in usual])}{f' (by {distance:.0e})' * bool(0 < distance < np.inf)}"

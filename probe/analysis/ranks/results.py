@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probe.analysis import phrases
+from probe.analysis import phrases, sketches
 from probe.analysis.precision import FORMATS, roundoff
 from probe.analysis.ranks.parts import REDUCTIONS, Part, is_flat
 from probe.analysis.replay.outcome import Outcome
@@ -182,8 +182,8 @@ def _from_values(senders: list[Part], index: int, receivers: list[Part], slot: i
     for part in receivers:
         got = _widened(part.received.values(part.reader, slot), dtype)
         start = exchange.group.index(part.rank) * got.size if got.size < expected.size else 0
-        judged = ~is_open[start : start + got.size]
-        got, (want, limit) = got[judged], (whole[start : start + got.size][judged] for whole in (expected, allowed))
+        own = slice(start, start + got.size)
+        got, want, limit = (values[~is_open[own]] for values in (got, expected[own], allowed[own]))
         error = np.where(got == want, 0.0, np.abs(got.astype(np.result_type(got, 0.0)) - want))
         is_right = bool(((got == want) | (error < limit)).all())
         scale = float(np.linalg.norm(want[np.isfinite(want)].astype(error.dtype, copy=False) if not rounds else want))
@@ -226,9 +226,9 @@ def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot
         outcome = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
         return dict.fromkeys(got, _BY_TOTALS if outcome.status == "passed" else outcome)
     expected = sent["sketch"].sum(axis=0, dtype=np.float64) / divisor
-    scale, outcomes = _length(expected) or 1, {}
+    scale, outcomes = sketches.norm(expected) or 1, {}
     for rank, result in got.items():
-        error = math.inf if result["nan_count"] + result["inf_count"] else _length(result["sketch"] - expected)
+        error = math.inf if result["nan_count"] + result["inf_count"] else sketches.norm(result["sketch"] - expected)
         outcomes[rank] = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
     return outcomes
 
@@ -239,10 +239,6 @@ def _stays_ordinary(sent: Array, dtype: str) -> bool:
         return False
     largest = min(FORMATS[dtype].largest * 0.9, 2.0**55) if dtype in FORMATS else min(np.iinfo(dtype).max, 2.0**55)
     return bool(np.maximum(sent["max"], -sent["min"]).sum() <= largest)
-
-
-def _length(sketch: Array) -> float:
-    return math.sqrt(float(np.mean(np.square(sketch))))
 
 
 def _judgement(senders: list[Part], dtype: str, is_right: bool, error: float, allowed: float) -> Outcome:

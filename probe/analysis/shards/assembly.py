@@ -56,6 +56,7 @@ class Assembly:
         self._spread = Spread(max(pieces.world_size for pieces in lists), fused)
         self.fits: dict[int, Fits] = {pieces.rank: {} for pieces in lists}
         self.unused_patterns = declarations.placements.keys() - {p for pieces in lists for p in pieces.patterns}
+        self.is_pipeline = any(pieces.may_be_stage for pieces in lists)
         self.first_gap: str | None = None  # a tensor whose totals are off by more than rounding of exact weights
         self._known: dict[tuple[object, ...], list[Fit]] = {}  # about half of the tensors have been seen before
         self._sum_errors: dict[int, float] = {}  # by the golden's digest

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probe.analysis import sketches
 from probe.analysis.distances import SKETCH_RESOLUTION
 from probe.analysis.shards.cuts import Cuts
-from probe.records import SKETCH_SIZE, Array
+from probe.records import Array
 
 
 class Method(enum.IntEnum):
@@ -38,7 +39,7 @@ def fit_own(piece: np.void, whole: np.void, factor: float, *, same_dtype: bool) 
         return Fit(Method.OWN, math.inf, factor=factor)
     ours, theirs = factor * float(piece["sketched_norm"]), float(whole["sketched_norm"])
     norm = max(ours, theirs, 1e-300)
-    relative = _length(factor * piece["sketch"].astype(np.float64) - whole["sketch"]) / norm
+    relative = sketches.norm(factor * piece["sketch"].astype(np.float64) - whole["sketch"]) / norm
     floor = SKETCH_RESOLUTION / 4 * bool(ours or theirs)  # bits that differ are never no difference
     return Fit(Method.OWN, max(relative, floor), (ours - theirs) / norm, factor=factor)
 
@@ -47,7 +48,7 @@ def fit_sum(pieces: Array, whole: np.void, factor: float, roundoff: float) -> Fi
     """The error is relative to the terms, where they cancel."""
     if any(map(any, map(_oddities, pieces))) != any(_oddities(whole)):
         return Fit(Method.SUM, math.inf, factor=factor)
-    error = _length(factor * pieces["sketch"].sum(axis=0, dtype=np.float64) - whole["sketch"])
+    error = sketches.norm(factor * pieces["sketch"].sum(axis=0, dtype=np.float64) - whole["sketch"])
     terms = factor * float(np.linalg.norm(pieces["sketched_norm"]))
     relative = error / max(terms, float(whole["sketched_norm"]), 1e-300)
     if not roundoff and relative < 8 * SKETCH_RESOLUTION:  # integers add up exactly
@@ -75,7 +76,3 @@ def fit_totals(pieces: Array, sizes: Sequence[int], whole: np.void, size: int, f
 
 def _oddities(summary: np.void) -> tuple[int, int]:
     return int(summary["nan_count"]), int(summary["inf_count"] + summary["extreme_count"])
-
-
-def _length(sketch: Array) -> float:
-    return math.sqrt(float(sketch @ sketch) / SKETCH_SIZE)

@@ -9,6 +9,7 @@ from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.distances import Distances
 from probe.analysis.mapping import without_wrappers
 from probe.analysis.shards.placements import Declarations
+from probe.analysis.shards.stages import may_be_stage
 from probe.records import Array, Layout
 from probe.store.schema import NONE
 
@@ -26,6 +27,7 @@ class Pieces:
     patterns: list[str | None]  # of the shard mapping
     is_lopsided: Array  # an output of an op that has other operands in the golden, such as a bias
     golden_scale: Array  # the loss scale to divide out of the partner
+    may_be_stage: bool  # of a pipeline
 
 
 def list_pieces(distances: Distances, declarations: Declarations) -> Pieces:
@@ -44,6 +46,7 @@ def list_pieces(distances: Distances, declarations: Declarations) -> Pieces:
         _patterns(distances, rows.tolist(), declarations),
         (is_lopsided[target.owner] & target.is_output)[rows],
         golden.scale[partner[rows]],
+        may_be_stage(distances),
     )
 
 

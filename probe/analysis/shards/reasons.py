@@ -9,10 +9,9 @@ from probe.analysis import phrases
 from probe.analysis.dataflow import MODULE, OP
 from probe.analysis.findings import Cause
 from probe.analysis.leads import Lead
-from probe.analysis.ranks.passages import scaling_hint
 from probe.analysis.shards.distances import ShardDistances
 from probe.analysis.shards.fits import Method
-from probe.analysis.shards.local_replay import failure_of_term
+from probe.analysis.shards.terms import failure_of_term
 from probe.store.schema import NONE
 
 _FAR = 0.1  # a term is at least this far from its sum
@@ -33,7 +32,7 @@ def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
     if replay and method is Method.SUM and lead.ops == [lead.record] and (how := failure_of_term(target, lead.record)):
         reason = f"{lead.reason}; replay finds it on this rank: {how}"
         return dataclasses.replace(lead, reason=reason, evidence=lead.evidence | {"method": "replay"})
-    reason, evidence = lead.reason + scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
+    reason, evidence = lead.reason + phrases.scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
     if method is not Method.OWN and lead.cause is not Cause.ARGUMENT:
         evidence |= {"method": "sketch of the sum" if method is Method.SUM else "totals", "pooled": True}
     elif len(lead.ops) > 1 and any("collective" in target.traits(op) for op in lead.ops):

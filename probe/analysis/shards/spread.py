@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe.analysis.distances import SKETCH_RESOLUTION
+from probe.analysis.distances import SKETCH_RESOLUTION, squeezed
 from probe.analysis.precision import roundoff
 from probe.analysis.shards.cuts import Blocks, Cuts, Split, divisors, possible_splits, shape_after, take
 from probe.analysis.shards.fits import Fit, Method, fit_own, fit_sum, fit_totals
@@ -100,7 +100,7 @@ class Spread:
     def _layouts(self, whole: Whole, parts: Parts, shapes: list[tuple[int, ...]]) -> Iterator[Splits]:
         shape, declared = whole.layout.value_shape, parts.declared
         options = []
-        if any(_squeezed(held) != _squeezed(shape) for held in shapes):
+        if any(squeezed(held) != squeezed(shape) for held in shapes):
             if any(len(held) != len(shape) for held in shapes):
                 return
             for dim, length in enumerate(shape):
@@ -223,7 +223,3 @@ def _close(whole: Whole, parts: Parts) -> float:
 
 def _worst(fits: list[Fit]) -> float:
     return max(0.0 if fit.method is Method.NONE else fit.relative for fit in fits)
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.shards.placements import locate
@@ -22,28 +21,25 @@ def failure_of_term(flow: Dataflow, record: int) -> str | None:
     slots = [*flow.inputs(forward), *flow.outputs(forward)]
     if not all(slot.layout.sharding and flow.trace.tensors["blob"][slot.row] != NONE for slot in slots):
         return None
-    from probe.analysis.replay import replay  # imports torch
+    from probe.analysis.ranks.local_replay import as_local  # these import torch
+    from probe.analysis.replay import replay
 
     # Each term gets an equal share of a replicated bias.
     bias, result = next((slot for slot in slots[:-1] if slot.name == addend), slots[-1]), slots[-1]
     ours, theirs = (locate(slot.layout.sharding or {}) for slot in (bias, result))
     if ours is None or theirs is None:
         return None
-    shares = {addend: ours.weight / theirs.weight} if forward == record else {}
+    share = ours.weight / theirs.weight if forward == record else 1.0
     with flow.trace.reader.opened():
-        earlier = None if forward == record else _local(flow.trace.record(forward), {})
+        earlier = None if forward == record else as_local(flow.trace.record(forward))
         settings = flow.trace.header.get("settings", {})
-        outcome = replay(_local(flow.trace.record(record), shares), earlier, settings=settings)
+        outcome = replay(_with_share(as_local(flow.trace.record(record)), addend, share), earlier, settings=settings)
     return outcome.reason if outcome.status == "failed" else None
 
 
-def _local(record: Record, shares: dict[str, float]) -> Record:
-    inputs = {slot: _plain(value, shares.get(slot, 1.0)) for slot, value in record.inputs.items()}
-    return dataclasses.replace(record, inputs=inputs, outputs={k: _plain(v, 1.0) for k, v in record.outputs.items()})
-
-
-def _plain(value: Any, share: float) -> Any:
-    if not isinstance(value, TensorInfo):
-        return value
-    fetch = value._fetch if share == 1 else lambda: (value.numpy() * share).astype(value.numpy().dtype)
-    return TensorInfo(dataclasses.replace(value._layout, sharding=None), value._summary, fetch)
+def _with_share(record: Record, slot: str, share: float) -> Record:
+    whole = record.inputs.get(slot)
+    if share == 1 or not isinstance(whole, TensorInfo):
+        return record
+    part = TensorInfo(whole._layout, whole._summary, lambda: (whole.numpy() * share).astype(whole.numpy().dtype))
+    return dataclasses.replace(record, inputs={**record.inputs, slot: part})
