@@ -59,6 +59,9 @@ class Confirmation:
         partner = int(self._cases.golden_of[lead.record])
         if lead.ops != [lead.record] or self._target.owner[lead.row] != lead.record:
             return lead
+        is_term = self._cases.distances.is_term
+        if not is_term[lead.row] and any(is_term[slot.row] for slot in self._target.inputs(lead.record)):
+            return lead  # the op may be right, but it was given a term where the golden's was given the sum
         theirs = _replay(self._golden, partner)
         if theirs is not None and theirs.status == "failed":
             return _confirmed(lead, f"replay finds the fault in the golden: {theirs.reason}")

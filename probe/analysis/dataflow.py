@@ -124,6 +124,7 @@ class Dataflow:
         unchanged = (self.digests[made] == self.digests[given]) & (records["end"] > made) & (made > given)
         returned_input = np.append(same & unchanged, False)[self.forward]
         returned_input[:-1] |= (self.forward[:-1] == NONE) & self.ops_with("cast")  # with only backward recorded
+        returned_input[:-1] &= ~self.where_op(lambda op: op.startswith("Function."))  # it has a node all the same
         found: Array = returned_input & self.is_backward & np.append(unchanged, False)
         return found
 

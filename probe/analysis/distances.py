@@ -30,6 +30,7 @@ class Distances:
         self.partner = np.full(len(target.owner), NONE)
         self.same_shape, self.same_dtype = np.ones((2, len(self.partner)), bool)
         self.is_ignored = np.zeros(len(self.partner), bool)  # its elements mean nothing
+        self.is_term = np.zeros(len(self.partner), bool)  # its error is that of its sum over ranks, and not its own
         self._pair_rows()
         self._pair_named_rows(alignment)
         self.is_ignored |= loss_scale.divide_out(target, golden, self.partner)

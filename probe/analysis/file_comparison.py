@@ -126,6 +126,8 @@ def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     extent.overlap.set_aside = skips.set_aside
     extent.notes += skips.notes
     extent.doubts += skips.doubts
+    if any(call.has_raised or (target.trace.lost_its_end and not call.is_finished) for call in calls):
+        extent.notes.insert(0, "a collective of the target never ended; `msprobe check` on the target tells why")
     judgement.history.diverged |= bool(skips.doubts)  # the weights differ from now on, which is no new cause
     return extent, judgement
 

@@ -72,9 +72,10 @@ class Gaps:
 
     def adds_up(self, row: int, terms: list[int]) -> bool:
         """Whether these are all the terms of a gradient. Sketches are linear, so either run can show that."""
+        return _is_sum(self._target, row, terms, 8 * self._cases.floor[row]) or self._adds_up_in_golden(row, terms)
+
+    def _adds_up_in_golden(self, row: int, terms: list[int]) -> bool:
         tolerance, partner = 8 * self._cases.floor[row], int(self._distances.partner[row])
-        if _is_sum(self._target, row, terms, tolerance):
-            return True
         theirs = self._golden.gradient_terms(partner)
         return len(theirs) == len(terms) and _is_sum(self._golden, partner, theirs, tolerance)
 
@@ -115,6 +116,8 @@ class Gaps:
         if target.is_backward[target.owner[sources[0]]] and not target.in_backward[record]:
             return Lead(record, Cause.CHANGED_TENSOR, f"{phrases.NOT_FROM_BACKWARD}: {name} {size}", row)
         if len(sources) > 1:
+            if after_fault and not self._adds_up_in_golden(row, sources):
+                return None  # there a term went through a custom backward, which has been blamed
             return Lead(record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row)
         return Lead(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
 

@@ -32,6 +32,7 @@ class Accusation:
     input_error: float  # the largest on any rank
     ranks: tuple[int, ...] = ()  # those with such a result
     unheard: tuple[int, ...] = ()  # ranks whose inputs were not compared
+    ahead: int = 0  # by how many calls its first rank has run ahead of the others, going by the golden
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping
 
 from probe.analysis.file_comparison import Judgement
 from probe.analysis.leads import Accusation, Tidings
-from probe.analysis.ranks.passages import Passage, accusations, unheard_senders
+from probe.analysis.ranks.passages import Passage, accusations, out_of_step, unheard_senders
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT
 
 
@@ -102,8 +102,10 @@ def _accuse(parts: list[Passage], bitwise: bool) -> Accusation | None:
     ranks = sorted(rank for rank, one in found.items() if (not one.input_error if bitwise else one.excess > MARGIN))
     if not ranks:
         return None
-    excess = math.inf if bitwise else found[ranks[0]].excess
-    return dataclasses.replace(found[ranks[0]], excess=excess, ranks=tuple(ranks), unheard=unheard_senders(parts))
+    ahead = out_of_step(parts)
+    ranks.sort(key=lambda rank: rank not in ahead)
+    first = dataclasses.replace(found[ranks[0]], ranks=tuple(ranks), ahead=ahead.get(ranks[0], 0))
+    return dataclasses.replace(first, excess=math.inf if bitwise else first.excess, unheard=unheard_senders(parts))
 
 
 def _is_grave(accusation: Accusation) -> bool:

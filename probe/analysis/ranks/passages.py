@@ -1,5 +1,6 @@
 """How far off one rank's part in each collective is, and whether the parts of all ranks explain its result."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -41,6 +42,7 @@ class Passage(NamedTuple):
     received: Load | None
     used_at: int  # the first record that reads the result, which for an asynchronous call comes much later
     noise: float  # the relative error that this rank had reached
+    shift: int | None  # the number of the golden's call that it matches, less its own
 
 
 def ignore_garbage(distances: Distances, exchanges: Sequence[Exchange]) -> None:
@@ -66,8 +68,22 @@ def passages(cases: Cases, exchanges: Sequence[Exchange]) -> list[Passage]:
             is_paired = cases.golden_of[exchange.record] != NONE
             if sent and is_paired and exchange.pattern == "all_to_all" and cases.differing_arguments(exchange.record):
                 sent = sent._replace(error=math.inf)  # how much goes where was worked out from earlier results
-            found.append(Passage(exchange, sent, received, used_at, noise))
+            found.append(Passage(exchange, sent, received, used_at, noise, _shift(cases, exchange)))
     return found
+
+
+def _shift(cases: Cases, exchange: Exchange) -> int | None:
+    golden, partner = cases.golden, int(cases.golden_of[exchange.record])
+    number = None if partner == NONE else golden.trace.detail(int(golden.records["detail"][partner])).get("sequence")
+    return None if number is None else number - exchange.sequence
+
+
+def out_of_step(parts: Sequence[Passage]) -> dict[int, int]:
+    """The ranks that bring to a call what belongs to another, each with the number of calls that it is ahead."""
+    shifts = {part.exchange.rank: part.shift for part in parts if part.shift is not None}
+    counts = collections.Counter(shifts.values())
+    usual = min(counts, key=lambda shift: (-counts[shift], abs(shift)), default=0)
+    return {rank: shift - usual for rank, shift in shifts.items() if shift != usual}
 
 
 def _load(cases: Cases, rows: Sequence[int]) -> Load | None:
@@ -114,8 +130,12 @@ def as_lead(accusation: Accusation, cases: Cases) -> Lead:
     result = f"{phrases.tensor_name(target, row)} {phrases.difference(d, row)}"
     lead = Lead(record, Cause.COMPUTATION, "", row, evidence={"input_error": accusation.input_error})
     if len(accusation.ranks) > 1:
-        result += f" on rank {as_ranges(accusation.ranks)}"
-        lead.evidence["ranks"] = list(accusation.ranks)
+        result += f" on rank {as_ranges(sorted(accusation.ranks))}"
+        lead.evidence["ranks"] = sorted(accusation.ranks)
+    if accusation.ahead:
+        deed = "skipped a collective" if accusation.ahead > 0 else "made a collective too many"
+        reason = f"this rank {deed}, so its part here is paired with another call of the other ranks; {result}"
+        return dataclasses.replace(lead, cause=Cause.ARGUMENT, reason=reason)
     if accusation.unheard:
         origin = f"it came from rank {as_ranges(accusation.unheard)}, whose part in this call was not compared"
         return dataclasses.replace(lead, cause=Cause.INPUT_DATA, reason=f"{origin}: {result}")

@@ -154,20 +154,20 @@ class Replicas:
                     alike[name, applied.digest].append(file)
             starts = [(name, p.sights[_START].digest) for name, p in file.parameters.items() if _START in p.sights]
             twins[hash(tuple(starts))].append(file)
-        reducing: set[int] = set()
+        partners: dict[int, frozenset[int]] = {}  # for each rank, the most ranks that it shares a gradient with
+        sharing: list[tuple[str, frozenset[int]]] = []
         for (name, _), holders in alike.items():  # type: ignore[misc]
             if len({file.parameters[name].local_gradients for file in holders}) > 1:
-                reducing.update(file.reader.rank for file in holders)
-                self._join([name], holders)
-        # Ranks that start wholly alike and share some gradients have forgotten to share the others.
+                ranks = frozenset(file.reader.rank for file in holders)
+                partners |= {rank: ranks for rank in ranks if len(ranks) > len(partners.get(rank, ()))}
+                sharing.append((name, ranks))
+        # Ranks that start wholly alike and share some gradients should share the others too.
         for holders in twins.values():
-            is_parallel = all(file.uses_ddp or file.reader.rank in reducing for file in holders)
-            if len(holders) > 1 and is_parallel and not any(file.has_experts for file in holders):
-                self._join(list(holders[0].parameters), holders)
-
-    def _join(self, names: list[str], holders: list[Holdings]) -> None:
-        ranks = frozenset(file.reader.rank for file in holders)
-        for name in names:
+            ranks = frozenset(file.reader.rank for file in holders)
+            if all((file.uses_ddp or file.reader.rank in partners) and not file.has_experts for file in holders):
+                for group in {ranks & shared for shared in {partners.get(rank, ranks) for rank in ranks}}:
+                    sharing += [(name, group) for name in holders[0].parameters if len(group) > 1]
+        for name, ranks in sorted(sharing, key=lambda entry: -len(entry[1])):  # so that an odd rank is not left out
             for rank in ranks:
                 self._groups.setdefault((name, rank), ranks)
 

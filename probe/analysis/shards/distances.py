@@ -26,6 +26,7 @@ class ShardDistances(Distances):
         self.is_exempt = np.zeros(len(target.owner), bool)
         self.method[list(fits)] = [fit.method for fit in fits.values()]
         self.is_exempt[list(fits)] = [fit.is_exempt for fit in fits.values()]
+        self.is_term = self.method == Method.SUM
         self._take({row: fit for row, fit in fits.items() if not _is_plain(fit)})
         self._leave_out(self.method == Method.NONE)
 
