@@ -30,7 +30,9 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.analysis.compare import compare_dumps
+    from probe.analysis import compare
+
+    compare_dumps = getattr(compare, "compare_runs", compare.compare_dumps)
 
     names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay")
     options = {name: getattr(arguments, name) for name in names}

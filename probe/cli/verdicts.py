@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +39,8 @@ def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
         from probe.report.files import refuse_unwritable
 
         refuse_unwritable(folder)
-    return run_command(lambda workers: _deliver(analyse(jobs=workers), folder, arguments), arguments.jobs)
+    itemise = {next(name for name in inspect.signature(analyse).parameters if "itemise" in name): folder is not None}
+    return run_command(lambda workers: _deliver(analyse(jobs=workers, **itemise), folder, arguments), arguments.jobs)
 
 
 def _deliver(result: Result, folder: Path | None, arguments: argparse.Namespace) -> int:

@@ -88,7 +88,7 @@ def _golden_only(sheet: Sheet) -> int:
 def _overview(entries: Entries) -> dict[str, Any]:
     """A cell of the heat map."""
     sheet, measured = entries.sheet, entries.measures[entries.measures > 0]
-    typical = np.quantile(measured, 0.9, method="lower") if measured.size else 0.0
+    typical = np.quantile(measured, 0.5, method="lower") if measured.size else 0.0
     return {
         "step": sheet.place[0],
         "rank": sheet.place[1],
