@@ -63,9 +63,9 @@ class HeatMap {
         ),
       ),
     );
-    const span = known.length
-      ? ` A deeper colour is a larger typical ${words.measure}, from ${figure(10 ** low, 1)} to ${figure(10 ** high, 1)}.`
-      : "";
+    const [least, most] = [low, high].map((exponent) => figure(10 ** exponent, 1));
+    const span =
+      known.length && least !== most ? ` A deeper colour is a larger median ${words.measure}, from ${least} to ${most}.` : "";
     byId("heat-key").textContent = `Pick a cell to see its records.${span}`;
     const grades = [...new Set(files.map(overallGrade))].sort().reverse();
     container.after(el("p", { class: "key" }, grades.map(badge)));
