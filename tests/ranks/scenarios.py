@@ -169,7 +169,75 @@ def skipped_in_one_step(folder, faulty):
         dist.all_reduce(x)  # so that the others can leave
 
 
+@with_twin
+def skipped_in_a_loop(folder, faulty):
+    tensors = noise(3, 4).exp()
+    with PrecisionDebugger(dump_path=folder).record():
+        for index, tensor in enumerate(tensors):
+            if not (faulty and on(1) and index == 0):
+                dist.all_reduce(tensor)
+        if faulty and on(1):
+            dist.all_reduce(torch.zeros(4))  # so that the others can leave
+
+
+@with_twin
+def undivided_sum(folder, faulty):
+    def backward(model, x):
+        loss = models.plain_backward(model, x)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+            if not faulty:
+                parameter.grad /= SIZE
+        return loss
+
+    models.train(models.Mlp(), folder, backward=backward, steps=1)
+
+
+@with_twin
+def unreduced_input_gradient(folder, faulty):
+    class Copy(torch.autograd.Function):
+        """As Megatron writes it: both directions return the very tensor that they were given."""
+
+        @staticmethod
+        def forward(_, x):
+            return x
+
+        @staticmethod
+        def backward(_, gradient):
+            if not faulty:
+                dist.all_reduce(gradient)
+            return gradient
+
+    class Shard(models.Mlp):
+        def forward(self, x):
+            x = self.norm(x)
+            return x + _Sum.apply(self.down(F.gelu(self.up(Copy.apply(x)))))
+
+    torch.manual_seed(dist.get_rank())
+    models.train(Shard(), folder, same_data=True, steps=1)
+
+
+@healthy
+def sum_of_a_nan(folder):
+    x = noise(6)
+    x[2] = math.nan if on(1) else 0
+    with PrecisionDebugger(dump_path=folder, task="tensor").record():
+        dist.all_reduce(x)
+
+
 # ---- replicas ----
+
+
+@with_twin
+def one_odd_gradient(folder, faulty):
+    def backward(model, x):
+        loss = models.plain_backward(model, x)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        model.norm.weight.grad *= 2 if faulty and on(1) else 1
+        return loss
+
+    models.train(models.Mlp(), folder, backward=backward, steps=1)
 
 
 @with_twin

@@ -113,7 +113,7 @@ def test_training_is_bit_identical_and_every_collective_is_whole(runs, name):
     assert [note for note in dump.notes if "Compiled." not in note] == []
     assert calls and all(len(call) == SIZE and len({part.op for part in call}) == 1 for call in calls)
     missing = [(r.name, slot) for r in dump.records() for slot, info in tensors_of(r.outputs) if info.missing]
-    assert missing == []
+    assert missing == [] and not [record.name for record in dump.records(0, 0) if record.op.startswith("Script.")]
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name.startswith("ddp")])

@@ -1,9 +1,10 @@
-"""`check` and `overflow_check` name the rank and the op, and are quiet about each healthy twin."""
+"""`check`, `overflow_check` and `compare` name the rank and the op, and are quiet about each healthy twin."""
 
 import shutil
 
 import pytest
 
+from probe import compare_dumps
 from probe.analysis.check import check_dump
 from probe.analysis.overflow import check_overflow
 from tests.ranks.scenarios import COLLECTIVES, SCENARIOS, SIZE, TASKS, WRAPPERS
@@ -66,6 +67,31 @@ def test_a_sum_that_is_equally_wrong_on_every_rank(dumps, task):
     assert_quiet(check_dump(dumps("equally_wrong_sum healthy", task)))
 
 
+def test_the_finite_elements_of_a_sum_are_verified_beside_a_nan(dumps):
+    result = check_dump(dumps("sum_of_a_nan"))
+    assert not result.suspects and result.coverage.compared == SIZE
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "rank", "reason"),
+    [
+        ("bad_kernel", "Functional.gelu", 2, "replay confirms it"),
+        ("undivided_sum", "Distributed.all_reduce", 0, "a sum where a mean was meant"),
+        ("unreduced_input_gradient", "Function.Copy", 0, ""),
+        ("skipped_in_a_loop", "Distributed.all_reduce", 1, "skipped a collective"),
+    ],
+)
+def test_compare_tells_a_fault_from_its_twin(dumps, name, op, rank, reason):
+    result = compare_dumps(dumps(f"{name} faulty"), dumps(f"{name} healthy"))
+    assert first(result) == (op, rank) and reason in result.suspects[0].reason, result.suspects
+    assert len(result.suspects) == 1, result.suspects
+
+
+def test_what_fsdps_buffers_held_before_is_no_difference(dumps):
+    """Only the first has them filled with NaN."""
+    assert not compare_dumps(dumps("fully_sharded", "tensor"), dumps("fsdp", "all")).suspects
+
+
 def test_results_are_compared_even_if_a_rank_is_missing(dumps, tmp_path):
     result = check_dump(without_rank(dumps("damaged_result faulty", "statistics", "step0"), 2, tmp_path))
     assert result.suspects[0].op == "Distributed.all_reduce" and "not the same as on rank" in result.suspects[0].reason
@@ -96,6 +122,7 @@ def test_a_skipped_collective_is_found_in_the_step_that_lacks_it(dumps):
         ("clipped_on_one_rank", "Optimizer.SGD.step", [2], "module.up.weight"),
         ("accumulation", "Optimizer.SGD.step", [1, 2], "module.up.weight"),
         ("forgotten_gradient", "Optimizer.SGD.step", [1, 2], "norm.weight"),
+        ("one_odd_gradient", "Optimizer.SGD.step", [1], "norm.weight"),
         ("replicated_dtensor", "Linear", [2], "down.bias"),
     ],
 )

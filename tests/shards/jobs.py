@@ -142,14 +142,15 @@ class Job:
             (model.blocks[0].down if self.fault == "no_reduce" else model.blocks[1].up).reduces = False
         if self.fault == "summing_hook":
             wrapped.register_comm_hook(None, _summing_hook)
-        optimizer = torch.optim.AdamW(wrapped.parameters(), 1e-3, foreach=False)
+        optimizers = _optimizers(model)
         debugger = PrecisionDebugger(dump_path=folder, task=self.task, level=self.level)
         for step in range(self.steps):
             words = self._own_batch(step, rank, size)
             with debugger.record(wrapped), kernel:
-                optimizer.zero_grad()
+                model.zero_grad()
                 self._backward(wrapped, words, rank, size)
-                optimizer.step()
+                for optimizer in optimizers:
+                    optimizer.step()
         assert not has_kernel or kernel.hits
 
     def _own_batch(self, step, rank, size):
@@ -174,6 +175,14 @@ class Job:
                 for parameter in model.parameters():
                     dist.all_reduce(parameter.grad, dist.ReduceOp.SUM if self.fault == "sum" else dist.ReduceOp.AVG)
         return None
+
+
+def _optimizers(model):
+    """Adam's ops would be most of the records, so it gets one parameter of each kind. K's bias has only noise."""
+    block = model.blocks[1]
+    few = [block.qkv.bias, block.up.weight, block.down.weight, model.head.weight]
+    rest = [parameter for parameter in model.parameters() if all(parameter is not one for one in few)]
+    return torch.optim.AdamW(few, 1e-3, foreach=False), torch.optim.SGD(rest, 0.05, foreach=False)
 
 
 def _loss(logits, words):

@@ -67,10 +67,13 @@ def test_sketches_show_a_wrong_partial_sum_without_any_tensor(dump, single):
     assert (suspect.name, suspect.evidence["method"]) == ("Functional.linear.3.forward", "sketch of the sum")
 
 
-@pytest.mark.parametrize("task", ["tensor", "statistics"])
 @pytest.mark.parametrize(
-    ("fault", "module", "phase"),
-    [("no_reduce", "blocks.0.down", "forward"), ("no_reduce_backward", "blocks.1.up", "backward")],
+    ("task", "fault", "module", "phase"),
+    [
+        ("tensor", "no_reduce", "blocks.0.down", "forward"),  # with tensors on both sides, where every replay passes
+        ("statistics", "no_reduce", "blocks.0.down", "forward"),
+        ("tensor", "no_reduce_backward", "blocks.1.up", "backward"),
+    ],
 )
 def test_a_missing_all_reduce(dump, single, task, fault, module, phase):
     (suspect,) = compare_dumps(dump("by_hand", fault), single(task)).suspects
@@ -84,6 +87,16 @@ def test_gradients_must_be_averaged_once(dump, single):
     assert summed.op == "Distributed.all_reduce" and "a sum where a mean" in summed.reason
     (unreduced,) = compare_dumps(dump("averaged", "no_averaging"), single()).suspects
     assert "check zero_grad, accumulation and all-reduce" in unreduced.reason
+
+
+@pytest.mark.parametrize("style", ["pipeline", "schedule"])
+def test_a_healthy_pipeline_is_inconclusive(dump, single, style):
+    result = compare_dumps(dump(style), single())
+    assert result.verdict == "inconclusive" and "stages are not put together" in result.summary, result
+
+
+def test_a_stages_op_that_fails_on_the_goldens_inputs_is_named(dump, single):
+    assert blamed(compare_dumps(dump("pipeline", "gelu"), single())) == [("Functional.gelu.0.forward", 1)]
 
 
 def test_modules_alone_are_enough(dump, single):

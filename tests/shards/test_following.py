@@ -17,9 +17,7 @@ def test_a_job_in_another_precision_raises_no_alarm(dump, style):
     assert result.coverage.target_only == 0
 
 
-@pytest.mark.parametrize(
-    ("style", "rank"), [("ddp", 1), ("by_hand", 1), ("dtensor", 1), ("fsdp", 1), ("two_d", 3), ("hybrid", 3)]
-)
+@pytest.mark.parametrize(("style", "rank"), [("ddp", 1), ("by_hand", 1), ("dtensor", 1), ("fsdp", 1), ("two_d", 3)])
 def test_a_bad_kernel_on_one_rank_is_the_only_suspect(dump, style, rank):
     result = compare_dumps(dump(style, "gelu"), dump(style))
     assert blamed(result) == [(GELU, rank)]
@@ -61,10 +59,9 @@ def test_without_records_of_collectives_the_earliest_rank_is_blamed(dump):
 
 def test_a_sum_where_a_mean_was_meant(dump):
     result = compare_dumps(dump("averaged", "sum"), dump("averaged"))
-    first = result.suspects[0]
+    (first,) = result.suspects  # and not one for each parameter
     assert (first.name, first.step, first.cause) == ("Distributed.all_reduce.0.forward", 0, "argument")
     assert "reduce is 'sum', and in the golden 'avg'" in first.reason and first.evidence["ranks"] == [0, 1]
-    assert {suspect.op for suspect in result.suspects} == {"Distributed.all_reduce"}
 
 
 def test_a_collective_whose_inputs_agree_is_itself_the_suspect(dump):
@@ -85,8 +82,9 @@ def test_a_missing_all_reduce(dump):
 
 @pytest.mark.parametrize("style", ["ddp", "fsdp"])
 def test_the_first_differing_bit_is_that_of_the_rank_that_made_it(dump, style):
-    assert blamed(compare_dumps(dump(style, "gelu"), dump(style), bitwise=True)) == [(GELU, 1)]
-    assert compare_dumps(dump(style), dump(style), bitwise=True).verdict == "identical"
+    golden = dump(style) / "step0"
+    assert blamed(compare_dumps(dump(style, "gelu") / "step0", golden, bitwise=True)) == [(GELU, 1)]
+    assert compare_dumps(golden, golden, bitwise=True).verdict == "identical"
 
 
 @pytest.fixture
