@@ -39,14 +39,14 @@ def check_dump(
     step: int | None = None,
     rank: int | None = None,
     jobs: int | Workers = 1,
-    _itemise: bool = False,
+    itemise: bool = False,
 ) -> Result:
     dump = as_dump(source)
     chosen_traces(dump, step, rank)  # refuses what the dump lacks
     readers = [
         reader for reader in dump._readers.values() if step in (None, reader.step) and rank in (None, reader.rank)
     ]
-    options = Options(dump.path, _usable(device), Lists(white_list, black_list), rank is None, _itemise)
+    options = Options(dump.path, _usable(device), Lists(white_list, black_list), rank is None, itemise)
     with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
         survey = _Survey(dump, options, Meetings(dump, workers))
         files = workers.map(functools.partial(check_file, options), readers, "Checking")

@@ -29,8 +29,7 @@ def compare_dumps(
     tensor_mapping: MappingSource = None,
     shard_mapping: MappingSource = None,
     replay: bool = True,
-    jobs: int | Workers = 1,
-    _itemise: bool = False,
+    jobs: int = 1,
     **unknown: Any,
 ) -> Result:
     """Find where the run under test parts from the trusted one.
@@ -41,8 +40,23 @@ def compare_dumps(
     ops whose tensors were kept are recomputed in float64. `jobs` is the number of processes that share the ranks.
     """
     for name in unknown:
-        known = (option for option in compare_dumps.__kwdefaults__ or () if not option.startswith("_"))
-        raise ProbeError(f"compare_dumps has no option {name!r}. {suggest(name, known)}")
+        raise ProbeError(f"compare_dumps has no option {name!r}. {suggest(name, compare_dumps.__kwdefaults__ or ())}")
+    return compare_runs(target, golden, bitwise, baseline, module_mapping, tensor_mapping, shard_mapping, replay, jobs)
+
+
+def compare_runs(
+    target: DumpSource,
+    golden: DumpSource,
+    bitwise: bool = False,
+    baseline: DumpSource | None = None,
+    module_mapping: MappingSource = None,
+    tensor_mapping: MappingSource = None,
+    shard_mapping: MappingSource = None,
+    replay: bool = True,
+    jobs: int | Workers = 1,
+    itemise: bool = False,
+) -> Result:
+    """`compare_dumps` for the command, which brings its workers and may want each record's fate for a report."""
     if bitwise and baseline is not None:
         raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
     ours, theirs, known_good = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
@@ -54,7 +68,7 @@ def compare_dumps(
         )
     if known_good is not None and is_sharded(known_good, theirs):
         raise ProbeError("Against a golden of one process, the baseline must be of one process too. Record such a run.")
-    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, _itemise, declarations)
+    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, itemise, declarations)
     return _compare(ours, theirs, known_good, options, jobs)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from probe.analysis.cases import Cases
 from probe.analysis.dataflow import MODULE, OP
 from probe.analysis.distances import Distances, comparable_blocks
-from probe.analysis.findings import Cause, Suspect, rerun_command
+from probe.analysis.findings import Cause, Suspect, rerun_command, suspect_at
 from probe.analysis.leads import Lead
 from probe.store.schema import NONE
 
@@ -30,7 +30,7 @@ def as_suspect(lead: Lead, cases: Cases) -> Suspect:
         worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
         reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
     command = _next_command(lead, cases)
-    return Suspect.at(
+    return suspect_at(
         target.trace,
         lead.record,
         reason,
@@ -66,7 +66,7 @@ def _next_command(lead: Lead, cases: Cases) -> str:
     trace, name = target.trace, target.trace.name(record)
     file = str(trace.reader.path)
     if lead.cause is Cause.RANDOM_NUMBERS:
-        return rerun_command(trace, "seeded", "--seed", "1234", "--rm-dropout") + "  # and the same for the golden"
+        return rerun_command(trace, "seeded", "--seed", "1234", "--rm-dropout", remark="and the same for the golden")
     if lead.cause is Cause.OVERFLOW:
         return shlex.join(["msprobe", "overflow_check", file])
     if lead.cause is not Cause.COMPUTATION or (lead.row == NONE and not lead.evidence):
@@ -82,4 +82,4 @@ def _next_command(lead: Lead, cases: Cases) -> str:
     stem = trace.string(int(target.records["stem"][record]))
     wanted = stem if target.kind(record) >= MODULE else f"{stem}.{target.records['count'][record]}."
     eager = ["--force-eager"] * trace.record(record).opaque
-    return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager) + " && msprobe check confirm"
+    return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager, then="msprobe check confirm")

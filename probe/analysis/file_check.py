@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from probe.analysis import itemising
-from probe.analysis.findings import Cause, Suspect, rerun_command
+from probe.analysis.findings import Cause, Suspect, rerun_command, suspect_at
 from probe.analysis.ranks.exchanges import exchanges
 from probe.analysis.ranks.local_replay import replay_locally
 from probe.analysis.ranks.parts import Part, parts_of
@@ -101,7 +101,7 @@ def _suspect(path: Path, trace: Trace, row: int, outcome: Outcome) -> Suspect:
     place = ["--step", str(trace.step), "--rank", str(trace.rank)]
     command = shlex.join(["msprobe", "export", str(path), trace.name(row), *place, "--repro", "repro"])
     evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
-    return Suspect.at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
+    return suspect_at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
 
 
 def _settings_here() -> dict[str, object]:

@@ -54,14 +54,6 @@ class Suspect(_AlsoByKey):
     evidence: Mapping[str, Any] = field(default_factory=dict)
     index: int | None = None  # of its record among those of its step and rank
 
-    @classmethod
-    def at(cls, trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> "Suspect":
-        row = trace.records[index]
-        stack = trace.stack(int(row["stack"]))
-        op, module = trace.string(int(row["op"])), trace.string(int(row["module"]))
-        place = (trace.name(index), op, module, PHASES[row["phase"]], trace.step, trace.rank, stack.source)
-        return cls(*place, reason, cause, stack.code, index=int(index), **more)
-
     def __repr__(self) -> str:
         where = f" in {self.module}" if self.module else ""
         return printable(f"<Suspect {self.name}{where}, step {self.step}, rank {self.rank}: {self.reason}>")
@@ -106,10 +98,23 @@ class Result:
         return [row for sheet in graded_sheets(self) for row in Entries(sheet).rows()]
 
 
-def rerun_command(trace: Trace, folder: str, *options: str) -> str:
-    """The `msprobe dump` that records this step again, with other options."""
-    program = trace.header.get("command") or [trace.header.get("script") or "train.py"]
+def suspect_at(trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> Suspect:
+    row = trace.records[index]
+    stack = trace.stack(int(row["stack"]))
+    op, module = trace.string(int(row["op"])), trace.string(int(row["module"]))
+    place = (trace.name(index), op, module, PHASES[row["phase"]], trace.step, trace.rank, stack.source)
+    return Suspect(*place, reason, cause, stack.code, index=int(index), **more)
+
+
+def rerun_command(trace: Trace, folder: str, *options: str, then: str = "", remark: str = "") -> str:
+    """The `msprobe dump` that records this step again, with other options, and the command that follows it."""
+    remarks = [remark] * bool(remark)
+    if not (program := trace.header.get("command")):
+        script = trace.header.get("script") or "train.py"
+        program = script.split() if script.startswith("-m ") else [script]
+        remarks.append("set these in the script's debugger")  # or else `msprobe dump` steps aside
     size = trace.header.get("world_size", 1)
     launcher = ["torchrun", "--nproc-per-node", str(size), "-m", "probe"] if size > 1 else ["msprobe"]
     ranks = ["--rank", str(trace.rank)] * (size > 1)
-    return shlex.join([*launcher, "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])
+    command = shlex.join([*launcher, "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])
+    return command + f" && {then}" * bool(then) + f"  # {', '.join(remarks)}" * bool(remarks)

@@ -11,7 +11,7 @@ import numpy as np
 
 from probe.analysis import itemising, phrases
 from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
-from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command
+from probe.analysis.findings import Cause, Coverage, Result, Suspect, rerun_command, suspect_at
 from probe.analysis.origins import Origin, Search, is_handled
 from probe.analysis.ranks.absences import absences
 from probe.analysis.ranks.exchanges import Key, exchanges
@@ -36,12 +36,12 @@ class _Examined:
     sheet: Sheet | None
 
 
-def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, _itemise: bool = False) -> Result:
+def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, itemise: bool = False) -> Result:
     dump = as_dump(source)
     with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
 
         def examine(places: list[tuple[int, int]], masks: Collection[Key]) -> dict[tuple[int, int], _Examined]:
-            work = functools.partial(_examine, masks, _itemise)
+            work = functools.partial(_examine, masks, itemise)
             return dict(zip(places, workers.map(work, [dump._readers[at] for at in places], "Examining"), strict=True))
 
         files = examine(list(dump._readers), ())
@@ -98,7 +98,7 @@ def _examine(shared_masks: Collection[Key], itemise: bool, reader: StepReader) -
 
 def _as_outbreak(flow: Dataflow, origin: Origin) -> Outbreak:
     trace, record = flow.trace, origin.record
-    suspect = Suspect.at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
+    suspect = suspect_at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
     may_be_mask = origin.first_nan != record and not flow.in_backward[record]
     return Outbreak(
         suspect,
@@ -130,6 +130,6 @@ def _harm(flow: Dataflow, origin: Origin) -> list[str]:
 
 def _command(trace: Trace, origin: Origin) -> str:
     if trace.tensors["blob"][trace.records["end"][origin.record] - 1] == NONE and origin.cause is Cause.OVERFLOW:
-        return rerun_command(trace, "overflow", "--task", "overflow_check")
+        return rerun_command(trace, "overflow", "--task", "overflow_check", then="msprobe overflow_check overflow")
     verb = "export" if origin.cause is Cause.OVERFLOW else "show"
     return shlex.join(["msprobe", verb, str(trace.reader.path), trace.name(origin.record)])

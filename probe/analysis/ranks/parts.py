@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from probe.analysis.findings import Cause, Suspect
+from probe.analysis.findings import Cause, Suspect, suspect_at
 from probe.analysis.ranks.exchanges import Exchange
 from probe.records import Array, Layout, numpy_dtype
 from probe.store.reader import StepReader
@@ -78,7 +78,7 @@ def _part(trace: Trace, exchange: Exchange) -> Part:
     return Part(
         exchange,
         trace.reader,
-        Suspect.at(trace, exchange.record, "", Cause.COMPUTATION),
+        suspect_at(trace, exchange.record, "", Cause.COMPUTATION),
         tuple(map(sys.intern, trace.stack(int(record["stack"])).frames)),
         sent,
         received,

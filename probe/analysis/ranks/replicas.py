@@ -16,7 +16,7 @@ import numpy as np
 
 from probe.analysis import phrases, sketches
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
-from probe.analysis.findings import Cause, Suspect
+from probe.analysis.findings import Cause, Suspect, suspect_at
 from probe.analysis.ranks.exchanges import Exchange
 from probe.records import Layout
 from probe.store.dump import as_ranges
@@ -214,5 +214,5 @@ def _suspect(
         parameter.first_use if moment == _START and parameter.first_use != NONE else parameter.sights[moment].record
     )
     evidence = {"method": "replicas", "parameters": [name for name, _, _ in cases], "ranks": list(ranks)}
-    suspect = Suspect.at(trace, record, reason, cause, evidence=evidence)
+    suspect = suspect_at(trace, record, reason, cause, evidence=evidence)
     return (-1 if moment == _START else record), dataclasses.replace(suspect, module=name.rpartition(".")[0])
