@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from probe import PrecisionDebugger
 from tests.ranks import models
 from tests.ranks.programs import PROGRAMS, SIZE
+from tests.support import older_torch
 
 TASKS = ("statistics", "tensor")
 SCENARIOS = dict(PROGRAMS)  # starting the ranks takes longer than all that they do
@@ -111,6 +112,8 @@ COLLECTIVES = {
     ),
     "recv": lambda x: (x, lambda: dist.send(x, 1) if on(0) else dist.recv(x, 0) if on(1) else None),
 }
+if not older_torch.HAS_LIST_REDUCE_SCATTER:
+    del COLLECTIVES["reduce_scatter"]
 
 
 @with_twin

@@ -231,7 +231,7 @@ def _schedule(model, words, rank):
     """Torch's own pipeline, which first runs each stage on uninitialised memory."""
     stage = nn.Sequential(model.blocks[1], model.head) if rank else nn.Sequential(model.embed, model.blocks[0])
     schedule = ScheduleGPipe(PipelineStage(stage, rank, 2, torch.device("cpu")), 2, loss_fn=_loss)
-    return schedule.step(target=words) if rank else schedule.step(words[:, :-1])
+    return schedule.step(target=words) if rank else schedule.step(words[:, :-1].contiguous())
 
 
 @torch.no_grad()
