@@ -35,9 +35,11 @@ class NameMapping:
             for old in sorted(filter(None, self._paths), key=len, reverse=True):
                 if f"{candidate}.".startswith(f"{old}."):
                     return without_wrappers(self._paths[old] + candidate[len(old) :]).strip(".")
-        if self._parts:
-            pattern = "|".join(map(re.escape, sorted(self._parts, key=len, reverse=True)))
-            path = re.sub(pattern, lambda match: self._parts[match[0]], path)
+        # A name with a class may be the end of a longer one, as "fc1.Linear" is of "block.fc1.Linear".
+        ends = {old: rf"(?<=\.){re.escape(old)}(?![^.])" for old in filter(None, self._paths)}
+        if patterns := ends | {old: re.escape(old) for old in self._parts}:
+            pattern = "|".join(patterns[old] for old in sorted(patterns, key=len, reverse=True))
+            path = re.sub(pattern, lambda match: self._parts.get(match[0]) or self._paths.get(match[0], ""), path)
         return without_wrappers(path).strip(".")
 
 
