@@ -17,11 +17,14 @@ def uninitialised_rows(flow: Dataflow) -> Array:
     fresh, unsure = np.zeros(len(flow.owner), bool), np.zeros(len(flow.owner), bool)
     makers = flow.ops_with("uninitialised") & ~flow.is_backward[:-1]
     made = flow.is_output & np.append(makers, False)[flow.owner] | _unexplained_destinations(flow)
+    if (leaves_rest := flow.ops_with("fills_a_part")).any():  # in older releases of torch, of a buffer of its own
+        is_whole = flow.is_output & (flow.per_row(lambda slot, _: slot == "1") > 0)
+        made |= is_whole & np.append(leaves_rest, False)[flow.owner]
     if not made.any():
         return unsure
     fresh[made] = unsure[made] = True
     shows, overwrites = flow.ops_with("view", "index", "cast"), flow.ops_with("ignores_first", "random")
-    receives, leaves_rest = flow.ops_with("collective"), flow.ops_with("fills_a_part")
+    receives = flow.ops_with("collective")
     is_out = flow.per_row(lambda slot, _: slot.startswith("mutated.out")) > 0
     extent = flow.size.copy()  # of the memory
     rows = np.flatnonzero((flow.origin != NONE) & ~made)

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.faults.cases import FAULTS, HEALTHY
 from benchmarks.faults.runs import record
 from probe import compare_dumps
+from tests.support import older_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -27,6 +28,8 @@ def label(pair):
 
 @pytest.mark.parametrize("pair", FAULTS, ids=label)
 def test_the_first_suspect_is_the_planted_fault(compared, pair):
+    if (pair.target.model, pair.target.attention) == ("llama", "sdpa") and not older_torch.fuses_grouped_attention():
+        pytest.skip("this torch has no fused kernel for grouped-query attention on a CPU, so none can be made faulty")
     result = compared(pair)
     assert result.verdict == "diverged"
     assert pair.is_blamed_by(result.suspects[0]), result
