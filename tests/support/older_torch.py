@@ -5,8 +5,11 @@ import functools
 import torch
 from torch.nn.attention import SDPBackend
 
+from probe.torch_internals import override_kernels, schemas_named
+
 HAS_LIST_REDUCE_SCATTER = torch.__version__ >= "2.8"  # in gloo
 _GLOO_REFUSALS = ("Cannot use ReduceOp.AVG with Gloo", "ProcessGroupGloo does not support reduce_scatter")
+_ways_back = []  # a kernel vanishes with its way back
 
 
 def lack_behind(failure):
@@ -21,11 +24,18 @@ def fuses_grouped_attention():
 
 
 def allow_fsdp_on_cpu():
-    """FSDP2 wants events from the CPU's streams, and an average from gloo. For float16 it sums and divides instead."""
+    """Gives FSDP2 three things that it has on an accelerator."""
     if hasattr(torch.cpu.Stream, "record_event"):
         return
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    # An average, which gloo cannot take. For float16, FSDP2 sums and divides by itself.
     factors = functools.partial(_fsdp_collectives._get_gradient_divide_factors, reduce_dtype=torch.float16)
     _fsdp_collectives._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas)
+    _ways_back.append(override_kernels(*schemas_named("fsdp::split_with_sizes_copy"), ["CPU"], _split_unversioned))
+
+
+def _split_unversioned(whole, sizes, dim=0, *, out):
+    """Gathering a parameter again must not count as a change to it."""
+    torch.split_with_sizes_copy(whole, sizes, dim, out=[tensor.data for tensor in out])
