@@ -23,11 +23,11 @@ def fsdp(model):
     return torch.distributed.fsdp.fully_shard(model, mesh=whole)
 
 
-def long_run(folder, spike_at, names=ALL):
+def long_run(folder, spike_at, names=ALL, steps=200):
     model, rank = ddp(mlp(inplace=True)), dist.get_rank()
     optimizer = torch.optim.Adam(model.parameters())
     with monitor(folder, *names, alert=ALERT, step_count_per_record=100).start(model, optimizer):
-        train(model, optimizer, 200, spike_at if rank == 1 else None, rank)
+        train(model, optimizer, steps, spike_at if rank == 1 else None, rank)
 
 
 def with_and_without(folder, wrap):
@@ -78,7 +78,7 @@ def runs(tmp_path_factory):
     scenarios = {
         "healthy": functools.partial(long_run, spike_at=None),
         "spike": functools.partial(long_run, spike_at=137),
-        "spike in gradients": functools.partial(long_run, spike_at=137, names=("weight_grad", "cc")),
+        "spike in gradients": functools.partial(long_run, spike_at=17, names=("weight_grad", "cc"), steps=20),
         "ddp": functools.partial(with_and_without, wrap=ddp),
         "fsdp": functools.partial(with_and_without, wrap=fsdp),
         "options": with_options,
@@ -94,10 +94,11 @@ def earliest(folder, out, *options):
 @pytest.mark.parametrize("options", [(), ("--rule", "AnomalyTurbulence:threshold=5")], ids=["live", "afterwards"])
 def test_a_spike_on_one_rank_is_the_first_anomaly(runs, tmp_path, options):
     assert earliest(runs["healthy"].folder, tmp_path, *options) == []
-    for name, tag in {"spike": ".input.0/rank1/actv", "spike in gradients": "module.2.bias/rank1/acc_grad"}.items():
+    expected = {"spike": (137, ".input.0/rank1/actv"), "spike in gradients": (17, "module.2.bias/rank1/acc_grad")}
+    for name, (step, tag) in expected.items():
         first = earliest(runs[name].folder, tmp_path, *options)[0]
-        assert (first["step"], first["rank"], first["tag_name"]) == (137, 1, tag)
-        assert anomalies(runs[name].folder, rank=0)[0]["step"] == 137  # it reached the other rank too
+        assert (first["step"], first["rank"], first["tag_name"]) == (step, 1, tag)
+        assert anomalies(runs[name].folder, rank=0)[0]["step"] == step  # it reached the other rank too
 
 
 def local_gradients():

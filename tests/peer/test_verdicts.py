@@ -156,12 +156,13 @@ def test_its_module_names_map_whole_or_in_part(theirs, tmp_path, capsys, entry):
     def outcome(*flags):
         assert main(["compare", "-tp", target, "-gp", golden, "--json", *flags]) == 1
         result = json.loads(capsys.readouterr().out)
-        return result["suspects"][0]["op"], result["coverage"]["target_only"]
+        return result["suspects"][0]["op"], result["coverage"]["compared"]
 
     target, golden = renamed("gelu", "first.Dense"), renamed("healthy", "up.Linear")
     (tmp_path / "map.yaml").write_text(entry)
-    assert outcome()[1] > 0
-    assert outcome("-cm", str(tmp_path / "map.yaml")) == ("Functional.gelu", 0)
+    with_equal_names = compare_dumps(theirs("gelu"), theirs("healthy")).coverage.compared
+    assert outcome()[1] < with_equal_names
+    assert outcome("-cm", str(tmp_path / "map.yaml")) == ("Functional.gelu", with_equal_names)
 
 
 def test_its_tensor_names_map(ours, theirs):
