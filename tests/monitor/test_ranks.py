@@ -33,7 +33,8 @@ def long_run(folder, spike_at, names=ALL, steps=200):
 def with_and_without(folder, wrap):
     outcomes = []
     for is_monitored in (False, True):
-        model = wrap(mlp(inplace=True))
+        # In torch 2.6, a unit of FSDP2's gets no gradients if its output is changed in place.
+        model = wrap(mlp(inplace=wrap is not fsdp or torch.__version__ >= "2.13"))
         optimizer = torch.optim.Adam(model.parameters())
         watching = monitor(folder, *ALL, alert=ALERT)
         with watching.start(model, optimizer) if is_monitored else contextlib.nullcontext():
