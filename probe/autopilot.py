@@ -83,8 +83,7 @@ class Autopilot(scalers.Listener):
         self._stop_listening()
         PrecisionDebugger._on_creation = self._reporter = None
         self._debugger._end_step()
-        if self._debugger in debugger._unfinished:
-            debugger._unfinished.remove(self._debugger)
+        self._debugger._skip_at_exit()
         interception.set_watcher(None)
 
     def _start(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from probe import shutdown
+from probe import dumped_modules, shutdown
 from probe.capture import environment, interception, op_mode, own_functions, saving
 from probe.capture.patches import Patches
 from probe.capture.scopes import Selection
@@ -30,8 +30,6 @@ _current: "PrecisionDebugger | None" = None
 _unfinished: list["PrecisionDebugger"] = []  # so that a debugger lives on without a reference to it
 _exit_hook_pid: int | None = None
 _custom_apis: dict[tuple[int, str], Patches] = {}
-_dumped_modules: dict[int, str] = {}
-_dumped_module_stack: list[nn.Module] = []
 
 
 class _AlsoOnClass(Generic[_P, _R]):
@@ -112,7 +110,7 @@ class PrecisionDebugger:
             self._optimizer_hook.add(lambda: register_optimizer_step_post_hook(self._note_optimizer_step).remove)
         self._started, self._stop_ended_step = True, False
         if capture is not None:
-            capture.renamed = _dumped_modules
+            capture.renamed = dumped_modules.names
             capture.recorder.writer.mark_stopped(False)
             if self._run.config.level != "debug":
                 self._recording = True
@@ -225,7 +223,11 @@ class PrecisionDebugger:
         self._run.end_step(status)
         self._step += 1
         self._started = self._optimizer_has_stepped = False
-        if self._run.files and self in _unfinished:
+        if self._run.files:
+            self._skip_at_exit()
+
+    def _skip_at_exit(self) -> None:
+        if self in _unfinished:
             _unfinished.remove(self)
 
     def _note_optimizer_step(self, *_: Any) -> None:
@@ -234,32 +236,14 @@ class PrecisionDebugger:
     def _finish(self, status: Status) -> None:
         last_step = self._step if self._is_in_step else max(self._step - 1, 0)
         self._end_step(status)
-        if self in _unfinished:
-            _unfinished.remove(self)
-        if (
-            reason := "dump_enable is false"
-            if self._run.config.dump_enable is False and not self._run.files
-            else self._run.why_empty(last_step)
-        ):
+        self._skip_at_exit()
+        is_off = self._run.config.dump_enable is False and not self._run.files
+        if reason := "dump_enable is false" if is_off else self._run.why_empty(last_step):
             warn(f"nothing was recorded in {self._run.config.dump_path}: {reason}.")
 
     def __repr__(self) -> str:
         config = self._run.config
         return f"<PrecisionDebugger {config.task} at level {config.level}, step {self._step}, in {config.dump_path}>"
-
-
-def module_dump(module: nn.Module, name: str) -> None:
-    """Until `module_dump_end()`, record this module under `name` at any level, and nothing inside it."""
-    if not isinstance(module, nn.Module) or not isinstance(name, str) or not name:
-        raise ProbeError("module_dump() takes a torch.nn.Module and then a name as text.")
-    _dumped_module_stack.append(module)
-    _dumped_modules[id(module)] = name
-
-
-def module_dump_end() -> None:
-    """End the latest `module_dump()`."""
-    if _dumped_module_stack:
-        _dumped_modules.pop(id(_dumped_module_stack.pop()), None)
 
 
 def _named_models(model: Model) -> list[tuple[str, nn.Module]]:

@@ -30,11 +30,9 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.analysis import compare
-
-    compare_dumps = getattr(compare, "compare_runs", compare.compare_dumps)
+    from probe.analysis.compare import compare_runs
 
     names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay")
     options = {name: getattr(arguments, name) for name in names}
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
-    return verdicts.run(functools.partial(compare_dumps, target, golden, **options), arguments)
+    return verdicts.run(functools.partial(compare_runs, target, golden, **options), arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import inspect
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -39,8 +39,8 @@ def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
         from probe.report.files import refuse_unwritable
 
         refuse_unwritable(folder)
-    itemise = {next(name for name in inspect.signature(analyse).parameters if "itemise" in name): folder is not None}
-    return run_command(lambda workers: _deliver(analyse(jobs=workers, **itemise), folder, arguments), arguments.jobs)
+    analyse = functools.partial(analyse, itemise=folder is not None)
+    return run_command(lambda workers: _deliver(analyse(jobs=workers), folder, arguments), arguments.jobs)
 
 
 def _deliver(result: Result, folder: Path | None, arguments: argparse.Namespace) -> int:

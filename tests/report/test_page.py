@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps
+from probe.analysis.compare import compare_runs
 from probe.analysis.grading import graded_sheets
 from probe.cli import main
 from probe.report import html
@@ -230,7 +231,7 @@ def test_hostile_names_stay_text(visit, dump):
 
 def test_a_hundred_thousand_records_fit_a_small_file_and_a_small_document(visit, dump, tmp_path):
     long = repeat_step(Path(dump("golden statistics")), tmp_path / "long", 100_000)
-    result = compare_dumps(long, long)
+    result = compare_runs(long, long, itemise=True)
     page, total = visit(result=result), result.coverage.compared
     assert total >= 100_000 and page.one("#matches").text == f"{total:,} records"
     assert page.path.stat().st_size < 5e6
