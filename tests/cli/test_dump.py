@@ -216,6 +216,15 @@ def test_a_refusal_while_torch_is_imported_is_the_only_message(tmp_path):
     assert ending.returncode == 2 and "--overwrite" in ending.stderr and "never imported" not in ending.stderr
 
 
+def test_a_module_with_its_own_debugger_is_named_as_a_module(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/__main__.py").write_text(
+        f"{MODEL}from probe import PrecisionDebugger\nwith PrecisionDebugger().record(): model(x)"
+    )
+    assert msprobe("dump", "-m", "job", cwd=tmp_path).status == 0
+    assert "--step 0 -m job  #" in msprobe("check", "dump", cwd=tmp_path).out
+
+
 def test_a_program_that_calls_no_module_is_told_about_from_start(dump):
     assert "--from-start" in dump("import torch; torch.ones(3).sin()").err
 
