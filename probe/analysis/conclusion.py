@@ -129,7 +129,8 @@ class Conclusion:
             return "identical", "Every tensor is equal bit for bit; "
         if overlap.all_bits_equal:
             return "agrees", "Every paired tensor is equal bit for bit; "
-        return "agrees", f"No op differs by more than rounding explains (typical error {self._typical_error:.0e}); "
+        typical = f" (typical error {self._typical_error:.0e})" * bool(self._typical_error)
+        return "agrees", f"No op differs by more than rounding explains{typical}; "
 
     def _assembly_notes(self) -> Iterator[str]:
         of_all = f"of {self._methods.total():,} tensors"

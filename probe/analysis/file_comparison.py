@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -203,6 +204,9 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
                 leads = [lead for lead in leads if stages.holds_in_a_stage(lead, cases, cases.distances.fits)]
                 judgement.history.diverged = assignment.history.diverged or bool(leads)
     judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
+    if options.bitwise:  # a replay would pass a last bit, so what is left to ask is whether it is more than rounding
+        command = shlex.join(["msprobe", "compare", str(assignment.target.path), str(assignment.golden.path)])
+        judgement.suspects = [(at, dataclasses.replace(one, command=command)) for at, one in judgement.suspects]
     judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
     if options.itemise:
         start = 0 if assignment.history.diverged and target.trace.header.get("world_size", 1) > 1 else briefing.reached

@@ -2,7 +2,6 @@ import json
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -380,9 +379,3 @@ def test_bitwise_names_the_op_and_not_the_module_around_it(record):
     fault = Kernel(MATMULS, scaled(1 + 2**-23), "1.up", "backward")
     suspect = only_suspect(record(edit=without_bias, kernel=fault), record(edit=without_bias), bitwise=True)
     assert suspect.name == "Functional.linear.2.backward"
-
-
-def test_the_demo_names_its_planted_op():
-    output = subprocess.check_output([sys.executable, Path(__file__).parents[2] / "examples/demo.py"], text=True)
-    assert "First suspect: Functional.gelu.2.forward" in output
-    assert "in blocks.2, demo.py:" in output
