@@ -84,7 +84,7 @@ def runs(tmp_path_factory):
         "fsdp": functools.partial(with_and_without, wrap=fsdp),
         "options": with_options,
     }
-    return launch(tmp_path_factory, 2, scenarios)
+    return launch(tmp_path_factory, 2, scenarios, forked=True)
 
 
 def earliest(folder, out, *options):
