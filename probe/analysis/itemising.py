@@ -40,6 +40,9 @@ def comparison_sheet(cases: Cases, blamed_for: Sequence[int] = ()) -> Sheet:
     # A record without outputs, such as the backward of a model whose input needs no gradient, goes by its inputs.
     has_side = [_any_row(target, is_known & (target.is_output == side)) for side in (True, False)]
     measure = np.select(has_side, [cases.output_error[:count], cases.input_error[:count]], np.nan)
+    if isinstance(d, ShardDistances):  # its inputs do not vouch for an output that could not be put together
+        is_unassembled = _any_row(target, (d.method == fits.Method.NONE) & target.is_output) & ~has_side[0]
+        grade[is_unassembled & (grade != Grade.TARGET_ONLY)], measure[is_unassembled] = Grade.NOT_JUDGED, np.nan
     floors = np.where(is_known, cases.floor, 0.0)
     floor = np.select(has_side, [target.largest(floors, outputs=side)[:count] for side in (True, False)])
     shards = {row: fit for row, fit in d.fits.items() if _is_shard(fit)} if isinstance(d, ShardDistances) else {}
