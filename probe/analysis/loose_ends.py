@@ -14,7 +14,8 @@ from probe.store.schema import NONE
 def first_loose_end(flow: Dataflow, is_paired: Array) -> str | None:
     """Its name and place. `is_paired` has an element for each record, and a spare."""
     is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
-    is_lone = is_op & ~is_paired
+    is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False)
+    is_lone[flow.forward[flow.is_backward]] = False  # the gradients show what it did
     if not is_lone.any():
         return None
     maker = flow.owner[flow.origin]

@@ -27,7 +27,8 @@ blocks.*.down.output: replicate
 def test_a_healthy_job_agrees(dump, single, style, task):
     result = compare_dumps(dump(style), single(task))
     assert result.verdict == "agrees", result
-    assert result.coverage.compared > 0.65 * (result.coverage.compared + result.coverage.target_only)
+    assert len(result.details["unmatched"]["golden"]) < 0.1 * result.coverage.compared
+    assert "goes on to" not in result.summary
     assert any("only their max, min, mean and norm" in note for note in result.notes) == (task == "statistics")
 
 
