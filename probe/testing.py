@@ -84,8 +84,7 @@ def _record(function: Callable[[], object], folder: Path, seed: int, config: Map
                 recording.save(returned, "returned", save_backward=False)
     finally:
         debugger._current = current
-        if recording in debugger._unfinished:
-            debugger._unfinished.remove(recording)
+        recording._skip_at_exit()
     return bool(recording._run.files)
 
 
