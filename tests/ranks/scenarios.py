@@ -179,8 +179,8 @@ def skipped_in_a_loop(folder, faulty):
         for index, tensor in enumerate(tensors):
             if not (faulty and on(1) and index == 0):
                 dist.all_reduce(tensor)
-        if faulty and on(1):
-            dist.all_reduce(torch.zeros(4))  # so that the others can leave
+    if faulty and on(1):
+        dist.all_reduce(torch.zeros(4))  # so that the others can leave
 
 
 @with_twin

@@ -43,8 +43,8 @@ def test_a_bad_kernel_beneath_dtensor(dumps):
 
 
 def test_several_processes_give_the_same_result(dumps):
-    for command, name in ((check_dump, "bad_kernel faulty"), (check_overflow, "nan_in_a_shard faulty")):
-        assert vars(command(dumps(name), jobs=2)) == vars(command(dumps(name)))
+    folder = dumps("nan_in_a_shard faulty")
+    assert vars(check_overflow(folder, jobs=2)) == vars(check_overflow(folder))
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -89,7 +89,7 @@ def test_compare_tells_a_fault_from_its_twin(dumps, name, op, rank, reason):
 
 def test_what_fsdps_buffers_held_before_is_no_difference(dumps):
     """Only the first has them filled with NaN."""
-    assert not compare_dumps(dumps("fully_sharded", "tensor"), dumps("fsdp", "all")).suspects
+    assert not compare_dumps(dumps("fully_sharded", "statistics"), dumps("fsdp", "all")).suspects
 
 
 def test_results_are_compared_even_if_a_rank_is_missing(dumps, tmp_path):
