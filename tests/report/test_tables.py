@@ -183,6 +183,13 @@ def test_healthy_shards_have_no_error_in_the_table(sharded, tmp_path):
     assert "error" not in {row["Result"] for row in rows}
 
 
+def test_what_could_not_be_put_together_is_not_shown_as_agreeing(sharded):
+    result = compare_dumps(sharded["healthy"], sharded["single"])
+    statuses = [row["status"] for row in result.rows()]
+    assert statuses.count("agrees") + statuses.count("identical") <= result.coverage.compared
+    assert statuses.count("not judged") >= result.coverage.golden_only > 0
+
+
 def test_rows_make_a_data_frame(dump):
     result = compare_dumps(dump("target of many"), dump("golden of many"))
     frame = pandas.DataFrame(result.rows())
