@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import os
-import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,9 +12,10 @@ import torch
 from torch import nn
 
 from probe import ProbeError, compare_dumps, open_dump
-from tests.support.forked import Child, run_forked
+from tests.support.forked import run_forked
 from tests.support.kernel_faults import Kernels, aten, scaled
 from tests.support.observing import bits
+from tests.support.ranks import fork_ranks
 
 BATCH, VALIDATION_BATCH, BATCHES = 4, 3, 4  # the last in an epoch; there are two epochs
 MAX_NORM = 0.01
@@ -173,16 +173,10 @@ def on_ranks(count, function, folder):
     """Runs it as a whole program on each rank, in the environment that torchrun would give."""
     if count == 1:
         return [run_forked(lambda: function() and 0, folder)]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
 
-    def run_as(rank):
-        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-        os.environ.update({name: str(value) for name, value in variables.items()})
+    def program():
+        os.environ["LOCAL_WORLD_SIZE"] = str(count)
         torch.distributed.init_process_group("gloo")
         function()
 
-    children = [Child(lambda _, rank=rank: run_as(rank), folder) for rank in range(count)]
-    return [child.wait() for child in children]
+    return fork_ranks(count, program, folder)
