@@ -29,7 +29,8 @@ def allow_fsdp_on_cpu():
         return
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    torch.cpu.Stream.record_event = lambda *_: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
     # An average, which gloo cannot take. For float16, FSDP2 sums and divides by itself.
     factors = functools.partial(_fsdp_collectives._get_gradient_divide_factors, reduce_dtype=torch.float16)
     _fsdp_collectives._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas)
