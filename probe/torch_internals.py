@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import os
+import re
 import sys
 import traceback
 import types
@@ -229,12 +230,28 @@ def local_shard(tensor: Any) -> tuple[torch.Tensor, dict[str, Any]] | None:
         return None
     sharding = {
         "global_shape": list(tensor.shape),
-        "placements": [repr(placement) for placement in tensor.placements],
+        "placements": _placements(tensor),
         "mesh_shape": list(tensor.device_mesh.shape),
         "coordinate": list(tensor.device_mesh.get_coordinate() or ()),
         "mesh": _mesh_ranks(tensor.device_mesh),
     }
     return tensor._local_tensor, sharding
+
+
+def _placements(tensor: Any) -> list[str]:
+    """Older releases call the result of an elementwise op plainly sharded, though it is strided like its operands."""
+    spelt = [repr(placement) for placement in tensor.placements]
+    if len(spelt) < 2 or not _FORGETS_STRIDED_SHARDS:
+        return spelt
+    plain = [re.sub(r"_StridedShard\((dim=\d+).*", r"Shard(\1)", text) for text in spelt]
+    key = hash(tensor.device_mesh), *tensor.shape, *plain
+    if plain != spelt:
+        _strided[key] = spelt
+    return _strided.get(key, spelt)
+
+
+_FORGETS_STRIDED_SHARDS = torch.__version__ < "2.13"
+_strided: dict[tuple[Any, ...], list[str]] = {}
 
 
 def _mesh_ranks(mesh: Any) -> Any:
