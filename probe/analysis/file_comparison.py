@@ -200,9 +200,10 @@ def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgemen
         leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
         if isinstance(cases.distances, ShardDistances):
             leads = reasons.restated(leads, cases.distances, replay=options.replay)
-            if assignment.is_stage:
-                leads = [lead for lead in leads if stages.holds_in_a_stage(lead, cases, cases.distances.fits)]
-                judgement.history.diverged = assignment.history.diverged or bool(leads)
+        if assignment.is_stage or stages.has_a_stage_for_golden(cases):
+            leads = [lead for lead in leads if stages.holds_in_a_stage(lead, cases, assignment.fits)]
+            judgement.history.diverged = assignment.history.diverged or bool(leads)
+            judgement.doubts.append(stages.DOUBT)
     judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
     if options.bitwise:  # a replay would pass a last bit, so what is left to ask is whether it is more than rounding
         command = shlex.join(["msprobe", "compare", str(assignment.target.path), str(assignment.golden.path)])

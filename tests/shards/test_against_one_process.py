@@ -94,6 +94,7 @@ def test_gradients_must_be_averaged_once(dump, single):
 def test_a_healthy_pipeline_is_inconclusive(dump, single, style):
     result = compare_dumps(dump(style), single())
     assert result.verdict == "inconclusive" and "stages are not put together" in result.summary, result
+    assert compare_dumps(single(), dump(style)).verdict == "inconclusive"
 
 
 def test_a_stages_op_that_fails_on_the_goldens_inputs_is_named(dump, single):

@@ -16,8 +16,8 @@ from probe.analysis.shards.fits import Fit, Method
 from probe.store.schema import NONE
 
 DOUBT = (
-    "the target's ranks pass messages or hold different modules, as in a pipeline, and stages are not put together "
-    "against one process (compare with a golden of the same ranks, or run `msprobe check`)"
+    "one run's ranks pass messages or hold different modules, as in a pipeline, and stages are not put together "
+    "against one process (compare two jobs of the same ranks, or run `msprobe check`)"
 )
 _MOST_MODULES = 0.6  # of two stages or more, one has at most about half
 _SAME_INPUT = 0.03  # a relative error that rounding may reach, and another layer's or batch's tensor never does
@@ -31,11 +31,18 @@ def may_be_stage(distances: Distances) -> bool:
     return bool(np.isin(modules, distances.golden_of).sum() < _MOST_MODULES * len(modules))
 
 
-def holds_in_a_stage(lead: Lead, cases: Cases, fits: dict[int, Fit]) -> bool:
+def has_a_stage_for_golden(cases: Cases) -> bool:
+    """The other way round: the target is one process."""
+    ours, theirs = (flow.trace.header.get("world_size", 1) for flow in (cases.target, cases.golden))
+    return bool(ours == 1 < theirs and any(call.is_message for call in exchanges(cases.golden.trace)))
+
+
+def holds_in_a_stage(lead: Lead, cases: Cases, fits: dict[int, Fit] | None) -> bool:
     target, forward = cases.target, int(cases.target.forward[lead.record])
     is_own_work = lead.cause in (Cause.COMPUTATION, Cause.ARGUMENT) and "input_error" in lead.evidence
     if not is_own_work or target.kind(lead.record) != OP or NONE in (forward, lead.row):
         return False
     given = [slot.row for record in {lead.record, forward} for slot in target.inputs(record)]
-    is_whole = all(row in fits and fits[row].method is Method.OWN and not fits[row].cuts for row in (*given, lead.row))
+    found = [] if fits is None else [fits.get(row) for row in (*given, lead.row)]
+    is_whole = all(fit is not None and fit.method is Method.OWN and not fit.cuts for fit in found)
     return bool(given and is_whole and (cases.distances.relative[given] < _SAME_INPUT).all())
