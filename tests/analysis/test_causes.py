@@ -89,7 +89,7 @@ def test_each_kind_of_cause_is_called_by_its_name(record, dtype, fault, twin, ca
     suspect = only_suspect(record(dtype=dtype, **fault), golden)
     assert (suspect.cause, suspect.module) == (cause, module)
     assert words in suspect.reason
-    assert shlex.split(suspect.command)[0] == "msprobe"
+    assert shlex.split(suspect.command, comments=True)[0] == "msprobe"
     assert compare_dumps(record(dtype=dtype, kernel=EXACT, **twin), golden).verdict == "agrees"
 
 

@@ -27,7 +27,9 @@ def test_its_collectives_pair_across_ranks():
 def test_check_verifies_its_results_and_names_the_rank_that_stayed_away():
     result = check_dump(SAMPLE)
     assert [(suspect.op, suspect.rank) for suspect in result.suspects] == [("Distributed.barrier", 1)]
-    assert result.details["across_ranks"]["replicas"] == 2 and result.coverage.compared >= 4
+    assert (
+        result.details["across_ranks"]["replicas"] == 2 and result.coverage.compared == 3
+    )  # two sums, and the message
 
 
 def test_its_marks_give_the_loss_scale():
