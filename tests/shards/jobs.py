@@ -112,12 +112,19 @@ def hybrid(model):
     return fsdp(model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
 
 
+def _scaled_on_this_rank(op, *args, **kwargs):
+    """Torch 2.6 would add up a partial sum before multiplying it."""
+    result = op(*args, **kwargs)
+    getattr(result, "_local_tensor", result).mul_(1.01)
+    return result
+
+
 WRAPPERS = {"ddp": DistributedDataParallel, "by_hand": by_hand, "dtensor": dtensor, "fsdp": fsdp}
 WRAPPERS |= {"two_d": two_d, "hybrid": hybrid}
 KERNELS = {
     "gelu": Kernel((aten.gelu,), lambda op, x, **_: op(x, approximate="tanh"), "blocks.1"),
     "gelu_backward": Kernel((aten.gelu_backward,), lambda op, *a, **k: op(*a, **k) * 1.01, "blocks.1", "backward"),
-    "down": Kernel((aten.mm, aten.addmm), lambda op, *a, **k: op(*a, **k) * 1.01, "blocks.0.down"),
+    "down": Kernel((aten.mm, aten.addmm), _scaled_on_this_rank, "blocks.0.down"),
 }
 
 
