@@ -456,8 +456,8 @@ def _intercepting(op: Any, beneath: Any, interceptor: Interceptor) -> Callable[.
     names = [argument.name for argument in op._schema.arguments]
 
     @hidden_from_dynamo
-    def kernel(keys: Any, *args: Any) -> Any:
-        proceed = functools.partial(op.redispatch, keys & beneath, *args)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(op.redispatch, keys & beneath, *args, **kwargs)
         return interceptor(proceed, dict(zip(names, args, strict=False)))
 
     return kernel

@@ -2,7 +2,7 @@
 #   op       its name in distributed.yaml
 #   slots    that op's positional arguments, in terms of this one's; `x.0` is the only item of the list x
 #   callers  functions of torch.distributed that are built on it, and give it their name
-_allgather_base_: {op: all_gather_into_tensor, slots: [output_tensor, input_tensor]}
+_allgather_base_: {op: all_gather_into_tensor, slots: [output_tensor, input_tensor], callers: [all_gather_object]}
 _reduce_scatter_base_: {op: reduce_scatter_tensor, slots: [output_tensor, input_tensor, reduce]}
 allgather_: {op: all_gather, slots: [output_tensors.0, input_tensors.0],
   callers: [all_gather_object, gather_object]}
