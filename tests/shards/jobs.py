@@ -237,6 +237,7 @@ def _pipeline(model, words, rank, size):
 def _schedule(model, words, rank):
     """Torch's own pipeline, which first runs each stage on uninitialised memory."""
     stage = nn.Sequential(model.blocks[1], model.head) if rank else nn.Sequential(model.embed, model.blocks[0])
+    stage.register_forward_hook(lambda _, __, y: y.clone())  # torch 2.6 fails on a last output that is a view
     schedule = ScheduleGPipe(PipelineStage(stage, rank, 2, torch.device("cpu")), 2, loss_fn=_loss)
     return schedule.step(target=words) if rank else schedule.step(words[:, :-1].contiguous())
 
