@@ -159,7 +159,8 @@ class _Collector:
     @torch_internals.hidden_from_dynamo
     def before_node(self, node: int, arriving: Taps, received: Gradients) -> None:
         if not is_dynamo_compiling():
-            self._hooks.recorder.resume(self._call)
+            if self._call.flags & _CONTAINER:  # an op that hands its input back runs no code of its own
+                self._hooks.recorder.resume(self._call)
             self._hooks.readings.move_to(self._hooks.recorder.epoch(), node, has_run=False)
             self._collect(arriving, (), (), received, has_run=False)
 

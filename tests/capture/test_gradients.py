@@ -319,3 +319,14 @@ def test_an_optimizer_that_steps_during_backward(observe):
         return train(model)
 
     assert [r.during_backward for r in observe(program, Mlp).where(op="Optimizer.SGD.step")] == [True] * 4
+
+
+def test_a_call_in_backward_does_not_belong_to_an_op_that_handed_its_input_back(observe):
+    class Hooked(nn.Module):
+        def forward(self, x):
+            y = x.exp()
+            y.grad_fn.register_hook(lambda _, received: received[0].cos() is None or None)
+            return y
+
+    dump = observe(lambda model: model[0](leaf(3)).float().sum().backward(), lambda: nn.Sequential(Hooked()))
+    assert dump["Tensor.cos.0.forward"].module == "0" and dump["Tensor.float.0.forward"].module == ""
