@@ -42,22 +42,30 @@ def write_jobs(templates, folder, size):
     """Returns the rank of `folder/target` that has the fault. All the others get its error from DDP's averaging."""
     culprit, healthy, faulty = size * 2 // 3, templates["healthy"], templates["faulty"]
     golden, guilty, victim = _tables(templates["golden"], size), _tables(faulty, size), _tables(healthy, size)
+    averaged = np.zeros(len(healthy.tensors), bool)
     for record in range(len(healthy)):
         name, rows = healthy.name(record), healthy.records[record]
         if name.startswith("Distributed."):
-            _take_rows(victim, faulty, len(healthy.summaries), slice(rows["first_output"], rows["end"]))
-        if name.startswith("Distributed.reduce_gradients"):
-            _take_rows(victim, faulty, len(healthy.summaries), slice(rows["end"], None))
-    victim["summaries"] = np.concatenate([healthy.summaries, faulty.summaries])
+            averaged[rows["first_output"] : None if ".reduce_gradients." in name else rows["end"]] = True
+    averaged &= healthy.tensors["summary"] != NONE
+    means = _means(*(one.summaries[one.tensors["summary"][averaged]] for one in (healthy, faulty)), size)
+    for tables in (guilty, victim):
+        tables["tensors"]["summary"][averaged] = len(tables["summaries"]) + np.arange(len(means))
+        tables["summaries"] = np.concatenate([tables["summaries"], means])
     for rank in range(size):
         _write(folder / "golden", golden, templates["golden"].header, rank, size)
         _write(folder / "target", guilty if rank == culprit else victim, healthy.header, rank, size)
     return culprit
 
 
-def _take_rows(tables, source, offset, rows):
-    taken = source.tensors["summary"][rows]
-    tables["tensors"]["summary"][rows] = np.where(taken == NONE, NONE, taken + offset)
+def _means(healthy, faulty, size):
+    """Of one faulty rank's tensors and the others' healthy ones: exact for a sketch, and close for the rest."""
+    means = healthy.copy()
+    for name in ("max", "min", "mean", "norm", "sketched_norm", "sketch"):
+        means[name] += (faulty[name] - healthy[name]) / size
+    differs = healthy["digest"] != faulty["digest"]
+    means["digest"][differs] ^= faulty["digest"][differs]
+    return means
 
 
 def _tables(trace, size):
