@@ -39,6 +39,7 @@ faults: setup
 
 bench: setup .venv-peer/.installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peer
+	$(BIN)/python -m benchmarks.speed.breakdown llama
 	$(BIN)/python -m benchmarks.ranks
 
 setup: .venv/.installed
