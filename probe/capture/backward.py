@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
 from probe.capture.calls import Call, Moment, Reading, Side
-from probe.capture.gradient_readings import GradientReadings, Gradients, add_gradients, as_tapped
+from probe.capture.gradient_readings import GradientReadings, Gradients, as_tapped
+from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import Tap, Wiring
 from probe.capture.scopes import BACKWARD
 from probe.capture.slots import Slots
@@ -43,7 +42,7 @@ class BackwardHooks:
             call.flags |= Flag.SHARED_INPUT.value
         arriving, leaving = wiring.arriving, wiring.leaving
         early = call.flags & _CONTAINER or wiring.handed_back  # its pass begins before that of any call inside it
-        if not early and not wiring.has_parts and len(arriving) == 1 and arriving.keys() == leaving.keys():
+        if not early and not wiring.term_counts and len(arriving) == 1 and arriving.keys() == leaving.keys():
             ((node, taps),) = leaving.items()
             if len(taps) > 1:
                 taps.sort(key=lambda tap: input_order.index(tap.slot))
@@ -121,13 +120,12 @@ class _OneNode:
 
 
 class _Pass:
-    __slots__ = ("hooks_left", "inputs", "outputs", "parts", "parts_left", "repeat", "wanted")
+    __slots__ = ("hooks_left", "inputs", "outputs", "repeat", "sums", "wanted")
 
-    def __init__(self, repeat: int, wanted: bool, hooks_left: int, parts_left: dict[str, int]) -> None:
-        self.repeat, self.wanted, self.hooks_left, self.parts_left = repeat, wanted, hooks_left, parts_left
+    def __init__(self, repeat: int, wanted: bool, hooks_left: int, sums: GradientSums | None) -> None:
+        self.repeat, self.wanted, self.hooks_left, self.sums = repeat, wanted, hooks_left, sums
         self.inputs: dict[str, Reading] = {}
         self.outputs: dict[str, Reading] = {}
-        self.parts: dict[str, torch.Tensor] = {}  # sums that await more terms
 
 
 class _Collector:
@@ -140,17 +138,15 @@ class _Collector:
         "_hook_count",
         "_hooks",
         "_orders",
-        "_part_counts",
         "_passes",
+        "_term_counts",
         "_waits",
     )
 
     def __init__(self, hooks: BackwardHooks, call: Call, wiring: Wiring, inputs: list[str], outputs: list[str]) -> None:
         self._hooks, self._call, self._handed_back, self._orders = hooks, call, wiring.handed_back, (outputs, inputs)
         self._hook_count = len(wiring.arriving) + len(wiring.leaving)
-        self._part_counts = None
-        if wiring.has_parts:
-            self._part_counts = collections.Counter(tap.slot for taps in wiring.leaving.values() for tap in taps)
+        self._term_counts = wiring.term_counts or {}
         # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
         self._waits = bool(call.flags & _CONTAINER and not wiring.leaving and not wiring.handed_back)
         self._passes: dict[int, _Pass] = {}
@@ -179,7 +175,8 @@ class _Collector:
                 state = known = self._passes.get(key)
                 if state is None:
                     wanted = recorder.begin_backward(call, self._begun)
-                    state = _Pass(self._begun, wanted, self._hook_count, dict(self._part_counts or ()))
+                    sums = GradientSums(self._term_counts) if self._term_counts else None
+                    state = _Pass(self._begun, wanted, self._hook_count, sums)
                     self._begun += 1
                 state.hooks_left -= bool(arriving) + bool(leaving)
                 if state.wanted or (leaving and recorder.is_in_range(call)):
@@ -205,17 +202,16 @@ class _Collector:
                     state.outputs[self._handed_back[tap.slot]] = state.inputs[tap.slot]
         for tap in leaving:
             gradient = computed[tap.position]
-            if self._part_counts is not None and self._part_counts[tap.slot] > 1:
-                part = None if gradient is None else as_tapped(tap, gradient)
-                if (total := _add_part(state, tap.slot, part)) is not None:
+            if state.sums and tap.slot in self._term_counts:
+                term = None if gradient is None else as_tapped(tap, gradient)
+                if (total := state.sums.add(tap.slot, term)) is not None:
                     state.outputs[tap.slot] = readings.read_anew(total, with_values)
             elif gradient is not None:
                 state.outputs[tap.slot] = readings.read(tap, gradient, with_values, moment, is_spent=False)
 
     def _finish(self, key: int, state: _Pass) -> None:
         self._passes.pop(key, None)
-        while state.parts:
-            slot, total = state.parts.popitem()
+        for slot, total in state.sums.take_rest() if state.sums else ():
             state.outputs[slot] = self._hooks.readings.read_anew(total, self._call.choice.keeps_values & BACKWARD > 0)
         inputs = side_of(state.inputs, self._orders[0]) if state.wanted else None
         self._hooks.recorder.finish_backward(self._call, state.repeat, inputs, side_of(state.outputs, self._orders[1]))
@@ -229,13 +225,3 @@ def side_of(readings: Mapping[str, Reading], order: Iterable[str]) -> Side:
             form.append((slot, layout))
             rows.append((summary, blob, NONE, False))
     return tuple(form), rows
-
-
-def _add_part(state: _Pass, slot: str, part: torch.Tensor | None) -> torch.Tensor | None:
-    """Returns the sum once it is whole."""
-    if part is not None and slot in state.parts:
-        state.parts[slot] = add_gradients(state.parts[slot], part)
-    elif part is not None:
-        state.parts[slot] = part
-    state.parts_left[slot] -= 1
-    return None if state.parts_left[slot] else state.parts.pop(slot, None)

@@ -7,12 +7,22 @@ import torch
 from probe import torch_internals
 from probe.records import Layout
 
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _MAX_DENSE_ELEMENTS = 1 << 24
 MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether ops on it reach a kernel with no class or transform in between."""
+    return not (
+        torch_internals.is_transformed(tensor)
+        or torch_internals.intercepts_dispatch(tensor)
+        or torch_internals.is_legacy_batched(tensor)
+    )
 
 
 def densify(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Layout]:

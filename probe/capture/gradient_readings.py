@@ -12,6 +12,7 @@ import torch
 
 from probe import torch_internals
 from probe.capture.calls import Moment, Reading, Side
+from probe.capture.dense import is_plain
 from probe.capture.graph import Tap
 from probe.capture.reading import TensorReader
 from probe.store.schema import NONE
@@ -74,24 +75,8 @@ class GradientReadings:
 
 
 def as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
-    if (tap.window is None and tap.dtype is None) or not _is_plain(gradient):
+    if (tap.window is None and tap.dtype is None) or not is_plain(gradient):
         return gradient
     with torch_internals.unobserved_if_needed(gradient):
         gradient = gradient.detach() if gradient.requires_grad else gradient
         return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
-
-
-def add_gradients(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    if not (_is_plain(first) and _is_plain(second)):
-        with torch.no_grad():  # only its own class or transform can add it
-            return first + second
-    with torch_internals.unobserved_if_needed(first, second):
-        return second + first if first.is_sparse else first + second
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return not (
-        torch_internals.is_transformed(tensor)
-        or torch_internals.intercepts_dispatch(tensor)
-        or torch_internals.is_legacy_batched(tensor)
-    )

@@ -58,7 +58,7 @@ class Wiring:
     leaving: dict[Node, list[Tap]]  # gradients of its inputs, or parts of them
     handed_back: dict[str, str]  # output slot to input slot, for an untouched input
     shares_input: bool = False
-    has_parts: bool = False  # some input's gradient is a sum over several taps
+    term_counts: dict[str, int] | None = None  # of the inputs whose gradient is a sum over several taps
 
 
 _Exit = tuple[Any, Node, Tap]  # an input's edge or id, and a way to it
@@ -156,7 +156,8 @@ class InputEdges:
                 for slot in [slots[index]] if one_each else slots:
                     wiring.leaving.setdefault(node, []).append(Tap(tap.position, slot, None, tap.dtype, tap.to_leaf))
         tapped = [tap.slot for taps in wiring.leaving.values() for tap in taps]
-        wiring.has_parts = len(tapped) > len(set(tapped))
+        if len(tapped) > len(distinct := set(tapped)):
+            wiring.term_counts = {slot: count for slot in distinct if (count := tapped.count(slot)) > 1}
 
 
 def _repeats_a_key(exits: list[_Exit]) -> bool:

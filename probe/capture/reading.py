@@ -14,7 +14,7 @@ import torch
 from probe import torch_internals
 from probe.capture import npu
 from probe.capture.calls import Moment, Reading
-from probe.capture.dense import MAX_BROADCAST_ELEMENTS, densify, dtype_name
+from probe.capture.dense import MAX_BROADCAST_ELEMENTS, PLAIN_TYPES, densify, dtype_name
 from probe.records import Array, Layout
 from probe.store.forms import encode_layout
 from probe.store.schema import NONE
@@ -22,7 +22,6 @@ from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
 
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _HOST = torch.device("cpu")
 
 
@@ -44,11 +43,8 @@ def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device
     needs_care = (
         device.type == "meta" or dtype.is_complex or name.startswith("q") or layout.size > MAX_BROADCAST_ELEMENTS
     )
-    geometry = _geometry(name, dtype.itemsize, tuple(shape), stride)
+    geometry = host.Geometry.of(name, dtype.itemsize, tuple(shape), stride)
     return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
-
-
-_geometry = functools.lru_cache(maxsize=4096)(host.Geometry.of)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +69,7 @@ class TensorReader:
         self._writer, self._on_error, self._summarise = writer, on_error, summarise
         self._devices: DeviceSummariser | None = None
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
-        self._shortcut_types = _PLAIN_TYPES if summarise and not self.holds_values else frozenset()
+        self._shortcut_types = PLAIN_TYPES if summarise and not self.holds_values else frozenset()
 
     def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
@@ -111,7 +107,7 @@ class TensorReader:
     def _read_any(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         try:
             if (
-                type(tensor) in _PLAIN_TYPES
+                type(tensor) in PLAIN_TYPES
                 and tensor.layout is torch.strided
                 and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_transformed(tensor))
                 and not (kind := kind_of(tensor)).needs_care

@@ -1,6 +1,7 @@
 """Summarises memory of the host where it lies. No torch op runs, so no mode, transform or profiler sees it."""
 
 import ctypes
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -49,14 +50,16 @@ class Geometry:
     native_code: int | None
     order: str  # equal for geometries that visit the same memory in the same order, and so have one summary
 
-    @classmethod
-    def of(cls, dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
         element = numpy_dtype(dtype)
         span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
         code = NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
-        return cls(dtype, shape, stride, byte_stride, element, span, code, f"{dtype}{_merged_axes(shape, stride)}")
+        order = f"{dtype}{_merged_axes(shape, stride)}"
+        return Geometry(dtype, shape, stride, byte_stride, element, span, code, order)
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""

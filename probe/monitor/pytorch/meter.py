@@ -9,7 +9,7 @@ import torch
 
 from probe import torch_internals
 from probe.capture import npu
-from probe.capture.dense import densify, dtype_name
+from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
 from probe.errors import warn
 from probe.monitor import figures
 from probe.monitor.figures import UNREAD, Figures
@@ -18,13 +18,7 @@ from probe.records import SUMMARY, Array
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import NATIVE_CODES, Geometry, measure_tensor
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _CODES = {getattr(torch, name): code for name, code in NATIVE_CODES.items()}
-
-
-@functools.lru_cache(maxsize=4096)
-def _geometry(dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> Geometry:
-    return Geometry.of(dtype_name(dtype), dtype.itemsize, tuple(shape), stride)
 
 
 class Meter:
@@ -38,7 +32,7 @@ class Meter:
         self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
-        found = measure_tensor(tensor, _CODES, eps) if type(tensor) in _PLAIN_TYPES else None
+        found = measure_tensor(tensor, _CODES, eps) if type(tensor) in PLAIN_TYPES else None
         return found or self._measure_any(tensor, eps, count_zeros)
 
     def _measure_any(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
@@ -49,7 +43,7 @@ class Meter:
             if npu.has_private_format(dense):
                 dense = dense.cpu()  # the one op that is sure to work on it
             dense = torch.view_as_real(dense) if dense.is_complex() else dense
-            geometry = _geometry(dense.dtype, dense.shape, dense.stride())
+            geometry = Geometry.of(dtype_name(dense.dtype), dense.itemsize, tuple(dense.shape), dense.stride())
             if dense.untyped_storage().nbytes() < dense.storage_offset() * dense.itemsize + geometry.span:
                 return UNREAD
             if dense.is_cpu:

@@ -4,7 +4,7 @@ These run for every call, so they spell out what `Guard` does.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +12,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.gradient_readings import add_gradients, as_tapped
+from probe.capture.gradient_readings import Gradients, as_tapped
+from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import InputEdges, Tap, Window, Wiring
 from probe.capture.notes import Guard
 from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
 from probe.monitor.adapter import ModuleEvents, Named
 from probe.torch_internals import backward_pass_id, no_torch_function
-
-Gradients = Sequence["torch.Tensor | None"]
 
 
 class ModuleWatch:
@@ -70,12 +69,12 @@ class ModuleWatch:
 class _CallGradients:
     """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
 
-    __slots__ = ("_handed_back", "_micro_step", "_module", "_sums", "_terms", "_watch")
+    __slots__ = ("_handed_back", "_micro_step", "_module", "_sums", "_term_counts", "_watch")
 
     def __init__(self, watch: ModuleWatch, module: Named, micro_step: int, wiring: Wiring) -> None:
         self._watch, self._module, self._micro_step, self._handed_back = watch, module, micro_step, wiring.handed_back
-        self._sums: dict[str, tuple[int, torch.Tensor | None]] = {}  # how many terms have come, and their sum
-        self._terms = [tap.slot for taps in wiring.leaving.values() for tap in taps] if wiring.has_parts else None
+        self._term_counts = wiring.term_counts or {}
+        self._sums: dict[int, GradientSums] = {}  # by backward pass
         for node, taps in wiring.arriving.items():
             node.register_prehook(functools.partial(self._take, "grad_output", taps))
         for node, taps in wiring.leaving.items():
@@ -89,10 +88,11 @@ class _CallGradients:
             with no_torch_function():
                 for tap in taps:
                     gradient = gradients[tap.position]
+                    is_term = tap.slot in self._term_counts and side == "grad_input"
                     if gradient is not None and tap.window is not None:
-                        gradient = _cut(tap, tap.window, gradient, is_term=bool(self._terms))
-                    if self._terms and side == "grad_input":
-                        self._add_term(tap.slot, gradient, self._terms.count(tap.slot))
+                        gradient = _cut(tap, tap.window, gradient, is_term=is_term)
+                    if is_term:
+                        self._report_input(tap.slot, self._sums_of_this_pass().add(tap.slot, gradient))
                     elif gradient is not None:
                         self._watch.events.module_tensor(self._module, side, tap.slot, gradient, self._micro_step)
                         if tap.slot in self._handed_back and side == "grad_output":
@@ -100,23 +100,15 @@ class _CallGradients:
         except Exception as error:
             self._watch.on_error(error)
 
-    def _add_term(self, slot: str, term: torch.Tensor | None, expected: int) -> None:
-        """An input that the call used several times gets a term from each use. A pass may leave some out."""
-        count, total = self._sums.pop(slot, (0, None))
-        if not count and expected > 1:
-            torch_internals.at_end_of_backward(self._finish)
-        if total is not None and term is not None:
-            total = add_gradients(total, term)
-        total = term if total is None else total
-        if count + 1 == expected:
-            self._report_input(slot, total)
-        else:
-            self._sums[slot] = count + 1, total
+    def _sums_of_this_pass(self) -> GradientSums:
+        if (backward_pass := backward_pass_id()) not in self._sums:
+            self._sums[backward_pass] = GradientSums(self._term_counts)
+            torch_internals.at_end_of_backward(functools.partial(self._finish, backward_pass))
+        return self._sums[backward_pass]
 
     @torch_internals.hidden_from_dynamo
-    def _finish(self) -> None:
-        while self._sums:
-            slot, (_, total) = self._sums.popitem()
+    def _finish(self, backward_pass: int) -> None:
+        for slot, total in self._sums.pop(backward_pass).take_rest():
             with Guard(self._watch.on_error):
                 self._report_input(slot, total)
 
