@@ -49,7 +49,7 @@ static int add_up(Work *w) {
         w->parts = (int)fmin(fmin(thread_limit(), MAX_THREADS), (double)(w->tiles / TILES_PER_THREAD));
     if (w->parts > 1) run_in_parallel(do_parts, w, 0, 0); /* the whole team: another size would rebuild the pool */
     else do_parts(w);
-    for (int part = 1; part < w->parts; part++) merge(&w->totals[0], &w->totals[part]);
+    for (int part = 1; part < w->parts; part++) merge(&w->totals[0], &w->totals[part], w->task.light);
     if (unlocked) PyEval_RestoreThread(unlocked);
     const double magnitude = fmax(w->totals->sums.max, -w->totals->sums.min);
     return !(magnitude > 1e140 || (magnitude > 0 && magnitude < 1e-140));
@@ -158,6 +158,17 @@ static int plan_tensor(Work *w, PyObject *tensor, PyObject *codes) {
     return w->cursor.count > 0 && w->cursor.count <= INT32_MAX;
 }
 
+static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) {
+        PyObject *number = PyFloat_FromDouble(numbers[i]);
+        if (number) PyTuple_SET_ITEM(tuple, i, number);
+        else Py_CLEAR(tuple);
+    }
+    if (tuple) PyObject_GC_UnTrack(tuple); /* floats make no cycle, and a step keeps thousands of these */
+    return tuple;
+}
+
 static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     Work w;
@@ -173,7 +184,8 @@ static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssiz
     if (!add_up(&w) || w.totals->sums.nan_count || w.totals->sums.inf_count) Py_RETURN_NONE;
     fill_statistics(&s, &w.totals->sums, w.cursor.count);
     const double size = (double)w.cursor.count;
-    return Py_BuildValue("ddddddd", s.min, s.max, s.mean, s.norm, 0.0, (double)w.totals->sums.small_count / size, size);
+    const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)w.totals->sums.small_count / size, size};
+    return as_tuple(figures, sizeof figures / sizeof *figures);
 }
 
 static PyMethodDef methods[] = {
