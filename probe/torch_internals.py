@@ -51,13 +51,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def unobserved_if_needed(*tensors: torch.Tensor) -> contextlib.AbstractContextManager[None]:
-    """For views and sums, with torch functions disabled already. Most of the time nothing else could see those."""
-    is_watched = dispatch_mode_count() or transforms_active() or torch.is_inference_mode_enabled()
-    return unobserved() if is_watched or any(tensor.requires_grad for tensor in tensors) else _NO_GUARD
-
-
-_NO_GUARD = contextlib.nullcontext()
+def needs_hiding(tensor: torch.Tensor) -> bool:
+    """Whether a view or a sum of it calls for `unobserved`, with torch functions disabled already. It seldom does."""
+    return bool(
+        tensor.requires_grad or dispatch_mode_count() or transforms_active() or torch.is_inference_mode_enabled()
+    )
 
 
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack

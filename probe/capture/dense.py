@@ -20,7 +20,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether ops on it reach a kernel with no class or transform in between."""
     return not (
         torch_internals.is_transformed(tensor)
-        or torch_internals.intercepts_dispatch(tensor)
+        or (type(tensor) is not torch.Tensor and torch_internals.intercepts_dispatch(tensor))
         or torch_internals.is_legacy_batched(tensor)
     )
 

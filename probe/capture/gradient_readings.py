@@ -5,6 +5,7 @@ the same tensor at the same version, as long as the program makes no call and ev
 torch's own and is seen.
 """
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ from probe.capture.reading import TensorReader
 from probe.store.schema import NONE
 
 Gradients = Sequence["torch.Tensor | None"]
+
+_UNHIDDEN = contextlib.nullcontext()
 
 
 class GradientReadings:
@@ -77,6 +80,6 @@ class GradientReadings:
 def as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
     if (tap.window is None and tap.dtype is None) or not is_plain(gradient):
         return gradient
-    with torch_internals.unobserved_if_needed(gradient):
+    with torch_internals.unobserved() if torch_internals.needs_hiding(gradient) else _UNHIDDEN:
         gradient = gradient.detach() if gradient.requires_grad else gradient
         return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)

@@ -34,5 +34,9 @@ def _added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if not (is_plain(first) and is_plain(second)):
         with torch.no_grad():  # only its own class or transform can add it
             return first + second
-    with torch_internals.unobserved_if_needed(first, second):
-        return second + first if first.is_sparse else first + second
+    if first.is_sparse:  # only a dense tensor can take a sparse one
+        first, second = second, first
+    if second.requires_grad or torch_internals.needs_hiding(first):
+        with torch_internals.unobserved():
+            return first + second
+    return first + second

@@ -67,25 +67,29 @@ _Exit = tuple[Any, Node, Tap]  # an input's edge or id, and a way to it
 class InputEdges:
     """Where a call's inputs hung in the graph before it ran."""
 
-    __slots__ = ("_bases", "_first_node", "_slots", "_stale", "order")
+    __slots__ = ("_bases", "_first_node", "_has_leaves", "_shares_input", "_slots", "_stale", "order")
 
     def __init__(self, inputs: Slots, *, writes: bool) -> None:
         """`writes`: the call changes an argument, so it asks for the history of all of them at once."""
         self._slots: dict[Any, list[str]] = {}  # by edge, or by id for a leaf
         self._bases: dict[Any, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self._stale: list[tuple[str, torch.Tensor, int]] = []  # views that get a new node when next used
+        self._has_leaves = False
         self.order: list[str] = []
         for slot, tensor in inputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
             base = view_base(tensor)
             node = tensor.grad_fn if base is None or writes else torch_internals.settled_history(tensor)
-            if node is None and base is not None and base.requires_grad:
-                self._stale.append((slot, tensor, torch_internals.version(tensor)))
+            if node is None:
+                self._has_leaves = True
+                if base is not None and base.requires_grad:
+                    self._stale.append((slot, tensor, torch_internals.version(tensor)))
             self._slots.setdefault(id(tensor) if node is None else (node, tensor.output_nr), []).append(slot)
             self.order.append(slot)
             if base is not None and (base_node := base.grad_fn) is not None:
                 self._bases.setdefault((base_node, base.output_nr), (slot, tensor, base))
+        self._shares_input = len(self._slots) < len(self.order)
         self._first_node = next_sequence_number()
 
     def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
@@ -113,7 +117,8 @@ class InputEdges:
     def _find_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
         slots_at, exits = self._slots, []
         pending = [node for node in wiring.arriving if sequence_number(node) in made]
-        seen, autocast = set(pending), torch_internals.any_autocast()
+        seen, has_leaves = set(pending), self._has_leaves
+        autocast = has_leaves and torch_internals.any_autocast()
         for node in pending:  # which grows
             for position, edge in enumerate(node.next_functions):
                 following = edge[0]
@@ -122,7 +127,7 @@ class InputEdges:
                 elif following is None or following in seen:
                     continue
                 elif (number := sequence_number(following)) == LEAF_SEQUENCE_NUMBER:
-                    if (key := id(getattr(following, "variable", None))) in slots_at:
+                    if has_leaves and (key := id(getattr(following, "variable", None))) in slots_at:
                         exits.append((key, node, Tap(position, slots_at[key][0], None, None, True)))
                 elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in slots_at:
                     # Autocast shares one cast of a weight among all its uses, so stop short of it.
@@ -133,14 +138,19 @@ class InputEdges:
                 elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
                     slot, view, base = self._bases[edge]
                     wiring.leaving.setdefault(node, []).append(Tap(0, slot, Window.of(view, base)))
-        if wiring.handed_back or wiring.leaving or len(slots_at) < len(self.order) or _repeats_a_key(exits):
+        if wiring.handed_back or wiring.leaving or self._shares_input or self._stale:
             self._share_out(exits, wiring, by_position)
+            taps = [tap for taps in wiring.leaving.values() for tap in taps]
         else:
+            taps = []
             for _, node, tap in exits:
                 wiring.leaving.setdefault(node, []).append(tap)
+                taps.append(tap)
+        if len(taps) > 1:
+            wiring.term_counts = _term_counts(taps)
 
     def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
-        """Where slots and exits do not go one to one."""
+        """Where an exit may belong to several slots, or to none."""
         by_key: dict[Any, list[tuple[Node, Tap]]] = {}
         for key, node, tap in exits:
             by_key.setdefault(key, []).append((node, tap))
@@ -155,13 +165,16 @@ class InputEdges:
             for index, (node, tap) in enumerate(found):
                 for slot in [slots[index]] if one_each else slots:
                     wiring.leaving.setdefault(node, []).append(Tap(tap.position, slot, None, tap.dtype, tap.to_leaf))
-        tapped = [tap.slot for taps in wiring.leaving.values() for tap in taps]
-        if len(tapped) > len(distinct := set(tapped)):
-            wiring.term_counts = {slot: count for slot in distinct if (count := tapped.count(slot)) > 1}
 
 
-def _repeats_a_key(exits: list[_Exit]) -> bool:
-    return len(exits) > 1 and len({key for key, _, _ in exits}) < len(exits)
+def _term_counts(taps: list[Tap]) -> dict[str, int]:
+    seen: set[str] = set()
+    counts: dict[str, int] = {}
+    for tap in taps:
+        if tap.slot in seen:
+            counts[tap.slot] = counts.get(tap.slot, 1) + 1
+        seen.add(tap.slot)
+    return counts
 
 
 def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, made: range) -> tuple[Node, Tap]:

@@ -52,7 +52,7 @@ def _observed(function: Function, announces: bool = True) -> Function:
 
 def _announce(module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     waiting = [listener(module, args, kwargs) for listener in board.module_listeners]
-    result = _record(module, function, args, kwargs)
+    result = function(module, *args, **kwargs) if board.capture is None else _record(module, function, args, kwargs)
     for take in waiting:
         if take is not None:
             take(result)

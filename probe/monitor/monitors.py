@@ -97,7 +97,8 @@ class ModuleMonitor(Monitor):
         self.end_step()
 
     def start(self) -> None:
-        modules = [module for module in self._adapter.modules if module.name in self._targets | self._roots]
+        watched = self._targets | self._roots
+        modules = [module for module in self._adapter.modules if module.name in watched]
         self._undos.append(self._adapter.watch_modules(modules, self))
 
     def end_step(self) -> None:
