@@ -547,6 +547,7 @@ def reduced_parameters(model: torch.nn.parallel.DistributedDataParallel) -> list
 
 MODULE_CALL: Attribute = (torch.nn.Module, "_call_impl")
 ENGINE_RUN: Attribute = (torch.autograd, "_engine_run_backward")
+REGISTER_NODE_HOOK: Attribute = (torch.autograd.Function, "_register_hook")  # C++ calls it, for any node
 FOREACH_DEVICES: Attribute = (sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices")
 SCRIPT_FUNCTION_CALL: Attribute = (_C.ScriptFunction, "__call__")
 SCRIPT_METHOD_CALL: Attribute = (_C.ScriptMethod, "__call__")

@@ -9,6 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "probe"
 
 VOCABULARY = {
+    "compiled",
     "config",
     "config_file",
     "config_values",

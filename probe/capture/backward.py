@@ -13,6 +13,7 @@ from probe.capture.calls import Call, Moment, Reading, Side
 from probe.capture.gradient_readings import GradientReadings, Gradients, as_tapped
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import Tap, Wiring
+from probe.capture.node_hooks import NodeHook
 from probe.capture.scopes import BACKWARD
 from probe.capture.slots import Slots
 from probe.records import Flag
@@ -46,15 +47,15 @@ class BackwardHooks:
             ((node, taps),) = leaving.items()
             if len(taps) > 1:
                 taps.sort(key=lambda tap: input_order.index(tap.slot))
-            self.keep(node.register_hook(_OneNode(self, call, node, arriving[node], taps).after_node))
+            self.keep(node.register_hook(NodeHook(_OneNode(self, call, node, arriving[node], taps).after_node)))
             return
         collector = _Collector(self, call, wiring, input_order, [slot for slot, _ in outputs])
         if early:
             for node, taps in arriving.items():
-                self.keep(node.register_prehook(functools.partial(collector.before_node, sequence_number(node), taps)))
+                self.keep(node.register_prehook(NodeHook(collector.before_node, sequence_number(node), taps)))
         for node in leaving if early else arriving | leaving:
             both = (() if early else arriving.get(node, ()), leaving.get(node, ()))
-            hook = functools.partial(collector.after_node, sequence_number(node), type(node) in BUILTIN_NODES, *both)
+            hook = NodeHook(collector.after_node, sequence_number(node), type(node) in BUILTIN_NODES, *both)
             self.keep(node.register_hook(hook))
 
     def keep(self, handle: Any) -> None:

@@ -8,6 +8,8 @@ from probe import torch_internals
 from probe.records import Layout
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+# How C finds a tensor's elements. Older releases of torch lack it, and leave that to Python.
+EXCHANGES: dict[type, Any] = {t: api for t in PLAIN_TYPES if (api := getattr(t, "__dlpack_c_exchange_api__", None))}
 _MAX_DENSE_ELEMENTS = 1 << 24
 MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
 

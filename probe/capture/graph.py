@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe import torch_internals
+from probe import compiled, torch_internals
 from probe.capture import npu
 from probe.capture.slots import Slots
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
+
+if _HAS_WALK := compiled.is_usable("probe.capture._walk"):
+    from probe.capture._walk import find_exits
 
 
 class Window(NamedTuple):
@@ -61,13 +64,14 @@ class Wiring:
     term_counts: dict[str, int] | None = None  # of the inputs whose gradient is a sum over several taps
 
 
-_Exit = tuple[Any, Node, Tap]  # an input's edge or id, and a way to it
+# An input's edge or id; a node, and the position of its edge that leads there; the input's dtype, if a cast is between.
+_Exit = tuple[Any, Node, int, torch.dtype | None]
 
 
 class InputEdges:
     """Where a call's inputs hung in the graph before it ran."""
 
-    __slots__ = ("_bases", "_first_node", "_has_leaves", "_shares_input", "_slots", "_stale", "order")
+    __slots__ = ("_bases", "_first_node", "_has_leaves", "_slots", "_stale", "order")
 
     def __init__(self, inputs: Slots, *, writes: bool) -> None:
         """`writes`: the call changes an argument, so it asks for the history of all of them at once."""
@@ -89,7 +93,6 @@ class InputEdges:
             self.order.append(slot)
             if base is not None and (base_node := base.grad_fn) is not None:
                 self._bases.setdefault((base_node, base.output_nr), (slot, tensor, base))
-        self._shares_input = len(self._slots) < len(self.order)
         self._first_node = next_sequence_number()
 
     def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
@@ -111,69 +114,79 @@ class InputEdges:
             if node is not None:
                 wiring.arriving.setdefault(node, []).append(tap)
         if self._slots:
-            self._find_exits(wiring, made, by_position)
+            self._tap_exits(wiring, made, by_position)
         return wiring
 
-    def _find_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
-        slots_at, exits = self._slots, []
+    def _tap_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
+        slots_at, leaving, exits = self._slots, wiring.leaving, None
+        autocast = self._has_leaves and torch_internals.any_autocast()
+        if _HAS_WALK and not autocast:
+            exits = find_exits(wiring.arriving, made.start, made.stop, slots_at, self._bases, self._has_leaves)
+        if exits is None:
+            exits = self._walk(wiring, made, autocast)
+        if wiring.handed_back or leaving or self._stale or len(slots_at) < len(self.order):
+            self._share_out(exits, wiring, by_position)
+        else:
+            for key, node, position, dtype in exits:
+                tap = Tap(position, slots_at[key][0], None, dtype, type(key) is int and dtype is None)
+                leaving.setdefault(node, []).append(tap)
+            if len(exits) < 2:
+                return
+        wiring.term_counts = _term_counts(leaving)
+
+    def _walk(self, wiring: Wiring, made: range, autocast: bool) -> list[_Exit]:
+        slots_at = self._slots
+        exits: list[_Exit] = []
         pending = [node for node in wiring.arriving if sequence_number(node) in made]
-        seen, has_leaves = set(pending), self._has_leaves
-        autocast = has_leaves and torch_internals.any_autocast()
+        seen = set(pending)
         for node in pending:  # which grows
             for position, edge in enumerate(node.next_functions):
                 following = edge[0]
                 if edge in slots_at:
-                    exits.append((edge, node, Tap(position, slots_at[edge][0])))
+                    exits.append((edge, node, position, None))
                 elif following is None or following in seen:
                     continue
                 elif (number := sequence_number(following)) == LEAF_SEQUENCE_NUMBER:
-                    if has_leaves and (key := id(getattr(following, "variable", None))) in slots_at:
-                        exits.append((key, node, Tap(position, slots_at[key][0], None, None, True)))
+                    if self._has_leaves and (key := id(getattr(following, "variable", None))) in slots_at:
+                        exits.append((key, node, position, None))
                 elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in slots_at:
                     # Autocast shares one cast of a weight among all its uses, so stop short of it.
-                    exits.append((id(leaf), node, Tap(position, slots_at[id(leaf)][0], None, leaf.dtype)))
+                    exits.append((id(leaf), node, position, leaf.dtype))
                 elif number in made:
                     seen.add(following)
                     pending.append(following)
                 elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
                     slot, view, base = self._bases[edge]
                     wiring.leaving.setdefault(node, []).append(Tap(0, slot, Window.of(view, base)))
-        if wiring.handed_back or wiring.leaving or self._shares_input or self._stale:
-            self._share_out(exits, wiring, by_position)
-            taps = [tap for taps in wiring.leaving.values() for tap in taps]
-        else:
-            taps = []
-            for _, node, tap in exits:
-                wiring.leaving.setdefault(node, []).append(tap)
-                taps.append(tap)
-        if len(taps) > 1:
-            wiring.term_counts = _term_counts(taps)
+        return exits
 
     def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
         """Where an exit may belong to several slots, or to none."""
-        by_key: dict[Any, list[tuple[Node, Tap]]] = {}
-        for key, node, tap in exits:
-            by_key.setdefault(key, []).append((node, tap))
-        for key, found in by_key.items():
+        by_key: dict[Any, list[_Exit]] = {}
+        for found in exits:
+            by_key.setdefault(found[0], []).append(found)
+        for key, own in by_key.items():
             slots = self._slots[key]
             if slots[0] in wiring.handed_back.values():
                 continue  # what arrives for the output includes these
-            one_each = len(slots) > 1 and by_position and len(slots) == len(found)
+            one_each = len(slots) > 1 and by_position and len(slots) == len(own)
             if one_each:
-                found.sort(key=lambda exit: (sequence_number(exit[0]), exit[1].position))
+                own.sort(key=lambda exit: (sequence_number(exit[1]), exit[2]))
             wiring.shares_input |= len(slots) > 1
-            for index, (node, tap) in enumerate(found):
+            for index, (_, node, position, dtype) in enumerate(own):
                 for slot in [slots[index]] if one_each else slots:
-                    wiring.leaving.setdefault(node, []).append(Tap(tap.position, slot, None, tap.dtype, tap.to_leaf))
+                    tap = Tap(position, slot, None, dtype, type(key) is int and dtype is None)
+                    wiring.leaving.setdefault(node, []).append(tap)
 
 
-def _term_counts(taps: list[Tap]) -> dict[str, int]:
+def _term_counts(leaving: dict[Node, list[Tap]]) -> dict[str, int]:
     seen: set[str] = set()
     counts: dict[str, int] = {}
-    for tap in taps:
-        if tap.slot in seen:
-            counts[tap.slot] = counts.get(tap.slot, 1) + 1
-        seen.add(tap.slot)
+    for taps in leaving.values():
+        for tap in taps:
+            if tap.slot in seen:
+                counts[tap.slot] = counts.get(tap.slot, 1) + 1
+            seen.add(tap.slot)
     return counts
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from probe.capture import collectives, module_calls, op_mode, opaque, own_functions, rebound_ops
+from probe.capture import collectives, module_calls, node_hooks, op_mode, opaque, own_functions, rebound_ops
 from probe.capture.patches import Patches, Undo
 from probe.capture.step import StepCapture
 from probe.capture.switchboard import Arguments, OptimizerListener, Watcher, board
@@ -67,6 +67,7 @@ def listen(listener: OptimizerListener) -> Undo:
 def _install_shared() -> None:
     if board.is_idle:
         module_calls.watch_calls(board.for_anyone)
+        node_hooks.register_cheaply(board.for_anyone)
         board.for_anyone.add(lambda: register_optimizer_step_pre_hook(_before_optimizer).remove)
         board.for_anyone.add(lambda: register_optimizer_step_post_hook(_after_optimizer).remove)
         opaque.protect_compilers(board.for_anyone)

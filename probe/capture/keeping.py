@@ -12,7 +12,8 @@ import torch
 
 from probe import torch_internals
 from probe.capture.calls import Call, Side
-from probe.capture.reading import Kind, TensorReader, kind_of
+from probe.capture.layouts import Kind, kind_of
+from probe.capture.reading import TensorReader
 from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo, record_name
 from probe.store.forms import decode_form, encode_form
 from probe.store.writer import StepWriter

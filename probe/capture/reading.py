@@ -7,57 +7,21 @@ collectives leave no trace on a tensor, so only reading it again is never stale.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from probe import torch_internals
 from probe.capture import npu
 from probe.capture.calls import Moment, Reading
-from probe.capture.dense import MAX_BROADCAST_ELEMENTS, PLAIN_TYPES, densify, dtype_name
+from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
+from probe.capture.layouts import Kind, find_on_host, kind_of
 from probe.records import Array, Layout
 from probe.store.forms import encode_layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
-
-_HOST = torch.device("cpu")
-
-
-class Kind(NamedTuple):
-    """What all tensors of one dtype, shape, stride and device have in common."""
-
-    layout: Layout
-    text: str
-    geometry: host.Geometry
-    item_size: int
-    on_host: bool
-    needs_care: bool  # its memory may not be what it shows
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> Kind:
-    name = dtype_name(dtype)
-    layout = Layout(name, tuple(shape), str(device), stride, grad)
-    needs_care = (
-        device.type == "meta" or dtype.is_complex or name.startswith("q") or layout.size > MAX_BROADCAST_ELEMENTS
-    )
-    geometry = host.Geometry.of(name, dtype.itemsize, tuple(shape), stride)
-    return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
-
-
-@functools.lru_cache(maxsize=4096)
-def _host_kind(
-    dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], grad: bool
-) -> tuple[str, host.Geometry | None, int]:
-    """The layout as JSON, the geometry unless it needs care, and the item size."""
-    kind = _kind(dtype, shape, stride, _HOST, grad)
-    return kind.text, None if kind.needs_care else kind.geometry, kind.item_size
-
-
-def kind_of(tensor: torch.Tensor) -> Kind:
-    return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
 
 
 class TensorReader:
@@ -69,21 +33,16 @@ class TensorReader:
         self._writer, self._on_error, self._summarise = writer, on_error, summarise
         self._devices: DeviceSummariser | None = None
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
-        self._shortcut_types = PLAIN_TYPES if summarise and not self.holds_values else frozenset()
+        self._takes_shortcuts = summarise and not self.holds_values
 
     def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
-        """The shortcut, for an ordinary tensor on the host, asks it as few questions as it can."""
-        if type(tensor) in self._shortcut_types and tensor.is_cpu:
-            try:
-                text, geometry, width = _host_kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad)
-                storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-                base, start = storage.data_ptr(), offset * width
-                if geometry and base and start + geometry.span <= storage.nbytes() and not tensor.is_neg():
-                    key = (base + start, geometry.order, with_values)
-                    summary, blob = moment.get(key) or self._read_host(key, geometry, moment)
-                    return text, summary, blob, storage, (offset, geometry)
-            except Exception:  # sparse, nested and transformed tensors refuse some of the questions
-                pass
+        if self._takes_shortcuts and (found := find_on_host(tensor)):
+            (_, text, geometry, item_size, _, _), address, offset = found
+            storage = tensor.untyped_storage()
+            if offset * item_size + geometry.span <= storage.nbytes():
+                key = (address, geometry.order, with_values)
+                summary, blob = moment[key] = moment.get(key) or self._read_host(address, geometry, with_values)
+                return text, summary, blob, storage, (offset, geometry)
         return self._read_any(tensor, with_values, moment)
 
     def read_gradient(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
@@ -91,16 +50,11 @@ class TensorReader:
 
         Holding a gradient's storage would keep it alive, and asking for it keeps autograd from adding in place.
         """
-        if type(tensor) in self._shortcut_types and tensor.is_cpu:
-            try:
-                text, geometry, width = _host_kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad)
-                address = tensor.data_ptr()
-                if geometry and address > tensor.storage_offset() * width and not tensor.is_neg():
-                    key = (address, geometry.order, with_values)
-                    summary, blob = moment.get(key) or self._read_host(key, geometry, moment)
-                    return text, summary, blob, None, key
-            except Exception:
-                pass
+        if self._takes_shortcuts and (found := find_on_host(tensor)):
+            (_, text, geometry, _, _, _), address, _ = found
+            key = (address, geometry.order, with_values)
+            summary, blob = moment[key] = moment.get(key) or self._read_host(address, geometry, with_values)
+            return text, summary, blob, None, key
         text, summary, blob, _, _ = self._read_any(tensor, with_values, moment)
         return text, summary, blob, None, None
 
@@ -152,16 +106,14 @@ class TensorReader:
             moment[key] = self._read_elements(tensor, kind, layout, with_values)
         return text, *moment[key], storage, (offset, geometry)
 
-    def _read_host(self, key: tuple[int, str, bool], geometry: host.Geometry, moment: Moment) -> tuple[int, int]:
-        address, _, with_values = key
+    def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._writer.summary(host.summarise(address, geometry))
-        found = moment[key] = summary, self._writer.blob(geometry.view(address)) if with_values else NONE
-        return found
+        return summary, self._writer.blob(geometry.view(address)) if with_values else NONE
 
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         """Returns the summary and the blob, or tickets for them."""
         if kind.on_host or not kind.geometry.span:
-            return self._read_host((tensor.data_ptr(), "", with_values), kind.geometry, {})
+            return self._read_host(tensor.data_ptr(), kind.geometry, with_values)
         if self._devices is None:
             self._devices = DeviceSummariser(self._on_error, functools.partial(self._writer.note, "device"))
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE

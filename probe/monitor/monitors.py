@@ -9,8 +9,10 @@ from probe.monitor import settings
 from probe.monitor.adapter import Named, Tensor, Undo
 from probe.monitor.figures import Figures
 from probe.monitor.readings import NORM, UNUSED, Metric
-from probe.monitor.recording import WHOLE_STEP, Recording
+from probe.monitor.recording import WHOLE_STEP, Recording, Row
 from probe.monitor.settings import Keys, whole
+
+Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 
 _NO_GRADIENT = (0, 0, 0, 0, 0, 1, 1)
 
@@ -30,7 +32,7 @@ class Monitor:
         self._recording, self._adapter = recording, recording.adapter
         self.model, self.optimizer = self._adapter.model, self._adapter.optimizer
         self._eps, self._counts_zeros = options["eps"], "zeros" in options["ops"]
-        self._metrics: dict[tuple[str, tuple[str, ...], str], Metric] = {}
+        self._metrics: dict[Label, Metric] = {}
         self._undos: list[Undo] = []
         if self._needs and getattr(self, self._needs) is None:
             raise ProbeError(f"The {name} monitor needs start({self._needs}=...). Pass it, or disable the monitor.")
@@ -64,23 +66,25 @@ class Monitor:
         """Add a row with the tensor's statistics as they are now."""
         if self._recording.has_room():
             with self._adapter.guard():
-                self._read(Named(-1, str(name), None), (), str(scope), tensor)
+                self._read((-1, str(name), str(scope)), tensor)
 
-    def _read(
-        self,
-        owner: Named,
-        suffixes: tuple[str, ...],
-        scope: str,
-        tensor: Tensor,
-        micro_step: int = WHOLE_STEP,
-        scale: float = 1.0,
-    ) -> None:
-        metric = self._metrics.get(key := (owner.name, suffixes, scope))
-        if metric is None:
-            name, discrete = ".".join([owner.name, *suffixes]), self._adapter.is_discrete(tensor)
-            metric = self._metrics[key] = Metric(self.name, name, scope, owner.vpp_stage, discrete)
+    def _read(self, label: Label, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0) -> None:
+        metric = self._metrics.get(label) or self._new_metric(label, tensor)
         values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
         self._recording.rows.append((metric, micro_step, values, scale))
+
+    def _rows_of(self, labelled: list[tuple[Label, Tensor]], scale: float = 1.0) -> list[Row]:
+        """Many tensors are read faster together."""
+        found = self._adapter.measure_all([tensor for _, tensor in labelled], self._eps * scale, self._counts_zeros)
+        return [
+            (self._metrics.get(label) or self._new_metric(label, tensor), WHOLE_STEP, values, scale)
+            for (label, tensor), values in zip(labelled, found, strict=True)
+        ]
+
+    def _new_metric(self, label: Label, tensor: Tensor) -> Metric:
+        vpp_stage, name, scope, *suffixes = label
+        metric = Metric(self.name, ".".join([name, *suffixes]), scope, vpp_stage, self._adapter.is_discrete(tensor))
+        return self._metrics.setdefault(label, metric)
 
 
 class ModuleMonitor(Monitor):
@@ -127,10 +131,12 @@ class ModuleMonitor(Monitor):
         if not self._recording.is_open:
             return
         if side in ("input", "output"):
-            self._read(module, (side, slot), "forward", tensor, micro_step)
+            self._read((module.vpp_stage, module.name, "forward", side, slot), tensor, micro_step)
         else:
             self._saw_gradient = True
-            self._read(module, (side, slot), "backward", tensor, micro_step, self._recording.scale)
+            self._read(
+                (module.vpp_stage, module.name, "backward", side, slot), tensor, micro_step, self._recording.scale
+            )
 
 
 class WeightGradMonitor(Monitor):
@@ -170,7 +176,7 @@ class WeightGradMonitor(Monitor):
             if earlier is not None and not self._keeps_each:  # which pass is the last shows only afterwards
                 recording.withdraw(earlier)
             micro_step = count if self._keeps_each else max(count, recording.micro_batches - 1)
-            self._read(parameter, (), "unreduced", gradient, micro_step, recording.scale)
+            self._read((parameter.vpp_stage, parameter.name, "unreduced"), gradient, micro_step, recording.scale)
             self._passes[parameter.name] = count + 1, len(recording.rows) - 1
 
     def before_clipping(self, optimizer: int | None) -> None:
@@ -181,11 +187,14 @@ class WeightGradMonitor(Monitor):
 
     def _read_gradients(self, optimizer: int | None, scope: str) -> None:
         adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
-        for parameter in adapter.trained_by(optimizer):
-            if (gradient := adapter.gradient(parameter)) is not None:
-                self._read(parameter, (), scope, gradient, WHOLE_STEP, scale)
+        gradients = [(parameter, adapter.gradient(parameter)) for parameter in adapter.trained_by(optimizer)]
+        present = [((p.vpp_stage, p.name, scope), gradient) for p, gradient in gradients if gradient is not None]
+        rows = iter(self._rows_of(present, scale))
+        for parameter, gradient in gradients:
+            if gradient is not None:
+                self._recording.rows.append(row := next(rows))
                 if scope == "reduced" and self._passes and parameter.name not in self._passes:
-                    self._unreached.append(self._recording.rows[-1][2])
+                    self._unreached.append(row[2])
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
@@ -212,9 +221,8 @@ class OptimizerMonitor(Monitor):
     def after_update(self, optimizer: int | None) -> None:
         if optimizer is None or not self.options["mv_distribution"]:
             return
-        moments = list(self._adapter.moments(optimizer))
-        for parameter, scope, tensor in moments:
-            self._read(parameter, (scope,), scope, tensor)
+        moments = [((p.vpp_stage, p.name, scope, scope), value) for p, scope, value in self._adapter.moments(optimizer)]
+        self._recording.rows += self._rows_of(moments)
         if not moments:
             name = type(self._adapter.optimizers[optimizer]).__name__
             self._recording.say(f"{name} keeps no exp_avg or exp_avg_sq, so {self.name} records nothing of it.")
@@ -232,5 +240,6 @@ class ParamMonitor(Monitor):
         self._read_all(optimizer, "param_updated")
 
     def _read_all(self, optimizer: int | None, scope: str) -> None:
-        for parameter in self._adapter.trained_by(optimizer) if self.options["param_distribution"] else ():
-            self._read(parameter, (), scope, parameter.value)
+        if self.options["param_distribution"]:
+            trained = self._adapter.trained_by(optimizer)
+            self._recording.rows += self._rows_of([((p.vpp_stage, p.name, scope), p.value) for p in trained])

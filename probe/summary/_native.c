@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <stddef.h>
 
+#include "exchange.h"
 #include "kernel.h"
 
 enum { UNLOCK_COUNT = 1 << 15, TILES_PER_THREAD = 4, MAX_THREADS = 8, REMEMBERED = 128 };
@@ -41,6 +42,11 @@ static void do_parts(void *shared) {
     }
 }
 
+static int squares_fit(const Sums *s) {
+    const double magnitude = fmax(s->max, -s->min);
+    return !(magnitude > 1e140 || (magnitude > 0 && magnitude < 1e-140));
+}
+
 /* Leaves the result in the first totals. Returns false if squares left the range of float64. */
 static int add_up(Work *w) {
     PyThreadState *unlocked = w->cursor.count >= UNLOCK_COUNT ? PyEval_SaveThread() : NULL;
@@ -51,8 +57,7 @@ static int add_up(Work *w) {
     else do_parts(w);
     for (int part = 1; part < w->parts; part++) merge(&w->totals[0], &w->totals[part], w->task.light);
     if (unlocked) PyEval_RestoreThread(unlocked);
-    const double magnitude = fmax(w->totals->sums.max, -w->totals->sums.min);
-    return !(magnitude > 1e140 || (magnitude > 0 && magnitude < 1e-140));
+    return squares_fit(&w->totals->sums);
 }
 
 static void fill_statistics(Summary *out, const Sums *s, int64_t count) {
@@ -118,44 +123,57 @@ static PyObject *measure(PyObject *module, PyObject *const *args, Py_ssize_t cou
                          (long long)w.totals->sums.small_count);
 }
 
-/* ---- the same for a torch tensor, which is asked for its layout from here ---- */
+/* ---- a monitor's figures, straight from torch tensors ---- */
 
-static PyObject *is_cpu, *dtype, *is_neg, *is_contiguous, *numel, *shape, *stride, *storage_offset, *data_ptr;
+enum { BATCH = 32, BATCHED_COUNT = 1 << 18 }; /* the threads share out smaller tensors whole, and split larger ones */
 
-/* Takes over the answer. -1 stands for an error, after which torch is asked nothing more. */
-static int64_t as_integer(PyObject *answer) {
-    const int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
-    Py_XDECREF(answer);
-    return number;
+typedef struct {
+    Cursor cursor; /* has no elements if the tensor is left to Python */
+    Task task;
+    Sums sums;
+} Job;
+
+typedef struct {
+    Job jobs[BATCH];
+    int count, next;
+} Batch;
+
+static int plan_job(Job *job, PyObject *tensor, PyObject *exchanges, double eps) {
+    Elements e;
+    job->cursor.count = 0;
+    if (!find_elements(&e, tensor, exchanges)) return forgive();
+    job->task = (Task){e.dtype, 1, eps};
+    start(&job->cursor, e.address, ITEM_SIZE[e.dtype]);
+    for (int dim = 0; dim < e.dims; dim++) add_axis(&job->cursor, e.shape[dim], e.stride[dim]);
+    if (job->cursor.count > INT32_MAX) job->cursor.count = 0;
+    return 1;
 }
 
-static int64_t ask(PyObject *tensor, PyObject *method) {
-    return PyErr_Occurred() ? -1 : as_integer(PyObject_CallMethodNoArgs(tensor, method));
+static void do_job(Job *job) {
+    Work w;
+    w.kernel = best_kernel, w.cursor = job->cursor, w.task = job->task;
+    add_up(&w);
+    job->sums = w.totals->sums;
 }
 
-static int add_axes_of(Cursor *cursor, PyObject *tensor) {
-    PyObject *sizes = PyObject_GetAttr(tensor, shape), *steps = sizes ? PyObject_CallMethodNoArgs(tensor, stride) : NULL;
-    const int is_read = steps && add_axes(cursor, sizes, steps);
-    Py_XDECREF(sizes);
-    Py_XDECREF(steps);
-    return is_read;
+static void do_small_jobs(void *shared) {
+    Batch *batch = shared;
+    Totals totals;
+    for (int next; (next = __atomic_fetch_add(&batch->next, 1, __ATOMIC_RELAXED)) < batch->count;) {
+        Job *job = &batch->jobs[next];
+        if (job->cursor.count >= BATCHED_COUNT) continue;
+        best_kernel->add_tiles(&totals, &job->cursor, 0, (job->cursor.count + TILE - 1) / TILE, job->task);
+        job->sums = totals.sums;
+    }
 }
 
-/* Returns false, perhaps with an error set, for all but an ordinary tensor in the host's memory. */
-static int plan_tensor(Work *w, PyObject *tensor, PyObject *codes) {
-    if (as_integer(PyObject_GetAttr(tensor, is_cpu)) != 1) return 0;
-    PyObject *own_dtype = PyObject_GetAttr(tensor, dtype);
-    const int64_t code = as_integer(own_dtype ? PyObject_GetItem(codes, own_dtype) : NULL);
-    Py_XDECREF(own_dtype);
-    const int64_t address = ask(tensor, data_ptr), offset = ask(tensor, storage_offset);
-    if (code < 0 || code >= DTYPE_COUNT || ask(tensor, is_neg)) return 0;
-    /* FSDP frees a tensor's memory and keeps its shape, which leaves only the offset in its address. */
-    if (address == offset * ITEM_SIZE[code]) return 0;
-    w->kernel = best_kernel, w->task.dtype = (Dtype)code;
-    start(&w->cursor, (const void *)(intptr_t)address, ITEM_SIZE[code]);
-    if (ask(tensor, is_contiguous) == 1) add_axis(&w->cursor, ask(tensor, numel), 1);
-    else if (PyErr_Occurred() || !add_axes_of(&w->cursor, tensor)) return 0;
-    return w->cursor.count > 0 && w->cursor.count <= INT32_MAX;
+static void do_batch(Batch *batch) {
+    Py_BEGIN_ALLOW_THREADS
+    if (run_in_parallel) run_in_parallel(do_small_jobs, batch, 0, 0);
+    else do_small_jobs(batch);
+    Py_END_ALLOW_THREADS
+    for (Job *job = batch->jobs; job < batch->jobs + batch->count; job++)
+        if (job->cursor.count >= BATCHED_COUNT) do_job(job);
 }
 
 static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
@@ -169,38 +187,64 @@ static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
     return tuple;
 }
 
+static int has_figures(const Job *job) {
+    return job->cursor.count && squares_fit(&job->sums) && !job->sums.nan_count && !job->sums.inf_count;
+}
+
+static PyObject *figures_of(const Job *job) {
+    const double size = (double)job->cursor.count;
+    Summary s;
+    fill_statistics(&s, &job->sums, job->cursor.count);
+    const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)job->sums.small_count / size, size};
+    return as_tuple(figures, sizeof figures / sizeof *figures);
+}
+
 static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    Work w;
-    Summary s;
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a tensor, the codes of dtypes, and eps");
-    w.task.light = 1, w.task.eps = PyFloat_AsDouble(args[2]);
-    if (PyErr_Occurred()) return NULL;
-    if (!plan_tensor(&w, args[0], args[1])) {
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-        PyErr_Clear(); /* sparse, nested and transformed tensors refuse some of the questions */
-        Py_RETURN_NONE;
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "expected the exchanges, a fallback, and its three arguments");
+    const double eps = PyFloat_AsDouble(args[3]);
+    Job job;
+    if (PyErr_Occurred() || !plan_job(&job, args[2], args[0], eps)) return NULL;
+    if (job.cursor.count) do_job(&job);
+    return has_figures(&job) ? figures_of(&job) : PyObject_Vectorcall(args[1], args + 2, 3, NULL);
+}
+
+static PyObject *measure_tensors(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *exchanges, *tensors;
+    double eps;
+    Batch batch;
+    if (!PyArg_ParseTuple(args, "O!O!d", &PyDict_Type, &exchanges, &PyTuple_Type, &tensors, &eps)) return NULL;
+    const Py_ssize_t count = PyTuple_GET_SIZE(tensors);
+    PyObject *found = PyList_New(0);
+    for (Py_ssize_t first = 0; found && first < count; first += BATCH) {
+        batch.count = (int)Py_MIN(count - first, BATCH), batch.next = 0;
+        int has_work = 0;
+        for (int i = 0; found && i < batch.count; i++)
+            if (plan_job(&batch.jobs[i], PyTuple_GET_ITEM(tensors, first + i), exchanges, eps))
+                has_work |= batch.jobs[i].cursor.count > 0;
+            else Py_CLEAR(found);
+        if (found && has_work) do_batch(&batch);
+        for (int i = 0; found && i < batch.count; i++) {
+            PyObject *figures = has_figures(&batch.jobs[i]) ? figures_of(&batch.jobs[i]) : Py_NewRef(Py_None);
+            if (!figures || PyList_Append(found, figures)) Py_CLEAR(found);
+            Py_XDECREF(figures);
+        }
     }
-    if (!add_up(&w) || w.totals->sums.nan_count || w.totals->sums.inf_count) Py_RETURN_NONE;
-    fill_statistics(&s, &w.totals->sums, w.cursor.count);
-    const double size = (double)w.cursor.count;
-    const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)w.totals->sums.small_count / size, size};
-    return as_tuple(figures, sizeof figures / sizeof *figures);
+    return found;
 }
 
 static PyMethodDef methods[] = {
     {"summarise", (PyCFunction)(void (*)(void))summarise, METH_FASTCALL, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},
     {"measure_tensor", (PyCFunction)(void (*)(void))measure_tensor, METH_FASTCALL, NULL},
+    {"measure_tensors", measure_tensors, METH_VARARGS, NULL},
     {0},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-#define NAME(name) (name = PyUnicode_InternFromString(#name))
-    if (!(NAME(is_cpu) && NAME(dtype) && NAME(is_neg) && NAME(is_contiguous) && NAME(numel) && NAME(shape) &&
-          NAME(stride) && NAME(storage_offset) && NAME(data_ptr)))
-        return NULL;
+    if (!prepare_exchange()) return NULL;
     best_kernel = prepare_kernels();
     *(void **)&run_in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     *(void **)&thread_limit = dlsym(RTLD_DEFAULT, "omp_get_max_threads");

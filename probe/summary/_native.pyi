@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 def summarise(
@@ -17,5 +17,17 @@ def measure(
 ) -> tuple[float, float, float, float, int, int, int] | None:
     """`host.Measures`, or None likewise."""
 
-def measure_tensor(tensor: Any, codes: Mapping[Any, int], eps: float, /) -> tuple[float, ...] | None:
-    """A monitor's figures, or None unless it is an ordinary torch tensor on the host with finite elements."""
+def measure_tensor(
+    exchanges: dict[type, Any],
+    otherwise: Callable[[Any, float, bool], Sequence[float]],
+    tensor: Any,
+    eps: float,
+    count_zeros: bool,
+    /,
+) -> Sequence[float]:
+    """A monitor's figures: from `otherwise`, unless it is an ordinary torch tensor on the host with finite elements."""
+
+def measure_tensors(
+    exchanges: dict[type, Any], tensors: tuple[Any, ...], eps: float, /
+) -> list[Sequence[float] | None]:
+    """The same for each, or None, with the tensors shared out among torch's threads."""

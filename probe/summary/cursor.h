@@ -2,7 +2,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { MAX_DIMS = 64 };
+#include "dtypes.h"
 
 typedef struct {
     const char *at;

@@ -2,27 +2,23 @@
 
 import ctypes
 import functools
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from probe import compiled
 from probe.records import SUMMARY, Array, numpy_dtype
 from probe.summary import portable
 
-try:
+if HAS_NATIVE := compiled.is_usable("probe.summary._native"):
     from probe.summary import _native
-except ImportError:
-    HAS_NATIVE = False
-else:
-    HAS_NATIVE = os.environ.get("PROBE_PORTABLE") != "1"
 
 # Min, max, mean and norm of the finite elements; how many are NaN, are infinite, and have a magnitude under eps.
 Measures = tuple[float, float, float, float, int, int, int]
 
-NATIVE_CODES = {
+_NATIVE_CODES = {
     "float32": 0,
     "bfloat16": 1,
     "float16": 2,
@@ -34,7 +30,6 @@ NATIVE_CODES = {
 }
 _MAX_NATIVE_AXES = 63
 _portable_results: dict[tuple[bytes, str], bytes] = {}
-measure_tensor = _native.measure_tensor if HAS_NATIVE else lambda *_: None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,7 +50,7 @@ class Geometry:
     def of(dtype: str, item_size: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Geometry":
         element = numpy_dtype(dtype)
         span = 0 if 0 in shape else (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * item_size
-        code = NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
+        code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
         order = f"{dtype}{_merged_axes(shape, stride)}"

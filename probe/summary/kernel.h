@@ -12,8 +12,6 @@
 #endif
 
 enum { WIDTH = 509, BLOCKS = 64, ROWS = 8, TILE = ROWS * WIDTH, SKETCH = 64, FLUSH_TILES = 4 };
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, UINT8, DTYPE_COUNT } Dtype; /* as in host.py */
-static const int ITEM_SIZE[DTYPE_COUNT] = {4, 2, 2, 8, 8, 4, 1};
 static const uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15ULL;
 
 typedef float Floats __attribute__((vector_size(32)));

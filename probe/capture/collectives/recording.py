@@ -19,8 +19,8 @@ from probe.capture.collectives import waits
 from probe.capture.collectives.collective import Collective
 from probe.capture.collectives.ddp import GradientAveraging
 from probe.capture.dense import densify
+from probe.capture.layouts import kind_of
 from probe.capture.modules import ModuleNames
-from probe.capture.reading import kind_of
 from probe.capture.recorder import Recorder
 from probe.capture.slots import flatten
 from probe.rank_lists import packed

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probe import compiled
 from probe.errors import ProbeError
 from probe.monitor.outputs import Writer
 from probe.monitor.readings import SKIPPED, STATISTICS, Metric, Table
@@ -19,9 +20,9 @@ from probe.monitor.settings import Settings
 from probe.records import Array
 from probe.report.spreadsheets import inert
 
-try:
+if compiled.is_usable("probe.monitor.outputs._digits"):
     from probe.monitor.outputs._digits import fill
-except ImportError:  # there was no compiler
+else:
 
     def fill(template: bytes, numbers: Array, /) -> bytes:
         return template % tuple(numbers.ravel().tolist())

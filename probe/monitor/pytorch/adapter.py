@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class TorchAdapter(Adapter):
         self.adopt(nn.Module, _named_modules, _named_parameters)
         self.optimizers = updates.to_follow(optimizer, {id(parameter.value) for parameter in self.parameters})
         self._meter = Meter(on_error)
-        self.measure = self._meter.measure  # type: ignore[method-assign]  # saves a call for each tensor
+        self.measure = self._meter.measure  # type: ignore[assignment, method-assign]  # saves a call for each tensor
         self._local = LocalGradients(self.modules, on_error)
         self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
 
@@ -69,6 +69,9 @@ class TorchAdapter(Adapter):
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         return self._meter.measure(tensor, eps, count_zeros)
+
+    def measure_all(self, tensors: Sequence[torch.Tensor], eps: float, count_zeros: bool) -> list[Figures]:
+        return self._meter.measure_all(tensors, eps, count_zeros)
 
     def is_discrete(self, tensor: torch.Tensor) -> bool:
         return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)

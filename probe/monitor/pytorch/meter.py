@@ -2,23 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from probe import torch_internals
 from probe.capture import npu
-from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
+from probe.capture.dense import EXCHANGES, densify
+from probe.capture.layouts import find_on_host, kind_of
 from probe.errors import warn
 from probe.monitor import figures
 from probe.monitor.figures import UNREAD, Figures
 from probe.monitor.readings import ZEROS
 from probe.records import SUMMARY, Array
 from probe.summary.device import DeviceSummariser
-from probe.summary.host import NATIVE_CODES, Geometry, measure_tensor
+from probe.summary.host import HAS_NATIVE
 
-_CODES = {getattr(torch, name): code for name, code in NATIVE_CODES.items()}
+if HAS_NATIVE:
+    from probe.summary._native import measure_tensor, measure_tensors
 
 
 class Meter:
@@ -30,12 +32,18 @@ class Meter:
         # A summary counts no zeros, and does not tell Inf from -Inf. These stay on the device until the step ends.
         self._zeros: list[tuple[list[float], torch.Tensor]] = []
         self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
+        self.measure: Callable[[torch.Tensor, float, bool], Figures] = (
+            functools.partial(measure_tensor, EXCHANGES, self._measure_any) if HAS_NATIVE else self._measure_any
+        )
 
-    def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
-        found = measure_tensor(tensor, _CODES, eps) if type(tensor) in PLAIN_TYPES else None
-        return found or self._measure_any(tensor, eps, count_zeros)
+    def measure_all(self, tensors: Sequence[torch.Tensor], eps: float, count_zeros: bool) -> list[Figures]:
+        found = measure_tensors(EXCHANGES, tuple(tensors), eps) if HAS_NATIVE else [None] * len(tensors)
+        return [own or self._measure_any(tensor, eps, count_zeros) for own, tensor in zip(found, tensors, strict=True)]
 
     def _measure_any(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        if found := find_on_host(tensor):
+            kind, address, _ = found
+            return figures.measure(address, kind.geometry, tensor.numel(), eps) if kind.geometry.span else UNREAD
         dense, _ = densify(tensor)
         if dense is None or not dense.numel() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
             return UNREAD
@@ -43,7 +51,7 @@ class Meter:
             if npu.has_private_format(dense):
                 dense = dense.cpu()  # the one op that is sure to work on it
             dense = torch.view_as_real(dense) if dense.is_complex() else dense
-            geometry = Geometry.of(dtype_name(dense.dtype), dense.itemsize, tuple(dense.shape), dense.stride())
+            geometry = kind_of(dense).geometry
             if dense.untyped_storage().nbytes() < dense.storage_offset() * dense.itemsize + geometry.span:
                 return UNREAD
             if dense.is_cpu:

@@ -15,6 +15,7 @@ from probe import torch_internals
 from probe.capture.gradient_readings import Gradients, as_tapped
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import InputEdges, Tap, Window, Wiring
+from probe.capture.node_hooks import NodeHook
 from probe.capture.notes import Guard
 from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
 from probe.monitor.adapter import ModuleEvents, Named
@@ -76,9 +77,9 @@ class _CallGradients:
         self._term_counts = wiring.term_counts or {}
         self._sums: dict[int, GradientSums] = {}  # by backward pass
         for node, taps in wiring.arriving.items():
-            node.register_prehook(functools.partial(self._take, "grad_output", taps))
+            node.register_prehook(NodeHook(self._take, "grad_output", taps))
         for node, taps in wiring.leaving.items():
-            node.register_hook(functools.partial(self._take, "grad_input", taps))
+            node.register_hook(NodeHook(self._take, "grad_input", taps))
 
     @torch_internals.hidden_from_dynamo
     def _take(self, side: str, taps: list[Tap], gradients: Gradients, _: Gradients = ()) -> None:

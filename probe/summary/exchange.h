@@ -1,0 +1,81 @@
+/* Finds a torch tensor's elements through DLPack's exchange API, in one call instead of one for each attribute. */
+#include <Python.h>
+
+#include "dtypes.h"
+
+typedef struct { /* DLTensor */
+    char *data;
+    int32_t device_type, device_index, dims;
+    uint8_t kind, bits;
+    uint16_t lanes;
+    const int64_t *shape, *stride;
+    uint64_t byte_offset;
+} Described;
+
+typedef struct { /* the start of DLPackExchangeAPI */
+    uint32_t major_version, minor_version;
+    void *previous, *allocate, *to_managed, *from_managed;
+    int (*describe)(void *tensor, Described *);
+} Exchange;
+
+typedef struct {
+    const char *address;
+    Dtype dtype;
+    int dims;
+    int64_t offset, shape[MAX_DIMS], stride[MAX_DIMS];
+} Elements;
+
+static PyObject *data_ptr, *is_neg, *storage_offset;
+
+static int prepare_exchange(void) {
+    return (data_ptr = PyUnicode_InternFromString("data_ptr")) && (is_neg = PyUnicode_InternFromString("is_neg")) &&
+           (storage_offset = PyUnicode_InternFromString("storage_offset"));
+}
+
+/* -1 stands for an error. */
+static int64_t ask(PyObject *object, PyObject *method) {
+    PyObject *answer = PyObject_CallMethodNoArgs(object, method);
+    const int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
+    Py_XDECREF(answer);
+    return number;
+}
+
+/* One-byte integers are left out: DLPack gives torch's narrower ones the same description. */
+static Dtype dtype_of(const Described *d) {
+    enum { INT = 0, FLOAT = 2, BFLOAT = 4, BOOL = 6 };
+    switch (d->lanes == 1 ? d->kind << 8 | d->bits : -1) {
+        case FLOAT << 8 | 32: return FLOAT32;
+        case BFLOAT << 8 | 16: return BFLOAT16;
+        case FLOAT << 8 | 16: return FLOAT16;
+        case FLOAT << 8 | 64: return FLOAT64;
+        case INT << 8 | 64: return INT64;
+        case INT << 8 | 32: return INT32;
+        case BOOL << 8 | 8: return UINT8;
+        default: return DTYPE_COUNT;
+    }
+}
+
+/* Returns false, perhaps with an error set, for all but an ordinary tensor in the host's memory. `exchanges` maps each
+ * plain tensor class to its API. */
+static int find_elements(Elements *out, PyObject *tensor, PyObject *exchanges) {
+    enum { CPU = 1, WIDEST_ITEM = 16 };
+    PyObject *capsule = PyDict_GetItemWithError(exchanges, (PyObject *)Py_TYPE(tensor));
+    const Exchange *exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    if (!exchange || exchange->major_version != 1 || !exchange->describe) return 0;
+    /* Asked first, since an error from DLPack takes milliseconds. A tensor with no memory, on the meta device or freed
+     * by FSDP, has only its offset in its address. */
+    const int64_t address = ask(tensor, data_ptr);
+    if (address <= 0 || (out->offset = ask(tensor, storage_offset)) < 0 || address <= out->offset * WIDEST_ITEM) return 0;
+    Described d;
+    if (exchange->describe(tensor, &d) || d.device_type != CPU || d.dims >= MAX_DIMS) return 0;
+    out->address = (const char *)(intptr_t)address, out->dtype = dtype_of(&d), out->dims = d.dims;
+    for (int dim = 0; dim < d.dims; dim++) out->shape[dim] = d.shape[dim], out->stride[dim] = d.stride[dim];
+    return out->dtype != DTYPE_COUNT && !ask(tensor, is_neg);
+}
+
+/* Sparse, nested and transformed tensors refuse some of the questions, and are left to Python. Ctrl-C is not. */
+static int forgive(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return 0;
+    PyErr_Clear();
+    return 1;
+}
