@@ -38,35 +38,28 @@ def _observed(function: Function, announces: bool = True) -> Function:
         if torch.compiler.is_dynamo_compiling():
             return function(module, *args, **kwargs)
         watcher = board.watcher
-        run = _announce if announces and board.module_listeners else _record
-        if watcher is None:
-            return run(module, function, args, kwargs)
-        watcher.call_began(module)
+        if watcher is not None:
+            watcher.call_began(module)
         try:
-            return run(module, function, args, kwargs)
+            waiting = []
+            for listener in board.module_listeners if announces else ():
+                if (take := listener(module, args, kwargs)) is not None:
+                    waiting.append(take)
+            if (capture := board.capture) is None:
+                result = function(module, *args, **kwargs)
+            elif capture.recorder.thread.open_calls or not capture.records_ops:
+                result = capture.call_module(module, function, args, kwargs)
+            else:
+                with op_mode.switched_on():  # this may be a thread that has no mode yet
+                    result = capture.call_module(module, function, args, kwargs)
+            for take in waiting:
+                take(result)
+            return result
         finally:
-            watcher.call_ended()
+            if watcher is not None:
+                watcher.call_ended()
 
     return call
-
-
-def _announce(module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    waiting = [listener(module, args, kwargs) for listener in board.module_listeners]
-    result = function(module, *args, **kwargs) if board.capture is None else _record(module, function, args, kwargs)
-    for take in waiting:
-        if take is not None:
-            take(result)
-    return result
-
-
-def _record(module: nn.Module, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    capture = board.capture
-    if capture is None:
-        return function(module, *args, **kwargs)
-    if capture.recorder.thread.open_calls or not capture.records_ops:
-        return capture.call_module(module, function, args, kwargs)
-    with op_mode.switched_on():  # this may be a thread that has no mode yet
-        return capture.call_module(module, function, args, kwargs)
 
 
 class _Forward:

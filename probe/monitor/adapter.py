@@ -104,9 +104,6 @@ class Adapter(abc.ABC):
 
     def close(self) -> None: ...  # noqa: B027
 
-    def measure_all(self, tensors: Sequence[Tensor], eps: float, count_zeros: bool) -> list[Figures]:
-        return [self.measure(tensor, eps, count_zeros) for tensor in tensors]
-
     @abc.abstractmethod
     def measure(self, tensor: Tensor, eps: float, count_zeros: bool) -> Figures:
         """On a device, the result is a list that `settle` fills in. Zeros may be counted unasked."""

@@ -9,7 +9,7 @@ from probe.monitor import settings
 from probe.monitor.adapter import Named, Tensor, Undo
 from probe.monitor.figures import Figures
 from probe.monitor.readings import NORM, UNUSED, Metric
-from probe.monitor.recording import WHOLE_STEP, Recording, Row
+from probe.monitor.recording import WHOLE_STEP, Recording
 from probe.monitor.settings import Keys, whole
 
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
@@ -68,18 +68,11 @@ class Monitor:
             with self._adapter.guard():
                 self._read((-1, str(name), str(scope)), tensor)
 
-    def _read(self, label: Label, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0) -> None:
+    def _read(self, label: Label, tensor: Tensor, micro_step: int = WHOLE_STEP, scale: float = 1.0) -> Figures:
         metric = self._metrics.get(label) or self._new_metric(label, tensor)
         values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
         self._recording.rows.append((metric, micro_step, values, scale))
-
-    def _rows_of(self, labelled: list[tuple[Label, Tensor]], scale: float = 1.0) -> list[Row]:
-        """Many tensors are read faster together."""
-        found = self._adapter.measure_all([tensor for _, tensor in labelled], self._eps * scale, self._counts_zeros)
-        return [
-            (self._metrics.get(label) or self._new_metric(label, tensor), WHOLE_STEP, values, scale)
-            for (label, tensor), values in zip(labelled, found, strict=True)
-        ]
+        return values
 
     def _new_metric(self, label: Label, tensor: Tensor) -> Metric:
         vpp_stage, name, scope, *suffixes = label
@@ -128,15 +121,12 @@ class ModuleMonitor(Monitor):
         return self._micro_step if self._recording.is_open and module.name in self._targets else None
 
     def module_tensor(self, module: Named, side: str, slot: str, tensor: Tensor, micro_step: int) -> None:
-        if not self._recording.is_open:
-            return
-        if side in ("input", "output"):
+        recording = self._recording
+        if recording.is_open and side in ("input", "output"):
             self._read((module.vpp_stage, module.name, "forward", side, slot), tensor, micro_step)
-        else:
+        elif recording.is_open:
             self._saw_gradient = True
-            self._read(
-                (module.vpp_stage, module.name, "backward", side, slot), tensor, micro_step, self._recording.scale
-            )
+            self._read((module.vpp_stage, module.name, "backward", side, slot), tensor, micro_step, recording.scale)
 
 
 class WeightGradMonitor(Monitor):
@@ -187,14 +177,11 @@ class WeightGradMonitor(Monitor):
 
     def _read_gradients(self, optimizer: int | None, scope: str) -> None:
         adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
-        gradients = [(parameter, adapter.gradient(parameter)) for parameter in adapter.trained_by(optimizer)]
-        present = [((p.vpp_stage, p.name, scope), gradient) for p, gradient in gradients if gradient is not None]
-        rows = iter(self._rows_of(present, scale))
-        for parameter, gradient in gradients:
-            if gradient is not None:
-                self._recording.rows.append(row := next(rows))
+        for parameter in adapter.trained_by(optimizer):
+            if (gradient := adapter.gradient(parameter)) is not None:
+                figures = self._read((parameter.vpp_stage, parameter.name, scope), gradient, WHOLE_STEP, scale)
                 if scope == "reduced" and self._passes and parameter.name not in self._passes:
-                    self._unreached.append(row[2])
+                    self._unreached.append(figures)
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
@@ -221,9 +208,10 @@ class OptimizerMonitor(Monitor):
     def after_update(self, optimizer: int | None) -> None:
         if optimizer is None or not self.options["mv_distribution"]:
             return
-        moments = [((p.vpp_stage, p.name, scope, scope), value) for p, scope, value in self._adapter.moments(optimizer)]
-        self._recording.rows += self._rows_of(moments)
-        if not moments:
+        parameter = None
+        for parameter, scope, moment in self._adapter.moments(optimizer):
+            self._read((parameter.vpp_stage, parameter.name, scope, scope), moment)
+        if parameter is None:
             name = type(self._adapter.optimizers[optimizer]).__name__
             self._recording.say(f"{name} keeps no exp_avg or exp_avg_sq, so {self.name} records nothing of it.")
 
@@ -241,5 +229,5 @@ class ParamMonitor(Monitor):
 
     def _read_all(self, optimizer: int | None, scope: str) -> None:
         if self.options["param_distribution"]:
-            trained = self._adapter.trained_by(optimizer)
-            self._recording.rows += self._rows_of([((p.vpp_stage, p.name, scope), p.value) for p in trained])
+            for parameter in self._adapter.trained_by(optimizer):
+                self._read((parameter.vpp_stage, parameter.name, scope), parameter.value)

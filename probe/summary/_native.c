@@ -21,7 +21,7 @@ typedef struct {
     Cursor cursor;
     Task task;
     int64_t tiles;
-    int parts, next_part;
+    int parts;
     Totals totals[MAX_THREADS];
 } Work;
 
@@ -30,11 +30,13 @@ static const Kernel *best_kernel;
 /* Torch's threads spin between ops anyway, and obey torch.set_num_threads. Their runtime is looked up, not linked:
  * a second copy of it would bring a second pool. */
 static void (*run_in_parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
-static int (*thread_limit)(void);
+static int (*thread_limit)(void), (*thread_number)(void), (*team_size)(void);
 
+/* Torch gives each thread the same share of a tensor, so each reads what its own cache holds. */
 static void do_parts(void *shared) {
     Work *w = shared;
-    for (int part; (part = __atomic_fetch_add(&w->next_part, 1, __ATOMIC_RELAXED)) < w->parts;) {
+    const int threads = w->parts > 1 ? team_size() : 1;
+    for (int part = threads > 1 ? thread_number() : 0; part < w->parts; part += threads) {
         const int64_t first = w->tiles * part / w->parts, end = w->tiles * (part + 1) / w->parts;
         Cursor cursor = w->cursor;
         skip(&cursor, first * TILE);
@@ -50,8 +52,8 @@ static int squares_fit(const Sums *s) {
 /* Leaves the result in the first totals. Returns false if squares left the range of float64. */
 static int add_up(Work *w) {
     PyThreadState *unlocked = w->cursor.count >= UNLOCK_COUNT ? PyEval_SaveThread() : NULL;
-    w->tiles = (w->cursor.count + TILE - 1) / TILE, w->parts = 1, w->next_part = 0;
-    if (w->tiles >= 2 * TILES_PER_THREAD && run_in_parallel && thread_limit)
+    w->tiles = (w->cursor.count + TILE - 1) / TILE, w->parts = 1;
+    if (w->tiles >= 2 * TILES_PER_THREAD && run_in_parallel && thread_limit && thread_number && team_size)
         w->parts = (int)fmin(fmin(thread_limit(), MAX_THREADS), (double)(w->tiles / TILES_PER_THREAD));
     if (w->parts > 1) run_in_parallel(do_parts, w, 0, 0); /* the whole team: another size would rebuild the pool */
     else do_parts(w);
@@ -125,57 +127,6 @@ static PyObject *measure(PyObject *module, PyObject *const *args, Py_ssize_t cou
 
 /* ---- a monitor's figures, straight from torch tensors ---- */
 
-enum { BATCH = 32, BATCHED_COUNT = 1 << 18 }; /* the threads share out smaller tensors whole, and split larger ones */
-
-typedef struct {
-    Cursor cursor; /* has no elements if the tensor is left to Python */
-    Task task;
-    Sums sums;
-} Job;
-
-typedef struct {
-    Job jobs[BATCH];
-    int count, next;
-} Batch;
-
-static int plan_job(Job *job, PyObject *tensor, PyObject *exchanges, double eps) {
-    Elements e;
-    job->cursor.count = 0;
-    if (!find_elements(&e, tensor, exchanges)) return forgive();
-    job->task = (Task){e.dtype, 1, eps};
-    start(&job->cursor, e.address, ITEM_SIZE[e.dtype]);
-    for (int dim = 0; dim < e.dims; dim++) add_axis(&job->cursor, e.shape[dim], e.stride[dim]);
-    if (job->cursor.count > INT32_MAX) job->cursor.count = 0;
-    return 1;
-}
-
-static void do_job(Job *job) {
-    Work w;
-    w.kernel = best_kernel, w.cursor = job->cursor, w.task = job->task;
-    add_up(&w);
-    job->sums = w.totals->sums;
-}
-
-static void do_small_jobs(void *shared) {
-    Batch *batch = shared;
-    Totals totals;
-    for (int next; (next = __atomic_fetch_add(&batch->next, 1, __ATOMIC_RELAXED)) < batch->count;) {
-        Job *job = &batch->jobs[next];
-        if (job->cursor.count >= BATCHED_COUNT) continue;
-        best_kernel->add_tiles(&totals, &job->cursor, 0, (job->cursor.count + TILE - 1) / TILE, job->task);
-        job->sums = totals.sums;
-    }
-}
-
-static void do_batch(Batch *batch) {
-    Py_BEGIN_ALLOW_THREADS
-    if (run_in_parallel) run_in_parallel(do_small_jobs, batch, 0, 0);
-    else do_small_jobs(batch);
-    Py_END_ALLOW_THREADS
-    for (Job *job = batch->jobs; job < batch->jobs + batch->count; job++)
-        if (job->cursor.count >= BATCHED_COUNT) do_job(job);
-}
-
 static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
     PyObject *tuple = PyTuple_New(count);
     for (Py_ssize_t i = 0; tuple && i < count; i++) {
@@ -187,58 +138,33 @@ static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
     return tuple;
 }
 
-static int has_figures(const Job *job) {
-    return job->cursor.count && squares_fit(&job->sums) && !job->sums.nan_count && !job->sums.inf_count;
-}
-
-static PyObject *figures_of(const Job *job) {
-    const double size = (double)job->cursor.count;
-    Summary s;
-    fill_statistics(&s, &job->sums, job->cursor.count);
-    const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)job->sums.small_count / size, size};
-    return as_tuple(figures, sizeof figures / sizeof *figures);
-}
-
 static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "expected the exchanges, a fallback, and its three arguments");
     const double eps = PyFloat_AsDouble(args[3]);
-    Job job;
-    if (PyErr_Occurred() || !plan_job(&job, args[2], args[0], eps)) return NULL;
-    if (job.cursor.count) do_job(&job);
-    return has_figures(&job) ? figures_of(&job) : PyObject_Vectorcall(args[1], args + 2, 3, NULL);
-}
-
-static PyObject *measure_tensors(PyObject *module, PyObject *args) {
-    (void)module;
-    PyObject *exchanges, *tensors;
-    double eps;
-    Batch batch;
-    if (!PyArg_ParseTuple(args, "O!O!d", &PyDict_Type, &exchanges, &PyTuple_Type, &tensors, &eps)) return NULL;
-    const Py_ssize_t count = PyTuple_GET_SIZE(tensors);
-    PyObject *found = PyList_New(0);
-    for (Py_ssize_t first = 0; found && first < count; first += BATCH) {
-        batch.count = (int)Py_MIN(count - first, BATCH), batch.next = 0;
-        int has_work = 0;
-        for (int i = 0; found && i < batch.count; i++)
-            if (plan_job(&batch.jobs[i], PyTuple_GET_ITEM(tensors, first + i), exchanges, eps))
-                has_work |= batch.jobs[i].cursor.count > 0;
-            else Py_CLEAR(found);
-        if (found && has_work) do_batch(&batch);
-        for (int i = 0; found && i < batch.count; i++) {
-            PyObject *figures = has_figures(&batch.jobs[i]) ? figures_of(&batch.jobs[i]) : Py_NewRef(Py_None);
-            if (!figures || PyList_Append(found, figures)) Py_CLEAR(found);
-            Py_XDECREF(figures);
+    if (PyErr_Occurred()) return NULL;
+    Elements e;
+    Work w;
+    if (find_elements(&e, args[2], args[0])) {
+        w.kernel = best_kernel, w.task = (Task){e.dtype, 1, eps};
+        start(&w.cursor, e.address, ITEM_SIZE[e.dtype]);
+        for (int dim = 0; dim < e.dims; dim++) add_axis(&w.cursor, e.shape[dim], e.stride[dim]);
+        const Sums *sums = &w.totals->sums;
+        const double size = (double)w.cursor.count;
+        if (size > 0 && size <= INT32_MAX && add_up(&w) && !sums->nan_count && !sums->inf_count) {
+            Summary s;
+            fill_statistics(&s, sums, w.cursor.count);
+            const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)sums->small_count / size, size};
+            return as_tuple(figures, sizeof figures / sizeof *figures);
         }
     }
-    return found;
+    return forgive() ? PyObject_Vectorcall(args[1], args + 2, 3, NULL) : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"summarise", (PyCFunction)(void (*)(void))summarise, METH_FASTCALL, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, NULL},
     {"measure_tensor", (PyCFunction)(void (*)(void))measure_tensor, METH_FASTCALL, NULL},
-    {"measure_tensors", measure_tensors, METH_VARARGS, NULL},
     {0},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
@@ -247,6 +173,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!prepare_exchange()) return NULL;
     best_kernel = prepare_kernels();
     *(void **)&run_in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    *(void **)&thread_number = dlsym(RTLD_DEFAULT, "omp_get_thread_num");
+    *(void **)&team_size = dlsym(RTLD_DEFAULT, "omp_get_num_threads");
     *(void **)&thread_limit = dlsym(RTLD_DEFAULT, "omp_get_max_threads");
     return PyModule_Create(&definition);
 }

@@ -26,8 +26,3 @@ def measure_tensor(
     /,
 ) -> Sequence[float]:
     """A monitor's figures: from `otherwise`, unless it is an ordinary torch tensor on the host with finite elements."""
-
-def measure_tensors(
-    exchanges: dict[type, Any], tensors: tuple[Any, ...], eps: float, /
-) -> list[Sequence[float] | None]:
-    """The same for each, or None, with the tensors shared out among torch's threads."""

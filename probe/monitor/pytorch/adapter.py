@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class TorchAdapter(Adapter):
         self.adopt(nn.Module, _named_modules, _named_parameters)
         self.optimizers = updates.to_follow(optimizer, {id(parameter.value) for parameter in self.parameters})
         self._meter = Meter(on_error)
-        self.measure = self._meter.measure  # type: ignore[assignment, method-assign]  # saves a call for each tensor
+        self.measure = self._meter.fastest_measure()  # type: ignore[assignment, method-assign]
         self._local = LocalGradients(self.modules, on_error)
         self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
 
@@ -70,9 +70,6 @@ class TorchAdapter(Adapter):
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         return self._meter.measure(tensor, eps, count_zeros)
 
-    def measure_all(self, tensors: Sequence[torch.Tensor], eps: float, count_zeros: bool) -> list[Figures]:
-        return self._meter.measure_all(tensors, eps, count_zeros)
-
     def is_discrete(self, tensor: torch.Tensor) -> bool:
         return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
 
@@ -107,11 +104,11 @@ class TorchAdapter(Adapter):
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
         roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}
         watch = ModuleWatch(modules, roots, events, self.on_error)
-        board.module_listeners += (watch,)
+        board.module_listeners += (watch.begin,)
 
         def undo() -> None:
             watch.is_on = False
-            board.module_listeners = tuple(other for other in board.module_listeners if other is not watch)
+            board.module_listeners = tuple(other for other in board.module_listeners if other != watch.begin)
 
         return undo
 

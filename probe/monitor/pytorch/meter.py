@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
 
 if HAS_NATIVE:
-    from probe.summary._native import measure_tensor, measure_tensors
+    from probe.summary._native import measure_tensor
 
 
 class Meter:
@@ -32,15 +32,12 @@ class Meter:
         # A summary counts no zeros, and does not tell Inf from -Inf. These stay on the device until the step ends.
         self._zeros: list[tuple[list[float], torch.Tensor]] = []
         self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
-        self.measure: Callable[[torch.Tensor, float, bool], Figures] = (
-            functools.partial(measure_tensor, EXCHANGES, self._measure_any) if HAS_NATIVE else self._measure_any
-        )
 
-    def measure_all(self, tensors: Sequence[torch.Tensor], eps: float, count_zeros: bool) -> list[Figures]:
-        found = measure_tensors(EXCHANGES, tuple(tensors), eps) if HAS_NATIVE else [None] * len(tensors)
-        return [own or self._measure_any(tensor, eps, count_zeros) for own, tensor in zip(found, tensors, strict=True)]
+    def fastest_measure(self) -> Callable[[torch.Tensor, float, bool], Figures]:
+        """`measure`, with C in front of it where there is any."""
+        return functools.partial(measure_tensor, EXCHANGES, self.measure) if HAS_NATIVE else self.measure
 
-    def _measure_any(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+    def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         if found := find_on_host(tensor):
             kind, address, _ = found
             return figures.measure(address, kind.geometry, tensor.numel(), eps) if kind.geometry.span else UNREAD

@@ -23,7 +23,7 @@ from probe.torch_internals import backward_pass_id, no_torch_function
 
 
 class ModuleWatch:
-    """A `switchboard.ModuleListener`. `roots` holds each stage's model, if validation is to be left out."""
+    """`roots` holds each stage's model, if validation is to be left out."""
 
     def __init__(
         self, modules: list[Named], roots: dict[int, nn.Module], events: ModuleEvents, on_error: Callable[..., None]
@@ -32,7 +32,8 @@ class ModuleWatch:
         self._roots, self.events, self.on_error = roots, events, on_error
         self.is_on = True  # hooks die with their graph, which a program may keep for longer than the monitor runs
 
-    def __call__(self, called: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+    def begin(self, called: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        """A `switchboard.ModuleListener`."""
         module = self._modules.get(id(called))
         if module is None or torch_internals.is_tracing():
             return None
