@@ -51,11 +51,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def needs_hiding(tensor: torch.Tensor) -> bool:
-    """Whether a view or a sum of it calls for `unobserved`, with torch functions disabled already. It seldom does."""
-    return bool(
-        tensor.requires_grad or dispatch_mode_count() or transforms_active() or torch.is_inference_mode_enabled()
-    )
+def unobserved_arithmetic(has_history: bool) -> contextlib.AbstractContextManager[None]:
+    """For a view, a cast or a sum, with torch functions disabled already. These seldom need all of `unobserved`."""
+    if has_history or dispatch_mode_count() or transforms_active() or torch.is_inference_mode_enabled():
+        return unobserved()
+    return no_torch_function()
 
 
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack

@@ -1,4 +1,5 @@
-/* `InputEdges._walk` for the graphs that hold no special case. A module's walk covers all the nodes of those inside. */
+/* `InputEdges._walk` and `_share_out` for the calls that hold no special case. A module's walk covers all the nodes of
+ * those inside it, so this is where the time would go. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -6,7 +7,8 @@ static PyObject *next_functions, *sequence_nr, *variable;
 static const unsigned long long LEAF = ULLONG_MAX; /* also the result after an error */
 
 typedef struct {
-    PyObject *slots_at, *bases, *pending, *seen, *exits;
+    PyObject *slots_at, *bases, *pending, *leaving, *term_counts;
+    PyObject *seen; /* nodes, and slots that have a tap */
     unsigned long long first, end;
     int has_leaves;
 } Walk;
@@ -24,19 +26,30 @@ static Outcome visit_later(Walk *w, PyObject *node) {
     return PySet_Add(w->seen, node) || PyList_Append(w->pending, node) ? FAILED : DONE;
 }
 
-static Outcome add_exit(Walk *w, PyObject *key, PyObject *node, Py_ssize_t position) {
-    PyObject *exit = Py_BuildValue("OOnO", key, node, position, Py_None);
-    const int failed = !exit || PyList_Append(w->exits, exit);
-    Py_XDECREF(exit);
+static Outcome count_term(Walk *w, PyObject *slot) {
+    if (PySet_Contains(w->seen, slot) != 1) return PySet_Add(w->seen, slot) ? FAILED : DONE;
+    PyObject *before = PyDict_GetItem(w->term_counts, slot);
+    PyObject *count = PyLong_FromLong(before ? PyLong_AsLong(before) + 1 : 2);
+    const int failed = !count || PyDict_SetItem(w->term_counts, slot, count);
+    Py_XDECREF(count);
     return failed ? FAILED : DONE;
+}
+
+static Outcome add_tap(Walk *w, PyObject *slots, PyObject *node, Py_ssize_t position, PyObject *to_leaf) {
+    PyObject *slot = PyList_GetItem(slots, 0), *none_yet = PyList_New(0);
+    PyObject *tap = slot && none_yet ? Py_BuildValue("nOOO", position, slot, Py_None, to_leaf) : NULL;
+    PyObject *taps = tap ? PyDict_SetDefault(w->leaving, node, none_yet) : NULL;
+    const int failed = !taps || PyList_Append(taps, tap);
+    Py_XDECREF(tap);
+    Py_XDECREF(none_yet);
+    return failed ? FAILED : count_term(w, slot);
 }
 
 static Outcome reach_leaf(Walk *w, PyObject *accumulator, PyObject *node, Py_ssize_t position) {
     PyObject *leaf = PyObject_GetAttr(accumulator, variable);
     if (!leaf) return PyErr_Clear(), DECLINED;
-    PyObject *key = PyLong_FromVoidPtr(leaf);
-    const int is_input = key ? PyDict_Contains(w->slots_at, key) : -1;
-    const Outcome outcome = is_input < 0 ? FAILED : is_input ? add_exit(w, key, node, position) : DONE;
+    PyObject *key = PyLong_FromVoidPtr(leaf), *slots = key ? PyDict_GetItem(w->slots_at, key) : NULL;
+    const Outcome outcome = !key ? FAILED : slots ? add_tap(w, slots, node, position, Py_True) : DONE;
     Py_XDECREF(key);
     Py_DECREF(leaf);
     return outcome;
@@ -46,8 +59,8 @@ static Outcome follow(Walk *w, PyObject *node, Py_ssize_t position, PyObject *ed
     if (!PyTuple_Check(edge) || PyTuple_GET_SIZE(edge) != 2) return DECLINED;
     PyObject *following = PyTuple_GET_ITEM(edge, 0);
     if (following == Py_None) return DONE;
-    const int is_input = PyDict_Contains(w->slots_at, edge);
-    if (is_input) return is_input < 0 ? FAILED : add_exit(w, edge, node, position);
+    PyObject *slots = PyDict_GetItem(w->slots_at, edge);
+    if (slots) return add_tap(w, slots, node, position, Py_False);
     const int is_seen = PySet_Contains(w->seen, following);
     if (is_seen) return is_seen < 0 ? FAILED : DONE;
     const unsigned long long number = number_of(following);
@@ -66,29 +79,31 @@ static Outcome visit(Walk *w, PyObject *node) {
     return outcome;
 }
 
-static PyObject *find_exits(PyObject *module, PyObject *args) {
+static PyObject *find_taps(PyObject *module, PyObject *args) {
     (void)module;
     Walk w;
     PyObject *roots, *root;
     if (!PyArg_ParseTuple(args, "O!KKO!O!p", &PyDict_Type, &roots, &w.first, &w.end, &PyDict_Type, &w.slots_at,
                           &PyDict_Type, &w.bases, &w.has_leaves))
         return NULL;
-    w.pending = PyList_New(0), w.seen = PySet_New(NULL), w.exits = PyList_New(0);
-    Outcome outcome = w.pending && w.seen && w.exits ? DONE : FAILED;
+    w.pending = PyList_New(0), w.seen = PySet_New(NULL), w.leaving = PyDict_New(), w.term_counts = PyDict_New();
+    Outcome outcome = w.pending && w.seen && w.leaving && w.term_counts ? DONE : FAILED;
     for (Py_ssize_t at = 0; outcome == DONE && PyDict_Next(roots, &at, &root, NULL);) {
         const unsigned long long number = number_of(root);
         outcome = PyErr_Occurred() ? FAILED : number >= w.first && number < w.end ? visit_later(&w, root) : DONE;
     }
     for (Py_ssize_t i = 0; outcome == DONE && i < PyList_GET_SIZE(w.pending); i++) /* which grows */
         outcome = visit(&w, PyList_GET_ITEM(w.pending, i));
-    PyObject *result = outcome == FAILED ? NULL : Py_NewRef(outcome == DONE ? w.exits : Py_None);
+    PyObject *result = outcome == DECLINED ? Py_NewRef(Py_None) : NULL;
+    if (outcome == DONE) result = PyTuple_Pack(2, w.leaving, w.term_counts);
     Py_XDECREF(w.seen);
     Py_XDECREF(w.pending);
-    Py_XDECREF(w.exits);
+    Py_XDECREF(w.leaving);
+    Py_XDECREF(w.term_counts);
     return result;
 }
 
-static PyMethodDef methods[] = {{"find_exits", find_exits, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {{"find_taps", find_taps, METH_VARARGS, NULL}, {0}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_walk", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__walk(void) {

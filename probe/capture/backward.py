@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
 from probe.capture.calls import Call, Moment, Reading, Side
-from probe.capture.gradient_readings import GradientReadings, Gradients, as_tapped
+from probe.capture.gradient_readings import GradientReadings, Gradients, apply_cut
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import Tap, Wiring
 from probe.capture.node_hooks import NodeHook
@@ -46,7 +46,7 @@ class BackwardHooks:
         if not early and not wiring.term_counts and len(arriving) == 1 and arriving.keys() == leaving.keys():
             ((node, taps),) = leaving.items()
             if len(taps) > 1:
-                taps.sort(key=lambda tap: input_order.index(tap.slot))
+                taps.sort(key=lambda tap: input_order.index(tap[1]))
             self.keep(node.register_hook(NodeHook(_OneNode(self, call, node, arriving[node], taps).after_node)))
             return
         collector = _Collector(self, call, wiring, input_order, [slot for slot, _ in outputs])
@@ -147,7 +147,7 @@ class _Collector:
     def __init__(self, hooks: BackwardHooks, call: Call, wiring: Wiring, inputs: list[str], outputs: list[str]) -> None:
         self._hooks, self._call, self._handed_back, self._orders = hooks, call, wiring.handed_back, (outputs, inputs)
         self._hook_count = len(wiring.arriving) + len(wiring.leaving)
-        self._term_counts = wiring.term_counts or {}
+        self._term_counts = wiring.term_counts
         # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
         self._waits = bool(call.flags & _CONTAINER and not wiring.leaving and not wiring.handed_back)
         self._passes: dict[int, _Pass] = {}
@@ -197,18 +197,20 @@ class _Collector:
         moment: Moment = {}
         readings, with_values = self._hooks.readings, self._call.choice.keeps_values & BACKWARD > 0
         for tap in arriving:
-            if (gradient := received[tap.position]) is not None:
-                state.inputs[tap.slot] = readings.read(tap, gradient, with_values, moment, is_spent=has_run)
-                if tap.slot in self._handed_back:
-                    state.outputs[self._handed_back[tap.slot]] = state.inputs[tap.slot]
+            position, slot, _, _ = tap
+            if (gradient := received[position]) is not None:
+                state.inputs[slot] = readings.read(tap, gradient, with_values, moment, is_spent=has_run)
+                if slot in self._handed_back:
+                    state.outputs[self._handed_back[slot]] = state.inputs[slot]
         for tap in leaving:
-            gradient = computed[tap.position]
-            if state.sums and tap.slot in self._term_counts:
-                term = None if gradient is None else as_tapped(tap, gradient)
-                if (total := state.sums.add(tap.slot, term)) is not None:
-                    state.outputs[tap.slot] = readings.read_anew(total, with_values)
+            position, slot, cut, _ = tap
+            gradient = computed[position]
+            if state.sums and slot in self._term_counts:
+                term = None if gradient is None else apply_cut(cut, gradient)
+                if (total := state.sums.add(slot, term)) is not None:
+                    state.outputs[slot] = readings.read_anew(total, with_values)
             elif gradient is not None:
-                state.outputs[tap.slot] = readings.read(tap, gradient, with_values, moment, is_spent=False)
+                state.outputs[slot] = readings.read(tap, gradient, with_values, moment, is_spent=False)
 
     def _finish(self, key: int, state: _Pass) -> None:
         self._passes.pop(key, None)

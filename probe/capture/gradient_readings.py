@@ -5,7 +5,6 @@ the same tensor at the same version, as long as the program makes no call and ev
 torch's own and is seen.
 """
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 
@@ -14,13 +13,11 @@ import torch
 from probe import torch_internals
 from probe.capture.calls import Moment, Reading, Side
 from probe.capture.dense import is_plain
-from probe.capture.graph import Tap
+from probe.capture.graph import Cut, Tap, Window
 from probe.capture.reading import TensorReader
 from probe.store.schema import NONE
 
 Gradients = Sequence["torch.Tensor | None"]
-
-_UNHIDDEN = contextlib.nullcontext()
 
 
 class GradientReadings:
@@ -39,29 +36,28 @@ class GradientReadings:
 
     def read(self, tap: Tap, gradient: torch.Tensor, with_values: bool, moment: Moment, *, is_spent: bool) -> Reading:
         """`is_spent`: a kernel has had it, so whoever else gets it must read it again."""
-        key, version = id(gradient), torch_internals.version(gradient)
+        key, version, (_, _, cut, to_leaf) = id(gradient), torch_internals.version(gradient), tap
         entry = self._known.pop(key, None) if is_spent else self._known.get(key)
-        is_whole = tap.window is None and tap.dtype is None
         if entry and entry[0]() is gradient and entry[1] == (version, with_values):
             _, summary, blob, _, place = reading = entry[3]
             if place is not None:  # views of it need no reading of their own
                 moment[place] = summary, blob
-            if is_whole:
+            if cut is None:
                 return reading
-        if not is_whole:  # the part may be a copy, whose address will be used again
-            return self._read(as_tapped(tap, gradient), with_values, dict(moment))
+        if cut is not None:  # the part may be a copy, whose address will be used again
+            return self._read(apply_cut(cut, gradient), with_values, dict(moment))
         reading = self._read(gradient, with_values, moment)
         if not is_spent:
-            self._known[key] = (weakref.ref(gradient), (version, with_values), tap.to_leaf, reading)
+            self._known[key] = (weakref.ref(gradient), (version, with_values), to_leaf, reading)
         return reading
 
     def side(self, taps: Sequence[Tap], gradients: Gradients, with_values: bool, moment: Moment, spent: bool) -> Side:
         form, rows = [], []
         for tap in taps:
-            gradient = gradients[tap.position]
+            gradient = gradients[tap[0]]
             if gradient is not None:
                 layout, summary, blob, _, _ = self.read(tap, gradient, with_values, moment, is_spent=spent)
-                form.append((tap.slot, layout))
+                form.append((tap[1], layout))
                 rows.append((summary, blob, NONE, False))
         return tuple(form), rows
 
@@ -77,9 +73,9 @@ class GradientReadings:
         return self._read(gradient, with_values, {})
 
 
-def as_tapped(tap: Tap, gradient: torch.Tensor) -> torch.Tensor:
-    if (tap.window is None and tap.dtype is None) or not is_plain(gradient):
+def apply_cut(cut: Cut, gradient: torch.Tensor) -> torch.Tensor:
+    if cut is None or not is_plain(gradient):
         return gradient
-    with torch_internals.unobserved() if torch_internals.needs_hiding(gradient) else _UNHIDDEN:
+    with torch_internals.unobserved_arithmetic(gradient.requires_grad):
         gradient = gradient.detach() if gradient.requires_grad else gradient
-        return tap.window.cut(gradient) if tap.window else gradient.to(tap.dtype)
+        return cut.cut(gradient) if isinstance(cut, Window) else gradient.to(cut)

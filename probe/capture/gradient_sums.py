@@ -36,7 +36,5 @@ def _added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
             return first + second
     if first.is_sparse:  # only a dense tensor can take a sparse one
         first, second = second, first
-    if second.requires_grad or torch_internals.needs_hiding(first):
-        with torch_internals.unobserved():
-            return first + second
-    return first + second
+    with torch_internals.unobserved_arithmetic(first.requires_grad or second.requires_grad):
+        return first.add(second)

@@ -3,6 +3,7 @@
 Nothing is added to the graph: an extra node changes the order in which gradients are summed, and so their bits.
 """
 
+import collections
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from probe.capture.slots import Slots
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
 
 if _HAS_WALK := compiled.is_usable("probe.capture._walk"):
-    from probe.capture._walk import find_exits
+    from probe.capture._walk import find_taps
 
 
 class Window(NamedTuple):
@@ -44,15 +45,11 @@ class Window(NamedTuple):
         return gradient.as_strided(self.shape, self.stride, gradient.storage_offset() + self.offset)
 
 
-@dataclass(slots=True)
-class Tap:
-    """A gradient that passes a node: which of its inputs or outputs, and whose gradient it is."""
-
-    position: int
-    slot: str
-    window: Window | None = None
-    dtype: torch.dtype | None = None  # of the input, where autocast gave the op a cast of it
-    to_leaf: bool = False  # it goes straight to a leaf
+# What makes a node's gradient that of a slot: a window, or the input's dtype where autocast gave the op a cast of it.
+Cut = Window | torch.dtype | None
+# A gradient that passes a node: its position there, the slot whose gradient it is, the cut, and whether it goes
+# straight to a leaf. A plain tuple, since each call makes several.
+Tap = tuple[int, str, Cut, bool]
 
 
 @dataclass(slots=True)
@@ -60,8 +57,8 @@ class Wiring:
     arriving: dict[Node, list[Tap]]  # gradients of the call's outputs
     leaving: dict[Node, list[Tap]]  # gradients of its inputs, or parts of them
     handed_back: dict[str, str]  # output slot to input slot, for an untouched input
+    term_counts: dict[str, int]  # of the inputs whose gradient is a sum over several taps
     shares_input: bool = False
-    term_counts: dict[str, int] | None = None  # of the inputs whose gradient is a sum over several taps
 
 
 # An input's edge or id; a node, and the position of its edge that leads there; the input's dtype, if a cast is between.
@@ -97,7 +94,7 @@ class InputEdges:
 
     def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
         """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
-        wiring, made = Wiring({}, {}, {}), range(self._first_node, next_sequence_number())
+        wiring, first, end = Wiring({}, {}, {}, {}), self._first_node, next_sequence_number()
         for slot, view, version in self._stale:
             if torch_internals.version(view) == version and (node := torch_internals.settled_history(view)):
                 self._slots.setdefault((node, view.output_nr), []).append(slot)
@@ -106,33 +103,23 @@ class InputEdges:
                 continue
             base = view_base(tensor)
             node = tensor.grad_fn if base is None else torch_internals.settled_history(tensor)
-            tap = Tap(tensor.output_nr, slot)
-            if input_slots := self._slots.get((node, tap.position)):
+            tap: Tap = (position := tensor.output_nr, slot, None, False)
+            if input_slots := self._slots.get((node, position)):
                 wiring.handed_back[slot] = input_slots[0]
             elif base is not None:
-                node, tap = _through_base(node, tap, tensor, base, made)
+                node, tap = _through_base(node, tap, tensor, base, range(first, end))
             if node is not None:
                 wiring.arriving.setdefault(node, []).append(tap)
-        if self._slots:
-            self._tap_exits(wiring, made, by_position)
-        return wiring
-
-    def _tap_exits(self, wiring: Wiring, made: range, by_position: bool) -> None:
-        slots_at, leaving, exits = self._slots, wiring.leaving, None
+        if not (slots_at := self._slots) or not wiring.arriving:
+            return wiring
         autocast = self._has_leaves and torch_internals.any_autocast()
-        if _HAS_WALK and not autocast:
-            exits = find_exits(wiring.arriving, made.start, made.stop, slots_at, self._bases, self._has_leaves)
-        if exits is None:
-            exits = self._walk(wiring, made, autocast)
-        if wiring.handed_back or leaving or self._stale or len(slots_at) < len(self.order):
-            self._share_out(exits, wiring, by_position)
+        is_special = autocast or wiring.handed_back or self._stale or len(slots_at) < len(self.order)
+        takes_shortcut = _HAS_WALK and not is_special
+        if takes_shortcut and (taps := find_taps(wiring.arriving, first, end, slots_at, self._bases, self._has_leaves)):
+            wiring.leaving, wiring.term_counts = taps
         else:
-            for key, node, position, dtype in exits:
-                tap = Tap(position, slots_at[key][0], None, dtype, type(key) is int and dtype is None)
-                leaving.setdefault(node, []).append(tap)
-            if len(exits) < 2:
-                return
-        wiring.term_counts = _term_counts(leaving)
+            self._share_out(self._walk(wiring, range(first, end), autocast), wiring, by_position)
+        return wiring
 
     def _walk(self, wiring: Wiring, made: range, autocast: bool) -> list[_Exit]:
         slots_at = self._slots
@@ -157,11 +144,11 @@ class InputEdges:
                     pending.append(following)
                 elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
                     slot, view, base = self._bases[edge]
-                    wiring.leaving.setdefault(node, []).append(Tap(0, slot, Window.of(view, base)))
+                    wiring.leaving.setdefault(node, []).append((0, slot, Window.of(view, base), False))
         return exits
 
     def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
-        """Where an exit may belong to several slots, or to none."""
+        """An exit may belong to several slots, or to none."""
         by_key: dict[Any, list[_Exit]] = {}
         for found in exits:
             by_key.setdefault(found[0], []).append(found)
@@ -175,19 +162,11 @@ class InputEdges:
             wiring.shares_input |= len(slots) > 1
             for index, (_, node, position, dtype) in enumerate(own):
                 for slot in [slots[index]] if one_each else slots:
-                    tap = Tap(position, slot, None, dtype, type(key) is int and dtype is None)
-                    wiring.leaving.setdefault(node, []).append(tap)
-
-
-def _term_counts(leaving: dict[Node, list[Tap]]) -> dict[str, int]:
-    seen: set[str] = set()
-    counts: dict[str, int] = {}
-    for taps in leaving.values():
-        for tap in taps:
-            if tap.slot in seen:
-                counts[tap.slot] = counts.get(tap.slot, 1) + 1
-            seen.add(tap.slot)
-    return counts
+                    to_leaf = type(key) is int and dtype is None
+                    wiring.leaving.setdefault(node, []).append((position, slot, dtype, to_leaf))
+        tapped = [slot for taps in wiring.leaving.values() for _, slot, _, _ in taps]
+        if len(set(tapped)) < len(tapped):
+            wiring.term_counts = {slot: count for slot, count in collections.Counter(tapped).items() if count > 1}
 
 
 def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, made: range) -> tuple[Node, Tap]:
@@ -197,7 +176,7 @@ def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, 
         return node, tap
     is_whole = view.numel() == base.numel()
     if (is_whole or node is None or torch_internals.is_view_write(base_node)) and (window := Window.of(view, base)):
-        return base_node, Tap(base.output_nr, tap.slot, window)
+        return base_node, (base.output_nr, tap[1], window, False)
     return node, tap
 
 

@@ -15,6 +15,7 @@ from probe.monitor.settings import Keys, whole
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 
 _NO_GRADIENT = (0, 0, 0, 0, 0, 1, 1)
+_PHASES = {"input": "forward", "output": "forward", "grad_output": "backward", "grad_input": "backward"}
 
 
 class Monitor:
@@ -121,12 +122,15 @@ class ModuleMonitor(Monitor):
         return self._micro_step if self._recording.is_open and module.name in self._targets else None
 
     def module_tensor(self, module: Named, side: str, slot: str, tensor: Tensor, micro_step: int) -> None:
-        recording = self._recording
-        if recording.is_open and side in ("input", "output"):
-            self._read((module.vpp_stage, module.name, "forward", side, slot), tensor, micro_step)
-        elif recording.is_open:
-            self._saw_gradient = True
-            self._read((module.vpp_stage, module.name, "backward", side, slot), tensor, micro_step, recording.scale)
+        """Spells out `_read`, since it runs for each tensor of each call."""
+        recording, phase, scale = self._recording, _PHASES[side], 1.0
+        if recording.is_open:
+            if phase == "backward":
+                self._saw_gradient, scale = True, recording.scale
+            label = (module.vpp_stage, module.name, phase, side, slot)
+            metric = self._metrics.get(label) or self._new_metric(label, tensor)
+            values = self._adapter.measure(tensor, self._eps * scale, self._counts_zeros)
+            recording.rows.append((metric, micro_step, values, scale))
 
 
 class WeightGradMonitor(Monitor):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.gradient_readings import Gradients, as_tapped
+from probe.capture.gradient_readings import Gradients, apply_cut
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import InputEdges, Tap, Window, Wiring
 from probe.capture.node_hooks import NodeHook
@@ -75,7 +75,7 @@ class _CallGradients:
 
     def __init__(self, watch: ModuleWatch, module: Named, micro_step: int, wiring: Wiring) -> None:
         self._watch, self._module, self._micro_step, self._handed_back = watch, module, micro_step, wiring.handed_back
-        self._term_counts = wiring.term_counts or {}
+        self._term_counts = wiring.term_counts
         self._sums: dict[int, GradientSums] = {}  # by backward pass
         for node, taps in wiring.arriving.items():
             node.register_prehook(NodeHook(self._take, "grad_output", taps))
@@ -83,22 +83,22 @@ class _CallGradients:
             node.register_hook(NodeHook(self._take, "grad_input", taps))
 
     @torch_internals.hidden_from_dynamo
-    def _take(self, side: str, taps: list[Tap], gradients: Gradients, _: Gradients = ()) -> None:
+    def _take(self, side: str, taps: list[Tap], gradients: Gradients, _received: Gradients = ()) -> None:
         if is_dynamo_compiling() or not self._watch.is_on:
             return
         try:
             with no_torch_function():
-                for tap in taps:
-                    gradient = gradients[tap.position]
-                    is_term = tap.slot in self._term_counts and side == "grad_input"
-                    if gradient is not None and tap.window is not None:
-                        gradient = _cut(tap, tap.window, gradient, is_term=is_term)
+                for position, slot, cut, _ in taps:
+                    gradient = gradients[position]
+                    is_term = slot in self._term_counts and side == "grad_input"
+                    if gradient is not None and type(cut) is Window:
+                        gradient = _cut(cut, gradient, is_term=is_term)
                     if is_term:
-                        self._report_input(tap.slot, self._sums_of_this_pass().add(tap.slot, gradient))
-                    elif gradient is not None:
-                        self._watch.events.module_tensor(self._module, side, tap.slot, gradient, self._micro_step)
-                        if tap.slot in self._handed_back and side == "grad_output":
-                            self._report_input(self._handed_back[tap.slot], gradient)
+                        gradient = self._sums_of_this_pass().add(slot, gradient)
+                    if gradient is not None:
+                        self._watch.events.module_tensor(self._module, side, slot, gradient, self._micro_step)
+                        if slot in self._handed_back and side == "grad_output":
+                            self._report_input(self._handed_back[slot], gradient)
         except Exception as error:
             self._watch.on_error(error)
 
@@ -114,15 +114,14 @@ class _CallGradients:
             with Guard(self._watch.on_error):
                 self._report_input(slot, total)
 
-    def _report_input(self, slot: str, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            self._watch.events.module_tensor(self._module, "grad_input", slot, gradient, self._micro_step)
+    def _report_input(self, slot: str, gradient: torch.Tensor) -> None:
+        self._watch.events.module_tensor(self._module, "grad_input", slot, gradient, self._micro_step)
 
 
-def _cut(tap: Tap, window: Window, gradient: torch.Tensor, *, is_term: bool) -> torch.Tensor:
+def _cut(window: Window, gradient: torch.Tensor, *, is_term: bool) -> torch.Tensor:
     """No statistic depends on order, so a view of all of its base need not be cut out, unless it is to be added."""
     is_whole = window.shape.numel() == gradient.numel() and 0 not in window.stride
-    return gradient if is_whole and not is_term else as_tapped(tap, gradient)
+    return gradient if is_whole and not is_term else apply_cut(window, gradient)
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
