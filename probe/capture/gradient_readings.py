@@ -22,7 +22,7 @@ Gradients = Sequence["torch.Tensor | None"]
 
 class GradientReadings:
     def __init__(self, reader: TensorReader) -> None:
-        self._read = reader.read_gradient
+        self._read = reader.fastest(for_gradients=True)
         # By id: the tensor, its version and whether with values, whether it goes to a leaf, and the reading.
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], tuple[int, bool], bool, Reading]] = {}
         self._epoch: object = None

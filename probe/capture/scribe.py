@@ -28,7 +28,7 @@ class Scribe:
     """Call it with torch functions disabled. A side that is None was left out."""
 
     def __init__(self, config: Config, writer: StepWriter, reader: TensorReader, keeper: Keeper | None) -> None:
-        self._writer, self._reader, self._keeper = writer, reader, keeper
+        self._writer, self._read, self._keeper = writer, reader.fastest(for_gradients=False), keeper
         self._stacks, self._provenance = stored_sites(writer), Provenance()
         self._wants_inputs, self._wants_outputs = config.includes("input", "output"), config.includes("output", "input")
 
@@ -70,7 +70,7 @@ class Scribe:
                 form.append((slot, value))
                 continue
             layout, summary, blob, storage, place = (
-                own_read(value, with_values) if own_read else self._reader.read(value, with_values, moment)
+                own_read(value, with_values) if own_read else self._read(value, with_values, moment)
             )
             origin, is_exact = self._provenance.origin(storage, place)
             form.append((slot, layout))

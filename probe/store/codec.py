@@ -7,11 +7,12 @@ import numpy as np
 from probe.records import Array
 
 
-def compress(data: Array, item_size: int) -> tuple[Array, int]:
+def compress(data: bytes | memoryview, item_size: int) -> tuple[bytes | memoryview, int]:
     """Signs and exponents repeat where mantissas do not, so like bytes are gathered first."""
     packer = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
-    packed = b"".join(packer.compress(plane.tobytes()) for plane in data.reshape(-1, item_size).T) + packer.flush()
-    return (np.frombuffer(packed, np.uint8), item_size) if len(packed) < data.size else (data, 0)
+    planes = np.frombuffer(data, np.uint8).reshape(-1, item_size).T
+    packed = b"".join(packer.compress(plane.tobytes()) for plane in planes) + packer.flush()
+    return (packed, item_size) if len(packed) < len(data) else (data, 0)
 
 
 def decompress(data: Array, codec: int) -> Array:

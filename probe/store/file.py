@@ -63,12 +63,12 @@ class StepFile:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, path.parent)
             on_failure.callback(draft.unlink, missing_ok=True)
-            self._descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
-            on_failure.callback(os.close, self._descriptor)
-            reserve(self._descriptor, 0, len(header))
+            _check_room(draft, len(header))
             # No lock: a forked child would inherit it, and some NFS mounts grant none.
             self._file = h5py.File(draft, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0)
             on_failure.callback(self._file.close)
+            self._descriptor = os.open(draft, os.O_RDWR)
+            on_failure.callback(os.close, self._descriptor)
             self._create(header)
             _publish(draft, path)
             on_failure.pop_all()
@@ -153,6 +153,13 @@ def disown_descriptor(descriptor: int) -> None:
     """In a forked child, whose copy of the library would write stale metadata when it exits."""
     with Path(os.devnull).open("r+b") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
+
+
+def _check_room(path: Path, size: int) -> None:
+    """Leaves no file for HDF5 to truncate: ext4 would then write all of it to the disk as it is closed."""
+    with path.open("wb") as file:
+        reserve(file.fileno(), 0, size)
+    path.unlink()
 
 
 def _publish(draft: Path, path: Path) -> None:

@@ -4,7 +4,6 @@ The recording threads only append bytes to buffers, each in a single operation t
 file is touched by the background thread alone, which no signal interrupts and which takes none of their locks.
 """
 
-import collections
 import contextlib
 import itertools
 import json
@@ -12,6 +11,7 @@ import math
 import queue
 import struct
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,10 +20,10 @@ import numpy as np
 import xxhash
 
 from probe.records import SUMMARY, Array
-from probe.store import codec
 from probe.store.file import Chunking, StepFile, free_bytes
 from probe.store.forms import Form, encode_form
 from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, Status
+from probe.store.values import Values
 
 _Key = TypeVar("_Key")
 TensorRow = tuple[int, int, int, bool]  # the columns of schema.TENSOR
@@ -32,7 +32,7 @@ OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or
 
 _FLUSH_SECONDS = 0.25
 _WAKE_BYTES = 16 << 20
-_SMALL_BYTES = 256 << 10
+_VALUE_BYTES = 2 << 20  # values are written while they are still in the cache, ahead of their records
 _BACKLOG_BYTES = 48 << 20  # beyond this, recording waits for the disk
 _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
@@ -41,7 +41,6 @@ _REMEMBERED_BLOBS = 1 << 18
 _RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_tensor = struct.Struct("<iii?").pack
-_pack_blob = struct.Struct("<16sqqB").pack
 _pack_late = struct.Struct("<ii").pack
 
 
@@ -82,7 +81,7 @@ class StepWriter:
         self._file: StepFile | None = None
 
         self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
-        self._values: collections.deque[tuple[bytes, Array, int]] = collections.deque()
+        self._values = Values(compress=compress)
         strings, forms, summaries = self._numberings = (
             Numbering(self._store_string),
             Numbering[Form](lambda form: self._store_string(encode_form(form))),
@@ -92,33 +91,36 @@ class StepWriter:
         self._blob_ids: dict[bytes, int] = {}
         self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
-        self._accepted_bytes = self._flushed_bytes = self._saved_bytes = self._promised_bytes = self._final_size = 0
+        self._accepted_bytes = self._flushed_bytes = self._unsent_bytes = self._promised_bytes = self._final_size = 0
         self._max_backlog = _backlog_for(self._free_bytes)
         self._wake_backlog = 0.0  # the first record goes at once, so that even an early kill leaves its step marked
 
         self._append_lock = threading.RLock()
-        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()  # None: values only
         self._closing = self._broken = self._finished = False
         self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
         self._thread.start()
 
     def blob(self, values: Array) -> int:
         """Keep an array's elements in logical order. It may be a view of memory that is about to change."""
-        data = values.ravel().view(np.uint8)
-        digest = xxhash.xxh3_128_digest(data.data)
+        return self.raw_blob(values.ravel().view(np.uint8).data, values.itemsize)
+
+    def raw_blob(self, data: memoryview, item_size: int) -> int:
+        digest, size = xxhash.xxh3_128_digest(data), len(data)
         found = self._blob_ids.get(digest)
         if found is not None:
             return found
-        if not self._fits(data.size + BLOB.itemsize + self._promised_bytes):
+        if not self._fits(size + BLOB.itemsize + self._promised_bytes):
             return NONE
         # A large array is written before this returns, so it needs no copy.
-        large = data.size >= _BACKLOG_BYTES
-        entry = (digest, data if large or not values.flags.c_contiguous else data.copy(), values.itemsize)
+        large = size >= _BACKLOG_BYTES
+        entry = (digest, data if large else bytes(data), item_size)
         with self._append_lock:
             index = self._blob_count
-            self._accepted_bytes += data.size + BLOB.itemsize
+            self._accepted_bytes += size + BLOB.itemsize
+            self._unsent_bytes += size
             self._blob_count += 1
-            self._values += (entry,)
+            self._values.pending += (entry,)
         if large:
             self.flush()
         else:
@@ -222,7 +224,7 @@ class StepWriter:
 
     def _fits(self, size: int) -> bool:
         """Once this says no, no more records are accepted, so none refers to what was refused."""
-        if self._broken or self._accepted_bytes - self._saved_bytes + size <= self._max_payload:
+        if self._broken or self._accepted_bytes - self._values.saved_bytes + size <= self._max_payload:
             return not self._broken
         if self._compress and self._accepted_bytes > self._flushed_bytes and self.is_open:
             self.flush()  # which tells how much compression has saved
@@ -243,6 +245,9 @@ class StepWriter:
         elif backlog > self._wake_backlog and self._requests.empty():
             self._wake_backlog = min(_WAKE_BYTES, self._max_backlog)
             self._requests.put(threading.Event())
+        elif self._unsent_bytes > _VALUE_BYTES and self._requests.empty():
+            self._unsent_bytes = 0
+            self._requests.put(None)
 
     def _wait_for(self, done: threading.Event) -> None:
         while not self._finished and not done.wait(0.1):
@@ -251,26 +256,32 @@ class StepWriter:
     # ---- the background thread ----
 
     def _work(self) -> None:
-        closing = False
+        closing, due = False, time.monotonic() + _FLUSH_SECONDS
         while not closing:
             try:
-                done = self._requests.get(timeout=_FLUSH_SECONDS)
+                done = self._requests.get(timeout=max(due - time.monotonic(), 0))
             except queue.Empty:
                 done = threading.Event()
+            if done is None and time.monotonic() < due:
+                if not self._broken:
+                    self._attempt(self._write_values)
+                continue
             closing = self._closing
             if not self._broken:
                 self._attempt(self._write_batch)
             if closing:
                 self._attempt(self._finish)
                 self._finished = True
-            done.set()
+            if done is not None:
+                done.set()
+            due = time.monotonic() + _FLUSH_SECONDS
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
             action()
         except Exception as error:
             self._broken = True
-            self._values.clear()
+            self._values.pending.clear()
             if isinstance(error, FileExistsError) and self.path.exists():
                 reason = f"{self.path} exists already; set overwrite to replace it, or use another dump_path"
             else:
@@ -292,14 +303,14 @@ class StepWriter:
         accepted = self._accepted_bytes
         # Measured from the last table to the first, so that no row in the batch points beyond it.
         sizes = {name: len(self._buffers[name]) for name in reversed(self._buffers)}
-        value_count = len(self._values)
+        value_count = len(self._values.pending)
         if not value_count and not any(sizes.values()) and status is self._committed_status:
             return
         if self._file is None:
             if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
                 return
             self._file = StepFile(self.path, self._header, self._chunking)
-        self._write_values(self._file, value_count)
+        self._values.write(self._file, value_count)
         for name, buffer in self._buffers.items():
             if size := sizes[name]:
                 self._file.append(name, np.frombuffer(buffer[:size], TABLES[name]))
@@ -309,32 +320,11 @@ class StepWriter:
         self._max_backlog = _backlog_for(self._free_bytes - self._file.size)
         self._wake_backlog = min(self._wake_backlog, self._max_backlog)
 
-    def _write_values(self, file: StepFile, count: int) -> None:
-        if not count:
-            return
-        rows, offset = bytearray(), file.length("heap")
-        pieces: list[Array] = []
-        for _ in range(count):
-            digest, raw, item_size = self._values.popleft()
-            data, used_codec = codec.compress(raw, item_size) if self._compress else (raw, 0)
-            self._saved_bytes += raw.size - data.size
-            rows += _pack_blob(digest, offset, data.size, used_codec)
-            offset += data.size
-            if data.size > _SMALL_BYTES:  # small ones are joined, since each write has a fixed cost
-                _write_joined(file, pieces)
-                file.append("heap", data)
-            elif data.size:
-                pieces.append(data)
-        _write_joined(file, pieces)
-        file.append("blobs", np.frombuffer(rows, BLOB))
+    def _write_values(self) -> None:
+        if self._file is not None:
+            self._values.write(self._file, len(self._values.pending))
 
 
 def _backlog_for(free: float) -> float:
     """A batch that does not fit is lost whole, so batches shrink as the disk fills."""
     return min(_BACKLOG_BYTES, free / 8) if free > 0 else _WAKE_BYTES  # else the estimate was wrong
-
-
-def _write_joined(file: StepFile, pieces: list[Array]) -> None:
-    if pieces:
-        file.append("heap", np.concatenate(pieces))
-        pieces.clear()
