@@ -347,7 +347,8 @@ backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside ba
 
 
 # Nodes are numbered as their thread makes them.
-sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+SEQUENCE_NUMBER_METHOD = "_sequence_nr"
+sequence_number: Callable[[Node], int] = operator.methodcaller(SEQUENCE_NUMBER_METHOD)
 
 
 # The derivatives of torch's own kernels, such as MulBackward0. None of them writes to what it receives.

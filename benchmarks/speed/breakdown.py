@@ -25,7 +25,8 @@ STAGES = {
 
 
 def seconds_in_summaries(context, step):
-    spent, summarise = [], host.summarise
+    kernel = host._native if host.HAS_NATIVE else host
+    spent, summarise = [], kernel.summarise
 
     def timed(*arguments):
         start = time.perf_counter()
@@ -33,7 +34,7 @@ def seconds_in_summaries(context, step):
         spent.append(time.perf_counter() - start)
         return row
 
-    with mock.patch.object(host, "summarise", timed), context():
+    with mock.patch.object(kernel, "summarise", timed), context():
         step()
     return sum(spent)
 

@@ -1,85 +1,82 @@
-/* The shortcut of `TensorReader` for ordinary tensors in the host's memory, which are most of a dump's cost there. */
+/* `TensorReader.read` and `read_gradient` for the ordinary tensors in the host's memory. shortcuts.py sets it up.
+ *
+ * A function that returns NULL, with an error or without, leaves the tensor to Python. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "../summary/exchange.h"
+#include "owned.h"
 
-/* The items of a `Shortcut`, and of what its `describe` returns. */
-enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, SHORTCUT_SIZE };
-enum { TEXT, GEOMETRY, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE };
-enum { REMEMBERED = 4096 };
 #define ITEM PyTuple_GET_ITEM
+enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, SHORTCUT_SIZE }; /* Shortcut */
+enum { TEXT, GEOMETRY, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
+enum { REMEMBERED = 4096, NONE = -1 };
 
-static PyObject *requires_grad, *untyped_storage, *nbytes, *no_blob;
-
-static PyObject *key_of(const Elements *e, PyObject *tensor) {
-    PyObject *flag = PyObject_GetAttr(tensor, requires_grad);
-    if (!flag) return NULL;
-    int64_t words[1 + 2 * MAX_DIMS];
-    words[0] = e->dtype * 2 + (flag == Py_True);
-    Py_DECREF(flag);
-    for (int dim = 0; dim < e->dims; dim++) words[1 + 2 * dim] = e->shape[dim], words[2 + 2 * dim] = e->stride[dim];
-    return PyBytes_FromStringAndSize((const char *)words, (1 + 2 * e->dims) * (Py_ssize_t)sizeof *words);
-}
+static PyObject *requires_grad, *untyped_storage, *nbytes;
 
 static PyObject *kind_of(PyObject *shortcut, const Elements *e, PyObject *tensor) {
-    PyObject *kinds = ITEM(shortcut, KINDS), *key = key_of(e, tensor);
-    PyObject *kind = key ? Py_XNewRef(PyDict_GetItem(kinds, key)) : NULL;
-    if (key && !kind && (kind = PyObject_CallOneArg(ITEM(shortcut, DESCRIBE), tensor))) {
-        if (PyDict_Size(kinds) >= REMEMBERED) PyDict_Clear(kinds);
-        if (!PyTuple_Check(kind) || PyTuple_GET_SIZE(kind) != KIND_SIZE || PyDict_SetItem(kinds, key, kind)) Py_CLEAR(kind);
-    }
-    Py_XDECREF(key);
-    return kind;
+    OWNED flag = PyObject_GetAttr(tensor, requires_grad);
+    int64_t words[1 + 2 * MAX_DIMS];
+    words[0] = e->dtype * 2 + (flag == Py_True);
+    for (int dim = 0; dim < e->dims; dim++) words[1 + 2 * dim] = e->shape[dim], words[2 + 2 * dim] = e->stride[dim];
+    OWNED key = flag ? PyBytes_FromStringAndSize((const char *)words, (1 + 2 * e->dims) * sizeof *words) : NULL;
+    if (!key) return NULL;
+    PyObject *kinds = ITEM(shortcut, KINDS), *known = PyDict_GetItem(kinds, key);
+    if (known) return Py_NewRef(known);
+    OWNED kind = PyObject_CallOneArg(ITEM(shortcut, DESCRIBE), tensor);
+    if (!kind || !PyTuple_Check(kind) || PyTuple_GET_SIZE(kind) != KIND_SIZE) return NULL;
+    if (PyDict_Size(kinds) >= REMEMBERED) PyDict_Clear(kinds);
+    return PyDict_SetItem(kinds, key, kind) ? NULL : Py_NewRef(kind);
 }
 
 static PyObject *storage_if_whole(PyObject *tensor, const Elements *e, PyObject *kind) {
-    PyObject *storage = PyObject_CallMethodNoArgs(tensor, untyped_storage);
-    if (storage && ask(storage, nbytes) < e->offset * ITEM_SIZE[e->dtype] + PyLong_AsLongLong(ITEM(kind, SPAN)))
-        Py_CLEAR(storage);
-    return storage;
+    const int64_t end = e->offset * ITEM_SIZE[e->dtype] + PyLong_AsLongLong(ITEM(kind, SPAN));
+    OWNED storage = PyObject_CallMethodNoArgs(tensor, untyped_storage);
+    return storage && ask(storage, nbytes) >= end ? Py_NewRef(storage) : NULL;
 }
 
-/* The numbers of the summary and the blob. */
-static PyObject *read_elements(PyObject *shortcut, PyObject *kind, PyObject *address, PyObject *with_values) {
-    PyObject *const where[] = {address, ITEM(kind, CODE), ITEM(kind, SHAPE), ITEM(kind, STRIDE)};
-    PyObject *row = PyObject_Vectorcall(ITEM(shortcut, SUMMARISE), where, 4, NULL);
-    PyObject *summary = row && row != Py_None ? PyObject_CallOneArg(ITEM(shortcut, NUMBER), row) : NULL;
-    PyObject *const what[] = {address, ITEM(kind, GEOMETRY)};
-    PyObject *blob = !summary                ? NULL
-                     : with_values == Py_True ? PyObject_Vectorcall(ITEM(shortcut, KEEP), what, 2, NULL)
-                                              : Py_NewRef(no_blob);
-    PyObject *numbers = blob ? PyTuple_Pack(2, summary, blob) : NULL;
-    Py_XDECREF(row);
-    Py_XDECREF(summary);
-    Py_XDECREF(blob);
-    return numbers;
+/* The elements' bytes in logical order: a view of them, or a copy if they are not adjacent. */
+static PyObject *data_of(const Elements *e) {
+    Cursor cursor;
+    start_at(&cursor, e);
+    const Py_ssize_t size = cursor.count * cursor.item_size;
+    if (is_contiguous(&cursor)) return PyMemoryView_FromMemory((char *)e->address, size, PyBUF_READ);
+    PyObject *copy = cursor.count <= INT_MAX ? PyBytes_FromStringAndSize(NULL, size) : NULL;
+    if (copy) take(&cursor, (int)cursor.count, PyBytes_AS_STRING(copy));
+    return copy;
 }
 
-static PyObject *read_once(PyObject *shortcut, PyObject *kind, PyObject *key, PyObject *moment) {
-    PyObject *numbers = Py_XNewRef(PyDict_GetItem(moment, key));
-    if (numbers) return numbers;
-    numbers = read_elements(shortcut, kind, ITEM(key, 0), ITEM(key, 2));
-    if (numbers && PyDict_SetItem(moment, key, numbers)) Py_CLEAR(numbers);
-    return numbers;
+static PyObject *keep_values(PyObject *shortcut, const Elements *e) {
+    OWNED data = data_of(e);
+    return data ? PyObject_CallFunction(ITEM(shortcut, KEEP), "Oi", data, ITEM_SIZE[e->dtype]) : NULL;
 }
 
-/* Returns NULL, perhaps with no error set, for a tensor that is left to Python. */
+/* The numbers of the summary and the blob. `key` holds the address, the order, and whether with values. */
+static PyObject *read_once(PyObject *shortcut, const Elements *e, PyObject *kind, PyObject *key, PyObject *moment) {
+    PyObject *known = PyDict_GetItem(moment, key);
+    if (known) return Py_NewRef(known);
+    PyObject *const where[] = {ITEM(key, 0), ITEM(kind, CODE), ITEM(kind, SHAPE), ITEM(kind, STRIDE)};
+    OWNED row = PyObject_Vectorcall(ITEM(shortcut, SUMMARISE), where, 4, NULL);
+    OWNED summary = row && row != Py_None ? PyObject_CallOneArg(ITEM(shortcut, NUMBER), row) : NULL;
+    if (!summary) return NULL;
+    OWNED blob = ITEM(key, 2) == Py_True ? keep_values(shortcut, e) : PyLong_FromLong(NONE);
+    OWNED numbers = blob ? PyTuple_Pack(2, summary, blob) : NULL;
+    return !numbers || PyDict_SetItem(moment, key, numbers) ? NULL : Py_NewRef(numbers);
+}
+
 static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *with_values, PyObject *moment) {
     const int is_gradient = ITEM(shortcut, IS_FOR_GRADIENTS) == Py_True;
     Elements e;
-    PyObject *kind = find_elements(&e, tensor, ITEM(shortcut, EXCHANGES)) ? kind_of(shortcut, &e, tensor) : NULL;
-    PyObject *storage = !kind ? NULL : is_gradient ? Py_NewRef(Py_None) : storage_if_whole(tensor, &e, kind);
-    PyObject *key = storage ? Py_BuildValue("NOO", PyLong_FromVoidPtr((void *)e.address), ITEM(kind, ORDER), with_values) : NULL;
-    PyObject *numbers = key ? read_once(shortcut, kind, key, moment) : NULL;
-    PyObject *place = !numbers ? NULL : is_gradient ? Py_NewRef(key) : Py_BuildValue("LO", (long long)e.offset, ITEM(kind, GEOMETRY));
-    PyObject *reading = place ? PyTuple_Pack(5, ITEM(kind, TEXT), ITEM(numbers, 0), ITEM(numbers, 1), storage, place) : NULL;
-    Py_XDECREF(kind);
-    Py_XDECREF(storage);
-    Py_XDECREF(key);
-    Py_XDECREF(numbers);
-    Py_XDECREF(place);
-    return reading;
+    OWNED kind = find_elements(&e, tensor, ITEM(shortcut, EXCHANGES)) ? kind_of(shortcut, &e, tensor) : NULL;
+    if (!kind) return NULL;
+    OWNED storage = is_gradient ? Py_NewRef(Py_None) : storage_if_whole(tensor, &e, kind);
+    OWNED address = storage ? PyLong_FromVoidPtr((void *)e.address) : NULL;
+    OWNED key = address ? PyTuple_Pack(3, address, ITEM(kind, ORDER), with_values) : NULL;
+    OWNED numbers = key ? read_once(shortcut, &e, kind, key, moment) : NULL;
+    OWNED offset = numbers ? PyLong_FromLongLong(e.offset) : NULL;
+    if (!offset) return NULL;
+    OWNED place = is_gradient ? Py_NewRef(key) : PyTuple_Pack(2, offset, ITEM(kind, GEOMETRY));
+    return place ? PyTuple_Pack(5, ITEM(kind, TEXT), ITEM(numbers, 0), ITEM(numbers, 1), storage, place) : NULL;
 }
 
 static PyObject *read_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -91,12 +88,11 @@ static PyObject *read_tensor(PyObject *module, PyObject *const *args, Py_ssize_t
 }
 
 static PyMethodDef methods[] = {{"read_tensor", (PyCFunction)(void (*)(void))read_tensor, METH_FASTCALL, NULL}, {0}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_reading", .m_size = -1, .m_methods = methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_reading", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__reading(void) {
     requires_grad = PyUnicode_InternFromString("requires_grad");
     untyped_storage = PyUnicode_InternFromString("untyped_storage");
     nbytes = PyUnicode_InternFromString("nbytes");
-    no_blob = PyLong_FromLong(-1); /* schema.NONE */
-    return prepare_exchange() && requires_grad && untyped_storage && nbytes && no_blob ? PyModule_Create(&definition) : NULL;
+    return requires_grad && untyped_storage && nbytes && prepare_exchange() ? PyModule_Create(&definition) : NULL;
 }

@@ -221,10 +221,11 @@ class _Collector:
 
 
 def side_of(readings: Mapping[str, Reading], order: Iterable[str]) -> Side:
-    form, rows = [], []
+    form = []
+    rows: list[int] = []
     for slot in order if len(readings) > 1 else readings:
         if slot in readings:
             layout, summary, blob, _, _ = readings[slot]
             form.append((slot, layout))
-            rows.append((summary, blob, NONE, False))
+            rows += summary, blob, NONE, False
     return tuple(form), rows

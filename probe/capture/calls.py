@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ from probe.capture.slots import Slots, flatten, numbered
 from probe.capture.stacks import Site
 from probe.records import Flag
 from probe.store.forms import Form
-from probe.store.writer import TensorRow
+from probe.store.writer import TensorRows
 
 
 class FixedDetail(dict[str, Any]):
@@ -24,7 +24,8 @@ class FixedDetail(dict[str, Any]):
         self.text = json.dumps(content)
 
 
-class Arguments(NamedTuple):
+@dataclass(slots=True)
+class Arguments:
     slots: Slots
     changed: Collection[str] = ()  # top-level slots that the call writes to
     detail: Mapping[str, Any] | None = None
@@ -67,7 +68,7 @@ class Boundary(Subject):
 Reading = tuple[str, int, int, Any, Any]
 Read = Callable[[torch.Tensor, bool], Reading]  # given a tensor, and whether to keep its values
 # A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
-Side = tuple[Form, Sequence[TensorRow]]
+Side = tuple[Form, TensorRows]
 # The summaries and blobs of memory that was read while nothing could change it or free it, by address and order.
 Moment = dict[tuple[int, str, bool], tuple[int, int]]
 

@@ -52,13 +52,14 @@ class GradientReadings:
         return reading
 
     def side(self, taps: Sequence[Tap], gradients: Gradients, with_values: bool, moment: Moment, spent: bool) -> Side:
-        form, rows = [], []
+        form = []
+        rows: list[int] = []
         for tap in taps:
             gradient = gradients[tap[0]]
             if gradient is not None:
                 layout, summary, blob, _, _ = self.read(tap, gradient, with_values, moment, is_spent=spent)
                 form.append((tap[1], layout))
-                rows.append((summary, blob, NONE, False))
+                rows += summary, blob, NONE, False
         return tuple(form), rows
 
     def read_delivered(self, epoch: object, gradient: torch.Tensor, with_values: bool) -> Reading:

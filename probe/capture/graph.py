@@ -70,7 +70,7 @@ class InputEdges:
 
     __slots__ = ("_bases", "_first_node", "_has_leaves", "_slots", "_stale", "order")
 
-    def __init__(self, inputs: Slots, *, writes: bool) -> None:
+    def __init__(self, inputs: Slots, writes: bool = False) -> None:
         """`writes`: the call changes an argument, so it asks for the history of all of them at once."""
         self._slots: dict[Any, list[str]] = {}  # by edge, or by id for a leaf
         self._bases: dict[Any, tuple[str, torch.Tensor, torch.Tensor]] = {}
@@ -110,16 +110,19 @@ class InputEdges:
                 node, tap = _through_base(node, tap, tensor, base, range(first, end))
             if node is not None:
                 wiring.arriving.setdefault(node, []).append(tap)
-        if not (slots_at := self._slots) or not wiring.arriving:
-            return wiring
-        autocast = self._has_leaves and torch_internals.any_autocast()
-        is_special = autocast or wiring.handed_back or self._stale or len(slots_at) < len(self.order)
-        takes_shortcut = _HAS_WALK and not is_special
-        if takes_shortcut and (taps := find_taps(wiring.arriving, first, end, slots_at, self._bases, self._has_leaves)):
-            wiring.leaving, wiring.term_counts = taps
-        else:
-            self._share_out(self._walk(wiring, range(first, end), autocast), wiring, by_position)
+        if self._slots and wiring.arriving:
+            self._tap_exits(wiring, first, end, by_position)
         return wiring
+
+    def _tap_exits(self, wiring: Wiring, first: int, end: int, by_position: bool) -> None:
+        slots_at, has_leaves = self._slots, self._has_leaves
+        autocast = has_leaves and torch_internals.any_autocast()
+        if _HAS_WALK and not (autocast or wiring.handed_back or self._stale or len(slots_at) < len(self.order)):
+            method = torch_internals.SEQUENCE_NUMBER_METHOD
+            if found := find_taps(method, wiring.arriving, first, end, slots_at, self._bases, has_leaves):
+                wiring.leaving, wiring.term_counts = found
+                return
+        self._share_out(self._walk(wiring, range(first, end), autocast), wiring, by_position)
 
     def _walk(self, wiring: Wiring, made: range, autocast: bool) -> list[_Exit]:
         slots_at = self._slots

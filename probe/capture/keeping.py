@@ -16,6 +16,7 @@ from probe.capture.layouts import Kind, kind_of
 from probe.capture.reading import TensorReader
 from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo, record_name
 from probe.store.forms import decode_form, encode_form
+from probe.store.schema import TENSOR_COLUMNS
 from probe.store.writer import StepWriter
 from probe.summary import host
 
@@ -93,14 +94,17 @@ class Keeper:
             self._writer.note(*note)
 
 
-def _tickets(side: Side) -> Iterator[_Held]:
+def _blobs(side: Side) -> Sequence[int]:
     _, rows = side
-    return (blob for _, blob, _, _ in rows if isinstance(blob, _Held))
+    return rows[1::TENSOR_COLUMNS]
+
+
+def _tickets(side: Side) -> Iterator[_Held]:
+    return (blob for blob in _blobs(side) if isinstance(blob, _Held))
 
 
 def _slots(side: Side) -> dict[str, object]:
-    form, rows = side
-    slots, blobs = decode_form(encode_form(form)), (blob for _, blob, _, _ in rows)
+    slots, blobs = decode_form(encode_form(side[0])), iter(_blobs(side))
     for slot, value in slots.items():
         if isinstance(value, Layout):
             blob = next(blobs)

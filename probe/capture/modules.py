@@ -21,7 +21,7 @@ class ModuleSubject(Subject):
         is_script = isinstance(module, torch.jit.ScriptModule)
         shown = torch_internals.uncompiled(module)
         class_name = getattr(module, "original_name", "ScriptModule") if is_script else type(shown).__name__
-        super().__init__(class_name, Flag.CONTAINER | (Flag.OPAQUE if is_script else 0))
+        super().__init__(class_name, Flag.CONTAINER | Flag.OPAQUE if is_script else Flag.CONTAINER)
         self.module = path
         self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
         self.hides_contents = name is not None

@@ -12,19 +12,20 @@ _UNKNOWN = (NONE, False)
 class _Memory(weakref.ref[Any]):
     """Refers to a storage, since a weak reference to a tensor would break `torch.utils.swap_tensors`."""
 
-    __slots__ = ("last_write", "views")
+    __slots__ = ("key", "last_write", "views")
+    key: int
     last_write: int
     views: dict[Any, int]  # those that nothing has written to since they were recorded
 
 
 class Provenance:
     def __init__(self) -> None:
-        self._memories: dict[int, _Memory] = {}  # by id. Ids are soon used again, so few dead entries gather.
+        self._memories: dict[int, _Memory] = {}
 
     def origin(self, storage: Any, place: Any) -> tuple[int, bool]:
         """The row of the producer's output, and whether that was this very view and should still be equal to it."""
         memory = self._memories.get(id(storage))
-        if memory is None or memory() is not storage:
+        if memory is None:
             return _UNKNOWN
         row = memory.views.get(place)
         return (memory.last_write, False) if row is None else (row, True)
@@ -33,9 +34,9 @@ class Provenance:
         if storage is None:
             return
         memory = self._memories.get(id(storage))
-        if memory is None or memory() is not storage:
-            memory = self._memories[id(storage)] = _Memory(storage)
-            memory.last_write, memory.views = row, {place: row}
+        if memory is None:
+            memory = self._memories[id(storage)] = _Memory(storage, self._forget)
+            memory.key, memory.last_write, memory.views = id(storage), row, {place: row}
         elif wrote:
             memory.last_write, memory.views = row, {place: row}
         else:
@@ -49,3 +50,6 @@ class Provenance:
 
     def clear(self) -> None:
         self._memories.clear()
+
+    def _forget(self, memory: _Memory) -> None:
+        self._memories.pop(memory.key, None)

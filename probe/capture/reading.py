@@ -38,9 +38,7 @@ class TensorReader:
     def fastest(self, *, for_gradients: bool) -> shortcuts.ReadAtMoment:
         """`read` or `read_gradient`, with C in front of it where that can help."""
         read = self.read_gradient if for_gradients else self.read
-        if not self._takes_shortcuts:
-            return read
-        return shortcuts.shortened(read, self._writer.summary, self._keep, for_gradients=for_gradients)
+        return shortcuts.shortened(read, self._writer, for_gradients=for_gradients) if self._takes_shortcuts else read
 
     def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
@@ -115,10 +113,7 @@ class TensorReader:
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._writer.summary(host.summarise(address, geometry))
-        return summary, self._keep(address, geometry) if with_values else NONE
-
-    def _keep(self, address: int, geometry: host.Geometry) -> int:
-        return self._writer.raw_blob(geometry.data(address), geometry.element.itemsize)
+        return summary, self._writer.blob(geometry.view(address)) if with_values else NONE
 
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         """Returns the summary and the blob, or tickets for them."""

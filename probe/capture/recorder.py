@@ -69,7 +69,7 @@ class Recorder:
         self, subject: Subject, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a call and record it."""
-        call = self.enter(subject, args, kwargs, sys._getframe())
+        call = self.enter(subject, args, kwargs, sys._getframe(1))
         if call is None:
             return function(*args, **kwargs)
         try:
@@ -152,15 +152,16 @@ class Recorder:
         selection, wanted = self.selection, call.choice.wanted
         if selection.has_range and not selection.scope.begin(_name(call, "forward")):
             wanted &= ~FORWARD
-        slots, changed, call.detail, read_input, _ = running.arguments = call.subject.arguments(args, kwargs)
+        arguments = running.arguments = call.subject.arguments(args, kwargs)
+        slots, call.detail = arguments.slots, arguments.detail
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._scribe.read_inputs(call, slots, running.moment, read_input)
+            running.inputs = self._scribe.read_inputs(call, slots, running.moment, arguments.read_input)
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
-            running.edges = InputEdges(call.subject.differentiable(slots), writes=bool(changed))
+            running.edges = InputEdges(call.subject.differentiable(slots), bool(arguments.changed))
 
     def _after(self, call: Call, running: Running, result: Slots | None) -> None:
         """`result` is None if the call did not return."""
@@ -265,7 +266,7 @@ def _name(call: Call, phase: str, repeat: int = 0) -> str:
 
 def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:
     assert running.arguments is not None
-    slots, changed = running.arguments[:2]
+    slots, changed = running.arguments.slots, running.arguments.changed
     if changed:
         return [(slot, tensor) for slot, tensor in tensors_in(slots) if slot.partition(".")[0] in changed]
     return [(slot, tensor) for slot, tensor, version in running.versions if torch_internals.version(tensor) != version]

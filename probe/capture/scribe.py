@@ -63,7 +63,8 @@ class Scribe:
     def _read_side(
         self, call: Call, slots: Slots, moment: Moment, own_read: Read | None, memories: list[_Memory] | None
     ) -> Side:
-        form, rows = [], []
+        form = []
+        rows: list[int] = []
         with_values = call.choice.keeps_values & FORWARD > 0
         for slot, value in slots:
             if isinstance(value, str):
@@ -74,7 +75,7 @@ class Scribe:
             )
             origin, is_exact = self._provenance.origin(storage, place)
             form.append((slot, layout))
-            rows.append((summary, blob, origin, is_exact))
+            rows += summary, blob, origin, is_exact
             if memories is not None:
                 memories.append((id(value), storage, place))
         return tuple(form), rows

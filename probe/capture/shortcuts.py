@@ -10,11 +10,13 @@ from probe import compiled
 from probe.capture.calls import Moment, Reading
 from probe.capture.dense import EXCHANGES
 from probe.capture.layouts import kind_of
-from probe.summary.host import HAS_NATIVE, Geometry
+from probe.store.values import Data
+from probe.store.writer import StepWriter
+from probe.summary.host import HAS_NATIVE
 
 if _IS_BUILT := HAS_NATIVE and compiled.is_usable("probe.capture._reading"):
     from probe.capture._reading import read_tensor
-    from probe.summary._native import summarise
+    from probe.summary import _native
 
 ReadAtMoment = Callable[[torch.Tensor, bool, Moment], Reading]
 
@@ -29,18 +31,16 @@ class Shortcut(NamedTuple):
     describe: Callable[[torch.Tensor], tuple[Any, ...] | None]
     summarise: Callable[..., bytes | None]
     number: Callable[[bytes], int]
-    keep: Callable[[int, Geometry], int]
+    keep: Callable[[Data, int], int]
     otherwise: ReadAtMoment
     is_for_gradients: bool
 
 
-def shortened(
-    read: ReadAtMoment, number: Callable[[bytes], int], keep: Callable[[int, Geometry], int], *, for_gradients: bool
-) -> ReadAtMoment:
-    """`number` stores a summary, and `keep` the values at an address."""
+def shortened(read: ReadAtMoment, writer: StepWriter, *, for_gradients: bool) -> ReadAtMoment:
     if not _IS_BUILT:
         return read
-    shortcut = Shortcut(EXCHANGES, _kinds, _describe, summarise, number, keep, read, for_gradients)
+    summarise = _native.summarise
+    shortcut = Shortcut(EXCHANGES, _kinds, _describe, summarise, writer.summary, writer.raw_blob, read, for_gradients)
     return functools.partial(read_tensor, shortcut)
 
 

@@ -28,7 +28,8 @@ _simple_texts: dict[tuple[type, str], str] = {}
 
 
 def numbered(values: tuple[Any, ...] | list[Any]) -> Iterable[tuple[str, Any]]:
-    return zip(_POSITIONS if len(values) <= len(_POSITIONS) else map(str, itertools.count()), values, strict=False)
+    positions = _POSITIONS if len(values) <= len(_POSITIONS) else map(str, itertools.count())
+    return zip(positions, values)  # noqa: B905 - the keyword would double the cost
 
 
 def flatten(named: Iterable[tuple[str, Any]], into: Slots | None = None, within: tuple[int, ...] = ()) -> Slots:

@@ -53,7 +53,7 @@ class StepCapture:
     def call_module(
         self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        call = self.enter_module(module, args, kwargs, sys._getframe())
+        call = self.enter_module(module, args, kwargs, sys._getframe(1))
         if call is None:
             return function(module, *args, **kwargs)
         try:

@@ -5,6 +5,7 @@ file is touched by the background thread alone, which no signal interrupts and w
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -22,11 +23,11 @@ import xxhash
 from probe.records import SUMMARY, Array
 from probe.store.file import Chunking, StepFile, free_bytes
 from probe.store.forms import Form, encode_form
-from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, Status
-from probe.store.values import Values
+from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, TENSOR_COLUMNS, Status
+from probe.store.values import Data, Values
 
 _Key = TypeVar("_Key")
-TensorRow = tuple[int, int, int, bool]  # the columns of schema.TENSOR
+TensorRows = Sequence[int]  # the columns of schema.TENSOR, row after row
 
 OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or list"
 
@@ -40,7 +41,7 @@ _REMEMBERED_BLOBS = 1 << 18
 
 _RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
-_pack_tensor = struct.Struct("<iii?").pack
+_pack_offset = struct.Struct("<q").pack
 _pack_late = struct.Struct("<ii").pack
 
 
@@ -105,7 +106,7 @@ class StepWriter:
         """Keep an array's elements in logical order. It may be a view of memory that is about to change."""
         return self.raw_blob(values.ravel().view(np.uint8).data, values.itemsize)
 
-    def raw_blob(self, data: memoryview, item_size: int) -> int:
+    def raw_blob(self, data: Data, item_size: int) -> int:
         digest, size = xxhash.xxh3_128_digest(data), len(data)
         found = self._blob_ids.get(digest)
         if found is not None:
@@ -140,16 +141,17 @@ class StepWriter:
         self._accepted_bytes += LATE.itemsize
         self._promised_bytes -= _TICKET_BYTES
 
-    def record(self, columns: Sequence[int], inputs: Sequence[TensorRow], outputs: Sequence[TensorRow]) -> int:
+    def record(self, columns: Sequence[int], inputs: TensorRows, outputs: TensorRows) -> int:
         """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
-        rows = b"".join(itertools.starmap(_pack_tensor, (*inputs, *outputs)))
+        input_count, output_count = len(inputs) // TENSOR_COLUMNS, len(outputs) // TENSOR_COLUMNS
+        rows = _packer_of_tensors(input_count + output_count)(*inputs, *outputs)
         size = len(rows) + _RECORD_BYTES
         if not (self.is_open and self._fits(size + self._promised_bytes)):
             return NONE
         with self._append_lock:
             first_input = self._tensor_count
-            first_output = first_input + len(inputs)
-            end = first_output + len(outputs)
+            first_output = first_input + input_count
+            end = first_output + output_count
             record = _pack_record(*columns, first_input, first_output, end)
             self._buffers["tensors"] += rows
             self._buffers["records"] += record
@@ -212,10 +214,10 @@ class StepWriter:
         return index
 
     def _add_string(self, text: str) -> int:
-        data = text.encode(errors="backslashreplace")
+        data = text.encode("utf-8", "backslashreplace")
         with self._append_lock:
             index, end, size = self._string_count, self._text_size + len(data), len(data) + 8
-            row = struct.pack("<q", end)
+            row = _pack_offset(end)
             self._buffers["text"] += data
             self._buffers["strings"] += row
             self._string_count, self._text_size = index + 1, end
@@ -323,6 +325,11 @@ class StepWriter:
     def _write_values(self) -> None:
         if self._file is not None:
             self._values.write(self._file, len(self._values.pending))
+
+
+@functools.lru_cache(maxsize=64)
+def _packer_of_tensors(count: int) -> Callable[..., bytes]:
+    return struct.Struct("<" + "iii?" * count).pack
 
 
 def _backlog_for(free: float) -> float:

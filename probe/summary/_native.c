@@ -147,8 +147,7 @@ static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssiz
     Work w;
     if (find_elements(&e, args[2], args[0])) {
         w.kernel = best_kernel, w.task = (Task){e.dtype, 1, eps};
-        start(&w.cursor, e.address, ITEM_SIZE[e.dtype]);
-        for (int dim = 0; dim < e.dims; dim++) add_axis(&w.cursor, e.shape[dim], e.stride[dim]);
+        start_at(&w.cursor, &e);
         const Sums *sums = &w.totals->sums;
         const double size = (double)w.cursor.count;
         if (size > 0 && size <= INT32_MAX && add_up(&w) && !sums->nan_count && !sums->inf_count) {

@@ -1,4 +1,5 @@
 /* Walks a strided tensor in logical order. */
+#pragma once
 #include <stdint.h>
 #include <string.h>
 
@@ -13,11 +14,13 @@ typedef struct {
 #define GATHER(type) \
     for (int64_t i = 0; i < run; i++) ((type *)into)[i] = *(const type *)(c->at + i * step)
 
+static inline int is_contiguous(const Cursor *c) { return c->dims == 1 && c->step[0] == c->item_size; }
+
 /* The next elements: where they lie if they are adjacent, or else gathered into the buffer. */
 static const void *take(Cursor *c, int count, void *buffer) {
     const int last = c->dims - 1;
     const int64_t step = c->step[last];
-    if (last == 0 && step == c->item_size) {
+    if (is_contiguous(c)) {
         c->at += count * step;
         return c->at - count * step;
     }
@@ -37,7 +40,7 @@ static const void *take(Cursor *c, int count, void *buffer) {
     return buffer;
 }
 
-static void skip(Cursor *c, int64_t count) {
+static inline void skip(Cursor *c, int64_t count) {
     for (int dim = c->dims - 1; dim >= 0 && count; count /= c->size[dim--])
         c->index[dim] = count % c->size[dim], c->at += c->index[dim] * c->step[dim];
 }

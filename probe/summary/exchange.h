@@ -1,7 +1,7 @@
 /* Finds a torch tensor's elements through DLPack's exchange API, in one call instead of one for each attribute. */
 #include <Python.h>
 
-#include "dtypes.h"
+#include "cursor.h"
 
 typedef struct { /* DLTensor */
     char *data;
@@ -65,12 +65,18 @@ static int find_elements(Elements *out, PyObject *tensor, PyObject *exchanges) {
     /* Asked first, since an error from DLPack takes milliseconds. A tensor with no memory, on the meta device or freed
      * by FSDP, has only its offset in its address. */
     const int64_t address = ask(tensor, data_ptr);
-    if (address <= 0 || (out->offset = ask(tensor, storage_offset)) < 0 || address <= out->offset * WIDEST_ITEM) return 0;
+    out->offset = address > 0 ? ask(tensor, storage_offset) : -1;
+    if (out->offset < 0 || address <= out->offset * WIDEST_ITEM) return 0;
     Described d;
     if (exchange->describe(tensor, &d) || d.device_type != CPU || d.dims >= MAX_DIMS) return 0;
     out->address = (const char *)(intptr_t)address, out->dtype = dtype_of(&d), out->dims = d.dims;
     for (int dim = 0; dim < d.dims; dim++) out->shape[dim] = d.shape[dim], out->stride[dim] = d.stride[dim];
     return out->dtype != DTYPE_COUNT && !ask(tensor, is_neg);
+}
+
+static void start_at(Cursor *cursor, const Elements *e) {
+    start(cursor, e->address, ITEM_SIZE[e->dtype]);
+    for (int dim = 0; dim < e->dims; dim++) add_axis(cursor, e->shape[dim], e->stride[dim]);
 }
 
 /* Sparse, nested and transformed tensors refuse some of the questions, and are left to Python. Ctrl-C is not. */

@@ -42,7 +42,6 @@ class Geometry:
     byte_stride: tuple[int, ...]
     element: np.dtype[Any]  # unsigned integers stand in for a dtype that NumPy lacks
     span: int  # bytes from the first element to the end of the last
-    is_contiguous: bool
     native_code: int | None
     order: str  # equal for geometries that visit the same memory in the same order, and so have one summary
 
@@ -54,21 +53,14 @@ class Geometry:
         code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
-        axes = _merged_axes(shape, stride)
-        is_contiguous = span > 0 and [step for _, step in axes] in ([], [1])
-        return Geometry(dtype, shape, stride, byte_stride, element, span, is_contiguous, code, f"{dtype}{axes}")
+        order = f"{dtype}{_merged_axes(shape, stride)}"
+        return Geometry(dtype, shape, stride, byte_stride, element, span, code, order)
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""
         if not self.span:
             return np.empty(self.shape, self.element)
         return np.ndarray(self.shape, self.element, _Bytes.from_address(address), 0, self.byte_stride)
-
-    def data(self, address: int) -> memoryview:
-        """The elements' bytes in logical order. Valid likewise."""
-        if self.is_contiguous:
-            return memoryview(_Bytes.from_address(address))[: self.span]
-        return self.view(address).ravel().view(np.uint8).data
 
 
 def _merged_axes(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -89,12 +89,12 @@ def test_a_view_op_that_a_dispatch_mode_makes_write(observe):
 
 
 def test_views_and_gradients_on_their_way_are_read_once(tmp_path, monkeypatch):
-
-    x, sizes, summarise = leaf(6, 4), [], host.summarise
-    monkeypatch.setattr(host, "summarise", lambda at, geometry: sizes.append(geometry.span) or summarise(at, geometry))
+    kernel = host._native if host.HAS_NATIVE else host
+    x, readings, summarise = leaf(6, 4), [], kernel.summarise
+    monkeypatch.setattr(kernel, "summarise", lambda *where: readings.append(where) or summarise(*where))
     with PrecisionDebugger(dump_path=tmp_path).record():
         result = x.view(24).sin().view(4, 6)
-        forward = len(sizes)
+        forward = len(readings)
         result.backward(result.data)
     # Each input and the sine. Then `data`, the gradient that came in, and the sine's.
-    assert (forward, len(sizes) - forward) == (4, 1 + 2)
+    assert (forward, len(readings) - forward) == (4, 1 + 2)

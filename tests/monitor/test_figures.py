@@ -1,5 +1,6 @@
 """Every row against the same tensor, obtained without the monitor and summarised in NumPy."""
 
+import itertools
 import json
 import math
 import subprocess
@@ -266,15 +267,26 @@ def test_any_dtype_and_layout(numbers, dtype, layout):
     if layout == "negated" and dtype is torch.float32:
         tensor = torch.complex(tensor, tensor).conj().imag
     tensor = {"every other": tensor[::2], "broadcast": tensor.expand(3, -1)}.get(layout, tensor)
-    figures = Meter(pytest.fail).measure(tensor, 0.5, True)
-    assert_describes(dict(zip(OPS, figures, strict=False)), tensor.resolve_neg(), eps=0.5)
+    for measure in both_ways_to_measure():
+        assert_describes(dict(zip(OPS, measure(tensor, 0.5, True), strict=False)), tensor.resolve_neg(), eps=0.5)
 
 
-def test_freed_memory_is_not_read():
+def test_a_tensor_that_threads_share_out():
+    tensor = torch.randn(301, 350, generator=torch.Generator().manual_seed(0))
+    for measure, view in itertools.product(both_ways_to_measure(), [tensor, tensor.t(), tensor[1:, 3::2]]):
+        assert_describes(dict(zip(OPS, measure(view, 0.5, True), strict=False)), view, eps=0.5)
+
+
+def test_what_has_no_memory_is_not_read():
     whole = torch.ones(1000)
-    parts = [whole, whole[500:]]
+    parts = [whole, whole[500:], torch.ones(0), torch.ones(9, device="meta")[3:]]
     whole.untyped_storage().resize_(0)
-    assert [Meter(pytest.fail).measure(part, 0, False)[-1] for part in parts] == [0, 0]
+    assert {measure(part, 0, False)[-1] for part in parts for measure in both_ways_to_measure()} == {0}
+
+
+def both_ways_to_measure():
+    meter = Meter(pytest.fail)
+    return meter.measure, meter.fastest_measure()
 
 
 def test_a_device_gives_the_hosts_figures_without_a_transfer_for_each_tensor(tmp_path):

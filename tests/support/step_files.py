@@ -29,7 +29,7 @@ def _side(writer, slots):
             summary = np.zeros(1, SUMMARY)
             summary["norm"] = value.size
             form.append((slot, encode_layout(Layout(value.dtype.name, value.shape))))
-            rows.append((writer.summary(summary.tobytes()), writer.blob(value), NONE, False))
+            rows += writer.summary(summary.tobytes()), writer.blob(value), NONE, False
         else:
             form.append((slot, encode_plain(value)))
     return writer.form(tuple(form)), rows

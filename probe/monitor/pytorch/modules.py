@@ -49,7 +49,7 @@ class ModuleWatch:
                 inputs = _tensors(args, kwargs)
                 for slot, tensor in () if is_repeat else inputs:
                     events.module_tensor(module, "input", slot, tensor, micro_step)
-                edges = InputEdges(inputs, writes=False) if has_graph else None  # type: ignore[arg-type]
+                edges = InputEdges(inputs) if has_graph else None  # type: ignore[arg-type]
         except Exception as error:
             self.on_error(error)
             return None
