@@ -324,6 +324,15 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_left_alone(module: torch.nn.Module) -> bool:
+    """Whether its call runs no hook, no other module, and no function mode but one."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return _C._len_torch_function_stack() == 1 and not (hooks or module._modules or any(_GLOBAL_HOOKS))
+
+
+_GLOBAL_HOOKS = [hooks for name, hooks in vars(torch.nn.modules.module).items() if re.match("_global_.*_hooks$", name)]
+
+
 def used_parameters(module: Any) -> dict[str, Any]:
     """Those that get the gradients. Between its calls, a module of FSDP2's shows only shards of them."""
     if not hasattr(type(module), "_get_fsdp_state"):

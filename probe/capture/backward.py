@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.calls import Call, Moment, Reading, Side
+from probe.capture.calls import Call, Reading, Side
 from probe.capture.gradient_readings import GradientReadings, Gradients, apply_cut
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import Tap, Wiring
 from probe.capture.node_hooks import NodeHook
+from probe.capture.relay import Moment
 from probe.capture.scopes import BACKWARD
 from probe.capture.slots import Slots
 from probe.records import Flag

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from probe.capture.relay import Moment, Relay
 from probe.capture.scopes import Choice
 from probe.capture.slots import Slots, flatten, numbered
 from probe.capture.stacks import Site
@@ -55,6 +56,9 @@ class Subject:
         """The inputs whose gradients belong in the backward record."""
         return slots
 
+    def runs_only_torch(self) -> bool:
+        return False
+
 
 class Boundary(Subject):
     """Code that cannot be seen into."""
@@ -69,8 +73,6 @@ Reading = tuple[str, int, int, Any, Any]
 Read = Callable[[torch.Tensor, bool], Reading]  # given a tensor, and whether to keep its values
 # A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
 Side = tuple[Form, TensorRows]
-# The summaries and blobs of memory that was read while nothing could change it or free it, by address and order.
-Moment = dict[tuple[int, str, bool], tuple[int, int]]
 
 
 @dataclass(slots=True, eq=False)
@@ -100,4 +102,5 @@ class Running:
     arguments: Arguments | None = None
     inputs: Side | None = None
     edges: Any = None
+    relay: Relay | None = None  # of the layer that this call is, or works for
     versions: Sequence[tuple[str, torch.Tensor, int]] = ()

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import torch
 
 from probe import torch_internals
-from probe.capture.calls import Moment, Reading, Side
+from probe.capture.calls import Reading, Side
 from probe.capture.dense import is_plain
 from probe.capture.graph import Cut, Tap, Window
 from probe.capture.reading import TensorReader
+from probe.capture.relay import Moment
 from probe.store.schema import NONE
 
 Gradients = Sequence["torch.Tensor | None"]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from probe import torch_internals
+from probe.capture import relay
 from probe.capture.calls import Arguments, Subject
 from probe.capture.slots import Slots, flatten, numbered
 from probe.records import Flag
@@ -40,6 +41,9 @@ class ModuleSubject(Subject):
     def differentiable(self, slots: Slots) -> Slots:
         """Its parameters' gradients have a record of their own."""
         return slots[: len(slots) - self._parameter_count]
+
+    def runs_only_torch(self) -> bool:
+        return (module := self.instance()) is not None and relay.runs_only_torch(module)
 
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         module = self.instance()

@@ -13,9 +13,10 @@ import torch
 
 from probe import torch_internals
 from probe.capture import npu, shortcuts
-from probe.capture.calls import Moment, Reading
+from probe.capture.calls import Reading
 from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
 from probe.capture.layouts import Kind, find_on_host, kind_of
+from probe.capture.relay import Moment
 from probe.records import Array, Layout
 from probe.store.forms import encode_layout
 from probe.store.schema import NONE

@@ -19,6 +19,7 @@ from probe.capture.graph import InputEdges
 from probe.capture.keeping import HoldingReader, Keeper
 from probe.capture.notes import Guard, Notes
 from probe.capture.reading import TensorReader
+from probe.capture.relay import Moment, Relay
 from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.scribe import Scribe
 from probe.capture.slots import Slots, flatten_result, tensors_in
@@ -111,6 +112,8 @@ class Recorder:
                 if self._takes_stacks and (call.choice.wanted or call.flags & _CONTAINER):
                     if enclosing and enclosing.running:
                         call.site = locate(frame, enclosing.running.frame, enclosing.site)
+                        if (relay := enclosing.running.relay) and call.site.is_torchs_own:
+                            running.relay, running.moment = relay, relay.op_begins(self.calls_seen)
                     else:
                         call.site = locate(frame, None, None)
                 if backward_pass >= 0:
@@ -119,6 +122,7 @@ class Recorder:
                 if call.flags & _CONTAINER:
                     open_calls.append(call)
                     thread.blindness += subject.hides_contents
+                    running.relay = Relay(self.calls_seen, running.moment) if subject.runs_only_torch() else None
                 self._before(call, running, args, kwargs)
         except Exception as error:
             self.note_error(error)
@@ -177,7 +181,8 @@ class Recorder:
             returned_ids = {id(value) for _, value in outputs}
             outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
         if call.choice.wanted & FORWARD and in_range:
-            self._scribe.write_forward(call, running, outputs, self._written_by(call, changed) if changed else ())
+            written = self._written_by(call, changed) if changed else ()
+            self._scribe.write_forward(call, running, outputs, self._moment_after(call, running), written)
         else:
             for _, tensor in changed:
                 self._scribe.changed_off_the_record(tensor)
@@ -185,6 +190,15 @@ class Recorder:
             wiring = running.edges.wire(outputs, by_position=not call.flags & _CONTAINER)
             if wiring.arriving:
                 self.hooks.attach(call, wiring, running.edges.order, outputs)
+
+    def _moment_after(self, call: Call, running: Running) -> Moment:
+        """The readings that hold as the call returns, to which those of its outputs will be added."""
+        if running.relay and call.flags & _CONTAINER:
+            return running.relay.layer_ends(self.calls_seen)
+        moment = running.moment if call.subject.writes_nothing and not torch_internals.dispatch_mode_count() else {}
+        if running.relay:
+            running.relay.op_ends(self.calls_seen, moment)
+        return moment
 
     def _written_by(self, call: Call, changed: NamedTensors) -> Collection[int]:
         """A container's changes were made by the calls inside it, unless those went unseen."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from probe import torch_internals
-from probe.capture.calls import Call, FixedDetail, Moment, Read, Running, Side
+from probe.capture.calls import Call, FixedDetail, Read, Running, Side
 from probe.capture.keeping import Keeper
 from probe.capture.provenance import Provenance
 from probe.capture.reading import TensorReader
+from probe.capture.relay import Moment
 from probe.capture.scopes import FORWARD
 from probe.capture.slots import Slots
 from probe.capture.stacks import stored_sites
@@ -35,15 +36,15 @@ class Scribe:
     def read_inputs(self, call: Call, slots: Slots, moment: Moment, own_read: Read | None) -> Side | None:
         return self._read_side(call, slots, moment, own_read, None) if self._wants_inputs else None
 
-    def write_forward(self, call: Call, running: Running, outputs: Slots, written: Collection[int]) -> None:
+    def write_forward(
+        self, call: Call, running: Running, outputs: Slots, moment: Moment, written: Collection[int]
+    ) -> None:
         """`written` holds the ids of the outputs that the call changed in place."""
         assert running.arguments is not None
         if not self._wants_outputs:
             self._write(call, 0, 0, running.inputs, None)
             return
         memories: list[_Memory] = []
-        is_same_moment = call.subject.writes_nothing and not torch_internals.dispatch_mode_count()
-        moment = running.moment if is_same_moment else {}
         side = self._read_side(call, outputs, moment, running.arguments.read_output, memories)
         first_row = self._write(call, 0, 0, running.inputs, side)
         for row, (identity, storage, place) in enumerate(memories, first_row):

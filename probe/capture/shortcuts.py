@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from probe import compiled
-from probe.capture.calls import Moment, Reading
+from probe.capture.calls import Reading
 from probe.capture.dense import EXCHANGES
 from probe.capture.layouts import kind_of
+from probe.capture.relay import Moment
 from probe.store.values import Data
 from probe.store.writer import StepWriter
 from probe.summary.host import HAS_NATIVE

@@ -23,6 +23,7 @@ class Site:
     codes: tuple[CodeType, ...] = ()  # held so that their ids, which key `inner`, are not reused
     members: str = ""  # of its JSON object
     in_recomputation: bool = False
+    is_torchs_own: bool = False  # none of these frames is the program's
     inner: "dict[tuple[int, ...], Site]" = field(default_factory=dict)
 
 
@@ -42,7 +43,9 @@ class _Tree:
             frame = frame.f_back
         in_recomputation = outer.in_recomputation or any(map(torch_internals.is_recomputation, frames))
         codes = tuple(frame.f_code for frame in frames)
-        outer.inner[key] = site = Site(outer if outer.codes else None, codes, _describe(frames), in_recomputation)
+        is_torchs_own = all(code.co_filename.startswith((torch_internals.TORCH_FOLDER, _PROBE)) for code in codes)
+        site = Site(outer if outer.codes else None, codes, _describe(frames), in_recomputation, is_torchs_own)
+        outer.inner[key] = site
         return site
 
 
