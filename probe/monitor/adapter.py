@@ -106,7 +106,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def measure(self, tensor: Tensor, eps: float, count_zeros: bool) -> Figures:
-        """On a device, the result is a list that `settle` fills in. Zeros may be counted unasked."""
+        """On a device, `settle` fills the result in. Zeros may be counted unasked."""
 
     @abc.abstractmethod
     def is_discrete(self, tensor: Tensor) -> bool: ...

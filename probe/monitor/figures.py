@@ -5,15 +5,24 @@ NaN and Inf spread to the statistics as they would in any framework.
 """
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable
 
 import numpy as np
 
+from probe.records import Array
 from probe.summary import host
 
-Figures = Sequence[float]
-WIDTH = 7
-UNREAD: Figures = (math.nan,) * 6 + (0,)  # with no elements, it makes no row
+Figures = bytes | bytearray  # packed, since a step keeps thousands. A device's are filled in later.
+COUNT = 6
+
+_PACKING = struct.Struct(f"{COUNT + 1}d")
+pack, unpack = _PACKING.pack, _PACKING.unpack
+UNREAD = pack(*[math.nan] * COUNT, 0)  # with no elements, it makes no row
+
+
+def stacked(many: Iterable[Figures]) -> Array:
+    return np.frombuffer(bytearray().join(many)).reshape(-1, COUNT + 1)
 
 
 def measure(address: int, geometry: host.Geometry, count: int, eps: float) -> Figures:
@@ -22,28 +31,29 @@ def measure(address: int, geometry: host.Geometry, count: int, eps: float) -> Fi
         values = geometry.view(address)
         low, high = (math.nan, math.nan) if nans else (np.min(values), np.max(values))
         return not_finite(float(low), float(high), nans, small / count, count)
-    return low, high, mean, norm, 0, small / count, count
+    return pack(low, high, mean, norm, 0, small / count, count)
 
 
-def not_finite(low: float, high: float, nans: int, zeros: float, count: int) -> Figures:
+def not_finite(low: float, high: float, nans: int, zeros: float, count: float) -> Figures:
     """`low` and `high` take infinite elements into account."""
     if nans:
-        return math.nan, math.nan, math.nan, math.nan, nans, zeros, count
-    return low, high, low + high, math.inf, 0, zeros, count
+        return pack(math.nan, math.nan, math.nan, math.nan, nans, zeros, count)
+    return pack(low, high, low + high, math.inf, 0, zeros, count)
 
 
-def combined(parts: Sequence[Figures]) -> Figures:
+def combined(parts: Iterable[Figures]) -> Figures:
     """Those of all the tensors laid end to end."""
-    rows = np.array([part for part in parts if part[-1]], np.float64)
-    if not len(rows):
+    rows = stacked(parts)
+    low, high, mean, norm, nans, zeros, count = rows[rows[:, COUNT] > 0].T
+    if not len(count):
         return UNREAD
-    low, high, mean, norm, nans, zeros, count = rows.T
     shares = count / count.sum()
     with np.errstate(all="ignore"):
         whole_norm = math.nan if nans.any() else np.hypot.reduce(norm)
-        return low.min(), high.max(), (mean * shares).sum(), whole_norm, nans.sum(), (zeros * shares).sum(), count.sum()
+        whole_mean, whole_zeros = (mean * shares).sum(), (zeros * shares).sum()
+        return pack(low.min(), high.max(), whole_mean, whole_norm, nans.sum(), whole_zeros, count.sum())
 
 
 def unscaled(figures: Figures, scale: float) -> Figures:
-    low, high, mean, norm, *counts = figures
-    return low / scale, high / scale, mean / scale, norm / scale, *counts
+    low, high, mean, norm, *counts = unpack(figures)
+    return pack(low / scale, high / scale, mean / scale, norm / scale, *counts)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from probe.config_values import as_flag, as_texts
 from probe.errors import ProbeError
-from probe.monitor import settings
+from probe.monitor import figures, settings
 from probe.monitor.adapter import Named, Tensor, Undo
 from probe.monitor.figures import Figures
 from probe.monitor.readings import NORM, UNUSED, Metric
@@ -14,7 +14,7 @@ from probe.monitor.settings import Keys, whole
 
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 
-_NO_GRADIENT = (0, 0, 0, 0, 0, 1, 1)
+_NO_GRADIENT = figures.pack(0, 0, 0, 0, 0, 1, 1)
 _PHASES = {"input": "forward", "output": "forward", "grad_output": "backward", "grad_input": "backward"}
 
 
@@ -183,9 +183,9 @@ class WeightGradMonitor(Monitor):
         adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
         for parameter in adapter.trained_by(optimizer):
             if (gradient := adapter.gradient(parameter)) is not None:
-                figures = self._read((parameter.vpp_stage, parameter.name, scope), gradient, WHOLE_STEP, scale)
+                values = self._read((parameter.vpp_stage, parameter.name, scope), gradient, WHOLE_STEP, scale)
                 if scope == "reduced" and self._passes and parameter.name not in self._passes:
-                    self._unreached.append(figures)
+                    self._unreached.append(values)
             elif scope == "reduced" and parameter.name not in self._passes:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
@@ -199,7 +199,7 @@ class WeightGradMonitor(Monitor):
         """A `main_grad`, or a gradient that is zeroed in place, exists whether or not backward reaches it."""
         self._adapter.settle()
         unreached, self._unreached, rows = self._unreached, [], self._recording.rows
-        zeroed = {id(values) for values in unreached if values[NORM] == 0}
+        zeroed = {id(values) for values in unreached if figures.unpack(values)[NORM] == 0}
         for index, (metric, _, values, _) in enumerate(rows if zeroed else ()):
             if id(values) in zeroed:
                 rows[index] = metric._replace(scope=UNUSED), WHOLE_STEP, _NO_GRADIENT, 1.0

@@ -1,6 +1,7 @@
 """The step in flight, which all monitors write to."""
 
 import itertools
+import operator
 import traceback
 from pathlib import Path
 
@@ -47,22 +48,24 @@ class Recording:
         return 1.0 if optimizer is None or optimizer in self.unscaled else self.scale
 
     def take_table(self) -> Table | None:
-        rows = [row for row in self.rows if row[2][-1]]
-        self.rows.clear()
+        rows, self.rows = self.rows, []
+        values = figures.stacked(map(operator.itemgetter(2), rows))
+        if not (was_read := values[:, figures.COUNT] > 0).all():
+            rows, values = list(itertools.compress(rows, was_read)), values[was_read]
         if self.skipped:  # last, where readers look for it, and in each monitor's file
-            scale = (*[self.scale] * 4, 0, 0, 1)
+            scale = figures.pack(*[self.scale] * 4, 0, 0, 1)
             monitors = dict.fromkeys(row[0].monitor for row in rows)
             rows += [(Metric(monitor, "loss_scale", SKIPPED), WHOLE_STEP, scale, 1.0) for monitor in monitors]
+            values = np.concatenate([values, figures.stacked([scale] * len(monitors))])
         if not rows:
             return None
-        metrics, micro_steps, all_figures, scales = zip(*rows, strict=True)
-        values = np.fromiter(itertools.chain.from_iterable(all_figures), np.float64, len(rows) * figures.WIDTH)
-        values = values.reshape(-1, figures.WIDTH)[:, :-1]
+        metrics, micro_steps, scales = (list(map(operator.itemgetter(column), rows)) for column in (0, 1, 3))
         if scales.count(1.0) < len(scales):
             with np.errstate(all="ignore"):
                 values[:, :NANS] /= np.array(scales)[:, None]
         last = max(self.micro_batches - 1, *micro_steps)
-        return Table(self.rank, self.step, list(metrics), [last if n < 0 else n for n in micro_steps], values)
+        micro_steps = [last if n < 0 else n for n in micro_steps]
+        return Table(self.rank, self.step, metrics, micro_steps, values[:, : figures.COUNT])
 
     def say(self, message: str, key: str | None = None) -> None:
         """Once."""

@@ -127,17 +127,6 @@ static PyObject *measure(PyObject *module, PyObject *const *args, Py_ssize_t cou
 
 /* ---- a monitor's figures, straight from torch tensors ---- */
 
-static PyObject *as_tuple(const double *numbers, Py_ssize_t count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (Py_ssize_t i = 0; tuple && i < count; i++) {
-        PyObject *number = PyFloat_FromDouble(numbers[i]);
-        if (number) PyTuple_SET_ITEM(tuple, i, number);
-        else Py_CLEAR(tuple);
-    }
-    if (tuple) PyObject_GC_UnTrack(tuple); /* floats make no cycle, and a step keeps thousands of these */
-    return tuple;
-}
-
 static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "expected the exchanges, a fallback, and its three arguments");
@@ -154,7 +143,7 @@ static PyObject *measure_tensor(PyObject *module, PyObject *const *args, Py_ssiz
             Summary s;
             fill_statistics(&s, sums, w.cursor.count);
             const double figures[] = {s.min, s.max, s.mean, s.norm, 0, (double)sums->small_count / size, size};
-            return as_tuple(figures, sizeof figures / sizeof *figures);
+            return PyBytes_FromStringAndSize((const char *)figures, sizeof figures);
         }
     }
     return forgive() ? PyObject_Vectorcall(args[1], args + 2, 3, NULL) : NULL;

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 def summarise(
@@ -19,10 +19,10 @@ def measure(
 
 def measure_tensor(
     exchanges: dict[type, Any],
-    otherwise: Callable[[Any, float, bool], Sequence[float]],
+    otherwise: Callable[[Any, float, bool], bytes | bytearray],
     tensor: Any,
     eps: float,
     count_zeros: bool,
     /,
-) -> Sequence[float]:
+) -> bytes | bytearray:
     """A monitor's figures: from `otherwise`, unless it is an ordinary torch tensor on the host with finite elements."""

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from probe.monitor.figures import unpack
 from probe.monitor.pytorch.meter import Meter
 from tests.monitor.models import batch, gradients, loss_of, mlp, train
 from tests.monitor.outputs import ALERT, ALL, OPS, anomalies, assert_describes, assert_rows, monitor, rows, steps
@@ -286,7 +287,7 @@ def test_what_has_no_memory_is_not_read():
 
 def both_ways_to_measure():
     meter = Meter(pytest.fail)
-    return meter.measure, meter.fastest_measure()
+    return [lambda *a, way=way: unpack(way(*a)) for way in (meter.measure, meter.fastest_measure())]
 
 
 def test_a_device_gives_the_hosts_figures_without_a_transfer_for_each_tensor(tmp_path):

@@ -14,7 +14,6 @@ from probe.capture.layouts import find_on_host, kind_of
 from probe.errors import warn
 from probe.monitor import figures
 from probe.monitor.figures import UNREAD, Figures
-from probe.monitor.readings import ZEROS
 from probe.records import SUMMARY, Array
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
@@ -30,8 +29,8 @@ class Meter:
         self._on_error = on_error
         self._devices: DeviceSummariser | None = None
         # A summary counts no zeros, and does not tell Inf from -Inf. These stay on the device until the step ends.
-        self._zeros: list[tuple[list[float], torch.Tensor]] = []
-        self._extremes: list[tuple[list[float], tuple[torch.Tensor, torch.Tensor]]] = []
+        self._zeros: list[tuple[bytearray, torch.Tensor]] = []
+        self._extremes: list[tuple[bytearray, tuple[torch.Tensor, torch.Tensor]]] = []
 
     def fastest_measure(self) -> Callable[[torch.Tensor, float, bool], Figures]:
         """`measure`, with C in front of it where there is any."""
@@ -60,7 +59,7 @@ class Meter:
             self._devices = DeviceSummariser(self._on_error, warn)
         if tensor.is_floating_point() and tensor.itemsize == 1:  # few ops take float8
             tensor = tensor.float()
-        values = list(UNREAD)
+        values = bytearray(UNREAD)
         self._devices.submit(tensor, False, functools.partial(_deliver, values, tensor.numel()))
         if tensor.is_floating_point():
             self._extremes.append((values, torch.aminmax(tensor)))
@@ -76,12 +75,14 @@ class Meter:
         self._devices.drain()
         with torch_internals.unobserved():
             for values, (low, high) in extremes:
-                if math.isinf(values[3]):
-                    values[:] = figures.not_finite(low.item(), high.item(), 0, math.nan, int(values[-1]))
+                *_, norm, _, _, count = figures.unpack(values)
+                if math.isinf(norm):
+                    values[:] = figures.not_finite(low.item(), high.item(), 0, math.nan, count)
             for device in {count.device for _, count in zeros}:
                 own = [(values, count) for values, count in zeros if count.device == device]
-                for (values, _), count in zip(own, torch.stack([c for _, c in own]).cpu().tolist(), strict=True):
-                    values[ZEROS] = count / max(values[-1], 1)
+                for (values, _), small in zip(own, torch.stack([c for _, c in own]).cpu().tolist(), strict=True):
+                    *others, _, count = figures.unpack(values)
+                    values[:] = figures.pack(*others, small / max(count, 1), count)
 
     def close(self) -> None:
         if self._devices is not None:
@@ -89,9 +90,9 @@ class Meter:
         self._devices, self._zeros, self._extremes = None, [], []
 
 
-def _deliver(values: list[float], count: int, summary: bytes, _: Array | None) -> None:
+def _deliver(values: bytearray, count: int, summary: bytes, _: Array | None) -> None:
     high, low, mean, norm, _sketched, nans, infs, *_rest = np.frombuffer(summary, SUMMARY)[0].item()
     if nans or infs:
         values[:] = figures.not_finite(low, high, nans, math.nan, count)
     else:
-        values[:] = low, high, mean, norm, 0, math.nan, count
+        values[:] = figures.pack(low, high, mean, norm, 0, math.nan, count)
