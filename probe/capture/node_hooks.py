@@ -1,6 +1,5 @@
 """Puts the probe's hooks on autograd nodes at a fraction of torch's cost, which is mostly that of its handle."""
 
-import collections
 import functools
 import weakref
 from collections.abc import Callable
@@ -9,11 +8,21 @@ from typing import Any
 from probe import torch_internals
 from probe.capture.patches import Patches
 
-Hooks = dict[int, Any]
+
+class Hooks(dict[int, Any]):
+    """Lighter than torch's `OrderedDict`. Unlike a plain dict, a handle can refer to it weakly."""
+
+    __slots__ = ("__weakref__",)
 
 
 class NodeHook(functools.partial[None]):
     """A hook of the probe's. Any other is registered by torch, as ever."""
+
+    __slots__ = ()
+
+
+class LastingHook(functools.partial[None]):
+    """One that is never removed, and so gets no handle."""
 
     __slots__ = ()
 
@@ -37,13 +46,16 @@ def register_cheaply(patches: Patches) -> None:
 
 def _cheap_for_own_hooks(register_any: Callable[[Hooks | None, Any], tuple[Hooks, Any]]) -> Any:
     def register(hooks: Hooks | None, hook: Any) -> tuple[Hooks, Any]:
-        if type(hook) is not NodeHook:
+        kind = type(hook)
+        if kind is not NodeHook and kind is not LastingHook:
             return register_any(hooks, hook)
         if hooks is None:
-            hooks = collections.OrderedDict()
+            hooks = Hooks()
+        hooks[key := id(hook)] = hook
+        if kind is LastingHook:
+            return hooks, None
         handle = _Handle(hooks)
-        handle.key = key = id(hook)
-        hooks[key] = hook
+        handle.key = key
         return hooks, handle
 
     return staticmethod(register)

@@ -1,6 +1,6 @@
 """The tensors that enter and leave modules, and their gradients, from hooks that add nothing to the graph.
 
-These run for every call, so they spell out what `Guard` does.
+These run for every call, so they make few objects and spell out what `Guard` does.
 """
 
 import functools
@@ -15,7 +15,7 @@ from probe import torch_internals
 from probe.capture.gradient_readings import Gradients, apply_cut
 from probe.capture.gradient_sums import GradientSums
 from probe.capture.graph import InputEdges, Tap, Window, Wiring
-from probe.capture.node_hooks import NodeHook
+from probe.capture.node_hooks import LastingHook
 from probe.capture.notes import Guard
 from probe.capture.slots import flatten, flatten_result, numbered, tensors_in
 from probe.monitor.adapter import ModuleEvents, Named
@@ -62,66 +62,79 @@ class ModuleWatch:
                 for slot, value in () if is_repeat else outputs:
                     if type(value) is not str:
                         self.events.module_tensor(module, "output", slot, value, micro_step)
-                if edges is not None and (wiring := edges.wire(outputs, by_position=False)).arriving:
-                    _CallGradients(self, module, micro_step, wiring)
+                if edges is not None:
+                    self._hook(module, micro_step, edges.wire(outputs, by_position=False))
         except Exception as error:
             self.on_error(error)
 
-
-class _CallGradients:
-    """Lives in the hooks of one call's nodes. It refers to no node, which would make a cycle through C++."""
-
-    __slots__ = ("_handed_back", "_micro_step", "_module", "_sums", "_term_counts", "_watch")
-
-    def __init__(self, watch: ModuleWatch, module: Named, micro_step: int, wiring: Wiring) -> None:
-        self._watch, self._module, self._micro_step, self._handed_back = watch, module, micro_step, wiring.handed_back
-        self._term_counts = wiring.term_counts
-        self._sums: dict[int, GradientSums] = {}  # by backward pass
+    def _hook(self, module: Named, micro_step: int, wiring: Wiring) -> None:
+        """No hook refers to a node, which would make a cycle through C++."""
         for node, taps in wiring.arriving.items():
-            node.register_prehook(NodeHook(self._take, "grad_output", taps))
+            for tap in taps:
+                node.register_prehook(LastingHook(_take, self, module, micro_step, "grad_output", tap))
+                if tap[1] in wiring.handed_back:
+                    returned = (tap[0], wiring.handed_back[tap[1]], *tap[2:])
+                    node.register_prehook(LastingHook(_take, self, module, micro_step, "grad_input", returned))
+        sums = _InputSums(self, module, micro_step, wiring.term_counts) if wiring.term_counts else None
         for node, taps in wiring.leaving.items():
-            node.register_hook(NodeHook(self._take, "grad_input", taps))
+            for tap in taps:
+                if sums and tap[1] in wiring.term_counts:
+                    node.register_hook(LastingHook(sums.add, tap))
+                else:
+                    node.register_hook(LastingHook(_take, self, module, micro_step, "grad_input", tap))
+
+
+@torch_internals.hidden_from_dynamo
+def _take(
+    watch: ModuleWatch, module: Named, micro_step: int, side: str, tap: Tap, gradients: Gradients, _: Gradients = ()
+) -> None:
+    position, slot, cut, _to_leaf = tap
+    if is_dynamo_compiling() or not watch.is_on or (gradient := gradients[position]) is None:
+        return
+    try:
+        with no_torch_function():
+            if type(cut) is Window and not _shows_all(cut, gradient):  # no statistic depends on order
+                gradient = apply_cut(cut, gradient)
+            watch.events.module_tensor(module, side, slot, gradient, micro_step)
+    except Exception as error:
+        watch.on_error(error)
+
+
+class _InputSums:
+    """For the inputs that a call used several times."""
+
+    __slots__ = ("_micro_step", "_module", "_sums", "_term_counts", "_watch")
+
+    def __init__(self, watch: ModuleWatch, module: Named, micro_step: int, term_counts: dict[str, int]) -> None:
+        self._watch, self._module, self._micro_step, self._term_counts = watch, module, micro_step, term_counts
+        self._sums: dict[int, GradientSums] = {}  # by backward pass
 
     @torch_internals.hidden_from_dynamo
-    def _take(self, side: str, taps: list[Tap], gradients: Gradients, _received: Gradients = ()) -> None:
+    def add(self, tap: Tap, gradients: Gradients, _received: Gradients) -> None:
         if is_dynamo_compiling() or not self._watch.is_on:
             return
+        position, slot, cut, _ = tap
         try:
             with no_torch_function():
-                for position, slot, cut, _ in taps:
-                    gradient = gradients[position]
-                    is_term = slot in self._term_counts and side == "grad_input"
-                    if gradient is not None and type(cut) is Window:
-                        gradient = _cut(cut, gradient, is_term=is_term)
-                    if is_term:
-                        gradient = self._sums_of_this_pass().add(slot, gradient)
-                    if gradient is not None:
-                        self._watch.events.module_tensor(self._module, side, slot, gradient, self._micro_step)
-                        if slot in self._handed_back and side == "grad_output":
-                            self._report_input(self._handed_back[slot], gradient)
+                if (sums := self._sums.get(backward_pass := backward_pass_id())) is None:
+                    sums = self._sums[backward_pass] = GradientSums(self._term_counts)
+                    torch_internals.at_end_of_backward(functools.partial(self._finish, backward_pass))
+                if (term := gradients[position]) is not None and type(cut) is Window:
+                    term = apply_cut(cut, term)
+                if (total := sums.add(slot, term)) is not None:
+                    self._watch.events.module_tensor(self._module, "grad_input", slot, total, self._micro_step)
         except Exception as error:
             self._watch.on_error(error)
-
-    def _sums_of_this_pass(self) -> GradientSums:
-        if (backward_pass := backward_pass_id()) not in self._sums:
-            self._sums[backward_pass] = GradientSums(self._term_counts)
-            torch_internals.at_end_of_backward(functools.partial(self._finish, backward_pass))
-        return self._sums[backward_pass]
 
     @torch_internals.hidden_from_dynamo
     def _finish(self, backward_pass: int) -> None:
         for slot, total in self._sums.pop(backward_pass).take_rest():
             with Guard(self._watch.on_error):
-                self._report_input(slot, total)
-
-    def _report_input(self, slot: str, gradient: torch.Tensor) -> None:
-        self._watch.events.module_tensor(self._module, "grad_input", slot, gradient, self._micro_step)
+                self._watch.events.module_tensor(self._module, "grad_input", slot, total, self._micro_step)
 
 
-def _cut(window: Window, gradient: torch.Tensor, *, is_term: bool) -> torch.Tensor:
-    """No statistic depends on order, so a view of all of its base need not be cut out, unless it is to be added."""
-    is_whole = window.shape.numel() == gradient.numel() and 0 not in window.stride
-    return gradient if is_whole and not is_term else apply_cut(window, gradient)
+def _shows_all(window: Window, gradient: torch.Tensor) -> bool:
+    return window.shape.numel() == gradient.numel() and 0 not in window.stride
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
