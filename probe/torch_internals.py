@@ -327,10 +327,13 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 def is_left_alone(module: torch.nn.Module) -> bool:
     """Whether its call runs no hook, no other module, and no function mode but one."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return _C._len_torch_function_stack() == 1 and not (hooks or module._modules or any(_GLOBAL_HOOKS))
+    is_wrapped = hooks or any(_global_hooks(torch.nn.modules.module)) or _C._len_torch_function_stack() != 1
+    return not (is_wrapped or module._modules)
 
 
-_GLOBAL_HOOKS = [hooks for name, hooks in vars(torch.nn.modules.module).items() if re.match("_global_.*_hooks$", name)]
+_global_hooks = operator.attrgetter(
+    "_global_forward_pre_hooks", "_global_forward_hooks", "_global_backward_pre_hooks", "_global_backward_hooks"
+)
 
 
 def used_parameters(module: Any) -> dict[str, Any]:

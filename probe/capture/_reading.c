@@ -9,7 +9,7 @@
 
 #define ITEM PyTuple_GET_ITEM
 enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, SHORTCUT_SIZE }; /* Shortcut */
-enum { TEXT, GEOMETRY, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
+enum { TEXT, NAME, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
 enum { REMEMBERED = 4096, NONE = -1 };
 
 static PyObject *requires_grad, *untyped_storage, *nbytes;
@@ -75,7 +75,7 @@ static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *w
     OWNED numbers = key ? read_once(shortcut, &e, kind, key, moment) : NULL;
     OWNED offset = numbers ? PyLong_FromLongLong(e.offset) : NULL;
     if (!offset) return NULL;
-    OWNED place = is_gradient ? Py_NewRef(key) : PyTuple_Pack(2, offset, ITEM(kind, GEOMETRY));
+    OWNED place = is_gradient ? Py_NewRef(key) : PyTuple_Pack(2, offset, ITEM(kind, NAME));
     return place ? PyTuple_Pack(5, ITEM(kind, TEXT), ITEM(numbers, 0), ITEM(numbers, 1), storage, place) : NULL;
 }
 

@@ -56,10 +56,10 @@ class GradientReadings:
         form = []
         rows: list[int] = []
         for tap in taps:
-            gradient = gradients[tap[0]]
-            if gradient is not None:
+            position, slot, _, _ = tap
+            if (gradient := gradients[position]) is not None:
                 layout, summary, blob, _, _ = self.read(tap, gradient, with_values, moment, is_spent=spent)
-                form.append((tap[1], layout))
+                form.append((slot, layout))
                 rows += summary, blob, NONE, False
         return tuple(form), rows
 

@@ -3,6 +3,7 @@
 Nothing is added to the graph: an extra node changes the order in which gradients are summed, and so their bits.
 """
 
+import bisect
 import collections
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -152,21 +153,19 @@ class InputEdges:
 
     def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
         """An exit may belong to several slots, or to none."""
-        by_key: dict[Any, list[_Exit]] = {}
-        for found in exits:
-            by_key.setdefault(found[0], []).append(found)
-        for key, own in by_key.items():
-            slots = self._slots[key]
+        uses: dict[Any, list[tuple[int, int]]] = {key: [] for key, slots in self._slots.items() if len(slots) > 1}
+        for key, node, position, _ in exits if uses else ():
+            if key in uses:
+                bisect.insort(uses[key], (sequence_number(node), position))
+        for key, node, position, dtype in exits:
+            slots, is_leaf = self._slots[key], type(key) is int
             if slots[0] in wiring.handed_back.values():
                 continue  # what arrives for the output includes these
-            one_each = len(slots) > 1 and by_position and len(slots) == len(own)
-            if one_each:
-                own.sort(key=lambda exit: (sequence_number(exit[1]), exit[2]))
             wiring.shares_input |= len(slots) > 1
-            for index, (_, node, position, dtype) in enumerate(own):
-                for slot in [slots[index]] if one_each else slots:
-                    to_leaf = type(key) is int and dtype is None
-                    wiring.leaving.setdefault(node, []).append((position, slot, dtype, to_leaf))
+            if by_position and key in uses and len(slots) == len(uses[key]):  # one each
+                slots = [slots[bisect.bisect_left(uses[key], (sequence_number(node), position))]]
+            for slot in slots:
+                wiring.leaving.setdefault(node, []).append((position, slot, dtype, is_leaf and dtype is None))
         tapped = [slot for taps in wiring.leaving.values() for _, slot, _, _ in taps]
         if len(set(tapped)) < len(tapped):
             wiring.term_counts = {slot: count for slot, count in collections.Counter(tapped).items() if count > 1}

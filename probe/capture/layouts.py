@@ -23,6 +23,10 @@ class Kind(NamedTuple):
     on_host: bool
     needs_care: bool  # its memory may not be what it shows
 
+    def fits(self, storage: torch.UntypedStorage, offset: int) -> bool:
+        """A storage can be shrunk beneath its tensors."""
+        return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage.nbytes()
+
 
 def kind_of(tensor: torch.Tensor) -> Kind:
     return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)

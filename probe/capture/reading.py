@@ -43,12 +43,10 @@ class TensorReader:
 
     def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
-            (_, text, geometry, item_size, _, _), address, offset = found
-            storage = tensor.untyped_storage()
-            if offset * item_size + geometry.span <= storage.nbytes():
-                key = (address, geometry.order, with_values)
-                summary, blob = moment[key] = moment.get(key) or self._read_host(address, geometry, with_values)
-                return text, summary, blob, storage, (offset, geometry)
+            kind, address, offset = found
+            storage, key = tensor.untyped_storage(), (address, kind.geometry.order, with_values)
+            if kind.fits(storage, offset) and (numbers := self._try_host(kind.geometry, key, moment)):
+                return kind.text, *numbers, storage, (offset, kind.geometry.name)
         return self._read_any(tensor, with_values, moment)
 
     def read_gradient(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
@@ -57,12 +55,19 @@ class TensorReader:
         Holding a gradient's storage would keep it alive, and asking for it keeps autograd from adding in place.
         """
         if self._takes_shortcuts and (found := find_on_host(tensor)):
-            (_, text, geometry, _, _, _), address, _ = found
-            key = (address, geometry.order, with_values)
-            summary, blob = moment[key] = moment.get(key) or self._read_host(address, geometry, with_values)
-            return text, summary, blob, None, key
+            kind, address, _ = found
+            key = (address, kind.geometry.order, with_values)
+            if numbers := self._try_host(kind.geometry, key, moment):
+                return kind.text, *numbers, None, key
         text, summary, blob, _, _ = self._read_any(tensor, with_values, moment)
         return text, summary, blob, None, None
+
+    def _try_host(self, geometry: host.Geometry, key: tuple[int, str, bool], moment: Moment) -> tuple[int, int] | None:
+        address, _, with_values = key
+        try:
+            return moment.get(key) or moment.setdefault(key, self._read_host(address, geometry, with_values))
+        except Exception:  # `_read_any` will meet it again, and say so in the record
+            return None
 
     def _read_any(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         try:
@@ -95,22 +100,22 @@ class TensorReader:
     def _read_plain(
         self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool, moment: Moment
     ) -> Reading:
-        storage, offset, geometry = tensor.untyped_storage(), tensor.storage_offset(), kind.geometry
+        storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
         if not kind.on_host and npu.has_private_format(tensor):
             with torch_internals.unobserved():
                 copy = tensor.detach().cpu()  # the one op that is sure to work on it
             summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)
-            return text, summary, blob, storage, (offset, geometry)
-        if geometry.span and storage.nbytes() < offset * kind.item_size + geometry.span:
+            return text, summary, blob, storage, (offset, geometry.name)
+        if not kind.fits(storage, offset):
             return _unread(layout, "its memory had been freed")
         if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return _unread(layout, "a CUDA graph was being captured")
         key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
         if self.holds_values or not key[0] or key not in moment:
             moment[key] = self._read_elements(tensor, kind, layout, with_values)
-        return text, *moment[key], storage, (offset, geometry)
+        return text, *moment[key], storage, (offset, geometry.name)
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._writer.summary(host.summarise(address, geometry))

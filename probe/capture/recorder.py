@@ -110,19 +110,13 @@ class Recorder:
                 call = self.new_call(subject, outer, outer.choice if outer else self.selection.outermost)
                 call.running = running = Running(frame, {})
                 if self._takes_stacks and (call.choice.wanted or call.flags & _CONTAINER):
-                    if enclosing and enclosing.running:
-                        call.site = locate(frame, enclosing.running.frame, enclosing.site)
-                        if (relay := enclosing.running.relay) and call.site.is_torchs_own:
-                            running.relay, running.moment = relay, relay.op_begins(self.calls_seen)
-                    else:
-                        call.site = locate(frame, None, None)
+                    self._place(call, running, enclosing)
                 if backward_pass >= 0:
                     recomputed = Flag.RECOMPUTED if call.site and call.site.in_recomputation else 0
                     call.flags |= int(Flag.DURING_BACKWARD | recomputed)
                 if call.flags & _CONTAINER:
                     open_calls.append(call)
                     thread.blindness += subject.hides_contents
-                    running.relay = Relay(self.calls_seen, running.moment) if subject.runs_only_torch() else None
                 self._before(call, running, args, kwargs)
         except Exception as error:
             self.note_error(error)
@@ -151,6 +145,15 @@ class Recorder:
         if module is None:
             module = outer.module if outer else ""
         return Call(subject, next(self._numbers), count, outer.number if outer else NONE, module, subject.flags, choice)
+
+    def _place(self, call: Call, running: Running, enclosing: Call | None) -> None:
+        """Finds where a call comes from, and with that, whose readings it may share."""
+        outer = enclosing and enclosing.running
+        call.site = locate(running.frame, outer.frame, enclosing.site) if enclosing and outer else locate(running.frame)
+        if call.flags & _CONTAINER:
+            running.relay = Relay(self.calls_seen, running.moment) if call.subject.runs_only_torch() else None
+        elif outer and outer.relay and call.site.is_torchs_own:
+            running.relay, running.moment = outer.relay, outer.relay.op_begins(self.calls_seen)
 
     def _before(self, call: Call, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         selection, wanted = self.selection, call.choice.wanted

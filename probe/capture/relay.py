@@ -12,7 +12,7 @@ Moment = dict[tuple[int, str, bool], tuple[int, int]]
 
 
 def runs_only_torch(module: nn.Module) -> bool:
-    """But for functions that the program has replaced, which show in the stack of the ops that they call."""
+    """Whether its call runs no code of the program's. A replaced function shows only in the stack of its ops."""
     return type(module).__module__.startswith("torch.nn.modules.") and torch_internals.is_left_alone(module)
 
 

@@ -49,4 +49,4 @@ def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     _, text, geometry, _, _, needs_care = kind_of(tensor)
     if needs_care:
         return None
-    return text, geometry, geometry.order, geometry.span, geometry.native_code, geometry.shape, geometry.stride
+    return text, geometry.name, geometry.order, geometry.span, geometry.native_code, geometry.shape, geometry.stride

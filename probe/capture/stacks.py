@@ -62,7 +62,7 @@ def _describe(frames: list[FrameType]) -> str:
 _tree = _Tree()
 
 
-def locate(innermost: FrameType, known_frame: FrameType | None, known_site: Site | None) -> Site:
+def locate(innermost: FrameType, known_frame: FrameType | None = None, known_site: Site | None = None) -> Site:
     """The walk ends at a frame whose site is known: that of the enclosing module's call."""
     key: tuple[int, ...] = ()
     frame: FrameType | None = innermost

@@ -10,19 +10,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from probe.monitor.readings import STATISTICS
 from probe.records import Array
 from probe.summary import host
 
 Figures = bytes | bytearray  # packed, since a step keeps thousands. A device's are filled in later.
-COUNT = 6
+_WIDTH = len(STATISTICS) + 1
 
-_PACKING = struct.Struct(f"{COUNT + 1}d")
+_PACKING = struct.Struct(f"{_WIDTH}d")
 pack, unpack = _PACKING.pack, _PACKING.unpack
-UNREAD = pack(*[math.nan] * COUNT, 0)  # with no elements, it makes no row
+UNREAD = pack(*[math.nan] * len(STATISTICS), 0)  # with no elements, it makes no row
 
 
 def stacked(many: Iterable[Figures]) -> Array:
-    return np.frombuffer(bytearray().join(many)).reshape(-1, COUNT + 1)
+    return np.frombuffer(bytearray().join(many)).reshape(-1, _WIDTH)
 
 
 def measure(address: int, geometry: host.Geometry, count: int, eps: float) -> Figures:
@@ -44,7 +45,7 @@ def not_finite(low: float, high: float, nans: int, zeros: float, count: float) -
 def combined(parts: Iterable[Figures]) -> Figures:
     """Those of all the tensors laid end to end."""
     rows = stacked(parts)
-    low, high, mean, norm, nans, zeros, count = rows[rows[:, COUNT] > 0].T
+    low, high, mean, norm, nans, zeros, count = rows[rows[:, -1] > 0].T
     if not len(count):
         return UNREAD
     shares = count / count.sum()

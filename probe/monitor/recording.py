@@ -50,7 +50,7 @@ class Recording:
     def take_table(self) -> Table | None:
         rows, self.rows = self.rows, []
         values = figures.stacked(map(operator.itemgetter(2), rows))
-        if not (was_read := values[:, figures.COUNT] > 0).all():
+        if not (was_read := values[:, -1] > 0).all():
             rows, values = list(itertools.compress(rows, was_read)), values[was_read]
         if self.skipped:  # last, where readers look for it, and in each monitor's file
             scale = figures.pack(*[self.scale] * 4, 0, 0, 1)
@@ -65,7 +65,7 @@ class Recording:
                 values[:, :NANS] /= np.array(scales)[:, None]
         last = max(self.micro_batches - 1, *micro_steps)
         micro_steps = [last if n < 0 else n for n in micro_steps]
-        return Table(self.rank, self.step, metrics, micro_steps, values[:, : figures.COUNT])
+        return Table(self.rank, self.step, metrics, micro_steps, values[:, :-1])
 
     def say(self, message: str, key: str | None = None) -> None:
         """Once."""

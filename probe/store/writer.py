@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import numpy as np
 import xxhash
@@ -34,6 +34,7 @@ OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or
 _FLUSH_SECONDS = 0.25
 _WAKE_BYTES = 16 << 20
 _VALUE_BYTES = 2 << 20  # values are written while they are still in the cache, ahead of their records
+_VALUES_ONLY: Final = None  # the request for that
 _BACKLOG_BYTES = 48 << 20  # beyond this, recording waits for the disk
 _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
@@ -92,12 +93,14 @@ class StepWriter:
         self._blob_ids: dict[bytes, int] = {}
         self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
-        self._accepted_bytes = self._flushed_bytes = self._unsent_bytes = self._promised_bytes = self._final_size = 0
+        self._accepted_bytes = self._flushed_bytes = self._value_bytes_since_wake = self._promised_bytes = (
+            self._final_size
+        ) = 0
         self._max_backlog = _backlog_for(self._free_bytes)
         self._wake_backlog = 0.0  # the first record goes at once, so that even an early kill leaves its step marked
 
         self._append_lock = threading.RLock()
-        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()  # None: values only
+        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
         self._closing = self._broken = self._finished = False
         self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
         self._thread.start()
@@ -119,7 +122,7 @@ class StepWriter:
         with self._append_lock:
             index = self._blob_count
             self._accepted_bytes += size + BLOB.itemsize
-            self._unsent_bytes += size
+            self._value_bytes_since_wake += size
             self._blob_count += 1
             self._values.pending += (entry,)
         if large:
@@ -224,13 +227,13 @@ class StepWriter:
             self._accepted_bytes += size
         return index
 
-    def _fits(self, size: int) -> bool:
+    def _fits(self, size: int, has_flushed: bool = False) -> bool:
         """Once this says no, no more records are accepted, so none refers to what was refused."""
         if self._broken or self._accepted_bytes - self._values.saved_bytes + size <= self._max_payload:
             return not self._broken
-        if self._compress and self._accepted_bytes > self._flushed_bytes and self.is_open:
+        if self._compress and self.is_open and not has_flushed:
             self.flush()  # which tells how much compression has saved
-            return self._fits(size)
+            return self._fits(size, has_flushed=True)
         self._halt(Status.OVER_BUDGET, OVER_BUDGET)
         return False
 
@@ -247,9 +250,9 @@ class StepWriter:
         elif backlog > self._wake_backlog and self._requests.empty():
             self._wake_backlog = min(_WAKE_BYTES, self._max_backlog)
             self._requests.put(threading.Event())
-        elif self._unsent_bytes > _VALUE_BYTES and self._requests.empty():
-            self._unsent_bytes = 0
-            self._requests.put(None)
+        elif self._value_bytes_since_wake > _VALUE_BYTES and self._requests.empty():
+            self._value_bytes_since_wake = 0
+            self._requests.put(_VALUES_ONLY)
 
     def _wait_for(self, done: threading.Event) -> None:
         while not self._finished and not done.wait(0.1):
@@ -264,7 +267,7 @@ class StepWriter:
                 done = self._requests.get(timeout=max(due - time.monotonic(), 0))
             except queue.Empty:
                 done = threading.Event()
-            if done is None and time.monotonic() < due:
+            if done is _VALUES_ONLY and time.monotonic() < due:
                 if not self._broken:
                     self._attempt(self._write_values)
                 continue
@@ -274,7 +277,7 @@ class StepWriter:
             if closing:
                 self._attempt(self._finish)
                 self._finished = True
-            if done is not None:
+            if done is not _VALUES_ONLY:
                 done.set()
             due = time.monotonic() + _FLUSH_SECONDS
 
@@ -306,7 +309,7 @@ class StepWriter:
         # Measured from the last table to the first, so that no row in the batch points beyond it.
         sizes = {name: len(self._buffers[name]) for name in reversed(self._buffers)}
         value_count = len(self._values.pending)
-        if not value_count and not any(sizes.values()) and status is self._committed_status:
+        if accepted == self._flushed_bytes and not any(sizes.values()) and status is self._committed_status:
             return
         if self._file is None:
             if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):

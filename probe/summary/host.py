@@ -43,6 +43,7 @@ class Geometry:
     element: np.dtype[Any]  # unsigned integers stand in for a dtype that NumPy lacks
     span: int  # bytes from the first element to the end of the last
     native_code: int | None
+    name: str  # equal for equal geometries, and quick to hash
     order: str  # equal for geometries that visit the same memory in the same order, and so have one summary
 
     @staticmethod
@@ -54,7 +55,7 @@ class Geometry:
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
         order = f"{dtype}{_merged_axes(shape, stride)}"
-        return Geometry(dtype, shape, stride, byte_stride, element, span, code, order)
+        return Geometry(dtype, shape, stride, byte_stride, element, span, code, f"{dtype}{shape}{stride}", order)
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""

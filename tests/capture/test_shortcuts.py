@@ -7,10 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from probe.capture import dense, graph, node_hooks, shortcuts
+from probe import PrecisionDebugger
+from probe.capture import dense, graph, layouts, node_hooks, shortcuts
 from probe.capture.patches import Patches
-from probe.records import TensorInfo
+from probe.records import PHASES, TensorInfo
+from probe.store.writer import StepWriter
+from probe.summary import host
 from tests.capture.models import Transformer, leaf
+from tests.support.observing import Recording
 
 needs_c = pytest.mark.skipif(
     not (graph._HAS_WALK and shortcuts._IS_BUILT), reason="the C extensions are not built, or PROBE_PORTABLE is set"
@@ -45,11 +49,14 @@ class Arbitrary(nn.Module):
         return values[-1] + values[-3]
 
 
-def everything(recording):
+def origins(recording):
     with h5py.File(next(recording.folder.rglob("*.h5"))) as file:
-        origins = file["tensors"].fields(["origin", "exact_origin"])[:].tolist()
+        return file["tensors"].fields(["origin", "exact_origin"])[:].tolist()
+
+
+def everything(recording):
     sides = [(record.name, side) for record in recording.records for side in (record.inputs, record.outputs)]
-    return origins, [(name, slot, content(value)) for name, side in sides for slot, value in side.items()]
+    return origins(recording), [(name, slot, content(value)) for name, side in sides for slot, value in side.items()]
 
 
 def content(value):
@@ -86,6 +93,38 @@ def test_ordinary_calls_never_reach_python(observe, monkeypatch):
     monkeypatch.setattr(graph.InputEdges, "_walk", None)
     monkeypatch.setattr("probe.capture.reading.find_on_host", None)
     assert observe(lambda: (leaf(3, 4).t() * 2).sum().backward()).has("Tensor.mul.0.backward")
+
+
+def test_a_view_is_known_again_after_its_layout_was_forgotten(record):
+    def program():
+        made = torch.ones(3, 5)
+        for cache in (layouts._kind, host.Geometry.of):
+            cache.cache_clear()
+        shortcuts._kinds.clear()
+        made.sum()
+
+    assert origins(record(program))[1] == (0, True)
+
+
+def test_a_tensor_that_cannot_be_read_costs_no_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(StepWriter, "raw_blob", lambda *_: 1 / 0)
+    with PrecisionDebugger(dump_path=tmp_path, task="tensor").record():
+        leaf(3).sum().backward()
+    dump = Recording(tmp_path)
+    assert dump.errors and all("failed" in dump[f"Tensor.sum.0.{phase}"].inputs["0"].missing for phase in PHASES)
+
+
+@needs_c
+def test_taps_come_in_one_order(monkeypatch):
+    def tapped_slots():
+        a, b = leaf(2).sin(), leaf(2).sin()
+        edges = graph.InputEdges([("a", a), ("b", b)])
+        wiring = edges.wire([("0", torch.addcmul(b * a, a, a))], by_position=False)
+        return list(wiring.leaving.values()), wiring.term_counts
+
+    with_c = tapped_slots()
+    monkeypatch.setattr(graph, "_HAS_WALK", False)
+    assert tapped_slots() == with_c and with_c[1] == {"a": 3}
 
 
 def test_the_programs_own_node_hooks_keep_their_order_and_their_handles():

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 
 import h5py
 import ml_dtypes
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from probe import open_dump
 from probe.store import writer as writer_module
+from probe.store.schema import NONE
 from tests.support.step_files import new_writer, write_op
 
 DTYPES = ["float16", "float32", "float64", "complex64", "complex128", "int8", "uint16", "int32", "uint64"]
@@ -91,6 +93,17 @@ def test_compression_shrinks_typical_weights(tmp_path):
         sizes.append(writer.close())
         assert next(open_dump(writer.path).records()).outputs["0"].numpy().tobytes() == weights.tobytes()
     assert sizes[1] < 0.85 * sizes[0]
+
+
+def test_values_written_ahead_of_their_records_count_toward_the_budget(tmp_path):
+    halts, random = [], np.random.default_rng(0)
+    writer = new_writer(tmp_path, halts=halts, compress=True, max_bytes=10 << 20)
+    blobs = []
+    for _ in range(3):
+        blobs.append(writer.blob(random.integers(256, size=4 << 20, dtype=np.uint8)))
+        while writer._values.pending:
+            time.sleep(0.001)
+    assert blobs == [0, 1, NONE] and halts == [writer_module.OVER_BUDGET] and 8 << 20 < writer.close() < 10 << 20
 
 
 def test_threads_can_record_at_once(tmp_path):

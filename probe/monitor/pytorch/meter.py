@@ -38,8 +38,9 @@ class Meter:
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         if found := find_on_host(tensor):
-            kind, address, _ = found
-            return figures.measure(address, kind.geometry, tensor.numel(), eps) if kind.geometry.span else UNREAD
+            kind, address, offset = found
+            is_readable = kind.geometry.span and kind.fits(tensor.untyped_storage(), offset)
+            return figures.measure(address, kind.geometry, tensor.numel(), eps) if is_readable else UNREAD
         dense, _ = densify(tensor)
         if dense is None or not dense.numel() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
             return UNREAD
@@ -47,11 +48,11 @@ class Meter:
             if npu.has_private_format(dense):
                 dense = dense.cpu()  # the one op that is sure to work on it
             dense = torch.view_as_real(dense) if dense.is_complex() else dense
-            geometry = kind_of(dense).geometry
-            if dense.untyped_storage().nbytes() < dense.storage_offset() * dense.itemsize + geometry.span:
+            kind = kind_of(dense)
+            if not kind.fits(dense.untyped_storage(), int(dense.storage_offset())):
                 return UNREAD
             if dense.is_cpu:
-                return figures.measure(dense.data_ptr(), geometry, dense.numel(), eps)
+                return figures.measure(dense.data_ptr(), kind.geometry, dense.numel(), eps)
             return self._submit(dense, eps, count_zeros)
 
     def _submit(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:

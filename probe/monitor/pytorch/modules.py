@@ -72,13 +72,15 @@ class ModuleWatch:
         for node, taps in wiring.arriving.items():
             for tap in taps:
                 node.register_prehook(LastingHook(_take, self, module, micro_step, "grad_output", tap))
-                if tap[1] in wiring.handed_back:
-                    returned = (tap[0], wiring.handed_back[tap[1]], *tap[2:])
+                position, slot, cut, to_leaf = tap
+                if slot in wiring.handed_back:
+                    returned = (position, wiring.handed_back[slot], cut, to_leaf)
                     node.register_prehook(LastingHook(_take, self, module, micro_step, "grad_input", returned))
         sums = _InputSums(self, module, micro_step, wiring.term_counts) if wiring.term_counts else None
         for node, taps in wiring.leaving.items():
             for tap in taps:
-                if sums and tap[1] in wiring.term_counts:
+                _, slot, _, _ = tap
+                if sums and slot in wiring.term_counts:
                     node.register_hook(LastingHook(sums.add, tap))
                 else:
                     node.register_hook(LastingHook(_take, self, module, micro_step, "grad_input", tap))
