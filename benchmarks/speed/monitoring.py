@@ -80,7 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--format", default="csv", help="the peer has only csv")
     parser.add_argument("--rules", action="store_true", help="also apply both rules, which the peer's monitor lacks")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--steps", type=int, default=9, help="in each round")
     parser.add_argument("--layers", type=int, default=8)
     print(json.dumps(measure(parser.parse_args())))

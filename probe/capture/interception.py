@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from probe.capture import collectives, module_calls, node_hooks, op_mode, opaque, own_functions, rebound_ops
 from probe.capture.patches import Patches, Undo
 from probe.capture.step import StepCapture
-from probe.capture.switchboard import Arguments, OptimizerListener, Watcher, board
+from probe.capture.switchboard import Arguments, ModuleListener, OptimizerListener, Watcher, board
 
 _never_lifted = Patches()
 _for_collectives = Patches()  # not lifted either: compiled code communicates too
@@ -18,6 +18,7 @@ _for_collectives = Patches()  # not lifted either: compiled code communicates to
 
 def attach(capture: StepCapture) -> None:
     _install_shared()
+    _follow_modules()
     board.capture = capture
     capture.on_new_class = functools.partial(module_calls.watch_direct_calls, board.for_capture)
     opaque.record_script_methods(board.for_capture)
@@ -49,6 +50,7 @@ def detach() -> None:
 
 def set_watcher(watcher: Watcher | None) -> None:
     _install_shared()
+    _follow_modules()
     board.watcher = watcher
     _remove_shared()
 
@@ -64,10 +66,25 @@ def listen(listener: OptimizerListener) -> Undo:
     return undo
 
 
+def listen_to_modules(listener: ModuleListener) -> Undo:
+    _follow_modules()
+    board.module_listeners += (listener,)
+
+    def undo() -> None:
+        board.module_listeners = tuple(other for other in board.module_listeners if other is not listener)
+        _remove_shared()
+
+    return undo
+
+
+def _follow_modules() -> None:
+    if not board.follows_modules:
+        module_calls.watch_calls(board.for_modules)
+        node_hooks.register_cheaply(board.for_modules)
+
+
 def _install_shared() -> None:
     if board.is_idle:
-        module_calls.watch_calls(board.for_anyone)
-        node_hooks.register_cheaply(board.for_anyone)
         board.for_anyone.add(lambda: register_optimizer_step_pre_hook(_before_optimizer).remove)
         board.for_anyone.add(lambda: register_optimizer_step_post_hook(_after_optimizer).remove)
         opaque.protect_compilers(board.for_anyone)
@@ -75,6 +92,8 @@ def _install_shared() -> None:
 
 
 def _remove_shared() -> None:
+    if not board.follows_modules:
+        board.for_modules.clear()
     if board.is_idle:
         board.for_anyone.clear()
         _never_lifted.clear()

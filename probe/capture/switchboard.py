@@ -44,6 +44,7 @@ class Switchboard:
     optimizer_listeners: tuple[OptimizerListener, ...] = ()  # one for each running monitor
     module_listeners: tuple[ModuleListener, ...] = ()  # come and go while those are there
     for_anyone: Patches = field(default_factory=Patches)  # unless idle
+    for_modules: Patches = field(default_factory=Patches)  # while anyone follows their calls
     for_capture: Patches = field(default_factory=Patches)
     for_mode: Patches = field(default_factory=Patches)  # while any thread has the function mode on its stack
 
@@ -51,12 +52,16 @@ class Switchboard:
     def is_idle(self) -> bool:
         return self.capture is None and self.watcher is None and not self.optimizer_listeners
 
+    @property
+    def follows_modules(self) -> bool:
+        return self.capture is not None or self.watcher is not None or bool(self.module_listeners)
+
     def lift(self) -> None:
-        for patches in (self.for_mode, self.for_capture, self.for_anyone):
+        for patches in (self.for_mode, self.for_capture, self.for_modules, self.for_anyone):
             patches.lift()
 
     def lower(self) -> None:
-        for patches in (self.for_anyone, self.for_capture, self.for_mode):
+        for patches in (self.for_anyone, self.for_modules, self.for_capture, self.for_mode):
             patches.lower()
 
     @contextlib.contextmanager

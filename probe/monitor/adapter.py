@@ -129,7 +129,7 @@ class Adapter(abc.ABC):
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo: ...
 
     @abc.abstractmethod
-    def watch_gradient(self, parameter: Named, take: Callable[[Named, Tensor], None]) -> Undo:
+    def watch_gradient(self, parameter: Named, take: Callable[[Tensor], None]) -> Undo:
         """In each backward pass, `take` gets this rank's own gradient, summed over the step so far."""
 
     @abc.abstractmethod

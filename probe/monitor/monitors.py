@@ -1,6 +1,8 @@
 """Monitors decide which tensors are read, when, and under what name. An adapter finds and reads them."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from probe.config_values import as_flag, as_texts
@@ -133,6 +135,15 @@ class ModuleMonitor(Monitor):
             recording.rows.append((metric, micro_step, values, scale))
 
 
+@dataclass(slots=True)
+class _Unreduced:
+    """A parameter's gradient on this rank, in the step so far."""
+
+    metric: Metric
+    passes: int = 0
+    row: int = 0  # of the latest pass
+
+
 class WeightGradMonitor(Monitor):
     _keys: ClassVar[Keys] = {
         "monitor_mbs_grad": (as_flag, False),
@@ -145,9 +156,8 @@ class WeightGradMonitor(Monitor):
         super().__init__(name, options, recording)
         recording.micro_batches = options["micro_batch_number"] or options["grad_acc_steps"] or recording.micro_batches
         self._keeps_each = options["monitor_mbs_grad"]
-        self._watched: set[str] = set()
+        self._watched: dict[str, _Unreduced] = {}
         self._unreached: list[Figures] = []  # of the gradients that no backward pass of this step added to
-        self._passes: dict[str, tuple[int, int | None]] = {}  # a parameter's count of them, and its latest row
 
     def start(self) -> None:
         self._watched.clear()
@@ -156,22 +166,28 @@ class WeightGradMonitor(Monitor):
     def end_step(self) -> None:
         if self._unreached:
             self._mark_zeroed_as_unused()
-        self._passes.clear()
+        for unreduced in self._watched.values():
+            unreduced.passes = 0
         if len(self._watched) < len(self._adapter.parameters):  # some may have been unfrozen
             for parameter in self._adapter.trained_by(None):
                 if parameter.name not in self._watched:
-                    self._undos.append(self._adapter.watch_gradient(parameter, self._take))
-                    self._watched.add(parameter.name)
+                    unreduced = _Unreduced(Metric(self.name, parameter.name, "unreduced", parameter.vpp_stage))
+                    self._undos.append(
+                        self._adapter.watch_gradient(parameter, functools.partial(self._take, unreduced))
+                    )
+                    self._watched[parameter.name] = unreduced
 
-    def _take(self, parameter: Named, gradient: Tensor) -> None:
-        recording = self._recording
-        if recording.has_room():
-            count, earlier = self._passes.get(parameter.name, (0, None))
-            if earlier is not None and not self._keeps_each:  # which pass is the last shows only afterwards
-                recording.withdraw(earlier)
-            micro_step = count if self._keeps_each else max(count, recording.micro_batches - 1)
-            self._read((parameter.vpp_stage, parameter.name, "unreduced"), gradient, micro_step, recording.scale)
-            self._passes[parameter.name] = count + 1, len(recording.rows) - 1
+    def _take(self, unreduced: _Unreduced, gradient: Tensor) -> None:
+        recording, micro_step = self._recording, unreduced.passes
+        if not recording.has_room():
+            return
+        if unreduced.passes and not self._keeps_each:  # which pass is the last shows only afterwards
+            recording.withdraw(unreduced.row)
+        if micro_step < recording.micro_batches and not self._keeps_each:
+            micro_step = recording.micro_batches - 1
+        values = self._adapter.measure(gradient, self._eps * recording.scale, self._counts_zeros)
+        unreduced.passes, unreduced.row = unreduced.passes + 1, len(recording.rows)
+        recording.rows.append((unreduced.metric, micro_step, values, recording.scale))
 
     def before_clipping(self, optimizer: int | None) -> None:
         self._read_gradients(optimizer, "unclipped")
@@ -181,12 +197,13 @@ class WeightGradMonitor(Monitor):
 
     def _read_gradients(self, optimizer: int | None, scope: str) -> None:
         adapter, scale = self._adapter, self._recording.scale_of_gradients(optimizer)
+        reached = {name for name, unreduced in self._watched.items() if unreduced.passes}
         for parameter in adapter.trained_by(optimizer):
             if (gradient := adapter.gradient(parameter)) is not None:
                 values = self._read((parameter.vpp_stage, parameter.name, scope), gradient, WHOLE_STEP, scale)
-                if scope == "reduced" and self._passes and parameter.name not in self._passes:
+                if scope == "reduced" and reached and parameter.name not in reached:
                     self._unreached.append(values)
-            elif scope == "reduced" and parameter.name not in self._passes:
+            elif scope == "reduced" and parameter.name not in reached:
                 unused = Metric(self.name, parameter.name, UNUSED, parameter.vpp_stage)
                 self._recording.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
             elif scope == "reduced":

@@ -132,13 +132,13 @@ class MindSporeAdapter(Adapter):
             handles.append(module.value.register_forward_hook(self._hook(after, module)))
         return functools.partial(_remove, handles)
 
-    def watch_gradient(self, parameter: Named, take: Callable[[Named, Tensor], None]) -> Undo:
+    def watch_gradient(self, parameter: Named, take: Callable[[Tensor], None]) -> Undo:
         def receive(gradient: Tensor) -> None:
             values = widened(gradient)
             with np.errstate(all="ignore"):
                 values += self._sums.get(parameter.name, 0)
             self._sums[parameter.name] = values
-            take(parameter, values)
+            take(values)
 
         return parameter.value.register_hook(self._hook(receive)).remove  # type: ignore[no-any-return]
 

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.capture import collectives, environment
+from probe.capture import collectives, environment, interception
 from probe.capture.notes import Guard
-from probe.capture.switchboard import board
 from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
 from probe.monitor.figures import Figures
 from probe.monitor.pytorch import updates
@@ -104,15 +103,15 @@ class TorchAdapter(Adapter):
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
         roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}
         watch = ModuleWatch(modules, roots, events, self.on_error)
-        board.module_listeners += (watch.begin,)
+        stop_listening = interception.listen_to_modules(watch.begin)
 
         def undo() -> None:
             watch.is_on = False
-            board.module_listeners = tuple(other for other in board.module_listeners if other != watch.begin)
+            stop_listening()
 
         return undo
 
-    def watch_gradient(self, parameter: Named, take: Callable[[Named, torch.Tensor], None]) -> Undo:
+    def watch_gradient(self, parameter: Named, take: Callable[[torch.Tensor], None]) -> Undo:
         return self._local.watch(parameter, take)
 
     def watch_collectives(self, listener: CollectiveListener) -> Undo:

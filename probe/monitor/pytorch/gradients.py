@@ -14,7 +14,7 @@ from probe import torch_internals
 from probe.capture.notes import Guard
 from probe.monitor.adapter import Named, Undo
 
-Take = Callable[[Named, torch.Tensor], None]
+Take = Callable[[torch.Tensor], None]
 
 
 class LocalGradients:
@@ -50,7 +50,7 @@ class LocalGradients:
             with torch_internals.no_torch_function():
                 gradient = self._so_far(parameter.name, tensor) if "main_grad" in vars(tensor) else tensor.grad
                 if gradient is not None:
-                    take(parameter, gradient)
+                    take(gradient)
         except Exception as error:
             self._on_error(error)
 
