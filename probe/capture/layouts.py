@@ -23,6 +23,10 @@ class Kind(NamedTuple):
     on_host: bool
     needs_care: bool  # its memory may not be what it shows
 
+    def place(self, offset: int) -> tuple[int, str]:
+        """Equal for the tensors that show the same part of a storage in the same way. `_reading.c` makes these too."""
+        return offset, self.geometry.name
+
     def fits(self, storage: torch.UntypedStorage, offset: int) -> bool:
         """A storage can be shrunk beneath its tensors."""
         return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage.nbytes()

@@ -46,7 +46,7 @@ class TensorReader:
             kind, address, offset = found
             storage, key = tensor.untyped_storage(), (address, kind.geometry.order, with_values)
             if kind.fits(storage, offset) and (numbers := self._try_host(kind.geometry, key, moment)):
-                return kind.text, *numbers, storage, (offset, kind.geometry.name)
+                return kind.text, *numbers, storage, kind.place(offset)
         return self._read_any(tensor, with_values, moment)
 
     def read_gradient(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
@@ -107,7 +107,7 @@ class TensorReader:
             with torch_internals.unobserved():
                 copy = tensor.detach().cpu()  # the one op that is sure to work on it
             summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)
-            return text, summary, blob, storage, (offset, geometry.name)
+            return text, summary, blob, storage, kind.place(offset)
         if not kind.fits(storage, offset):
             return _unread(layout, "its memory had been freed")
         if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -115,7 +115,7 @@ class TensorReader:
         key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
         if self.holds_values or not key[0] or key not in moment:
             moment[key] = self._read_elements(tensor, kind, layout, with_values)
-        return text, *moment[key], storage, (offset, geometry.name)
+        return text, *moment[key], storage, kind.place(offset)
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._writer.summary(host.summarise(address, geometry))

@@ -141,7 +141,7 @@ class CollectiveRecords:
         if tensor.layout is not torch.strided or tensor.is_complex():
             return encode_layout(densify(torch.zeros_like(tensor))[1]), *tickets, None, None
         kind = kind_of(tensor)
-        return kind.text, *tickets, tensor.untyped_storage(), (tensor.storage_offset(), kind.geometry)
+        return kind.text, *tickets, tensor.untyped_storage(), kind.place(int(tensor.storage_offset()))
 
     def _read_in_flight(self, tensor: torch.Tensor, layout: Layout, with_values: bool) -> Reading | None:
         """A functional collective's result is passed around before it is there. The op that needs it waits."""
