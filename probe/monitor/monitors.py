@@ -171,20 +171,20 @@ class WeightGradMonitor(Monitor):
         if len(self._watched) < len(self._adapter.parameters):  # some may have been unfrozen
             for parameter in self._adapter.trained_by(None):
                 if parameter.name not in self._watched:
-                    unreduced = _Unreduced(Metric(self.name, parameter.name, "unreduced", parameter.vpp_stage))
-                    self._undos.append(
-                        self._adapter.watch_gradient(parameter, functools.partial(self._take, unreduced))
-                    )
-                    self._watched[parameter.name] = unreduced
+                    self._watch(parameter)
+
+    def _watch(self, parameter: Named) -> None:
+        unreduced = _Unreduced(Metric(self.name, parameter.name, "unreduced", parameter.vpp_stage))
+        self._undos.append(self._adapter.watch_gradient(parameter, functools.partial(self._take, unreduced)))
+        self._watched[parameter.name] = unreduced
 
     def _take(self, unreduced: _Unreduced, gradient: Tensor) -> None:
-        recording, micro_step = self._recording, unreduced.passes
+        recording = self._recording
         if not recording.has_room():
             return
         if unreduced.passes and not self._keeps_each:  # which pass is the last shows only afterwards
             recording.withdraw(unreduced.row)
-        if micro_step < recording.micro_batches and not self._keeps_each:
-            micro_step = recording.micro_batches - 1
+        micro_step = unreduced.passes if self._keeps_each else max(unreduced.passes, recording.micro_batches - 1)
         values = self._adapter.measure(gradient, self._eps * recording.scale, self._counts_zeros)
         unreduced.passes, unreduced.row = unreduced.passes + 1, len(recording.rows)
         recording.rows.append((unreduced.metric, micro_step, values, recording.scale))

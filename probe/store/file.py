@@ -6,7 +6,6 @@ are whole, and is written last.
 
 import contextlib
 import errno
-import functools
 import math
 import os
 import shutil
@@ -81,7 +80,10 @@ class StepFile:
         # First, so that it lies within one page: a kill can cut a write in two only between pages.
         self._state_dataset = self._file.create_dataset("state", data=self._state).id
         self._file["header"] = np.frombuffer(header, np.uint8)
-        self._tables = {name: _create_table(self._file, name, self._chunking.rows[name]) for name in TABLES}
+        self._tables = {
+            name: self._file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(self._chunking.rows[name],)).id
+            for name, dtype in TABLES.items()
+        }
         self._file.swmr_mode = True
         self._library_descriptor: int = self._file.id.get_vfd_handle()
         self.commit(Status.IN_FLIGHT)
@@ -127,20 +129,6 @@ class StepFile:
     @property
     def size(self) -> int:
         return int(self._file.id.get_filesize())
-
-
-def _create_table(file: h5py.File, name: str, chunk_rows: int) -> h5py.h5d.DatasetID:
-    """As `create_dataset` would, in a fifth of the time."""
-    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    properties.set_chunk((chunk_rows,))
-    properties.set_obj_track_times(False)
-    space = h5py.h5s.create_simple((0,), (h5py.h5s.UNLIMITED,))
-    return h5py.h5d.create(file.id, name.encode(), _stored_type(name), space, properties)
-
-
-@functools.cache
-def _stored_type(table: str) -> h5py.h5t.TypeID:
-    return h5py.h5t.py_create(TABLES[table], logical=True)
 
 
 def append_rows(dataset: h5py.h5d.DatasetID, start: int, rows: Array) -> None:

@@ -93,9 +93,8 @@ class StepWriter:
         self._blob_ids: dict[bytes, int] = {}
         self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
-        self._accepted_bytes = self._flushed_bytes = self._value_bytes_since_wake = self._promised_bytes = (
-            self._final_size
-        ) = 0
+        self._accepted_bytes = self._flushed_bytes = self._promised_bytes = self._final_size = 0
+        self._value_bytes_since_wake = 0
         self._max_backlog = _backlog_for(self._free_bytes)
         self._wake_backlog = 0.0  # the first record goes at once, so that even an early kill leaves its step marked
 
