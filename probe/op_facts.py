@@ -35,13 +35,24 @@ def listed_ops() -> frozenset[str]:
     return frozenset(names | {f"Tensor.{name}" for name in (*operators["kept"], *operators["properties"])})
 
 
+def is_custom(op: str) -> bool:
+    """Whether it is the user's own, or compiled code, so that nothing is known about it."""
+    prefix, _, name = op.partition(".")
+    return prefix not in FAMILIES.values() or (prefix == "Aten" and "." in name)
+
+
 @functools.cache
 def base_name(op: str) -> str:
     """What an op does, however it was called: "Tensor.add_" and "Torch._foreach_add" are both "add"."""
-    prefix, _, name = op.partition(".")
-    if prefix not in FAMILIES.values() or (prefix == "Aten" and "." in name):
-        return op  # the user's own: nothing is known about it
-    name = name.removeprefix("special.").removeprefix("special_").replace(".", "_").removeprefix("_foreach_")
+    if is_custom(op):
+        return op
+    name = (
+        op.partition(".")[2]
+        .removeprefix("special.")
+        .removeprefix("special_")
+        .replace(".", "_")
+        .removeprefix("_foreach_")
+    )
     name = name if name.endswith("__") else name.removesuffix("_")
     return str(table("operators")["synonyms"].get(name, name))
 
@@ -63,6 +74,11 @@ def ignored_outputs(op: str) -> frozenset[str]:
 def is_foreach(op: str) -> bool:
     """Whether it treats each position of its lists as a call of its own."""
     return "._foreach_" in op or "._amp_foreach_" in op
+
+
+def is_recurrent(op: str) -> bool:
+    """Whether it is a recurrent layer or cell, or one of the ops that pack their input."""
+    return op.startswith("VF.") or base_name(op) in table("vf")
 
 
 def draws_random_numbers(op: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:

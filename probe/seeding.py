@@ -1,7 +1,6 @@
 """`seed_all`: takes chance out of a run, so that two runs can be compared."""
 
 import functools
-import os
 import random
 import sys
 from collections.abc import Callable
@@ -11,14 +10,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from probe import op_facts, torch_internals
+from probe import devices, op_facts, torch_internals
 from probe.capture.patches import Patches
 from probe.errors import ProbeError
 
 Function = Callable[..., Any]
 
-# Read when a library first starts, so they only help if `seed_all` comes early.
-_DETERMINISM_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "HCCL_DETERMINISTIC": "true", "LCCL_DETERMINISTIC": "1"}
 _PYTHON_DRAWS = ("choice", "choices", "gauss", "randint", "random", "randrange", "sample", "shuffle", "uniform")
 _NUMPY_DRAWS = ("choice", "normal", "permutation", "rand", "randint", "randn", "random", "shuffle", "uniform")
 
@@ -42,11 +39,10 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)  # reaches every device's generator, an NPU's too
+    for device in devices.KNOWN:
+        device.make_repeatable(deterministic=mode)
     if mode:
-        for variable, value in _DETERMINISM_VARIABLES.items():
-            os.environ.setdefault(variable, value)
         torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if rm_dropout:
         _remove_dropout()
     if is_enhanced:
@@ -95,9 +91,9 @@ def _restart_at_each_draw(seed: int) -> None:
 
 def _reseed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    for backend in (getattr(torch, name, None) for name in ("cuda", "npu", "xpu")):
-        if backend is not None and backend.is_initialized():
-            backend.manual_seed_all(seed)
+    for device in devices.ACCELERATORS:
+        if device.is_started():
+            device.backend.manual_seed_all(seed)
 
 
 def _reseeding(reseed: Callable[[], object], function: Function) -> Function:

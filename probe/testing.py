@@ -15,6 +15,7 @@ import torch
 from probe import debugger
 from probe.analysis.compare import compare_dumps
 from probe.analysis.findings import Result
+from probe.devices import ACCELERATORS
 from probe.errors import ProbeError
 
 __all__ = ["assert_runs_match"]
@@ -95,8 +96,8 @@ def _holds_a_tensor(value: object) -> bool:
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    backends = (getattr(torch, name, None) for name in ("cuda", "npu", "xpu"))
-    devices = [(backend, backend.get_rng_state_all()) for backend in backends if backend and backend.is_available()]
+    backends = [device.backend for device in ACCELERATORS if device.is_available()]
+    devices = [(backend, backend.get_rng_state_all()) for backend in backends]
     python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)

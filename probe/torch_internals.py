@@ -60,6 +60,8 @@ def unobserved_arithmetic(has_history: bool) -> contextlib.AbstractContextManage
 
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 
+plugin_device_type: Callable[[], str] = _C._get_privateuse1_backend_name  # such as "npu", once its plugin is loaded
+
 # ---- the stack of function modes ----
 
 

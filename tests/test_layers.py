@@ -22,13 +22,14 @@ VOCABULARY = {
 }
 MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "torch_internals": set(),
-    "summary": {"torch_internals"},
+    "devices": {"torch_internals"},
+    "summary": {"devices", "torch_internals"},
     "store": {"summary"},
-    "capture": {"summary", "store", "torch_internals", "npu_import"},
+    "capture": {"devices", "summary", "store", "torch_internals", "npu_import"},
     "fallbacks": {"capture", "torch_internals", "npu_import"},  # for its patches
-    "analysis": {"summary", "store", "fallbacks", "torch_internals"},
+    "analysis": {"devices", "summary", "store", "fallbacks", "torch_internals"},
     "report": {"store", "analysis"},
-    "monitor": {"summary", "store", "capture", "report", "debugger", "shutdown", "torch_internals"},
+    "monitor": {"devices", "summary", "store", "capture", "report", "debugger", "shutdown", "torch_internals"},
 }
 BACK_EDGES = ["analysis/findings.py imports report"]  # on demand, for `print(result)`
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probe import op_facts
+from probe import devices, op_facts
 from probe.analysis import loss_scale, tolerances
 from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.analysis.distances import SKETCH_RESOLUTION, Distances
@@ -17,7 +17,6 @@ from probe.records import Array, Flag, Layout
 from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
-_MATMUL_FORMATS = {"high": "tf32", "medium": "bfloat16"}
 _USES_MATMUL = {"matrix_product", "matrix_product_added", "convolution", "contraction", "attention", "unknown"}
 _RECENT_ROWS = 128
 _OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
@@ -172,17 +171,30 @@ def _underflow(_: str, layout: Layout) -> float:
 
 
 def _inner_formats(flow: Dataflow, record: int) -> list[str]:
-    """What autocast and TF32 may have used inside a call whose tensors are all float32."""
+    """What autocast, TF32 and HF32 may have used inside a call whose tensors are all float32."""
     rule, slots = tolerances.rule_name(flow.op(record)), flow.inputs(record)
     if rule not in _USES_MATMUL:
         return []
     formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule == "unknown" else []
-    if slots and slots[0].layout.value_dtype == "float32":
-        settings = flow.trace.header.get("settings", {})
-        formats.append(_MATMUL_FORMATS.get(settings.get("matmul_precision", "")))
-        switch = "tf32_cudnn" if rule in ("convolution", "unknown") else "tf32_matmul"
-        formats += ["tf32"] * bool(settings.get(switch) and slots[0].layout.device.startswith("cuda"))
+    layout = next((slot.layout for slot in slots if slot.layout.value_dtype in FORMATS), None)
+    if layout is not None and layout.value_dtype == "float32":
+        lowered = devices.named(layout.device).operand_formats(flow.trace.header.get("settings", {}))
+        formats += [lowered.get(kind) for kind in _kernel_kinds(flow, record, rule)]
     return list(filter(None, formats))
+
+
+def _kernel_kinds(flow: Dataflow, record: int, rule: str) -> tuple[str, ...]:
+    """Those that a call may launch. Convolutions are lowered by default, so few ops are given their allowance."""
+    op = flow.op(record)
+    if rule == "convolution":
+        return ("convolutions",)
+    if rule != "unknown":
+        return ("matmuls",)
+    if op_facts.is_recurrent(op):
+        return ("matmuls", "recurrent")
+    if flow.kind(record) == MODULE or op_facts.is_custom(op) or "conv" in op:
+        return ("matmuls", "convolutions", "recurrent")
+    return ("matmuls",)
 
 
 def _as_list(value: Any) -> Any:

@@ -4,13 +4,13 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import importlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from probe import devices
 from probe.analysis.file_check import LISTED_PER_OP, Checked, Options, check_file
 from probe.analysis.findings import Coverage, Result, Suspect
 from probe.analysis.ranks.absences import absences
@@ -168,9 +168,7 @@ def _enter(sheet: Sheet, record: int, outcome: Outcome) -> None:
 
 def _usable(device: str) -> str:
     device = device.strip().lower()
-    if device.startswith("npu") and not hasattr(torch, "npu"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("torch_npu")
+    devices.named(device).load()
     try:
         torch.ones(1, device=device).cpu()
     except (AssertionError, ImportError, RuntimeError) as error:  # a build without CUDA asserts

@@ -6,8 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
+from probe import devices
 from probe.analysis import itemising
 from probe.analysis.findings import Cause, Suspect, rerun_command, suspect_at
 from probe.analysis.ranks.exchanges import exchanges
@@ -56,7 +55,8 @@ def check_file(options: Options, reader: StepReader) -> Checked:
         trace = Trace(reader)
         file, outcomes = Checked(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
         is_live = options.device == "cpu" and _take_live_tally(trace, file)
-        settings = trace.header.get("settings", {}) if options.device == "cpu" else _settings_here()
+        # Another device runs under this process's settings, whatever those of the recorded run were.
+        settings = trace.header.get("settings", {}) if options.device == "cpu" else devices.settings()
         replay_here = functools.partial(replay, device=options.device, settings=settings)
         for row, record in enumerate(track(trace, "Replaying", "records")):
             if not is_candidate(record) or not options.lists.admit(record):
@@ -102,8 +102,3 @@ def _suspect(path: Path, trace: Trace, row: int, outcome: Outcome) -> Suspect:
     command = shlex.join(["msprobe", "export", str(path), trace.name(row), *place, "--repro", "repro"])
     evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
     return suspect_at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
-
-
-def _settings_here() -> dict[str, object]:
-    """Another device runs under this process's settings, whatever those of the recorded run were."""
-    return {"matmul_precision": torch.get_float32_matmul_precision(), "tf32_cudnn": torch.backends.cudnn.allow_tf32}

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe import compiled, torch_internals
-from probe.capture import npu
+from probe import compiled, devices, torch_internals
 from probe.capture.slots import Slots
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
 
@@ -40,7 +39,8 @@ class Window(NamedTuple):
     def cut(self, gradient: torch.Tensor) -> torch.Tensor:
         if gradient.shape != self.base_shape or gradient.layout is not torch.strided:
             return gradient
-        gradient = npu.in_plain_format(gradient)
+        if devices.named(gradient.device.type).has_private_format(gradient):
+            gradient = gradient.detach().cpu().to(gradient.device)
         if gradient.stride() != self.base_stride:
             gradient = gradient.new_empty_strided(self.base_shape, self.base_stride).copy_(gradient)
         return gradient.as_strided(self.shape, self.stride, gradient.storage_offset() + self.offset)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from probe import torch_internals
-from probe.capture import npu, shortcuts
+from probe import devices, torch_internals
+from probe.capture import shortcuts
 from probe.capture.calls import Reading
 from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
 from probe.capture.layouts import Kind, find_on_host, kind_of
@@ -103,7 +103,7 @@ class TensorReader:
         storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
-        if not kind.on_host and npu.has_private_format(tensor):
+        if not kind.on_host and devices.named(layout.device).has_private_format(tensor):
             with torch_internals.unobserved():
                 copy = tensor.detach().cpu()  # the one op that is sure to work on it
             summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)

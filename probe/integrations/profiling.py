@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from probe import devices
 from probe.capture import environment
 from probe.errors import ProbeError, suggest, warn
 
@@ -57,7 +57,7 @@ class Profiler:
     def __init__(self, plan: ProfilingPlan, model: nn.Module) -> None:
         self._plan, self._steps = plan, 0
         device_type = next((parameter.device.type for parameter in model.parameters()), "cpu")
-        package = _npu_profiler() or torch.profiler
+        package = devices.named("npu").profiler() or torch.profiler
         activities, more = package.ProfilerActivity, {}
         if package is torch.profiler:
             device = getattr(activities, device_type.upper(), activities.CPU)
@@ -90,13 +90,6 @@ class Profiler:
                 f"nothing was profiled: the schedule lets {idle} steps pass, and training ended after {self._steps}. "
                 "Lower skip_first."
             )
-
-
-def _npu_profiler() -> Any:
-    """A program that trains on an NPU has imported torch_npu. The stand-in for it has no profiler."""
-    torch_npu = sys.modules.get("torch_npu")
-    npu = getattr(torch, "npu", None) or getattr(torch_npu, "npu", None)
-    return getattr(torch_npu, "profiler", None) if npu is None or npu.is_available() else None
 
 
 def _folder(path: Any) -> Path:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from probe import devices, op_facts
 from probe.analysis.precision import FORMATS, roundoff
 from probe.analysis.replay import facts
 from probe.analysis.replay.arithmetic import Precision
@@ -31,15 +32,10 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
         raise NotReplayable(f"it works out positions in {dtype}, which leaves its result open")
     if dtype != "float32":
         return Precision(dtype)
-    operands = {}
-    requested = settings.get("matmul_precision")
-    if requested == "medium":
-        operands["matmuls"] = "bfloat16"
-    elif requested == "high" or (device == "cuda" and settings.get("tf32_matmul")):
-        operands["matmuls"] = "tf32"
-    if device == "cuda" and settings.get("tf32_cudnn", True):
-        operands["convolutions"] = "tf32"
-    return Precision(dtype, operands)
+    formats = devices.named(device).operand_formats(settings)
+    if op_facts.is_recurrent(forward.op) and "recurrent" in formats:  # its reference is made of matmuls
+        formats["matmuls"] = max(formats["recurrent"], formats.get("matmuls", dtype), key=roundoff)
+    return Precision(dtype, formats)
 
 
 def readings(call: Invocation, record: Record, forward: Record, precision: Precision) -> Iterator[Reading]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from probe import op_facts
+from probe import devices, op_facts
 from probe.analysis.replay import dropout, facts
 from probe.analysis.replay.functions import dtype_named, path_of
 from probe.analysis.replay.invocation import Invocation, load
@@ -45,6 +45,11 @@ SETTINGS = $settings
 RECORDED_DEVICE = $device
 AUTOCAST = $autocast
 FAILED_SLOT = $failed_slot
+
+
+def set_precision():
+    """The recorded run's switches for shorter formats, such as TF32, inside float32 ops."""
+    $precision
 
 
 def op(x, device):
@@ -121,8 +126,8 @@ def main():
     if not usable(device):
         print(f"This machine has no {device} device.", file=sys.stderr)
         return 2
-    torch.set_float32_matmul_precision($matmul_precision)
-    torch.backends.cudnn.allow_tf32 = $tf32_cudnn
+    if device.partition(":")[0] == RECORDED_DEVICE.partition(":")[0]:
+        set_precision()
     reproduced = False
     for slot, found in run(data, device).items():
         error = relative_error(found, data["float64"][slot])
@@ -185,20 +190,19 @@ def _reproducer(record: Record, forward: Record | None, settings: dict[str, Any]
     if dropout.draws_mask(forward):
         raise NotReplayable(facts.RANDOM)
     call, data = isolated(lambda: _contents(record, forward))
-    autocast, precision = forward._detail.get("autocast"), settings.get("matmul_precision")
+    autocast, device = forward._detail.get("autocast"), str(record.outputs[call.wanted[0]].device)
     constants = {
         "record": f"{record.name}, step {record.step}, rank {record.rank}",
         "finding": outcome.reason,
         "settings": json.dumps(settings),
-        "device": str(record.outputs[call.wanted[0]].device),
+        "device": device,
         "autocast": dtype_named(autocast) if autocast else None,
         "failed_slot": outcome.slot if outcome.status == "failed" else None,
-        "matmul_precision": precision if precision in ("high", "medium") else "highest",
-        "tf32_cudnn": bool(settings.get("tf32_cudnn", True)),
     }
     label = "output" if record is forward else "gradient of input"
     code = {name: _literal(value) for name, value in constants.items()}
-    return _SCRIPT.substitute(code, call=_call_source(forward, call), label=label), data
+    precision = "\n    ".join(devices.named(device).precision_statements(settings))
+    return _SCRIPT.substitute(code, call=_call_source(forward, call), label=label, precision=precision), data
 
 
 def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, Any]]:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from probe import torch_internals
-from probe.capture import npu
+from probe import devices, torch_internals
 from probe.capture.dense import EXCHANGES, densify
 from probe.capture.layouts import find_on_host, kind_of
 from probe.errors import warn
@@ -45,7 +44,7 @@ class Meter:
         if dense is None or not dense.numel() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
             return UNREAD
         with torch_internals.unobserved():
-            if npu.has_private_format(dense):
+            if devices.named(dense.device.type).has_private_format(dense):
                 dense = dense.cpu()  # the one op that is sure to work on it
             dense = torch.view_as_real(dense) if dense.is_complex() else dense
             kind = kind_of(dense)
