@@ -477,7 +477,7 @@ def _intercepting(op: Any, beneath: Any, interceptor: Interceptor) -> Callable[.
 
 
 def unboxed_group(group: Any) -> Any:
-    return _C._distributed_c10d.ProcessGroup.unbox(group)
+    return _C._distributed_c10d.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 
 def unboxed_work(result: Any) -> Any:
@@ -486,15 +486,17 @@ def unboxed_work(result: Any) -> Any:
     return None if work is None else _C._distributed_c10d.Work.unbox(work)
 
 
-def reduction_name(boxed: Any, callers: list[FrameType]) -> str:
-    kinds = _C._distributed_c10d.ReduceOp.RedOpType
-    if hasattr(boxed, "op"):
-        return str(kinds(_call_script_method(boxed.op)).name).lower()
+def reduction_name(reduction: Any, callers: list[FrameType]) -> str:
+    """Of a `ReduceOp` as a program gives it, or as a kernel gets it."""
+    if not isinstance(reduction, torch.ScriptObject):
+        return str(getattr(reduction, "op", reduction)).rpartition(".")[2].lower()
+    if hasattr(reduction, "op"):
+        return str(_C._distributed_c10d.ReduceOp.RedOpType(_call_script_method(reduction.op)).name).lower()
     # Older releases of torch hide it, but the function that was called still has it.
     for caller in callers:
         home = caller.f_globals.get("__name__")
         if home == C10D_MODULE and (given := caller.f_locals.get("op")) is not None:
-            return str(getattr(given, "op", given)).rpartition(".")[2].lower()
+            return reduction_name(given, [])
         if home == FUNCTIONAL_COLLECTIVES_MODULE and "reduceOp" in caller.f_locals:
             return str(caller.f_locals["reduceOp"]).lower()
     return "sum" if is_reducers_call(callers[0]) else "unknown"
@@ -507,10 +509,6 @@ def sender_of(work: Any) -> int:
     return int(work._source_rank())
 
 
-def is_coalescing(group: Any) -> bool:
-    return group in sys.modules[C10D_MODULE]._world.pg_coalesce_state
-
-
 def ends_in_wait(op: str) -> bool:
     """Gloo builds these from an all-reduce, and their work copies the result out of it in `wait`."""
     return op == "reduce_scatter_tensor"
@@ -519,6 +517,10 @@ def ends_in_wait(op: str) -> bool:
 def is_settled(tensor: torch.Tensor) -> bool:
     """Whether no functional collective can still be writing it, for one whose start or end was not seen."""
     return not _C._distributed_c10d._get_work_registry_size()
+
+
+def batch_start() -> Attribute:
+    return _C._distributed_c10d.ProcessGroup, "_start_coalescing"
 
 
 def batch_end() -> Attribute:

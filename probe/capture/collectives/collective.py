@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from probe import op_facts, torch_internals
+from probe.capture.collectives import hccl
 
 Line = tuple[Any, ...]  # the calls along one line are made in the same order by all who take part
 
-_CALLER_DEPTH = 24  # from the dispatcher up to `recv_object_list`, through decorators and function modes
+_C10D_MODULES = (torch_internals.C10D_MODULE, hccl.MODULE)
+_CALLER_DEPTH = 26  # from the dispatcher up to `recv_object_list`, through decorators and function modes
 _members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
@@ -32,9 +34,10 @@ class Collective:
         self.tag: int | None = arguments.get("tag")  # None, unless it is point-to-point
         self.count: int | None = None  # of the earlier calls along its line, since the first was seen
 
-    def let_go(self) -> None:
-        """Of the frame, which would keep the program's variables alive, and so first of all that it tells."""
-        _ = self.op, self.reduce
+    def let_go(self, *, is_needed: bool) -> None:
+        """Drops the frame, which would keep the program's variables alive. If needed later, first reads from it."""
+        if is_needed:
+            _ = self.op, self.reduce
         del self.frame
 
     @property
@@ -62,8 +65,8 @@ class Collective:
     @functools.cached_property
     def reduce(self) -> str | None:
         """Such as "sum"."""
-        boxed = self._arguments.get("reduce_op")
-        return None if boxed is None else torch_internals.reduction_name(boxed, self._frames())
+        reduction = self._arguments.get("reduce_op")
+        return None if reduction is None else torch_internals.reduction_name(reduction, self._frames())
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -102,10 +105,13 @@ class Collective:
 
     @functools.cached_property
     def _callers(self) -> tuple[list[str], bool]:
-        """The functions of torch.distributed that led here, innermost first, and whether a functional one did."""
-        homes = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in self._frames()]
+        """The functions of torch.distributed that led here, innermost first, and whether a functional one did.
+
+        A vendor's replacement for one of them, such as `_gather_object`, counts as the function that it replaces.
+        """
+        homes = [(str(frame.f_globals.get("__name__")), frame.f_code.co_name) for frame in self._frames()]
         return (
-            [name for home, name in homes if home == torch_internals.C10D_MODULE],
+            [name.removeprefix("_") for home, name in homes if home in _C10D_MODULES],
             any(home == torch_internals.FUNCTIONAL_COLLECTIVES_MODULE for home, _ in homes),
         )
 

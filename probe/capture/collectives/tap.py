@@ -1,21 +1,22 @@
-"""Intercepts collectives in the dispatcher, the one place that all of them pass.
+"""Intercepts collectives in the dispatcher, where all of torch's own pass.
 
 That includes those which C++ starts for DDP and DTensor, and those of compiled code. No function of
-torch.distributed is replaced, and the backend gets the very call that it would have got.
+torch.distributed is replaced, and the backend gets the very call that it would have got. For the functions of
+torch_npu that go around the dispatcher, see hccl.py.
 """
 
 import collections
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from probe import op_facts, torch_internals
-from probe.capture.collectives import waits
+from probe.capture.collectives import hccl, waits
 from probe.capture.collectives.collective import Collective, Line
 from probe.capture.collectives.waits import Ending, unseen
 from probe.capture.patches import Patches, Undo
@@ -24,6 +25,12 @@ from probe.capture.patches import Patches, Undo
 # the result can be read, or else with the reason why there is none. Both run with torch functions disabled.
 Listener = Callable[[Collective], Ending | None]
 
+
+class _ThreadState(threading.local):
+    is_in_vendor_call = False  # which was reported as a whole, so the kernels that it runs are not
+
+
+_thread = _ThreadState()
 _listeners: list[Listener] = []
 _counts: collections.Counter[Line] = collections.Counter()
 _kernels, _for_listeners = Patches(), Patches()
@@ -39,7 +46,7 @@ def listen(listener: Listener) -> Undo:
         if not _listeners:
             if not _is_counting:
                 _install()
-            waits.watch_native_waits(_for_listeners)
+            waits.watch(_for_listeners)
         _listeners.append(listener)
     return functools.partial(_stop_listening, listener)
 
@@ -77,36 +84,72 @@ def _install() -> None:
     kernels: dict[str, Any] = {name: functools.partial(_run, name) for name in op_facts.table("c10d")}
     _kernels.add(lambda: torch_internals.intercept_kernels("c10d", kernels))
     _kernels.add(lambda: torch_internals.intercept_kernels("_c10d_functional", {"wait_tensor": waits.wait_tensor}))
+    hccl.intercept(_kernels, _run_vendor_call)
 
 
 def _run(kernel: str, proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    endings: list[Ending] = []
-    collective = None
-    with unseen():
-        if _is_real(arguments):
-            collective = Collective(kernel, arguments, sys._getframe())
-            _count(collective)
-            if collective.line is None:
-                endings.append(lambda _: _count(collective))
-    if collective is None:
+    if _thread.is_in_vendor_call:
         return proceed()
-    for listener in list(_listeners):
+    return _report([(kernel, arguments)], proceed, lambda result: [torch_internals.unboxed_work(result)])
+
+
+def _run_vendor_call(calls: Sequence[hccl.KernelCall], proceed: Callable[[], Any]) -> Any:
+    """Runs a function of a vendor's, and reports it as the calls that torch would make for the same purpose."""
+    from probe.capture import op_mode  # it imports this package
+
+    def proceed_unreported() -> Any:
+        resume_recording_ops = op_mode.suspend()
+        _thread.is_in_vendor_call = True
+        try:
+            return proceed()
+        finally:
+            _thread.is_in_vendor_call = False
+            resume_recording_ops()
+
+    if _thread.is_in_vendor_call:
+        return proceed()
+    return _report(calls, proceed_unreported, lambda result: result if isinstance(result, list) else [result])
+
+
+def _report(calls: Sequence[hccl.KernelCall], proceed: Callable[[], Any], works_of: Callable[[Any], list[Any]]) -> Any:
+    """Counts the calls and tells the listeners of them. `proceed` starts them all, with a work each or one for all."""
+    begun: list[tuple[Collective, list[Ending]]] = []
+    for kernel, arguments in calls:
         with unseen():
-            endings += filter(None, [listener(collective)])
+            if _is_real(arguments):
+                collective = Collective(kernel, arguments, sys._getframe())
+                begun.append((collective, _begin(collective)))
     try:
         result = proceed()
     except BaseException as error:
-        waits.tell(endings, waits.failure(error))
+        for _, endings in begun:
+            waits.tell(endings, waits.failure(error))
         raise
     else:
-        if endings:
+        if any(endings for _, endings in begun):
             with unseen():
-                waits.follow(collective, torch_internals.unboxed_work(result), endings)
+                works = works_of(result) or [None]
+                if len(works) != len(begun):
+                    works = works[-1:] * len(begun)
+                for (collective, endings), work in zip(begun, works, strict=True):
+                    if endings:
+                        waits.follow(collective, work, endings)
         return result
     finally:
-        if endings:
+        for collective, endings in begun:
             with unseen():
-                collective.let_go()
+                collective.let_go(is_needed=bool(endings))
+
+
+def _begin(collective: Collective) -> list[Ending]:
+    endings: list[Ending] = []
+    _count(collective)
+    if collective.line is None:
+        endings.append(lambda _: _count(collective))
+    for listener in list(_listeners):
+        with unseen():
+            endings += filter(None, [listener(collective)])
+    return endings
 
 
 def _count(collective: Collective) -> None:

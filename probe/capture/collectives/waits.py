@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from probe import torch_internals
 from probe.capture.collectives.collective import Collective
 from probe.capture.notes import Guard
-from probe.capture.patches import Patches
+from probe.capture.patches import Patches, Undo
 from probe.errors import warn
 
 Ending = Callable[[str | None], None]  # given None once the result can be read, or else why there is none
@@ -30,7 +31,66 @@ class _Flight:
     is_reducers: bool = False  # DDP started it, and will wait for it, in C++
 
 
+class _Batches:
+    """Follows coalescing. A backend launches the calls of a batch at its end, and gives one work for all of them."""
+
+    def __init__(self) -> None:
+        self.open: weakref.WeakSet[Any] = weakref.WeakSet()  # process groups
+        self._patches = Patches()
+        self._is_wanted = False
+
+    def watch(self) -> Undo:
+        """A batch that is open when the watch is undone is still followed to its end."""
+        with _lock:
+            if not (self._is_wanted or self.open):
+                self._patches.clear()
+                self._patches.wrap(*torch_internals.batch_start(), self._noticing_start)
+                self._patches.wrap(*torch_internals.batch_end(), self._noticing_end)
+            self._is_wanted = True
+        return self._stop
+
+    def _stop(self) -> None:
+        self._is_wanted = False
+        self._unpatch_if_idle()
+
+    def _unpatch_if_idle(self) -> None:
+        with _lock:
+            if not (self._is_wanted or self.open):
+                self._patches.clear()
+
+    def _noticing_start(self, function: Function) -> Function:
+        @torch_internals.hidden_from_dynamo
+        def start_batch(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = function(group, *args, **kwargs)
+            if self._is_wanted:
+                self.open.add(group)
+            return result
+
+        return start_batch
+
+    def _noticing_end(self, function: Function) -> Function:
+        @torch_internals.hidden_from_dynamo
+        def end_batch(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+            batch = [f for f in list(_flights) if f.is_batched and f.collective.process_group is group]
+            try:
+                work = function(group, *args, **kwargs)
+            except Exception as error:
+                _end(batch.__contains__, failure(error))
+                raise
+            finally:
+                self.open.discard(group)
+                self._unpatch_if_idle()
+            for flight in batch:
+                flight.work, flight.is_batched = work, False
+            if work is None:
+                _end(batch.__contains__)
+            return work
+
+        return end_batch
+
+
 _flights: list[_Flight] = []
+_batches = _Batches()
 _while_in_flight = Patches()
 _lock = threading.RLock()
 
@@ -56,7 +116,7 @@ def tell(endings: Iterable[Ending], problem: str | None) -> None:
 
 
 def follow(collective: Collective, work: Any, endings: list[Ending]) -> None:
-    is_batched = torch_internals.is_coalescing(collective.process_group)
+    is_batched = collective.process_group in _batches.open
     if work is None and not is_batched and not collective.is_asynchronous:
         tell(endings, None)  # NCCL has put it on the current stream
         return
@@ -107,8 +167,9 @@ def wait_tensor(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         return proceed()
 
 
-def watch_native_waits(patches: Patches) -> None:
-    """For the functions that start collectives and wait for them without returning to Python."""
+def watch(patches: Patches) -> None:
+    """Watches batches, and the functions that start collectives and wait for them without returning to Python."""
+    patches.add(_batches.watch)
     for owner, name in torch_internals.native_waiters():
         patches.wrap(owner, name, _ending_its_own)
 
@@ -128,7 +189,6 @@ def _watch_works() -> None:
     _while_in_flight.wrap(work, "wait", _noticing_wait)
     _while_in_flight.wrap(work, "is_completed", _noticing_poll)
     _while_in_flight.wrap(work, "get_future", _noticing_future)
-    _while_in_flight.wrap(*torch_internals.batch_end(), _noticing_batch)
 
 
 def _noticing_wait(function: Function) -> Function:
@@ -164,19 +224,6 @@ def _noticing_future(function: Function) -> Function:
         return future.then(pass_on) if any(flight.work is work for flight in list(_flights)) else future
 
     return get_future
-
-
-def _noticing_batch(function: Function) -> Function:
-    def end_batch(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        work = function(group, *args, **kwargs)
-        batch = [flight for flight in list(_flights) if flight.is_batched and flight.collective.process_group is group]
-        for flight in batch:
-            flight.work, flight.is_batched = work, False
-        if work is None:
-            _end(batch.__contains__)
-        return work
-
-    return end_batch
 
 
 @torch_internals.hidden_from_dynamo
