@@ -9,7 +9,8 @@ linear: [__reversed__, __rsub__, add, cat, column_stack, conj, constant_pad_nd, 
   Aten.fsdp.split_with_sizes_copy]
 
 gather: [__getitem__, embedding, embedding_bag, fold, gather, im2col, index, index_add, index_copy, index_put,
-  index_select, interpolate, masked_select, repeat_interleave, scatter, scatter_add, take, take_along_dim, Embedding]
+  index_select, interpolate, masked_select, npu_moe_token_permute, repeat_interleave, scatter, scatter_add, take,
+  take_along_dim, Embedding]
 
 sum: [all_reduce, cumsum, nansum, sum, sum_to_size, trace]
 mean: [adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, mean, nanmean,
@@ -37,7 +38,7 @@ ranking: [kthvalue, median, msort, sort, topk]
 # The value itself jumps.
 stepped: [argmax, argmin, argsort, bucketize, ceil, eq, fake_quantize_per_channel_affine,
   fake_quantize_per_tensor_affine, floor, floor_divide, fmod, frac, ge, gt, hardshrink, heaviside, histc, le, lt, ne,
-  remainder, round, searchsorted, sgn, sign, threshold, trunc]
+  npu_dynamic_quant, remainder, round, searchsorted, sgn, sign, threshold, trunc]
 
 exponential: [__rpow__, cosh, exp, exp2, expm1, sinh]
 power: [pow]
@@ -56,6 +57,8 @@ ill_conditioned: [_fused_adagrad, _fused_adam, _fused_adamw, acos, acosh, angle,
 softmax: [log_softmax, logsumexp, npu_scaled_masked_softmax, softmax, softmin, LogSoftmax, Softmax]
 normalisation: [layer_norm, normalize, npu_add_rms_norm, npu_rms_norm, rms_norm, LayerNorm, RMSNorm]
 channel_normalisation: [batch_norm, group_norm, instance_norm, BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm]
-attention: [npu_fusion_attention, npu_incre_flash_attention, npu_prompt_flash_attention, scaled_dot_product_attention]
+attention: [npu_fused_infer_attention_score, npu_fused_infer_attention_score_v2, npu_fusion_attention,
+  npu_fusion_attention_v2, npu_fusion_attention_v3, npu_incre_flash_attention, npu_prompt_flash_attention,
+  scaled_dot_product_attention]
 loss: [binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, mse_loss, nll_loss,
   smooth_l1_loss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss]

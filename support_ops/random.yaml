@@ -13,7 +13,9 @@ builtins:
   feature_dropout_: *plain
   native_dropout: *plain
   scaled_dot_product_attention: {position: 4, keyword: dropout_p, "off": 0.0}
-  npu_fusion_attention: {position: 9, keyword: keep_prob, "off": 1.0}
+  npu_fusion_attention: &kept {position: 9, keyword: keep_prob, "off": 1.0}
+  npu_fusion_attention_v2: {position: 11, keyword: keep_prob, "off": 1.0}
+  npu_fusion_attention_v3: *kept
   gru: &recurrent {position: 5, keyword: dropout, "off": 0.0, shifts_when_packed: true}
   lstm: *recurrent
   rnn_relu: *recurrent

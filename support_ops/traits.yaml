@@ -15,14 +15,14 @@ cast: [bfloat16, bool, byte, cdouble, cfloat, chalf, char, cpu, cuda, double, fl
 
 # Heavy computation. risk_level CORE keeps these and the collectives.
 core: [__rmatmul__, _fused_adagrad, _fused_adam, _fused_adamw, _fused_sgd, _grouped_mm, _native_multi_head_attention,
-  _scaled_mm, _transformer_encoder_layer_fwd, addbmm, addmm, addmv, baddbmm, batch_norm, bilinear,
-  binary_cross_entropy, binary_cross_entropy_with_logits, bmm, conv1d, conv2d, conv3d, conv_transpose1d,
-  conv_transpose2d, conv_transpose3d, convolution, cross_entropy, ctc_loss, einsum, embedding, embedding_bag,
-  group_norm, grouped_mm, gru, gru_cell, instance_norm, kl_div, layer_norm, linalg_matmul, linear, log_softmax, lstm,
-  lstm_cell, matmul, mm, mse_loss, multi_head_attention_forward, mv, nll_loss, npu_add_rms_norm, npu_apply_adam_w,
-  npu_fusion_attention, npu_grouped_matmul, npu_incre_flash_attention, npu_linear, npu_prompt_flash_attention,
-  npu_rms_norm, npu_scaled_masked_softmax, rms_norm, rnn_relu, rnn_tanh, scaled_dot_product_attention, softmax,
-  tensordot]
+  _scaled_mm, _transformer_encoder_layer_fwd, addbmm, addmm, addmv, baddbmm, batch_norm, bilinear, binary_cross_entropy,
+  binary_cross_entropy_with_logits, bmm, conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d,
+  convolution, cross_entropy, ctc_loss, einsum, embedding, embedding_bag, group_norm, grouped_mm, gru, gru_cell,
+  instance_norm, kl_div, layer_norm, linalg_matmul, linear, log_softmax, lstm, lstm_cell, matmul, mm, mse_loss,
+  multi_head_attention_forward, mv, nll_loss, npu_add_rms_norm, npu_apply_adam_w, npu_fused_infer_attention_score,
+  npu_fused_infer_attention_score_v2, npu_fusion_attention, npu_fusion_attention_v2, npu_fusion_attention_v3,
+  npu_grouped_matmul, npu_incre_flash_attention, npu_linear, npu_prompt_flash_attention, npu_quant_matmul, npu_rms_norm,
+  npu_scaled_masked_softmax, rms_norm, rnn_relu, rnn_tanh, scaled_dot_product_attention, softmax, tensordot]
 
 # Written in Python out of other ops, which are recorded too.
 composite: [multi_head_attention_forward]
@@ -59,8 +59,9 @@ periodic: [cos, polar, sin]
 
 # May be given a mask's -inf on purpose, to pass it on or to turn it into a weight of zero.
 takes_masks: [_native_multi_head_attention, _transformer_encoder_layer_fwd, add, baddbmm, cat, clamp, copy, exp, fill,
-  log_softmax, logsumexp, masked_fill, max, maximum, min, minimum, mul, multi_head_attention_forward, npu_fusion_attention,
-  pad, repeat, scaled_dot_product_attention, softmax, stack, sub, topk, tril, triu, where]
+  log_softmax, logsumexp, masked_fill, max, maximum, min, minimum, mul, multi_head_attention_forward,
+  npu_fusion_attention, npu_fusion_attention_v2, npu_fusion_attention_v3, pad, repeat, scaled_dot_product_attention,
+  softmax, stack, sub, topk, tril, triu, where]
 
 # Can drop a NaN or an Inf that the program expects, or gives the right limit for it.
 discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isinf, isnan, masked_fill, masked_select,

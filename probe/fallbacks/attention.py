@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probe.fallbacks.kernel import widened
+from probe.fallbacks.kernel import Invalid, widened
 from probe.fallbacks.masks import Sparsity
 
 _SCORES_AT_ONCE = 1 << 24
@@ -21,7 +21,7 @@ class Attention:
     value: Tensor
     scale: float
     sparsity: Sparsity
-    bias: Tensor | None = None  # added before the scale
+    bias: Tensor | None = None  # added after the scale
     sink: Tensor | None = None  # for each head, one more logit that has no value
     dropout: float = 0.0
 
@@ -37,6 +37,20 @@ class Attention:
             )
             for index, (rows, keys) in enumerate(spans)
         ]
+
+    def item(self, index: int, rows: slice, keys: slice) -> "Attention":
+        """One batch item without its padding, which is cut off and not masked, since a cache may hold NaN there."""
+        mask, one = self.sparsity.mask, slice(index, index + 1)
+        if mask is not None and self.sparsity.mode < 2:
+            mask = mask[one] if mask.dim() == 4 and len(mask) > 1 else mask
+            mask = mask[..., keys] if mask.shape[-2] == 1 else mask[..., rows, keys]
+        return replace(
+            self,
+            query=self.query[one, :, rows],
+            key=self.key[one, :, keys],
+            value=self.value[one, :, keys],
+            sparsity=replace(self.sparsity, mask=mask),
+        )
 
     def explicit(self) -> Tensor:
         """By the formula."""
@@ -59,7 +73,7 @@ class Attention:
         if self.bias is not None or self.sink is not None:
             # The additive mask must have the query's dtype, and 16 bits would round logits that an NPU does not.
             query, key, value = widened(query), widened(key), widened(value)
-        added = query.new_zeros(1, key.shape[2]) if self.bias is None else self.bias.to(query.dtype) * self.scale
+        added = query.new_zeros(1, key.shape[2]) if self.bias is None else self.bias.to(query.dtype)
         if (hidden := self._hidden()) is not None:
             added = torch.where(hidden, -math.inf, added)
         if self.sink is not None:  # as a key and a value of zeros
@@ -88,10 +102,9 @@ class Attention:
 
     def _logits(self, hidden: Tensor | None, rows: slice) -> Tensor:
         shape = (*self.query.shape[:3], self.key.shape[2])
-        scores = widened(self.query[:, :, rows]) @ self._for_each_head(widened(self.key)).mT
+        scores = widened(self.query[:, :, rows]) @ self._for_each_head(widened(self.key)).mT * self.scale
         if self.bias is not None:
             scores = scores + self.bias.expand(shape)[:, :, rows]
-        scores = scores * self.scale
         if hidden is not None:
             scores = scores.masked_fill(hidden.expand(shape)[:, :, rows], -math.inf)
         return self._with_sink(scores)
@@ -107,6 +120,11 @@ class Attention:
 
 
 Method = Callable[[Attention], Tensor]
+
+
+def check_sink(sink: Tensor | None, heads: int) -> None:
+    if sink is not None and sink.shape != (heads,):
+        raise Invalid(f"sink must have one entry for each of the {heads} heads, not shape {list(sink.shape)}")
 
 
 def joined(parts: Sequence[Tensor], row_count: int) -> Tensor:

@@ -147,6 +147,8 @@ def test_grouped_matmul_activations(act_type, at_minus_one):
     assert_is(ops.npu_grouped_matmul([tensor([[1]])], [tensor([[-1]])], act_type=act_type)[0], [[at_minus_one]])
 
 
+ENDS, EXPERTS = torch.tensor([2, 5]), torch.tensor([[2, 0], [1, 2], [0, 1]])
+WITHOUT_GRADIENTS = {"npu_apply_adam_w", "npu_dynamic_quant", "npu_quant_matmul", "npu_trans_quant_param"}
 # Each is a call with the differentiable results, and the shapes of its inputs.
 CALLS = {
     "fast_gelu": (lambda *t: ops.fast_gelu(*t), [(2, 4)]),
@@ -165,6 +167,29 @@ CALLS = {
         [(3, 4), (2, 4, 2)],
     ),
     "npu_fusion_attention": (lambda *t: ops.npu_fusion_attention(*t, 2, "BSH")[0], [(2, 3, 4)] * 3),
+    "npu_fusion_attention_v2": (
+        lambda q, k, v, pse, q_rope, k_rope: ops.npu_fusion_attention_v2(
+            q, k, v, 2, "BSH", pse=pse, query_rope=q_rope, key_rope=k_rope, scale=0.5, pse_type=0
+        )[0],
+        [*[(2, 3, 4)] * 3, (1, 2, 3, 3), (2, 3, 2), (2, 3, 2)],
+    ),
+    "npu_fusion_attention_v3": (
+        lambda *t: ops.npu_fusion_attention_v3(*t, 2, "TND", actual_seq_qlen=ENDS, actual_seq_kvlen=ENDS)[0],
+        [(5, 2, 4)] * 3,
+    ),
+    "npu_fused_infer_attention_score": (
+        lambda *t: ops.npu_fused_infer_attention_score(*t, actual_seq_lengths_kv=[2, 3], softmax_lse_flag=True)[0],
+        [(2, 3, 4)] * 3,
+    ),
+    "npu_fused_infer_attention_score_v2": (
+        lambda *t: ops.npu_fused_infer_attention_score_v2(*t, num_query_heads=2)[0],
+        [(2, 3, 4)] * 3,
+    ),
+    "npu_moe_token_permute": (lambda x: ops.npu_moe_token_permute(x, EXPERTS, 5)[0], [(3, 4)]),
+    "npu_moe_token_unpermute": (
+        lambda x, probs: ops.npu_moe_token_unpermute(x, torch.tensor([4, 0, 2, 5, 1, 3]).int(), probs),
+        [(5, 4), (3, 2)],
+    ),
     "npu_prompt_flash_attention": (
         lambda *t: ops.npu_prompt_flash_attention(*t, actual_seq_lengths=[2])[:, :2].contiguous(),
         [(2, 3, 4)] * 3,
@@ -190,7 +215,7 @@ def test_16_bit_results_are_rounded_once_and_autocast_changes_nothing(name):
 
 
 def test_every_listed_op_has_a_reference_and_a_fallback():
-    assert {*CALLS, "npu_apply_adam_w"} == set(op_facts.table("npu")) == set(op_facts.table("fallbacks"))
+    assert {*CALLS, *WITHOUT_GRADIENTS} == set(op_facts.table("npu")) == set(op_facts.table("fallbacks"))
     assert op_facts.table("fallbacks")["npu_fusion_attention"].endswith(".gpu_fusion_attention")
     assert [ops.reference(name) for name in ("reference", "torch", "gpu_fusion_attention", "os.system")] == [None] * 4
 
@@ -198,7 +223,7 @@ def test_every_listed_op_has_a_reference_and_a_fallback():
 @pytest.mark.parametrize("name", op_facts.table("npu"))
 def test_signatures_are_those_of_the_schemas(name):
     """The dispatcher drops the arguments that equal the schema's defaults."""
-    schema = torch._C.parse_schema(name + list(op_facts.table("npu")[name]["overloads"].values())[-1])
+    schema = torch._C.parse_schema(name + max(op_facts.table("npu")[name]["overloads"].values(), key=len))
     for function in (ops.reference(name), pkgutil.resolve_name(op_facts.table("fallbacks")[name])):
         for ours, theirs in zip(inspect.signature(function).parameters.values(), schema.arguments, strict=True):
             assert (ours.name, ours.kind is ours.KEYWORD_ONLY) == (theirs.name, theirs.kwarg_only)
@@ -207,6 +232,8 @@ def test_signatures_are_those_of_the_schemas(name):
 
 def test_ignored_outputs():
     assert op_facts.ignored_outputs("NPU.npu_fusion_attention") == set("123456")
+    assert op_facts.ignored_outputs("NPU.npu_fusion_attention_v2") == set("123456")
+    assert op_facts.ignored_outputs("NPU.npu_fusion_attention_v3") == set("12345")
     for op in ("NPU.npu_swiglu", "NPU.unheard_of", "Torch.npu_fusion_attention", "Linear"):
         assert not op_facts.ignored_outputs(op)
 

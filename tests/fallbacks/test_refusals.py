@@ -21,6 +21,16 @@ PROMPT = "npu_prompt_flash_attention", QKV | {"num_heads": 2}
 INCRE = "npu_incre_flash_attention", QKV | {"query": X[:, :1], "actual_seq_lengths": [3]}
 PAGED = INCRE[0], INCRE[1] | {"block_table": torch.tensor([[1], [0]]), "block_size": 4}
 GROUPED = "npu_grouped_matmul", {"x": [X[0]], "weight": [X], "group_list": torch.tensor([1, 4]), "group_type": 0}
+K_CUT = GROUPED[0], GROUPED[1] | {"weight": [X[0]], "group_type": 2, "split_item": 3}
+V2 = "npu_fusion_attention_v2", FUSION[1] | {"pse": torch.ones(1, 2, 4, 4)}
+INFER = "npu_fused_infer_attention_score", QKV
+DECODE = INFER[0], QKV | {"query": X[:, :1], "sparse_mode": 3, "atten_mask": torch.ones(2048, 2048).bool().triu(1)}
+INFER_V2 = "npu_fused_infer_attention_score_v2", QKV | {"learnable_sink": ONE}
+ORDER = torch.arange(4)
+PERMUTE = "npu_moe_token_permute", {"tokens": X[0], "indices": ORDER}
+UNPERMUTE = "npu_moe_token_unpermute", {"permuted_tokens": X[0], "sorted_indices": ORDER}
+QUANT = "npu_dynamic_quant", {"input": X}
+MATMUL = "npu_quant_matmul", {"x1": X.char(), "x2": X.char(), "scale": ONE, "output_dtype": torch.float16}
 ROTARY = "npu_rotary_mul", {"input": X, "r1": X, "r2": X}
 ADAM = (
     "npu_apply_adam_w",
@@ -68,7 +78,46 @@ ADAM = (
         (PAGED, {"actual_seq_lengths": None}, "without actual_seq_lengths"),
         (GROUPED, {"scale": [ONE]}, r"no fallback for the quantised form \(scale\)"),
         (GROUPED, {"weight": [X.to(torch.int8)]}, "quantised input"),
-        (GROUPED, {"group_type": 2}, "no fallback for group_type 2"),
+        (GROUPED, {"group_type": 1}, "group_type must be"),
+        (GROUPED, {"output_dtype": 15}, "output_dtype"),
+        (GROUPED, {"output_dtype": 290}, "dtype with the number 290"),
+        (K_CUT, {"bias": [ONE]}, "no fallback for group_type 2 .*bias"),
+        (K_CUT, {"split_item": 0}, "no fallback for group_type 2 .*one weight and several outputs"),
+        (K_CUT, {"weight": [X]}, "two axes"),
+        (K_CUT, {"x": [X[0, :, :3]]}, "must cover the 3 columns of x"),
+        (K_CUT, {"group_list": None}, "needs a group_list"),
+        (V2, {"pse_type": 2}, "no fallback for pse_type 2"),
+        (V2, {"q_start_idx": [4]}, "no fallback for .*q_start_idx"),
+        (V2, {"query_rope": X}, "given together"),
+        (V2, {"query_rope": X, "key_rope": X[:, :2]}, "shapes of query and key"),
+        (INFER, {"pse_shift": X}, "no fallback for .*pse_shift"),
+        (INFER, {"key_antiquant_scale": ONE}, "no fallback for .*key_antiquant_scale"),
+        (INFER, {"sparse_mode": 9}, "no fallback for sparse_mode 9"),
+        (INFER, {"sparse_mode": 3}, "template"),
+        (INFER, {"input_layout": "NSD"}, "input_layout 'NSD'"),
+        (INFER, {"key_shared_prefix": X[:1]}, "given together"),
+        (INFER, {"block_table": torch.tensor([[1], [0]]), "block_size": 4}, "needs the valid lengths"),
+        (INFER, {"actual_seq_lengths_kv": [3], "kv_padding_size": torch.tensor([2])}, "add up to more"),
+        (DECODE, {"sparse_mode": 4}, "no fallback for the template of sparse_mode 4"),
+        (INFER_V2, {"return_softmax_lse": True}, "no fallback for .*learnable_sink"),
+        (INFER_V2, {"quant_scale_out": ONE}, "no fallback for .*quant_scale_out"),
+        (PERMUTE, {"padded_mode": True}, "no fallback for padded_mode"),
+        (PERMUTE, {"indices": ORDER[:3]}, "tokens must have the shape"),
+        (UNPERMUTE, {"padded_mode": True}, "no fallback for padded_mode"),
+        (UNPERMUTE, {"probs": X[0]}, "probs of shape"),
+        (UNPERMUTE, {"sorted_indices": -ORDER}, "negative"),
+        (QUANT, {"dst_type": torch.float8_e4m3fn}, "no fallback for a dst_type"),
+        (QUANT, {"dst_type": torch.quint4x2}, "multiple of 8"),
+        (QUANT, {"quant_mode": "pergroup"}, "quant_mode 'pergroup'"),
+        (QUANT, {"smooth_scales": ONE}, "smooth_scales must have the shape"),
+        (QUANT, {"smooth_scales": X[0], "group_index": ORDER}, "cover all 8 rows"),
+        (MATMUL, {"x2": X.int()}, "no fallback for operands of torch.int8 and torch.int32"),
+        (MATMUL, {"x2": X[:, :3].char()}, "cannot be multiplied"),
+        (MATMUL, {"scale": X[0]}, "no fallback for scales for blocks"),
+        (MATMUL, {"group_sizes": [1, 1, 32]}, "no fallback for .*group_sizes"),
+        (MATMUL, {"offset": ONE}, "no fallback for an offset"),
+        (MATMUL, {"pertoken_scale": ONE}, "pertoken_scale must have the shape"),
+        (("npu_trans_quant_param", {"scale": ONE}), {"round_mode": 1}, "round_mode 1"),
         (GROUPED, {"group_type": None}, "needs a group_type"),
         (GROUPED, {"group_list_type": 2}, "group_list_type 2"),
         (GROUPED, {"group_list": torch.tensor([1, 3])}, "must cover the 4 rows"),
