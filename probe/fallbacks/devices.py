@@ -63,6 +63,10 @@ class _DeviceMode(TorchFunctionMode):
             func, kwargs = original_call(func, args, kwargs, sys._getframe().f_back)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": translated(kwargs["device"])}
+        if (func is torch.Tensor.pin_memory or kwargs.get("pin_memory")) and actual_type() == "cpu":
+            if func is torch.Tensor.pin_memory:  # without an accelerator, torch has no pinned memory
+                return args[0].clone()
+            kwargs = {**kwargs, "pin_memory": False}
         if func is torch.device and (len(args) > 1 or "type" in kwargs or "index" in kwargs):
             parts = dict(zip(("type", "index"), args, strict=False)) | kwargs
             if parts["type"] in _aliases:
@@ -85,6 +89,8 @@ def redirect() -> None:
     torch.Tensor.is_npu = property(lambda tensor: tensor.device.type == actual_type())  # type: ignore[attr-defined]
     # Optimizers then take the path that they take on an accelerator, and so make the same records.
     _patches.wrap(*torch_internals.FOREACH_DEVICES, lambda supported: lambda: [*supported(), "cpu"])
+    _patches.wrap(torch.Tensor, "record_stream", _unless_on_the_cpu)
+    _patches.wrap(torch, "get_device_module", _with_torch_npu)
     _patches.wrap(torch, "Generator", _translating_generator)
     torch.serialization.register_package(_LOADING_PRIORITY, lambda _: None, _load_storage)
     _adapt(torch.autocast, "__init__", _autocast)
@@ -188,6 +194,23 @@ def _translating_query(query: Function) -> Function:
 
     torch_internals.script_as(ask, query)
     return ask
+
+
+def _unless_on_the_cpu(method: Function) -> Function:
+    @functools.wraps(method)
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return None if tensor.is_cpu else method(tensor, *args, **kwargs)
+
+    return call
+
+
+def _with_torch_npu(get_device_module: Function) -> Function:
+    @functools.wraps(get_device_module)
+    def get(device: Any = None) -> Any:
+        is_npu = isinstance(device, str) and device.partition(":")[0] == "npu"
+        return vars(torch)["npu"] if is_npu else get_device_module(device)
+
+    return get
 
 
 def _forked_generators(arguments: Arguments) -> None:

@@ -6,7 +6,7 @@ looks to the probe as any op's does, and nothing inside it is recorded.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 # Above autograd too, so that gradients come from the function's own ops and not from the vendor's backward kernel.
 _VENDOR_KEYS = [f"{layer}{device}" for device in ("PrivateUse1", "CPU", "CUDA") for layer in ("", "Autograd")]
 _definitions: dict[str, torch.library.Library] = {}  # an op lasts as long as its library
+_lasting = Patches()
 
 
 def exists(name: str) -> bool:
@@ -29,18 +30,28 @@ def exists(name: str) -> bool:
 def substitute(patches: Patches, name: str, function: Function) -> None:
     """Defines the op first, if no one has."""
     if not exists(name):
-        _define(name, function)
+        _define(name, _overloads(name) or {"default": _inferred_schema(name, function)})
     if not _schemas(name):  # torch_npu has it only as a Python function
         patches.wrap(sys.modules["torch_npu"], name, lambda _: function)
+    _override(patches, name, function, _overloads(name) or {"default"})
+
+
+def provide(name: str, function: Function, **overloads: str) -> Any:
+    """For good, for an op that support_ops/npu.yaml does not list. Returns the op."""
+    if not _schemas(name):
+        _define(name, overloads)
+    _override(_lasting, name, function, overloads)
+    return getattr(torch.ops.npu, name)
+
+
+def _override(patches: Patches, name: str, function: Function, served: Collection[str]) -> None:
     keys = ["CompositeImplicitAutograd"] if name in _definitions else _VENDOR_KEYS
-    served = _overloads(name) or {"default"}
     for schema in _schemas(name):
         if (schema.overload_name or "default") in served:
             patches.add(functools.partial(torch_internals.override_kernels, schema, keys, function))
 
 
-def _define(name: str, function: Function) -> None:
-    overloads = _overloads(name) or {"default": _inferred_schema(name, function)}
+def _define(name: str, overloads: dict[str, str]) -> None:
     library = _definitions[name] = torch.library.Library("npu", "FRAGMENT")
     for overload, schema in overloads.items():
         library.define(f"{name}{'' if overload == 'default' else f'.{overload}'}{schema}")

@@ -1,121 +1,106 @@
-"""The modules `torch_npu` and `torch.npu` for a machine without an NPU, with what scripts commonly use of them."""
+"""The modules `torch_npu` and `torch.npu` for a machine without an NPU."""
 
-import contextlib
+import enum
 import functools
 import importlib.abc
-import os
 import sys
-import time
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from probe.fallbacks import devices
+from probe.fallbacks import accelerate_ranks, device_api, devices, dtypes, registration, training
+from probe.fallbacks.device_api import constant
+from probe.fallbacks.kernel import kernel
 
-_PLAIN_FORMAT = 2
 _TRANSFER = "torch_npu.contrib.transfer_to_npu"
+# The vendor's modules whose names `torch.npu` has too.
+_DEVICE_MODULES = ("autocast_utils", "graphs", "memory", "npu_config", "random", "streams", "utils")
+_DTYPES = "*, int? customize_dtype=None, int? input_dtype=None"
 
 
-def _constant(value: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: value
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-class _HostStream:
-    """The CPU's work is done when a call returns, so there is nothing to wait for."""
-
-    __init__ = synchronize = wait_event = wait_stream = _constant(None)
-    query = _constant(True)
-
-    def record_event(self, event: "_HostEvent | None" = None) -> "_HostEvent":
-        event = event or _HostEvent()
-        event.record()
-        return event
-
-
-class _HostEvent:
-    __init__ = synchronize = wait = _constant(None)
-    query = _constant(True)
-
-    def record(self, stream: Any = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return (end._seconds - self._seconds) * 1000
-
-
-# What `torch.npu` takes from `torch.cuda` where there is a GPU.
-_ON_THE_CPU: dict[str, Any] = {
-    "Event": _HostEvent,
-    "Stream": _HostStream,
-    "device_count": _constant(1),
-    "get_device_name": _constant("CPU"),
-    "get_device_properties": lambda device=None: SimpleNamespace(name="CPU", total_memory=_host_memory()),
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "get_rng_state_all": lambda: [torch.get_rng_state()],
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-    "set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
-    "initial_seed": torch.initial_seed,
-    **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in ("Bool", "Byte", "Float", "Half", "Int", "Long")},
-    **dict.fromkeys(("current_stream", "default_stream"), _constant(_HostStream())),
-    **dict.fromkeys(("device", "stream"), _constant(contextlib.nullcontext())),
-    **dict.fromkeys(("is_bf16_supported", "is_initialized"), _constant(True)),
-    **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), _constant(0)),
-    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), _constant(0)),
-    **dict.fromkeys(("empty_cache", "init", "reset_peak_memory_stats", "set_device", "synchronize"), _constant(None)),
-    # On an NPU these leave the CPU's generator alone, and the data drawn from it must be the same in both runs.
-    **dict.fromkeys(("manual_seed", "manual_seed_all"), _constant(None)),
-}
+class _Format(enum.IntEnum):
+    NCHW = 0
+    NHWC = 1
+    ND = 2
+    NC1HWC0 = 3
+    FRACTAL_Z = 4
+    FRACTAL_NZ = 29
+    NCDHW = 30
+    NDC1HWC0 = 32
+    FRACTAL_Z_3D = 33
 
 
 def install() -> None:
-    """The ops are added by the caller."""
+    """The fused ops are added by the caller."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "torch_npu"]:
         del sys.modules[name]  # what an unusable torch_npu left behind
     _module(
         "torch_npu",
         __version__=f"{torch.__version__.partition('+')[0]}+fallback",
-        get_npu_format=_constant(_PLAIN_FORMAT),
-        npu_format_cast=lambda tensor, *args, **kwargs: tensor,
+        Format=_Format,
+        get_npu_format=constant(_Format.ND),
+        **dtypes.VENDOR_CODES,
+        **_casts(),
     )
-    npu = _module(
-        "torch_npu.npu",
-        __getattr__=_device_function,
-        is_available=_constant(True),
-        set_compile_mode=_constant(None),
-        set_option=_constant(None),
-        config=SimpleNamespace(allow_internal_format=False),
-        conv=SimpleNamespace(allow_hf32=False),
-        matmul=SimpleNamespace(allow_hf32=False),
-    )
-    _module("torch_npu.npu.utils", is_support_inf_nan=_constant(True))
-    amp = _module(
+    vars(torch)["npu"] = _device_module("npu")
+    for name in _DEVICE_MODULES:
+        _device_module(f"npu.{name}")
+    sys.modules["torch.npu.amp"] = _module(
         "torch_npu.npu.amp",
-        autocast=_Autocast,
-        GradScaler=_GradScaler,
+        autocast=training.Autocast,
+        GradScaler=training.GradScaler,
         custom_fwd=functools.partial(torch.amp.custom_fwd, device_type="npu"),
         custom_bwd=functools.partial(torch.amp.custom_bwd, device_type="npu"),
     )
+    _module(
+        "torch_npu.optim",
+        NpuFusedAdam=training.NpuFusedAdam,
+        NpuFusedAdamW=training.NpuFusedAdamW,
+        NpuFusedSGD=training.NpuFusedSGD,
+    )
+    has_hccl = constant(torch.distributed.is_available())
+    _module("torch_npu.distributed", is_hccl_available=has_hccl)
+    vars(torch.distributed)["is_hccl_available"] = has_hccl
     _module("torch_npu.contrib")
     sys.meta_path.append(_TransferFinder())
-    vars(torch)["npu"] = sys.modules["torch.npu"] = npu
-    sys.modules["torch.npu.amp"] = amp
+    accelerate_ranks.join_on_the_cpu()
 
 
-class _Autocast(torch.autocast):
-    def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
-        super().__init__("npu", dtype, enabled, cache_enabled)
+def _casts() -> dict[str, Any]:
+    """Ops, so that they make the records that they make on an NPU.
+
+    They are not in support_ops/fallbacks.yaml, since on an NPU they must never be swapped: other kernels need their
+    formats, and `Tensor.to` is itself built on the dtype cast.
+    """
+    return {
+        "npu_dtype_cast": registration.provide(
+            "npu_dtype_cast", npu_dtype_cast, default="(Tensor input, int dtype, int? input_dtype=None) -> Tensor"
+        ),
+        "npu_format_cast": registration.provide(
+            "npu_format_cast",
+            lambda input, *args, **kwargs: input,
+            default=f"(Tensor input, int acl_format, {_DTYPES}) -> Tensor",
+            Tensor=f"(Tensor input, Tensor dst, {_DTYPES}) -> Tensor",
+        ),
+        "npu_format_cast_": registration.provide(
+            "npu_format_cast_",
+            _format_cast_in_place,
+            default=f"(Tensor(a!) input, Tensor src, {_DTYPES}) -> Tensor(a!)",
+            acl_format=f"(Tensor(a!) input, int acl_format, {_DTYPES}) -> Tensor(a!)",
+        ),
+    }
 
 
-class _GradScaler(torch.amp.GradScaler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__("npu", *args, **kwargs)
+@kernel
+def npu_dtype_cast(input: torch.Tensor, dtype: int, input_dtype: int | None = None) -> torch.Tensor:
+    return input.to(dtypes.dtype_of(dtype, input.dtype))
+
+
+def _format_cast_in_place(input: torch.Tensor, source: torch.Tensor | int, **_: Any) -> torch.Tensor:
+    """Given a tensor, it copies that one's values into its own format."""
+    return input.copy_(source) if isinstance(source, torch.Tensor) else input
 
 
 class _TransferFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -128,8 +113,9 @@ class _TransferFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if devices.actual_type() == "cpu":
             devices.redirect_cuda_too()
             # Torch relies on these two. Where Lightning has it ask NVML, `is_available` would count our one device.
-            truths = {"is_initialized": torch.cuda.is_initialized, "is_available": _constant(False)}
-            vars(torch.cuda).update(_ON_THE_CPU | truths)
+            truths = {"is_initialized": torch.cuda.is_initialized, "is_available": constant(False)}
+            shared = {name: value for name, value in device_api.ON_THE_CPU.items() if hasattr(torch.cuda, name)}
+            vars(torch.cuda).update(shared | truths)
 
 
 def _module(name: str, **contents: Any) -> ModuleType:
@@ -145,14 +131,21 @@ def _module(name: str, **contents: Any) -> ModuleType:
     return module
 
 
+def _device_module(name: str) -> ModuleType:
+    """It can be imported from under torch_npu or torch. Its contents depend on the device, which is chosen late."""
+
+    def content(attribute: str) -> Any:
+        if not attribute.startswith("_"):
+            try:
+                return device_api.lookup(attribute)
+            except KeyError:
+                pass
+        return _missing(f"torch.{name}", attribute)
+
+    module = sys.modules[f"torch.{name}"] = _module(f"torch_npu.{name}", __getattr__=content)
+    return module
+
+
 def _missing(module: str, name: str) -> Any:
-    remedy = " To give an op a fallback, name a function in npu_fallback_map." * name.startswith("npu_")
+    remedy = " To give an op a fallback, name a function in npu_fallback_map." if name.startswith("npu_") else ""
     raise AttributeError(f"{module}.{name} is not in the stand-in that npu_fallback gives for torch_npu.{remedy}")
-
-
-def _device_function(name: str) -> Any:
-    if name.startswith("_"):
-        return _missing("torch.npu", name)
-    if devices.actual_type() == "cpu":
-        return _ON_THE_CPU[name] if name in _ON_THE_CPU else _missing("torch.npu", name)
-    return getattr(torch.cuda, name)  # these pass a device's name through `torch.device`, which translates it

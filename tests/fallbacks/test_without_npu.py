@@ -121,6 +121,18 @@ def test_dropout_can_be_removed(tmp_path, owner):
     assert [call.phase for call in calls] == ["forward", "backward"] and calls[0].inputs["9"] == 1.0
 
 
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_dropout_can_be_removed_from_later_versions_of_attention(tmp_path, version):
+    (tmp_path / "train.py").write_text(
+        "import torch, torch_npu\nx = torch.randn(2, 8, 4)\n"
+        f"attend = lambda **more: torch_npu.npu_fusion_attention_{version}(x, x, x, 2, 'BSH', **more)[0]\n"
+        "print(torch.equal(attend(keep_prob=0.5), attend()))"
+    )
+    for flags, is_removed in [(["--rm-dropout"], True), ([], False)]:
+        ending = msprobe("dump", "--npu-fallback", *flags, "--from-start", "-o", is_removed, "train.py", cwd=tmp_path)
+        assert (ending.status, ending.out.strip()) == (0, str(is_removed)), ending.err
+
+
 def test_every_way_to_name_the_device(tmp_path):
     in_a_script(
         """
@@ -196,7 +208,7 @@ def test_torch_npu_has_what_scripts_call(tmp_path, monkeypatch):
         assert layer.bias.grad.tolist() == [1, 1]
 
         with pytest.raises(AttributeError, match="npu_fallback_map"):
-            torch_npu.npu_quant_matmul
+            torch_npu.npu_mish
         from torch_npu.contrib import transfer_to_npu
         torch.cuda.set_device(0), torch.cuda.synchronize()
         assert layer.cuda()(x.cuda() + torch.ones(2, device="cuda:0")).is_cpu
@@ -238,6 +250,15 @@ def test_overloads_and_changes_in_place(tmp_path):
             by_list = torch_npu.npu_grouped_matmul([x], [weight], group_list=[1, 3])
             by_tensor = torch_npu.npu_grouped_matmul([x], [weight], group_list=torch.tensor([1, 3]), group_type=0)
         assert [len(y) for y in by_list + by_tensor] == [1, 2, 1, 2]
+        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch_npu.bfloat16):  # the kernel gets a number
+            like = torch.bfloat16 if isinstance(dtype, int) else dtype
+            operands, ends = ([x.to(like)], [weight.to(like)]), torch.tensor([1, 3])
+            results = torch_npu.npu_grouped_matmul(*operands, group_list=ends, group_type=0, output_dtype=dtype)
+            results += torch_npu.npu_grouped_matmul(*operands, group_list=[1, 3], output_dtype=like)
+            assert [y.dtype for y in results] == [like] * 4
+        out = [torch.zeros(1, 3, 2), torch.zeros(1, 1, 3, 1)]
+        torch_npu.npu_fused_infer_attention_score.out(x[None], x[None], x[None], softmax_lse_flag=True, out=out)
+        assert torch.allclose(out[0], x) and torch.allclose(out[1], 2 + torch.tensor(3.0).log())
         with pytest.raises(ProbeError, match="needs out="):
             torch_npu.npu_apply_adam_w(*numbers, torch.tensor([0.5]), None, False, False)
         """,
