@@ -270,13 +270,16 @@ def _as_the_chip_reads(scale: Tensor, offset: Tensor | None) -> tuple[Tensor, Te
 
 
 def _packed(values: Tensor) -> Tensor:
-    pairs = (values[..., ::2] & 0xF) | (values[..., 1::2] << 4)
+    low, high = values[..., ::2], values[..., 1::2]
+    pairs = torch.where(low < 0, low + 16, low) + high * 16
     return pairs.contiguous().view(torch.int32)
 
 
 def _unpacked(words: Tensor) -> Tensor:
     pairs = words.flatten().contiguous().view(torch.int8)
-    return torch.stack((((pairs & 0xF) ^ 8) - 8, pairs >> 4), -1).view(*words.shape[:-1], -1)
+    high = pairs.div(16, rounding_mode="floor")
+    low = pairs - high * 16
+    return torch.stack((torch.where(low > 7, low - 16, low), high), -1).view(*words.shape[:-1], -1)
 
 
 def _require_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:
