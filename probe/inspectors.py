@@ -9,8 +9,7 @@ from probe.config import Config
 def inspector_for(config: Config) -> Inspector | None:
     """None for the tasks that know beforehand which tensors they keep."""
     if config.task == "acc_check":
-        from probe.analysis.replay.live import AccuracyInspector
-        from probe.analysis.replay.tally import Lists
+        from probe.analysis.check.live import AccuracyInspector, Lists
 
         return AccuracyInspector(Lists(config.white_list, config.black_list), numerics_settings)
     kind = "module" if config.level == "L0" else "op"

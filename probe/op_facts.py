@@ -95,3 +95,10 @@ def respell_operators(text: str) -> str:
     """Accept `Tensor.__add__` for `Tensor.add` in a record name or a part of one."""
     renamed = table("operators")["renamed"]
     return re.sub(r"\.?(__[a-z]+__)\.?", lambda m: f".{renamed[m[1]]}." if m[1] in renamed else m[0], text)
+
+
+def ignored_slots(op: str, outputs: bool) -> set[str]:
+    if outputs:
+        return set(ignored_outputs(op))
+    known = traits(op)
+    return {"out"} | {slot for slot, trait in (("0", "ignores_first"), ("1", "ignores_second")) if trait in known}

@@ -14,7 +14,7 @@ import torch
 
 from probe import debugger
 from probe.analysis.compare import compare_dumps
-from probe.analysis.findings import Result
+from probe.analysis.result import Result
 from probe.devices import ACCELERATORS
 from probe.errors import ProbeError
 

@@ -13,6 +13,7 @@ VOCABULARY = {
     "config",
     "config_file",
     "config_values",
+    "dtypes",
     "errors",
     "op_facts",
     "progress",
@@ -31,7 +32,6 @@ MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "report": {"store", "analysis"},
     "monitor": {"devices", "summary", "store", "capture", "report", "debugger", "shutdown", "torch_internals"},
 }
-BACK_EDGES = ["analysis/findings.py imports report"]  # on demand, for `print(result)`
 
 
 def imported_parts(source):
@@ -65,7 +65,7 @@ def test_a_part_imports_only_what_lies_before_it(part):
         for other in imported_parts(file.read_text())
         if other not in allowed
     ]
-    assert strays == (BACK_EDGES if part == "analysis" else [])
+    assert strays == []
 
 
 @pytest.mark.parametrize("part", ["cli", "integrations"])

@@ -13,7 +13,7 @@ from benchmarks.speed.generated import repeat_step
 from examples.train import FAULTS, FaultyDevice, Transformer, loss_on_a_batch
 from probe import PrecisionDebugger, seed_all
 from probe.analysis.compare import compare_runs
-from probe.analysis.grading import graded_sheets
+from probe.analysis.rows import graded_sheets
 from probe.report.files import write_report
 from probe.report.html import report_page
 from tests.support.browser import start_browser

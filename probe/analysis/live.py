@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from probe import op_facts
-from probe.analysis import coarse
+from probe.analysis import estimates
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import what_it_makes
 from probe.errors import ProbeError
 from probe.records import Flag, Record, tensors_of
 from probe.store.dump import as_dump
-from probe.store.peer.tensors import matches_checksum
+from probe.store.mindstudio.tables import matches_checksum
 from probe.store.trace import Trace
 
 
@@ -59,7 +59,7 @@ class DepartureInspector(_Limited):
             raise ProbeError(f"bench_path must be an earlier dump: {error}") from None
         first = next(iter(self._golden._readers.values()))
         flow = Dataflow(Trace(first)) if "tool" in first.header else None
-        if flow and coarse.rows_without_sketch(flow).any() and not coarse.has_checksums(flow):
+        if flow and estimates.rows_without_sketch(flow).any() and not estimates.has_checksums(flow):
             raise ProbeError(f"bench_path {golden} holds no checksums. Record it with summary_mode md5.")
         self._flow: Dataflow | None = None
         self._indices: dict[str, int] = {}

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from probe import op_facts
-from probe.analysis import masks
-from probe.analysis.distances import ignored_slots
-from probe.analysis.precision import FORMATS
+from probe import dtypes, op_facts
+from probe.dtypes import FORMATS
+from probe.op_facts import ignored_slots
 from probe.records import Record, TensorInfo, tensors_of
 
 HALF_LIMIT = FORMATS["float16"].largest  # where a saturating NPU leaves what overflows
@@ -28,7 +27,7 @@ def what_it_makes(record: Record, forward: Record | None) -> str | None:
     if any(s["nan_count"] for s in summaries) or any(value != value for value in arguments):
         return None
     # A mask, or a clamp to the dtype's range, puts such values there on purpose.
-    low_is_given = any(map(masks.looks_masked, summaries)) or masks.has_mask_argument(arguments)
+    low_is_given = any(map(dtypes.looks_masked, summaries)) or dtypes.has_mask_argument(arguments)
     high_is_given = any(s["max"] == HALF_LIMIT for s in summaries) or HALF_LIMIT in arguments
     inf_is_given = low_is_given or any(abs(value) == np.inf for value in arguments)
     for slot, info in tensors_of(record.outputs):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probe import op_facts
-from probe.analysis.precision import roundoff
+from probe.dtypes import roundoff
 
 # An output is suspect beyond this many times its expected error. Two sketch estimates, each within 25%, can
 # overstate a ratio by 1.7; the rest is for errors that are not as independent of the data as the rules assume.

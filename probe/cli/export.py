@@ -26,16 +26,15 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.report.tensor_files import export
-    from probe.store import search
-    from probe.store.dump import open_dump
+    from probe.report.export import export
+    from probe.store.dump import find, open_dump
     from probe.store.tensor_names import TensorName
 
     name = TensorName.parse(arguments.pattern.removesuffix(".pt"))
     pattern = arguments.pattern if name.slot is None else name.record
-    matches = search.find(open_dump(arguments.dump), pattern, arguments.step, arguments.rank)
+    matches = find(open_dump(arguments.dump), pattern, arguments.step, arguments.rank)
     if arguments.repro is not None:
-        from probe.analysis.replay.repro import write_repro
+        from probe.analysis.replay.reproducer import write_repro
 
         print(printable(write_repro(matches, arguments.repro, overwrite=arguments.overwrite)))
         return 0

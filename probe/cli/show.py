@@ -32,15 +32,14 @@ def add_place_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.report import contents
-    from probe.store import search
-    from probe.store.dump import as_dump
+    from probe.report import show
+    from probe.store.dump import as_dump, chosen_traces, find
 
     dump = as_dump(arguments.dump)
     if arguments.pattern is None:
-        lines = contents.overview(dump, next(search.chosen_traces(dump, arguments.step, arguments.rank)))
+        lines = show.overview(dump, next(chosen_traces(dump, arguments.step, arguments.rank)))
     else:
-        lines = contents.listing(search.find(dump, arguments.pattern, arguments.step, arguments.rank))
+        lines = show.listing(find(dump, arguments.pattern, arguments.step, arguments.rank))
     try:
         for line in lines:
             print(printable(line))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from probe.text import printable
 
 if TYPE_CHECKING:
-    from probe.analysis.findings import Result
+    from probe.analysis.result import Result
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
     """`analyse` takes the keywords `jobs` and `itemise`. Returns the exit status."""
-    from probe.analysis.ranks.workers import run_command
+    from probe.analysis.jobs import run_command
 
     folder = arguments.output or (Path("output") if arguments.xlsx else None)
     if folder is not None:
@@ -44,7 +44,7 @@ def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
 
 
 def _deliver(result: Result, folder: Path | None, arguments: argparse.Namespace) -> int:
-    from probe.report.verdict import as_json, as_text
+    from probe.analysis.result import as_json, as_text
 
     try:
         say(as_json(result) if arguments.json else as_text(result, sys.stdout))

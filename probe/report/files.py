@@ -7,16 +7,14 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from probe.analysis.entries import Entries
-from probe.analysis.findings import Result
-from probe.analysis.grading import graded_sheets
-from probe.analysis.sheets import Sheet
+from probe.analysis.grades import Sheet
+from probe.analysis.result import Result, as_json
+from probe.analysis.rows import Entries, graded_sheets
 from probe.errors import ProbeError
 from probe.progress import track
-from probe.report import tensor_table
+from probe.report import csv_table
 from probe.report.html import report_page
 from probe.report.spreadsheets import Cell, write_csv, write_xlsx
-from probe.report.verdict import as_json
 
 
 def refuse_unwritable(folder: Path) -> None:
@@ -43,12 +41,12 @@ def write_report(result: Result, folder: Path, *, xlsx: bool = False) -> Path:
 
 def _table(sheets: Sequence[Sheet]) -> Generator[Sequence[Cell], None, None]:
     """The header, then the rows. One file is in memory at a time."""
-    with_tensors, has_header = tensor_table.has_tensors(sheets), sheets[0].pairs is not None
+    with_tensors, has_header = csv_table.has_tensors(sheets), sheets[0].pairs is not None
     if has_header:
-        yield tensor_table.header(with_tensors)
+        yield csv_table.header(with_tensors)
     for sheet in track(sheets, "Writing the table", "files"):
         if sheet.pairs is not None:
-            yield from tensor_table.rows(Entries(sheet), with_tensors)
+            yield from csv_table.rows(Entries(sheet), with_tensors)
             continue
         for row in Entries(sheet).rows():
             if not has_header:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probe.analysis.close_ups import CloseUp, close_up
-from probe.analysis.entries import Entries
-from probe.analysis.findings import Result, Suspect
-from probe.analysis.sheets import Grade, Sheet
+from probe.analysis.grades import Grade, Sheet
+from probe.analysis.result import Result, Suspect
+from probe.analysis.rows import Entries
 from probe.progress import track
+from probe.report.close_ups import CloseUp, close_up
 from probe.report.html_records import figures, sheet_data, slot_rows
 from probe.report.page import packed, render_page
 from probe.text import counted, printable

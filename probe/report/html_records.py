@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.entries import Entries, Entry, Held, SlotPair
-from probe.analysis.sheets import Grade, Method
+from probe.analysis.grades import Grade, Method
+from probe.analysis.rows import Entries, Entry, Held, SlotPair
 from probe.records import Array, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace

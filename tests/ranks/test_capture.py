@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from probe import open_dump
-from probe.analysis.ranks.exchanges import exchanges
+from probe.analysis.collectives import exchanges
 from probe.records import tensors_of
 from tests.ranks.programs import ALL, BUILDERS, SIZE, TOTAL, own
 from tests.ranks.scenarios import SCENARIOS

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from probe import open_dump
 from probe.analysis.check import check_dump
-from probe.analysis.ranks.exchanges import exchanges
+from probe.analysis.collectives import exchanges
 from probe.store.scaling import Stage, read_marks
 
 # Each rank takes one step of DDP over Linear(2, 1) under a loss scale of 8. Then rank 1 sends its loss to rank 0,

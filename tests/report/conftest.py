@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 
+from tests.analysis.compare.shards.jobs import Job
 from tests.report.runs import HOSTILE, record
-from tests.shards.jobs import Job
 from tests.support.ranks import launch
 
 _RUNS = {

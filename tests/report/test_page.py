@@ -9,11 +9,11 @@ import pytest
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps
 from probe.analysis.compare import compare_runs
-from probe.analysis.grading import graded_sheets
+from probe.analysis.rows import graded_sheets
 from probe.cli import main
 from probe.report import html
-from tests.peer.conftest import theirs  # noqa: F401 - a fixture
 from tests.report.runs import HOSTILE, SUSPECT
+from tests.store.mindstudio.conftest import theirs  # noqa: F401 - a fixture
 from tests.support.browser import browser, complaints, requests  # noqa: F401 - a fixture
 
 pytest.importorskip("selenium", reason="PAGES ARE NOT TESTED: selenium is not installed")

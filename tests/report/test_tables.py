@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from probe import compare_dumps, open_dump
 from probe.cli import main
 from probe.report import spreadsheets
-from tests.peer.conftest import theirs  # noqa: F401 - a fixture
 from tests.report.runs import HOSTILE, SUSPECT, read_table
+from tests.store.mindstudio.conftest import theirs  # noqa: F401 - a fixture
 
 
 def table(folder, *arguments):

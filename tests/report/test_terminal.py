@@ -15,8 +15,8 @@ import time
 import pytest
 
 from probe import compare_dumps, progress
+from probe.analysis.result import as_text
 from probe.cli import main
-from probe.report.verdict import as_text
 from tests.report.runs import SUSPECT
 
 

@@ -6,8 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe import PrecisionDebugger, open_dump
-from probe.analysis.replay import replay
-from probe.analysis.replay.replaying import forward_record
+from probe.analysis.replay import forward_record, replay
 
 aten = torch.ops.aten
 

@@ -1,0 +1,330 @@
+"""The half of `check` that needs all ranks: pairs their collectives, a step at a time, and compares their replicas."""
+
+import collections
+import dataclasses
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from probe.analysis import estimates, wording
+from probe.analysis.check.hangs import Attendance, fits
+from probe.analysis.check.parts import REDUCTIONS, Part, is_flat
+from probe.analysis.check.replicas import Holdings, Replicas
+from probe.analysis.collectives import Key
+from probe.analysis.jobs import Workers
+from probe.analysis.replay.outcome import Outcome
+from probe.analysis.result import Suspect
+from probe.dtypes import FORMATS, roundoff
+from probe.records import Array, Layout
+from probe.store.dump import Dump, as_ranges
+
+_LISTED_PER_OP = 50
+_MISFIT = Outcome("not_checked", "it is a collective that the ranks entered in different ways")
+
+
+class Meetings:
+    def __init__(self, dump: Dump, workers: Workers) -> None:
+        self.suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
+        self.replicas = Replicas()
+        self.paired = self.failed = 0  # calls
+        self._dump, self._workers = dump, workers
+        self._attendance = Attendance(dump)
+        self._open: dict[Key, list[Part]] = collections.defaultdict(list)
+        self._holdings: list[Holdings] = []
+        self._failures: collections.Counter[str] = collections.Counter()
+
+    def add(self, parts: Sequence[Part], holdings: Holdings | None) -> None:
+        self._attendance.follow(parts)
+        self._holdings += filter(None, [holdings])
+        for part in parts:
+            self._open[part.exchange.key].append(part)
+
+    def end_step(self, step: int, *, is_last: bool) -> Iterator[tuple[Part, Outcome]]:
+        """A call that lacks a rank stays open for one more step, in which that rank may have made it."""
+        calls = []
+        for key, parts in list(self._open.items()):
+            group = parts[0].exchange.group
+            if is_last or len(parts) >= len(group) or parts[0].exchange.step < step:
+                del self._open[key]
+                calls.append(call := sorted(parts, key=lambda part: group.index(part.rank)))
+                self._attendance.add(key, call)
+                self.paired += len(call) > 1
+        yield from self._verify(calls)
+        self.suspects += self.replicas.suspects(self._holdings)
+        self._holdings = []
+        if is_last:
+            self.suspects += self._attendance.suspects()
+
+    def _verify(self, calls: list[list[Part]]) -> Iterator[tuple[Part, Outcome]]:
+        light, heavy = list[list[Part]](), list[list[Part]]()
+        for call in calls:
+            if fits(call) and len({part.rank for part in call}) == len(call):
+                (heavy if reads_values(call) else light).append(call)
+            else:
+                yield from ((part, _MISFIT) for part in call if part.exchange.receives)
+        verified = [*map(verify, light), *self._workers.map(verify, heavy, "Verifying")]
+        for call, outcomes in zip(light + heavy, verified, strict=True):
+            judged = [(part, outcomes[part.rank]) for part in call if part.rank in outcomes]
+            if failures := [(part, outcome) for part, outcome in judged if outcome.status == "failed"]:
+                self._report(failures)
+            yield from judged
+
+    def _report(self, failures: list[tuple[Part, Outcome]]) -> None:
+        """Once for the call, on the rank that fared worst."""
+        part, outcome = max(failures, key=lambda failure: failure[1].error)
+        self.failed += 1
+        self._failures[part.exchange.op] += 1
+        if self._failures[part.exchange.op] > _LISTED_PER_OP:
+            return
+        ranks = sorted(failed.rank for failed, _ in failures)
+        reason = outcome.reason + f" (on rank {as_ranges(ranks)})" * (len(ranks) > 1)
+        command = shlex.join(["msprobe", "show", str(self._dump.path), part.place.name, "--step", str(part.place.step)])
+        evidence = {"method": "collective", "ranks": ranks, "error": outcome.error, "explained": outcome.explained}
+        suspect = dataclasses.replace(part.place, reason=reason, command=command, evidence=evidence)
+        self.suspects.append((part.exchange.record, suspect))
+
+
+# ---- Verifies what a collective gave each rank, from what all ranks gave it.
+
+Outcomes = dict[int, Outcome]  # by rank
+
+_PASSED = Outcome("passed", "it is what the ranks' inputs give")
+_BY_TOTALS = dataclasses.replace(_PASSED, remark="collective records were checked only by totals; tensors show more")
+_LACKS_RANKS = Outcome("not_checked", "it is a collective, and another rank's part in it was not recorded")
+_LACKS_RESULT = Outcome("not_checked", "it is a collective whose inputs or result were not recorded")
+_NEEDS_VALUES = Outcome("not_checked", "it is a collective that statistics cannot verify")
+_UNKNOWN = Outcome("not_checked", "it is a collective whose arithmetic is not known")
+
+_SUMMARY_NOISE = 64 * 2.0**-24  # sketches, sums and norms are accumulated in float32, a tile at a time
+_SKETCH_SPREAD = 1.5  # a distance of sketches is within 0.76 to 1.24 of the true one
+_FOLDS: dict[str | None, Any] = {
+    "sum": np.add,
+    "avg": np.add,
+    "product": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
+}
+
+
+def reads_values(parts: Sequence[Part]) -> bool:
+    """Whether verifying it means reading tensors, which is worth a worker."""
+    sides = (side for part in parts for side in (part.sent, part.received))
+    return parts[0].exchange.pattern in REDUCTIONS and all(side.blobs is not None for side in sides)
+
+
+def verify(parts: Sequence[Part]) -> Outcomes:
+    """For the ranks that received something. The parts must fit each other, and be in the group's order."""
+    exchange, receivers = parts[0].exchange, [part for part in parts if part.exchange.receives]
+    senders = [part for part in parts if part.exchange.sends]
+    outcomes = {part.rank: _LACKS_RESULT for part in receivers}
+    receivers = [part for part in receivers if part.received.summaries is not None]
+    if not receivers:
+        return outcomes
+    if not set(exchange.senders) <= {part.rank for part in parts}:
+        outcomes |= {part.rank: _LACKS_RANKS for part in receivers}
+    elif len(senders) == len(exchange.senders) and all(part.sent.summaries is not None for part in senders):
+        with np.errstate(all="ignore"):
+            outcomes |= (_reduction if exchange.pattern in REDUCTIONS else _move)(senders, receivers)
+    if exchange.pattern in ("all_reduce", "all_gather", "broadcast"):
+        outcomes |= _unequal_results(receivers, outcomes)
+    return outcomes
+
+
+def _unequal_results(receivers: list[Part], outcomes: Outcomes) -> Outcomes:
+    """Every rank must get the same bits, which needs none of the inputs."""
+    ranks_by_result: dict[bytes, list[int]] = collections.defaultdict(list)
+    for part in receivers:
+        assert part.received.summaries is not None
+        ranks_by_result[part.received.summaries["digest"].tobytes()].append(part.rank)
+    if any(outcomes[part.rank].status == "failed" for part in receivers):
+        return {}
+    usual = max(ranks_by_result.values(), key=len)
+    reason = f"its result is not the same as on rank {as_ranges(sorted(usual))}, as every rank's must be"
+    return {
+        rank: Outcome("failed", reason) for ranks in ranks_by_result.values() if ranks is not usual for rank in ranks
+    }
+
+
+# ---- collectives that only move data ----
+
+
+def _move(senders: list[Part], receivers: list[Part]) -> Outcomes:
+    if any(part.digests is None for part in (*senders, *receivers)):
+        return _moved_totals(senders, receivers)
+    exchange = senders[0].exchange
+    sent = np.array([part.digests[0] for part in senders if part.digests])  # by sender, then piece
+    outcomes = {}
+    for part in receivers:
+        assert part.digests is not None
+        is_personal = exchange.pattern in ("scatter", "all_to_all")
+        expected = sent[:, exchange.group.index(part.rank), None] if is_personal else sent
+        got = part.digests[1]
+        got = (
+            got.reshape(-1, len(senders)).T
+            if is_flat(exchange) or _is_by_tensor(part)
+            else got.reshape(len(senders), -1)
+        )
+        wrong = [senders[at].rank for at in np.flatnonzero((got != expected).any(axis=1))]
+        reason = f"what it received is not what rank {as_ranges(sorted(wrong))} sent"
+        outcomes[part.rank] = Outcome("failed", reason, error=math.inf) if wrong else _PASSED
+    return outcomes
+
+
+def _is_by_tensor(part: Part) -> bool:
+    """`all_gather_coalesced` alone lists its results by rank first."""
+    return part.exchange.op != "all_gather_coalesced"
+
+
+def _moved_totals(senders: list[Part], receivers: list[Part]) -> Outcomes:
+    """A sketch depends on where its elements lie, so only what the order does not change is left."""
+    gathers = senders[0].exchange.pattern == "all_gather"
+    if not gathers and len(receivers) < len(senders):
+        return {part.rank: _LACKS_RESULT for part in receivers}
+    sent, outcomes = _totals([part.sent for part in senders]), Outcomes()
+    for sharing in [[part] for part in receivers] if gathers else [receivers]:
+        got = _totals([part.received for part in sharing])
+        noise = _SUMMARY_NOISE * sent["norm"] * np.array([1, math.sqrt(sent["size"])])
+        is_right = all(got[name] == sent[name] for name in ("max", "min", "odd"))
+        is_right &= not (np.abs([got[name] - sent[name] for name in ("norm", "sum")]) > noise).any()
+        figures = ", ".join(f"{name} {got[name]:.6g} for {sent[name]:.6g}" for name in ("norm", "sum", "max", "min"))
+        failure = Outcome("failed", f"the elements received are not those that were sent: {figures}", error=math.inf)
+        outcomes |= {part.rank: _BY_TOTALS if is_right else failure for part in sharing}
+    return outcomes
+
+
+def _totals(sides: Sequence[Any]) -> dict[str, float]:
+    summaries = np.concatenate([side.summaries for side in sides])
+    sizes = np.array([_real_size(layout) for side in sides for layout in side.layouts])
+    odd = summaries["nan_count"] + summaries["inf_count"]
+    return {
+        "size": float(sizes.sum()),
+        "odd": float(odd.sum()),
+        "max": float(np.fmax.reduce(summaries["max"], initial=-math.inf)),
+        "min": float(np.fmin.reduce(summaries["min"], initial=math.inf)),
+        "norm": float(np.hypot.reduce(summaries["norm"])),
+        "sum": float(np.nansum(summaries["mean"] * (sizes - odd))),
+    }
+
+
+def _real_size(layout: Layout) -> int:
+    return layout.size * (2 if layout.value_dtype.startswith("complex") else 1)
+
+
+# ---- reductions ----
+
+
+def _reduction(senders: list[Part], receivers: list[Part]) -> Outcomes:
+    exchange = senders[0].exchange
+    if exchange.reduce not in _FOLDS or senders[0].sent.layouts[0].storage != "strided":
+        return {part.rank: _UNKNOWN for part in receivers}
+    by_tensor = _from_values if reads_values([*senders, *receivers]) else _from_summaries
+    one_each = exchange.pattern == "reduce_scatter" and not is_flat(exchange)  # its k-th input is for the k-th rank
+    outcomes: dict[int, list[Outcome]] = collections.defaultdict(list)
+    for index in range(len(senders[0].sent.layouts)):
+        takers = [part for part in receivers if not one_each or part.rank == exchange.group[index]]
+        for rank, outcome in by_tensor(senders, index, takers, 0 if one_each else index).items():
+            outcomes[rank].append(outcome)
+    gravity = {"failed": 2, "not_checked": 1, "passed": 0}
+    return {rank: max(found, key=lambda one: (gravity[one.status], one.error)) for rank, found in outcomes.items()}
+
+
+def _from_values(senders: list[Part], index: int, receivers: list[Part], slot: int) -> Outcomes:
+    """Holds one rank's tensor at a time. The bound on each element holds for any order of summation."""
+    exchange, dtype = senders[0].exchange, senders[0].sent.layouts[index].value_dtype
+    fold, rounds = _FOLDS[exchange.reduce], dtype in FORMATS and exchange.reduce not in ("max", "min")
+    if exchange.reduce == "avg" and not rounds:
+        return {part.rank: _UNKNOWN for part in receivers}
+    expected = magnitude = np.zeros(0)
+    for count, part in enumerate(senders):
+        values = _widened(part.sent.values(part.reader, index), dtype)
+        expected = fold(expected, values) if count else values
+        magnitude = (fold(magnitude, np.abs(values)) if count else np.abs(values)) if rounds else magnitude
+    # Where a partial sum may overflow, or backends differ on NaN, any result is left to `overflow_check`.
+    is_open = ~(magnitude <= FORMATS[dtype].largest) if rounds else expected != expected
+    divisor = len(senders) if exchange.reduce == "avg" else 1
+    allowed = np.zeros(expected.size)
+    if rounds:
+        expected = expected / divisor
+        allowed = len(senders) * (roundoff(dtype) * magnitude / divisor + FORMATS[dtype].smallest) * 1.01
+    outcomes = {}
+    for part in receivers:
+        got = _widened(part.received.values(part.reader, slot), dtype)
+        start = exchange.group.index(part.rank) * got.size if got.size < expected.size else 0
+        own = slice(start, start + got.size)
+        got, want, limit = (values[~is_open[own]] for values in (got, expected[own], allowed[own]))
+        error = np.where(got == want, 0.0, np.abs(got.astype(np.result_type(got, 0.0)) - want))
+        is_right = bool(((got == want) | (error < limit)).all())
+        scale = float(np.linalg.norm(want[np.isfinite(want)].astype(error.dtype, copy=False) if not rounds else want))
+        figures = (float(np.linalg.norm(values)) / (scale or 1) for values in (error, limit))
+        outcomes[part.rank] = _judgement(senders, dtype, is_right, *figures)
+    return outcomes
+
+
+def _widened(values: Array, dtype: str) -> Array:
+    """Integers stay as they are, so that they wrap as they did."""
+    flat = values.reshape(-1)
+    if dtype not in FORMATS:
+        return flat
+    return (flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat).astype(np.float64)
+
+
+def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot: int) -> Outcomes:
+    exchange, layout, count = senders[0].exchange, senders[0].sent.layouts[index], len(senders)
+    sent = np.array([part.sent.summaries[index] for part in senders if part.sent.summaries is not None])
+    got = {part.rank: part.received.summaries[slot] for part in receivers if part.received.summaries is not None}
+    dtype, size, is_cut = layout.value_dtype, _real_size(layout), is_flat(exchange)
+    if not size:
+        return dict.fromkeys(got, _PASSED)
+    if exchange.reduce in ("max", "min") and not is_cut and not (sent["nan_count"] + sent["inf_count"]).any():
+        extreme = _FOLDS[exchange.reduce].reduce(sent[exchange.reduce])
+        reason = f"its result is not the {exchange.reduce} of the inputs, which reaches {extreme:.6g}"
+        passed, failed = _PASSED if size == 1 else _BY_TOTALS, Outcome("failed", reason, error=math.inf)
+        return {rank: passed if result[exchange.reduce] == extreme else failed for rank, result in got.items()}
+    is_linear = exchange.reduce == "sum" or (exchange.reduce == "avg" and dtype in FORMATS)
+    if not is_linear or not _stays_ordinary(sent, dtype) or (is_cut and len(got) < count):
+        return dict.fromkeys(got, _NEEDS_VALUES)
+    divisor = count if exchange.reduce == "avg" else 1
+    roundings = min(count - 1, 2 * math.sqrt(count)) + (divisor > 1)  # they are independent, so add in squares
+    allowed = (_SKETCH_SPREAD * roundings * roundoff(dtype) + _SUMMARY_NOISE) * sent["norm"].sum() / divisor
+    allowed += count * math.sqrt(size) * (FORMATS[dtype].smallest if dtype in FORMATS else 0) + 2.0**-120
+    if is_cut:  # each rank's piece has moved to the start of its tensor, so its sketch is another
+        scale = float(np.hypot.reduce([result["norm"] for result in got.values()])) or 1
+        total = sum(result["mean"] for result in got.values()) / count
+        error = abs(total - sent["mean"].sum() / divisor) * math.sqrt(size)  # at most the norm of the error
+        outcome = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
+        return dict.fromkeys(got, _BY_TOTALS if outcome.status == "passed" else outcome)
+    expected = sent["sketch"].sum(axis=0, dtype=np.float64) / divisor
+    scale, outcomes = estimates.norm(expected) or 1, {}
+    for rank, result in got.items():
+        error = math.inf if result["nan_count"] + result["inf_count"] else estimates.norm(result["sketch"] - expected)
+        outcomes[rank] = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
+    return outcomes
+
+
+def _stays_ordinary(sent: Array, dtype: str) -> bool:
+    """Whether every element and every partial sum is in its sketch."""
+    if (sent["nan_count"] + sent["inf_count"] + sent["extreme_count"]).any() or dtype == "bool":
+        return False
+    largest = min(FORMATS[dtype].largest * 0.9, 2.0**55) if dtype in FORMATS else min(np.iinfo(dtype).max, 2.0**55)
+    return bool(np.maximum(sent["max"], -sent["min"]).sum() <= largest)
+
+
+def _judgement(senders: list[Part], dtype: str, is_right: bool, error: float, allowed: float) -> Outcome:
+    error = math.inf if math.isnan(error) else error
+    if is_right:
+        return dataclasses.replace(_PASSED, error=error, explained=allowed)
+    what = f"the {senders[0].exchange.reduce} of the inputs of all {len(senders):,} ranks"
+    reason = f"its result differs from {what} by {error:.1e}"
+    if math.isinf(error):
+        reason = f"its result has NaN or Inf, and {what} has not"
+    elif error > allowed > 0 and dtype in FORMATS:
+        reason += f", {wording.times(error / allowed)} what {dtype} rounding explains"
+    elif allowed:
+        reason += f", and in some elements by more than {dtype} rounding explains"
+    return Outcome("failed", reason, error=error, explained=allowed)

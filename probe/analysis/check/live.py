@@ -1,0 +1,105 @@
+"""Which records are put to a replay, and the count of how they fared."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe import op_facts
+from probe.analysis.replay import facts, replay
+from probe.analysis.replay.outcome import Outcome
+from probe.errors import warn
+from probe.records import Flag, Record, tensors_of
+
+NOTE_KIND = "acc_check"  # of the note in which the live task leaves its tally
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A name is an op ("gelu", "Functional.gelu"), a call ("Functional.gelu.3") or a module's path."""
+
+    white: Sequence[str] = ()
+    black: Sequence[str] = ()
+
+    def admit(self, record: Record) -> bool:
+        is_white = not self.white or any(_is_named(record, name) for name in self.white)
+        return is_white and not any(_is_named(record, name) for name in self.black)
+
+
+@dataclass
+class Tally:
+    checked: int = 0
+    failed: int = 0
+    computing: int = 0  # records whose result is arithmetic on their inputs: no views, random numbers or collectives
+    computing_checked: int = 0
+    not_checked: collections.Counter[str] = field(default_factory=collections.Counter)  # by reason
+    remarks: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def count(self, record: Record, outcome: Outcome) -> None:
+        is_checked = outcome.status != "not_checked"
+        computes = not facts.only_moves_data(record.op) and outcome.reason not in facts.NOTHING_TO_RECOMPUTE
+        self.checked += is_checked
+        self.failed += outcome.status == "failed"
+        self.computing += computes
+        self.computing_checked += computes and is_checked
+        if not is_checked:
+            self.not_checked[outcome.reason] += 1
+        if outcome.remark:
+            self.remarks[outcome.remark] += 1
+
+    def add(self, other: Mapping[str, Any]) -> None:
+        """`other` is the `vars` of a tally."""
+        for name, total in vars(self).items():
+            setattr(self, name, total + type(total)(other[name]))
+
+
+def is_candidate(record: Record) -> bool:
+    """A module or an optimizer's step is checked through the ops inside it, unless those went unseen."""
+    if record.opaque:
+        return True
+    if record.kind != "op" or not (record.error or record._flags & Flag.NO_OUTPUTS or any(tensors_of(record.outputs))):
+        return False
+    return not (record.op.startswith("Optimizer.") or "composite" in op_facts.traits(record.op))
+
+
+def _is_named(record: Record, name: str) -> bool:
+    name = op_facts.respell_operators(name).strip(".")
+    return (
+        name in (op_facts.base_name(record.op), record.op.partition(".")[2])
+        or f"{record.name}.".startswith(f"{name}.")
+        or f"{record.module}.".startswith(f"{name}.")
+    )
+
+
+# ---- Task `acc_check`: replays each op as the program runs, and keeps the tensors of those that fail.
+
+
+class AccuracyInspector:
+    needs_forward = True
+
+    def __init__(self, lists: Lists, read_settings: Callable[[], Mapping[str, Any]]) -> None:
+        self._lists, self._read_settings = lists, read_settings
+        self._settings: Mapping[str, Any] = {}
+        self._tally = Tally()
+        self._announced: set[tuple[str, str]] = set()
+
+    def begin_step(self, step: int, rank: int) -> bool:
+        self._tally, self._settings = Tally(), self._read_settings()
+        return True
+
+    def inspect(self, record: Record, forward: Record | None) -> str | None:
+        if not is_candidate(record) or not self._lists.admit(record):
+            return None
+        outcome = replay(record, forward, settings=self._settings)
+        self._tally.count(record, outcome)
+        if outcome.status != "failed":
+            return None
+        if (record.op, record.phase) not in self._announced:
+            self._announced.add((record.op, record.phase))
+            warn(f"{record.name}, step {record.step}: {outcome.reason}. Run `msprobe check` on the dump for all.")
+        return outcome.reason
+
+    def end_step(self) -> list[tuple[Any, ...]]:
+        tally = self._tally
+        message = f"replayed {tally.checked:,} ops as they ran, of which {tally.failed:,} failed"
+        return [(NOTE_KIND, message, vars(tally))]

@@ -1,0 +1,135 @@
+"""What `check` needs to know of one rank's part in a collective. It holds no tensor, so all of them fit at once."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from probe.analysis.collectives import Exchange
+from probe.analysis.result import Cause, Suspect, suspect_at
+from probe.records import Array, Layout, numpy_dtype
+from probe.store.reader import StepReader
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+_BY_PARAMETER = "reduce_gradients"  # its buckets are verified, and its results are compared as replicas
+_SPLIT_SLOTS = {"sent": ("3", "2"), "received": ("2", "1")}  # of all_to_all_single, and of its functional form
+
+
+class Side(NamedTuple):
+    """The tensors that a rank sent, or received."""
+
+    layouts: Sequence[Layout]
+    summaries: Array | None  # None if any is missing
+    blobs: Array | None  # rows of that table, if all values were kept
+
+    def values(self, reader: StepReader, index: int) -> Array:
+        """Flat."""
+        assert self.blobs is not None
+        data, layout = reader.blob(self.blobs[index]), self.layouts[index]
+        with reader.explaining_damage():
+            return data.view(numpy_dtype(layout.value_dtype) or f"u{data.size // max(layout.size, 1) or 1}")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    exchange: Exchange
+    reader: StepReader
+    place: Suspect  # with no reason yet
+    stack: tuple[str, ...]
+    sent: Side
+    received: Side
+    # For a collective that only moves data: the sizes of the pieces that leave and arrive, and a digest for each.
+    sizes: tuple[Sequence[int], Sequence[int]]
+    digests: tuple[Array, Array] | None
+
+    @property
+    def rank(self) -> int:
+        return self.exchange.rank
+
+    @property
+    def site(self) -> tuple[Any, ...]:
+        """Equal on the ranks that made the call from the same place in the program."""
+        return self.exchange.op, self.place.module, self.stack
+
+
+def parts_of(trace: Trace, exchanges: Sequence[Exchange]) -> list[Part]:
+    with trace.reader.opened(), trace.reader.explaining_damage():
+        return [_part(trace, exchange) for exchange in exchanges if exchange.op != _BY_PARAMETER]
+
+
+def _part(trace: Trace, exchange: Exchange) -> Part:
+    record = trace.records[exchange.record]
+    inputs, outputs = trace.form(int(record["inputs"])), trace.form(int(record["outputs"]))
+    layouts = [value for form in (inputs, outputs) for value in form.values() if isinstance(value, Layout)]
+    sent, received = (
+        _side(trace, layouts, int(record["first_input"]), rows) for rows in (exchange.sends, exchange.receives)
+    )
+    is_functional = bool(trace.detail(int(record["detail"])).get("functional"))
+    splits = {role: inputs.get(slots[is_functional]) for role, slots in _SPLIT_SLOTS.items()}
+    sizes = (
+        _sizes(exchange, sent, splits["sent"], is_sent=True),
+        _sizes(exchange, received, splits["received"], is_sent=False),
+    )
+    return Part(
+        exchange,
+        trace.reader,
+        suspect_at(trace, exchange.record, "", Cause.COMPUTATION),
+        tuple(map(sys.intern, trace.stack(int(record["stack"])).frames)),
+        sent,
+        received,
+        sizes,
+        None if exchange.pattern in REDUCTIONS else _digests(trace.reader, exchange, (sent, received), sizes),
+    )
+
+
+def _side(trace: Trace, layouts: list[Layout], first_row: int, rows: Sequence[int]) -> Side:
+    summaries, blobs = (trace.tensors[column][list(rows)] for column in ("summary", "blob"))
+    return Side(
+        [layouts[row - first_row] for row in rows],
+        None if (summaries == NONE).any() else trace.summaries[summaries],
+        None if (blobs == NONE).any() else trace._blobs[blobs],
+    )
+
+
+def is_flat(exchange: Exchange) -> bool:
+    """Whether it keeps the pieces for all ranks in one tensor."""
+    return exchange.op.endswith(("_tensor", "_single"))
+
+
+def _sizes(exchange: Exchange, side: Side, splits: Any, *, is_sent: bool) -> list[int]:
+    """In elements. Pieces go by tensor and then by rank."""
+    count = len(exchange.group)
+    if not is_flat(exchange) or exchange.pattern in REDUCTIONS or (is_sent and exchange.pattern == "all_gather"):
+        return [layout.size for layout in side.layouts]
+    if exchange.pattern == "all_to_all" and splits and side.layouts:
+        if not isinstance(splits, list | tuple):  # too many to have been written down
+            return []
+        return [side.layouts[0].size // max(sum(splits), 1) * rows for rows in splits]
+    return [layout.size // count for layout in side.layouts for _ in range(count)]
+
+
+def _digests(
+    reader: StepReader, exchange: Exchange, sides: tuple[Side, Side], sizes: tuple[list[int], list[int]]
+) -> tuple[Array, Array] | None:
+    sent, received = sides
+    if sent.summaries is None or received.summaries is None:
+        return None
+    if not is_flat(exchange):
+        return sent.summaries["digest"].copy(), received.summaries["digest"].copy()
+    if sent.blobs is None or received.blobs is None or not all(sizes):
+        return None
+    return _hashed_pieces(reader, sent, sizes[0]), _hashed_pieces(reader, received, sizes[1])
+
+
+def _hashed_pieces(reader: StepReader, side: Side, sizes: list[int]) -> Array:
+    digests, per_tensor = [], len(sizes) // len(side.layouts)
+    for index in range(len(side.layouts)):
+        cuts = np.cumsum(sizes[index * per_tensor : (index + 1) * per_tensor - 1], dtype=np.int64)
+        pieces = np.split(side.values(reader, index), cuts)
+        digests += [xxhash.xxh3_64_intdigest(piece.view(np.uint8).data) for piece in pieces]
+    return np.array(digests, np.uint64)

@@ -1,0 +1,218 @@
+"""Finds parameters and gradients that several ranks should hold alike, and do not.
+
+Equal names prove nothing, since shards and pipeline stages have them too. A parameter counts as replicated where
+DDP averages it, where its DTensor placement says so, or where ranks that computed different gradients for it gave
+their optimizers the same one.
+"""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.analysis import estimates, wording
+from probe.analysis.collectives import Exchange
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.result import Cause, Suspect, suspect_at
+from probe.records import Layout
+from probe.store.dump import as_ranges
+from probe.store.reader import StepReader
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+# The moments of a step at which a replica is looked at, in order, and what it means to differ first there.
+_START, _REDUCED, _APPLIED, _END = range(4)
+_FINDINGS = {
+    _START: (Cause.WEIGHTS, "{} as the step begins"),
+    _REDUCED: (Cause.COMPUTATION, "the gradient of {} as DDP has reduced it"),
+    _APPLIED: (Cause.CHANGED_TENSOR, "the gradient of {} as the optimizer gets it"),
+    _END: (Cause.COMPUTATION, "{} after the optimizer's step"),
+}
+
+
+class _Sight(NamedTuple):
+    digest: int
+    record: int
+    row: int
+    shard: Hashable  # of a DTensor: equal on the ranks that hold the same part of it
+    is_constant: bool
+
+
+@dataclass(slots=True)
+class _Parameter:
+    sights: dict[int, _Sight] = field(default_factory=dict)  # by moment
+    local_gradients: tuple[int, ...] = ()
+    group: Sequence[int] | None = None  # over which DDP averaged it
+    first_use: int = NONE
+
+
+@dataclass
+class Holdings:
+    """Of one file."""
+
+    reader: StepReader
+    parameters: dict[str, _Parameter]
+    uses_ddp: bool
+    has_experts: bool  # or anything else that an all-to-all serves: these may start alike and differ by design
+
+
+def holdings_of(trace: Trace, exchanges: Sequence[Exchange]) -> Holdings:
+    flow, parameters = Dataflow(trace), collections.defaultdict[str, _Parameter](_Parameter)
+
+    def see(name: str, moment: int, record: int, row: int, layout: Layout) -> None:
+        summary, sharding = flow.summary(row), layout.sharding
+        if summary is not None and not name.isdecimal() and "Partial" not in str(sharding and sharding["placements"]):
+            sight = _Sight(int(summary["digest"]), record, row, _shard(layout), not summary["max"] > summary["min"])
+            parameters[name].sights.setdefault(moment, sight)
+
+    for record in np.flatnonzero(flow.optimizer_steps).tolist():
+        if not flow.optimizer_steps[flow.parent[record]] or flow.parent[record] == NONE:
+            for slots, moments in ((flow.inputs, {"param": _START, "grad": _APPLIED}), (flow.outputs, {"param": _END})):
+                for slot, layout, row in slots(record):
+                    if (role := slot.partition(".")[0]) in moments:
+                        see(slot.partition(".")[2], moments[role], record, row, layout)
+    for exchange in exchanges:
+        for slot, layout, row in flow.outputs(exchange.record) if exchange.op == "reduce_gradients" else ():
+            see(name := slot.partition(".")[2], _REDUCED, exchange.record, row, layout)
+            parameters[name].group = exchange.group
+    for record in np.flatnonzero(flow.records["kind"] == PARAMETER_GRAD).tolist():
+        for slot, _, row in flow.outputs(record):
+            parameters[_full_name(flow, record, slot)].local_gradients += (int(flow.digests[row]),)
+    for record in np.flatnonzero((flow.records["kind"] == MODULE) & ~flow.in_backward[:-1]).tolist():
+        for slot, layout, row in flow.inputs(record):
+            if (name := _full_name(flow, record, slot)) in parameters and parameters[name].first_use == NONE:
+                parameters[name].first_use = record
+                see(name, _START, record, row, layout)
+    uses_ddp = bool(flow.where_op("DistributedDataParallel".__eq__).any())
+    has_experts = any(exchange.pattern == "all_to_all" for exchange in exchanges)
+    return Holdings(trace.reader, {name: p for name, p in parameters.items() if p.sights}, uses_ddp, has_experts)
+
+
+def _full_name(flow: Dataflow, record: int, slot: str) -> str:
+    return ".".join(filter(None, (flow.module(record), slot)))
+
+
+def _shard(layout: Layout) -> Hashable:
+    if (sharding := layout.sharding) is None:
+        return None
+    places = zip(sharding["placements"], sharding["coordinate"], strict=False)
+    return json.dumps([sharding.get("mesh"), [None if "Replicate" in how else at for how, at in places]])
+
+
+class Replicas:
+    """Is shown the steps in order."""
+
+    def __init__(self) -> None:
+        self.compared: set[str] = set()
+        self._groups: dict[tuple[str, int], Hashable] = {}  # by name and rank: what earlier steps have shown
+        self._last: dict[tuple[str, int], int] = {}  # each replica's digest when the previous step ended
+        self._reported: set[str] = set()
+
+    def suspects(self, files: Sequence[Holdings]) -> Iterator[tuple[int, Suspect]]:
+        """For one step, with the position of each."""
+        self._learn_groups(files)
+        groups: dict[tuple[str, Hashable], list[Holdings]] = collections.defaultdict(list)
+        for file in files:
+            for name, parameter in file.parameters.items():
+                start = parameter.sights.get(_START)
+                if group := (start and start.shard) or self._groups.get((name, file.reader.rank)):
+                    groups[name, group].append(file)
+        found: dict[tuple[int, tuple[int, ...]], list[tuple[str, Holdings, list[Holdings]]]] = {}
+        for (name, _), holders in groups.items():
+            if len(holders) > 1 and name not in self._reported:
+                self.compared.add(name)
+                if (difference := self._first_difference(name, holders)) is not None:
+                    moment, odd, usual = difference
+                    found.setdefault((moment, tuple(file.reader.rank for file in odd)), []).append(
+                        (name, odd[0], usual)
+                    )
+        self._last = {
+            (name, file.reader.rank): parameter.sights[_END].digest
+            for file in files
+            for name, parameter in file.parameters.items()
+            if _END in parameter.sights
+        }
+        for (moment, ranks), cases in sorted(found.items(), key=lambda item: item[0]):
+            if moment == min(found)[0]:  # one unequal replica soon makes others
+                yield _suspect(moment, ranks, cases)
+        if found:
+            self._reported.update(name for name, _ in groups)
+
+    def _learn_groups(self, files: Sequence[Holdings]) -> None:
+        alike: dict[Hashable, list[Holdings]] = collections.defaultdict(list)
+        twins: dict[Hashable, list[Holdings]] = collections.defaultdict(list)
+        for file in files:
+            for name, parameter in file.parameters.items():
+                applied = parameter.sights.get(_APPLIED)
+                if parameter.group is not None:
+                    self._groups[name, file.reader.rank] = ("ddp", parameter.group)
+                elif applied and not applied.is_constant and parameter.local_gradients:
+                    alike[name, applied.digest].append(file)
+            starts = [(name, p.sights[_START].digest) for name, p in file.parameters.items() if _START in p.sights]
+            twins[hash(tuple(starts))].append(file)
+        partners: dict[int, frozenset[int]] = {}  # for each rank, the most ranks that it shares a gradient with
+        sharing: list[tuple[str, frozenset[int]]] = []
+        for (name, _), holders in alike.items():  # type: ignore[misc]
+            if len({file.parameters[name].local_gradients for file in holders}) > 1:
+                ranks = frozenset(file.reader.rank for file in holders)
+                partners |= {rank: ranks for rank in ranks if len(ranks) > len(partners.get(rank, ()))}
+                sharing.append((name, ranks))
+        # Ranks that start wholly alike and share some gradients should share the others too.
+        for holders in twins.values():
+            ranks = frozenset(file.reader.rank for file in holders)
+            if all((file.uses_ddp or file.reader.rank in partners) and not file.has_experts for file in holders):
+                for group in {ranks & shared for shared in {partners.get(rank, ranks) for rank in ranks}}:
+                    sharing += [(name, group) for name in holders[0].parameters if len(group) > 1]
+        for name, ranks in sorted(sharing, key=lambda entry: -len(entry[1])):  # so that an odd rank is not left out
+            for rank in ranks:
+                self._groups.setdefault((name, rank), ranks)
+
+    def _first_difference(
+        self, name: str, holders: list[Holdings]
+    ) -> tuple[int, list[Holdings], list[Holdings]] | None:
+        for moment in _FINDINGS:
+            classes: dict[int, list[Holdings]] = collections.defaultdict(list)
+            for file in holders:
+                sights = file.parameters[name].sights
+                if moment in sights and sights[moment].shard == sights.get(_START, sights[moment]).shard:
+                    classes[sights[moment].digest].append(file)
+            if len(classes) > 1:
+                first = holders[0]
+                earlier = {_START: self._last.get((name, first.reader.rank))}.get(moment)
+                if moment == _APPLIED and _REDUCED in first.parameters[name].sights:
+                    earlier = first.parameters[name].sights[_REDUCED].digest
+                # In a tie, the ranks on which nothing has touched it are in the right.
+                usual = classes.pop(max(classes, key=lambda digest: (len(classes[digest]), digest == earlier)))
+                odd = sorted((file for files in classes.values() for file in files), key=lambda file: file.reader.rank)
+                return moment, odd, usual
+        return None
+
+
+def _suspect(
+    moment: int, ranks: Sequence[int], cases: list[tuple[str, Holdings, list[Holdings]]]
+) -> tuple[int, Suspect]:
+    name, odd, usual = cases[0]
+    parameter, (cause, what) = odd.parameters[name], _FINDINGS[moment]
+    trace, other = Trace(odd.reader), Trace(usual[0].reader)
+    ours = trace.summaries[trace.tensors["summary"][parameter.sights[moment].row]]
+    theirs = other.summaries[other.tensors["summary"][usual[0].parameters[name].sights[moment].row]]
+    with np.errstate(all="ignore"):
+        distance = estimates.distance(ours, theirs)
+    reason = (
+        f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank "
+        f"{as_ranges([file.reader.rank for file in usual])}{f' (by {distance:.0e})' * bool(0 < distance < np.inf)}"
+    )
+    if moment == _APPLIED:
+        reason += "; it was changed after DDP's all-reduce" if _REDUCED in parameter.sights else "; was it all-reduced?"
+    if len(cases) > 1:
+        reason += f"; likewise {wording.listed([name for name, _, _ in cases[1:]], most=2)}"
+    record = (
+        parameter.first_use if moment == _START and parameter.first_use != NONE else parameter.sights[moment].record
+    )
+    evidence = {"method": "replicas", "parameters": [name for name, _, _ in cases], "ranks": list(ranks)}
+    suspect = suspect_at(trace, record, reason, cause, evidence=evidence)
+    return (-1 if moment == _START else record), dataclasses.replace(suspect, module=name.rpartition(".")[0])

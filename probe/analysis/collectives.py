@@ -1,0 +1,125 @@
+"""The collectives of one trace, in a form that is small enough to gather from all ranks and pair."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from probe import op_facts
+from probe.analysis.dataflow import Dataflow
+from probe.rank_lists import unpacked
+from probe.records import Array, Layout
+from probe.store.schema import NONE, Status
+from probe.store.trace import Trace
+
+Key = tuple[tuple[Any, ...], int]
+
+_PREFIX = "Distributed."
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """One rank's part in one collective. The parts of a call have the same `key`, whatever step each falls in."""
+
+    line: tuple[Any, ...]  # the calls along one line are made in the same order by all its members
+    sequence: int
+    step: int
+    rank: int
+    record: int
+    op: str  # without its prefix
+    pattern: str  # see support_ops/distributed.yaml
+    group: Sequence[int]  # in the group's order; for point-to-point, the sender and then the receiver
+    root: int | None
+    reduce: str | None
+    sends: Sequence[int]  # rows of `tensors` that it contributes. Its other inputs are only destinations.
+    receives: Sequence[int]  # rows that hold its result. Its other outputs mean nothing.
+    is_bucket: bool = False  # one of DDP's; the `reduce_gradients` that follows shows the same by parameter
+    is_finished: bool = True  # the program was seen to wait for it, or to go on
+    has_raised: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.line, self.sequence
+
+    @property
+    def is_message(self) -> bool:
+        return self.pattern in ("send", "recv")
+
+    @property
+    def senders(self) -> Sequence[int]:
+        """The ranks whose data makes up the result."""
+        if self.is_message:
+            return self.group[:1]
+        return (self.root,) if self.root is not None and self.pattern in ("broadcast", "scatter") else self.group
+
+
+def exchanges(trace: Trace) -> list[Exchange]:
+    """In the order in which they were entered. A receive from any rank that never arrived is left out."""
+    records = trace.records
+    known = op_facts.table("distributed")
+    ops = [op for op in np.unique(records["op"]).tolist() if trace.string(op).removeprefix(_PREFIX) in known]
+    ops = [op for op in ops if trace.string(op).startswith(_PREFIX)]
+    later: dict[int, dict[str, Any]] = {}
+    for note in trace.notes:
+        if note["kind"] in ("sender", "unfinished collective"):
+            data: Any = note["data"]
+            later[data["call"]] = data
+    chosen = np.flatnonzero(np.isin(records["op"], ops) & (records["phase"] == 0) & (records["kind"] == 0))
+    with trace.reader.explaining_damage():
+        found = [_exchange(trace, index, later.get(int(records["call"][index]), {})) for index in chosen.tolist()]
+    return [exchange for exchange in found if exchange is not None]
+
+
+def _exchange(trace: Trace, index: int, later: dict[str, Any]) -> Exchange | None:
+    row = trace.records[index]
+    detail, op = trace.detail(int(row["detail"])) | later, trace.string(int(row["op"])).removeprefix(_PREFIX)
+    if detail.get("sequence") is None:
+        return None
+    facts, group, root = op_facts.table("distributed")[op], unpacked(detail["group"]), detail.get("root")
+    pattern, line = facts.get("pattern", op), (detail.get("channel", ""), group)
+    if pattern in ("send", "recv"):
+        group = (trace.rank, detail["peer"]) if pattern == "send" else (detail["peer"], trace.rank)
+        line = (*line, *group, detail.get("tag", 0))  # type: ignore[assignment]
+    slots = [slot for slot, value in trace.form(int(row["inputs"])).items() if isinstance(value, Layout)]
+    sent = "0" if detail.get("functional") else facts.get("sends")
+    sends = [at for at, slot in enumerate(slots, int(row["first_input"])) if slot.partition(".")[0] == sent]
+    outputs, is_root = range(int(row["first_output"]), int(row["end"])), root == trace.rank
+    return Exchange(
+        line,
+        detail["sequence"],
+        trace.step,
+        trace.rank,
+        index,
+        op,
+        pattern,
+        group,
+        root,
+        detail.get("reduce"),
+        range(sends[0], sends[-1] + 1) if sends and (pattern != "broadcast" or is_root) else range(0),
+        outputs if pattern != "reduce" or is_root else range(0),
+        bool(detail.get("bucket")),
+        "raised" not in later and _has_ended(trace, index, outputs),
+        bool(later.get("raised")),
+    )
+
+
+def _has_ended(trace: Trace, index: int, outputs: range) -> bool:
+    """A step that ended in good order says which collectives had not. Any other shows it only by what it lacks."""
+    if trace.reader.status is Status.COMPLETE:
+        return True
+    has_result = bool((trace.tensors["summary"][outputs.start : outputs.stop] != NONE).any())
+    return has_result or index < len(trace) - 1 if not outputs else has_result
+
+
+# ---- `torch.distributed.pipelining` learns its shapes by running each stage once on uninitialised memory.
+
+_DRY_RUN = re.compile(r"distributed[/\\]pipelining[/\\]\w+\.py:\d+ in _(initialize_\w*stages?|\w+_inference)$")
+
+
+def rows_of_dry_runs(flow: Dataflow) -> Array:
+    stacks = np.unique(flow.records["stack"]).tolist()
+    dry = [stack for stack in stacks if any(map(_DRY_RUN.search, flow.trace.stack(stack).frames))]
+    found: Array = np.append(np.isin(flow.records["stack"], dry), False)[flow.owner]
+    return found

@@ -1,0 +1,189 @@
+"""How much of two runs was really compared, and what was not."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from probe.analysis import wording
+from probe.analysis.compare.align import Alignment
+from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.loss_scale import Scaling
+from probe.analysis.compare.unmatched_ops import first_loose_end
+from probe.analysis.dataflow import Dataflow
+from probe.analysis.result import Coverage
+from probe.dtypes import roundoff
+from probe.records import Array, Flag
+from probe.store.schema import NONE
+
+_NAMES_KEPT = 1000
+_ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a whole training step
+
+
+@dataclass
+class Overlap:
+    compared: int = 0
+    unreadable: int = 0  # paired, but with a tensor that one run has no summary of
+    with_lone_tensors: int = 0  # paired, but with a tensor that only one run has
+    set_aside: int = 0  # unpaired only because a loss scale overflowed, or a step was skipped
+    all_bits_equal: bool = True
+    unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
+    unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
+    _unmatched_ops: tuple[collections.Counter[str], ...] = field(
+        default_factory=lambda: (collections.Counter(), collections.Counter())
+    )
+    _loose_ends: dict[str, str] = field(default_factory=dict)  # the first of each run
+    _paired: int = 0
+    _covered: list[int] = field(default_factory=lambda: [0, 0])
+    _totals: list[int] = field(default_factory=lambda: [0, 0])
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.compared, *self.unmatched_counts)
+
+    @property
+    def is_enough(self) -> bool:
+        return self.compared > 0 and all(
+            c >= _ENOUGH * total for c, total in zip(self._covered, self._totals, strict=True)
+        )
+
+    @property
+    def are_related(self) -> bool:
+        """Whether the runs make the same calls, be it on other shapes."""
+        return self.is_enough or self._paired + self.set_aside >= _ENOUGH * max(self._totals)
+
+    def notes(self) -> list[str]:
+        return [
+            f"not compared in the {run}: {wording.listed([f'{n:,} {op}' for op, n in ops.most_common()], most=3)}"
+            for run, ops in zip(("target", "golden"), self._unmatched_ops, strict=True)
+            if ops
+        ]
+
+    def warnings(self) -> list[str]:
+        """What a verdict of "agrees" must not be taken to cover."""
+        return [
+            f"But only the {run} goes on to {where}, which changes a result. Nothing compared reads that, so if the "
+            "program uses it, the runs differ."
+            for run, where in self._loose_ends.items()
+        ]
+
+    def add_unpaired_file(self, side: int, records: int) -> None:
+        self.unmatched_counts[side] += records
+
+    def add(self, other: "Overlap") -> None:
+        self.compared += other.compared
+        self.unreadable += other.unreadable
+        self.with_lone_tensors += other.with_lone_tensors
+        self.set_aside += other.set_aside
+        self.all_bits_equal &= other.all_bits_equal
+        self._paired += other._paired
+        self._loose_ends = other._loose_ends | self._loose_ends
+        for side in (0, 1):
+            self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
+            self.unmatched_counts[side] += other.unmatched_counts[side]
+            self._unmatched_ops[side].update(other._unmatched_ops[side])
+            self._covered[side] += other._covered[side]
+            self._totals[side] += other._totals[side]
+
+    @classmethod
+    def of(cls, cases: Cases, alignment: Alignment, unassembled: Array | None = None) -> "Overlap":
+        """`unassembled` marks the rows of shards that could not be put together."""
+        overlap = cls()
+        overlap._add_file(cases, alignment, unassembled)
+        return overlap
+
+    def _add_file(self, cases: Cases, alignment: Alignment, unassembled: Array | None) -> None:
+        target, golden, d = cases.target, cases.golden, cases.distances
+        paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
+        meaningful = (d.partner != NONE) & ~d.is_ignored
+
+        def any_row(rows: Array) -> Array:
+            return np.bincount(target.owner[:-1][rows[:-1]], minlength=len(paired)) > 0
+
+        # A meta tensor has no elements to miss.
+        has_elements = target.per_row(lambda _, layout: layout.device != "meta") > 0
+        unreadable = any_row(meaningful & ~known & has_elements)
+        misshapen = any_row(meaningful & ~d.same_shape & target.is_output)
+        lopsided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
+        compared = paired & ~unreadable & ~misshapen & ~lopsided
+        if unassembled is not None:
+            compared &= ~any_row(unassembled & target.is_output)
+        golden_compared = np.zeros(len(golden.records) + 1, bool)
+        golden_compared[alignment.golden_of[compared]] = True
+        self.compared += int(compared.sum())
+        self.unreadable += int((paired & unreadable).sum())
+        self.all_bits_equal &= bool(d.same_bits[known].all())
+        sizes = [flow.records["end"] - flow.records["first_input"] for flow in (target, golden)]
+        partnered = np.bincount(target.owner[d.partner != NONE], minlength=len(paired))[paired]
+        lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][alignment.golden_of[paired]])
+        self.with_lone_tensors += int(lone.sum())
+        self._paired += int(paired.sum())
+        has_partner = np.isin(np.arange(len(golden.records) + 1), alignment.golden_of)
+        ends = {"target": first_loose_end(target, paired), "golden": first_loose_end(golden, has_partner)}
+        self._loose_ends = {run: where for run, where in ends.items() if where}
+        for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
+            self._add_side(side, flow, done, alignment.kinds[side], across_tools=d.is_across_tools)
+
+    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, *, across_tools: bool) -> None:
+        """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
+        covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
+        if across_tools:  # mindstudio-probe leaves these out
+            covered[:-1] |= flow.ops_with("view", "index", "cast")
+        for phase in (0, 1):
+            in_phase = np.append(flow.records["phase"] == phase, False)
+            encloses = np.zeros(len(covered), bool)
+            encloses[flow.forward[covered & in_phase]] = True
+            encloses[NONE] = False
+            while (inner := np.flatnonzero(encloses[flow.parent] & ~encloses)).size:
+                encloses[inner] = True
+            covered |= in_phase & encloses[flow.parent]
+        self._covered[side] += int(covered.sum())
+        self._totals[side] += len(flow.records)
+        left = np.flatnonzero(~compared[:-1])
+        self.unmatched_counts[side] += len(left)
+        ops, counts = np.unique(flow.records["op"][left], return_counts=True)
+        self._unmatched_ops[side].update(dict(zip(map(flow.trace.string, ops.tolist()), counts.tolist(), strict=True)))
+        room = _NAMES_KEPT - len(self.unmatched[side])
+        self.unmatched[side].extend(
+            f"step{flow.trace.step}/rank{flow.trace.rank}/{flow.trace.name(i)}" for i in left[:room].tolist()
+        )
+
+
+# ---- Where the settings of two runs differ.
+
+
+def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
+    ours, theirs = _settings(target), _settings(golden)
+    if target.trace.header.get("tool") != golden.trace.header.get("tool"):  # the other tool records no settings
+        ours, theirs = ({"dtypes": settings["dtypes"]} for settings in (ours, theirs))
+    return {
+        name: {"target": ours.get(name), "golden": theirs.get(name)}
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    }
+
+
+def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
+    def shown(value: Any) -> str:
+        return "unset" if value is None else str(value)
+
+    parts = (f"{name} {shown(pair['target'])} against {shown(pair['golden'])}" for name, pair in differences.items())
+    return f"settings differ: {'; '.join(parts)}"
+
+
+def _settings(flow: Dataflow) -> dict[str, Any]:
+    """Devices, dtypes and autocast can change within a step, so they come from its records."""
+    trace, scaling = flow.trace, Scaling(flow)
+    records = flow.records[~scaling.own_records[:-1]] if scaling.marks else flow.records
+    layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
+    autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
+    observed: dict[str, set[Any]] = {
+        "device": {layout.device.partition(":")[0] for layout in layouts},
+        "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
+        "autocast": autocast - {None},
+        "loss_scale": {f"{scale:.9g}" for scale in scaling.scales},
+    }
+    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(
+        trace.header.get("settings", {})
+    )

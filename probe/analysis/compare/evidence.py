@@ -1,0 +1,165 @@
+"""The figures behind a lead, and the command that takes it further."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probe.analysis.compare.distances import Distances, comparable_blocks
+from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.state import Lead
+from probe.analysis.dataflow import MODULE, OP, Dataflow
+from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
+from probe.dtypes import roundoff
+from probe.store.schema import NONE
+
+if TYPE_CHECKING:
+    from probe.analysis.replay import Outcome
+
+
+def as_suspect(lead: Lead, cases: Cases) -> Suspect:
+    target, d, partner = cases.target, cases.distances, int(cases.golden_of[lead.record])
+    evidence: dict[str, Any] = {"golden_name": None if partner == NONE else cases.golden.trace.name(partner)}
+    reason = lead.reason
+    if lead.row != NONE and cases.is_compared(lead.row):
+        side = "output" if target.is_output[lead.row] else "input"
+        evidence |= {
+            "method": "tensors" if d.is_exact[lead.row] else "sketch",
+            "tensor": f"{target.trace.name(target.owner[lead.row])}.{side}.{target.slot(lead.row).name}",
+            "error": float(d.relative[lead.row]),
+            **_elementwise(d, lead.row),
+        }
+    if "cosine" in evidence:
+        worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
+        reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
+    command = _next_command(lead, cases)
+    return suspect_at(
+        target.trace,
+        lead.record,
+        reason,
+        lead.cause,
+        spoils=lead.spoils,
+        command=command,
+        evidence=evidence | lead.evidence,
+    )
+
+
+def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
+    values = distances.values(row)
+    if values is None or not values[0].size or values[0].dtype.kind == "c":
+        return {}
+    products, start, worst = np.zeros(3), 0, (-1.0, 0, 0.0, 0.0)
+    for block in comparable_blocks(*values):
+        x, y = (side.astype(np.float64) for side in block)
+        products += np.einsum("i,i->", x, y), np.einsum("i,i->", x, x), np.einsum("i,i->", y, y)
+        at = int(np.abs(x - y).argmax())
+        worst = max(worst, (abs(x[at] - y[at]), start + at, float(x[at]), float(y[at])), key=lambda entry: entry[0])
+        start += len(x)
+    lengths = math.sqrt(products[1]) * math.sqrt(products[2])
+    return {
+        "cosine": float(products[0] / lengths) if lengths else 0.0,
+        "worst_index": [int(index) for index in np.unravel_index(worst[1], values[0].shape)],
+        "target_value": worst[2],
+        "golden_value": worst[3],
+    }
+
+
+def _next_command(lead: Lead, cases: Cases) -> str:
+    target, record = cases.target, lead.record
+    trace, name = target.trace, target.trace.name(record)
+    file = str(trace.reader.path)
+    if lead.cause is Cause.RANDOM_NUMBERS:
+        return rerun_command(trace, "seeded", "--seed", "1234", "--rm-dropout", remark="and the same for the golden")
+    if lead.cause is Cause.OVERFLOW:
+        return shlex.join(["msprobe", "overflow_check", file])
+    if lead.cause is not Cause.COMPUTATION or (lead.row == NONE and not lead.evidence):
+        return shlex.join(["msprobe", "show", file, name])
+    if "collective" in target.traits(record):  # it takes the files of all its ranks
+        return shlex.join(["msprobe", "check", str(trace.reader.path.parent)])
+    if target.has_contents[record] and cases.is_transparent[record] and lead.ops:  # other ops, not a wrong one
+        return shlex.join(["msprobe", "show", file, target.module(record) or name])
+    has_values = lead.row != NONE and trace.tensors["blob"][lead.row] != NONE
+    if has_values and target.kind(record) == OP and not target.has_contents[record]:
+        return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])
+    # A backward record needs its forward one, and a module brings the ops inside it.
+    stem = trace.string(int(target.records["stem"][record]))
+    wanted = stem if target.kind(record) >= MODULE else f"{stem}.{target.records['count'][record]}."
+    eager = ["--force-eager"] * trace.record(record).opaque
+    return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager, then="msprobe check confirm")
+
+
+# ---- Puts the judge's leads to the test of a float64 replay, where the dumps hold tensors.
+
+_CONCEALING_ERROR = 1e-5  # inherited error under which the tolerances are already as sharp as a replay
+
+
+class Confirmation:
+    def __init__(self, cases: Cases) -> None:
+        self._cases, self._target, self._golden = cases, cases.target, cases.golden
+
+    def noisy_ops(self) -> list[int]:
+        """The ops whose low-precision noise, or lack of a partner, could hide a fault from the tolerances."""
+        cases, target = self._cases, self._target
+        if not (target.trace.tensors["blob"] != NONE).any() or cases.roundoff.max() <= roundoff("float32"):
+            return []
+        noisy = (cases.input_error > _CONCEALING_ERROR) | (cases.roundoff > roundoff("float32"))
+        differs = (cases.output_error > 0) | (cases.golden_of == NONE)
+        computes = (target.records["kind"] == OP) & ~target.has_contents & ~target.ops_with("view")
+        return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: target.overflows_from]).tolist())
+
+    def search(self, record: int) -> Lead | None:
+        outcome = _replay(self._target, record)
+        if outcome is None or outcome.status != "failed":
+            return None
+        theirs = _replay(self._golden, int(self._cases.golden_of[record]))
+        if theirs is not None and theirs.status == "failed" and outcome.error <= 2 * theirs.error:
+            return None  # both runs have it, so it is not why they differ
+        row = next((slot.row for slot in self._target.outputs(record) if slot.name == outcome.slot), NONE)
+        return Lead(
+            record,
+            Cause.COMPUTATION,
+            f"inherited noise hides it, but {outcome.reason}",
+            row,
+            evidence={"method": "replay"},
+        )
+
+    def review(self, lead: Lead) -> Lead | None:
+        """The lead, confirmed or narrowed down, or None if both runs computed the op correctly."""
+        outcomes = [_replay(self._target, record) for record in lead.ops]
+        for record, outcome in zip(lead.ops, outcomes, strict=True):
+            if outcome is not None and outcome.status == "failed":
+                return _confirmed(dataclasses.replace(lead, record=record), f"replay confirms it: {outcome.reason}")
+        partner = int(self._cases.golden_of[lead.record])
+        if lead.ops != [lead.record] or self._target.owner[lead.row] != lead.record:
+            return lead
+        is_term = self._cases.distances.is_term
+        if not is_term[lead.row] and any(is_term[slot.row] for slot in self._target.inputs(lead.record)):
+            return lead  # the op may be right, but it was given a term where the golden's was given the sum
+        theirs = _replay(self._golden, partner)
+        if theirs is not None and theirs.status == "failed":
+            return _confirmed(lead, f"replay finds the fault in the golden: {theirs.reason}")
+        both_right = all(outcome is not None and outcome.status == "passed" for outcome in (*outcomes, theirs))
+        # Two right answers to inputs that agree bit for bit differ only where the op leaves a choice open.
+        return None if both_right and self._cases.input_error[lead.record] else lead
+
+
+def _confirmed(lead: Lead, sentence: str) -> Lead:
+    return dataclasses.replace(lead, reason=f"{lead.reason}; {sentence}", evidence=lead.evidence | {"method": "replay"})
+
+
+def _replay(flow: Dataflow, record: int) -> Outcome | None:
+    if record == NONE or flow.kind(record) != OP:
+        return None
+    rows = slice(flow.records["first_input"][record], flow.records["end"][record])
+    if not (flow.trace.tensors["blob"][rows] != NONE).any():
+        return None
+    from probe.analysis.replay import replay  # imports torch
+
+    trace, forward = flow.trace, int(flow.forward[record])
+    with trace.reader.opened():
+        earlier = trace.record(forward) if forward not in (record, NONE) else None
+        return replay(trace.record(record), earlier, settings=trace.header.get("settings", {}))

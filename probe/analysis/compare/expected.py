@@ -1,0 +1,206 @@
+"""A pair of records in the terms of the tolerance rules, and the errors around each record as arrays."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from probe import devices, op_facts
+from probe.analysis import tolerances
+from probe.analysis.compare import loss_scale
+from probe.analysis.compare.distances import Distances
+from probe.analysis.dataflow import MODULE, Dataflow, Slot
+from probe.analysis.estimates import SKETCH_RESOLUTION
+from probe.analysis.tolerances import Case, Operand, rounding_noise
+from probe.dtypes import FORMATS, roundoff
+from probe.records import Array, Flag, Layout
+from probe.store.forms import Symbol
+from probe.store.schema import NONE
+
+_USES_MATMUL = {"matrix_product", "matrix_product_added", "convolution", "contraction", "attention", "unknown"}
+_RECENT_ROWS = 128
+_OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
+
+
+class Cases:
+    def __init__(self, distances: Distances) -> None:
+        self.distances = d = distances
+        self.target, self.golden, self.golden_of = distances.target, distances.golden, distances.golden_of
+        target = self.target
+        self.output_error = target.largest(d.relative, outputs=True)
+        self.input_error = target.largest(d.relative, outputs=False)
+        self.roundoff = np.maximum(target.largest(d.roundoff, outputs=True), target.largest(d.roundoff, outputs=False))
+        backward = np.flatnonzero(target.is_backward)
+        for mine in (self.input_error, self.roundoff):  # a gradient also depends on the forward inputs
+            mine[backward] = np.maximum(mine[backward], mine[target.forward[backward]])
+        # For each row, the relative error that storing it and summarising it give.
+        self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff
+        self.floor += SKETCH_RESOLUTION * (~d.is_exact & (d.roundoff > 0))
+        self._scale = loss_scale.against_underflow(target, self.golden, d.partner)
+        underflow = np.maximum(target.per_row(_underflow), self.golden.per_row(_underflow)[d.partner]) / self._scale
+        self.floor += np.divide(underflow, d.norm, out=np.zeros_like(underflow), where=d.norm > 0)
+
+        paired = (self.golden_of[:-1] != NONE) & (target.records["kind"] <= MODULE)
+        enclosing = np.zeros(len(self.golden_of), bool)
+        enclosing[target.parent[:-1][paired]] = True
+        while (outer := target.parent[enclosing & ~enclosing[target.parent]]).size:
+            enclosing[outer] = True
+        enclosing[NONE] = False
+        # An optimizer's step has a rule of its own, for when the two runs take it with different ops.
+        unpaired = (self.golden_of == NONE) & np.append(target.optimizer_steps, False)[target.parent]
+        enclosing[target.parent[unpaired]] = False
+        # These only pass on what the calls inside them did, and those are compared one by one.
+        self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
+
+    def is_compared(self, row: int) -> bool:
+        return not math.isnan(self.distances.error[row])
+
+    def is_discontinuous(self, row: int) -> bool:
+        """Whether it differs in indices, shape or NaNs, so that anything may follow from it."""
+        error = self.distances.error[row]
+        return bool(math.isinf(error) or (error > 0 and not self.distances.roundoff[row]))
+
+    def noise_before(self, row: int, *, with_gradients: bool = False) -> float:
+        """The relative error that the run has reached, passing over the odd tensor that is all noise."""
+        rows = self._measured_rows[with_gradients]
+        end = int(rows.searchsorted(row))
+        recent = rows[max(end - _RECENT_ROWS, 0) : end]
+        errors = np.sort(self.distances.relative[recent[self.target.digests[recent] != self.target.digests[row]]])
+        return float(errors[len(errors) * 7 // 8]) if errors.size else 0.0
+
+    @functools.cached_property
+    def _measured_rows(self) -> tuple[Array, Array]:
+        target, measured = self.target, (self.distances.roundoff > 0) & np.isfinite(self.distances.relative)
+        return np.flatnonzero(measured & ~target.is_backward[target.owner]), np.flatnonzero(measured)
+
+    def error_entering(self, container: int, row: int) -> float:
+        """The largest in the inputs of a call, whose record follows its contents. `row` itself may be among them."""
+        target, d = self.target, self.distances
+        rows = [slot.row for slot in (*target.inputs(container), *self.forward_inputs(container))]
+        others = (r for r in rows if d.roundoff[r] and target.digests[r] != target.digests[row])
+        return float(max((d.relative[r] for r in others if d.relative[r] < math.inf), default=0.0))
+
+    def paired_container(self, record: int) -> int:
+        """The nearest call around a record that both runs have, in the record's phase."""
+        target, outer = self.target, int(self.target.parent[record])
+        while outer != NONE and self.golden_of[outer] == NONE:
+            outer = int(target.parent[outer])
+        backward = target.backward_of(outer) if outer != NONE and target.in_backward[record] else NONE
+        return outer if backward == NONE else backward
+
+    def arguments(self, record: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.target.arguments(record), self.golden.arguments(int(self.golden_of[record]))
+
+    def differing_arguments(self, record: int) -> dict[str, tuple[Any, Any]]:
+        """By keyword where one was used. Devices, dtypes and objects say nothing about the numbers."""
+        ours, theirs = self.arguments(record)
+        keywords: dict[str, str] = {}
+        for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
+            keywords |= flow.trace.detail(int(flow.records["detail"][at])).get("keywords", {})
+        pairs = {slot: (ours.get(slot), theirs.get(slot)) for slot in ours | theirs}
+        if self.distances.is_across_tools:  # only ours records the defaults that a function fills in
+            pairs = {slot: pair for slot, pair in pairs.items() if slot in ours and slot in theirs}
+        return {
+            keywords.get(slot, slot): pair
+            for slot, pair in pairs.items()
+            if _as_list(pair[0]) != _as_list(pair[1]) and not any(isinstance(value, Symbol) for value in pair)
+        }
+
+    def forward_inputs(self, record: int) -> list[Slot]:
+        forward = int(self.target.forward[record])
+        return [] if forward == NONE else [s for s in self.target.inputs(forward) if self.is_compared(s.row)]
+
+    def dtype(self, record: int) -> str:
+        """The coarsest format that either run may have computed this record in."""
+        formats = ["float64"]
+        for flow, at in ((self.target, record), (self.golden, int(self.golden_of[record]))):
+            if at != NONE:
+                formats += [slot.layout.value_dtype for slot in (*flow.inputs(at), *flow.outputs(at))]
+                formats += _inner_formats(flow, at)
+        return max(formats, key=roundoff)
+
+    def expected_error(self, record: int, output: Slot) -> float:
+        """The norm that the difference in one output would have if the op were right in both runs."""
+        target, dtype, forward = self.target, self.dtype(record), int(self.target.forward[record])
+        operands, gradient, results = self._operands(self.forward_inputs(record), dtype), None, {}
+        if target.is_backward[record]:
+            arriving = self._operands(target.inputs(record), dtype)
+            if not arriving:
+                return math.inf
+            gradient = max(arriving.values(), key=lambda operand: operand.error)
+            results = self._operands(target.outputs(forward), dtype) if forward != NONE else {}
+        op = target.op(record) if forward != NONE else ""
+        if op_facts.is_foreach(op):
+            index = output.name.rpartition(".")[2]
+            operands = {slot: x for slot, x in operands.items() if slot.partition(".")[2] in (index, "")}
+        arguments = target.arguments(record)
+        case = Case(
+            output.name, self.operand(output, dtype), operands, arguments, results, gradient, self._depth(record)
+        )
+        resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * case.output.norm
+        return math.hypot(tolerances.expected_error(op, case), resolution)
+
+    def operand(self, slot: Slot, dtype: str) -> Operand:
+        d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size
+        assert summary is not None
+        norm = float(d.norm[slot.row])
+        underflow = FORMATS[dtype].smallest / self._scale[slot.row] * math.sqrt(size) / 2 * (norm > 0)
+        noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
+        high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
+        mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
+        return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise, underflow)
+
+    def _operands(self, slots: Iterable[Slot], dtype: str) -> dict[str, Operand]:
+        usable = (s for s in slots if self.distances.roundoff[s.row] and s.layout.size and self.is_compared(s.row))
+        return {slot.name: self.operand(slot, dtype) for slot in usable}
+
+    def _depth(self, record: int) -> int:
+        depth = 1
+        for flow, at in ((self.target, record), (self.golden, int(self.golden_of[record]))):
+            forward = flow.forward[at]
+            inner = flow.content_counts[forward] if forward != NONE else 0
+            has_depth = inner and flow.has_contents[max(forward - inner, 0) : forward].any()
+            is_opaque = flow.records["flags"][at] & Flag.OPAQUE.value or forward == NONE
+            depth = max(depth, _OPAQUE_DEPTH if has_depth or is_opaque else int(inner))
+        return depth
+
+
+def _underflow(_: str, layout: Layout) -> float:
+    """The norm of the error that subnormal numbers may have."""
+    return FORMATS[layout.value_dtype].smallest * math.sqrt(layout.size) / 2 if layout.value_dtype in FORMATS else 0.0
+
+
+def _inner_formats(flow: Dataflow, record: int) -> list[str]:
+    """What autocast, TF32 and HF32 may have used inside a call whose tensors are all float32."""
+    rule, slots = tolerances.rule_name(flow.op(record)), flow.inputs(record)
+    if rule not in _USES_MATMUL:
+        return []
+    formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule == "unknown" else []
+    layout = next((slot.layout for slot in slots if slot.layout.value_dtype in FORMATS), None)
+    if layout is not None and layout.value_dtype == "float32":
+        lowered = devices.named(layout.device).operand_formats(flow.trace.header.get("settings", {}))
+        formats += [lowered.get(kind) for kind in _kernel_kinds(flow, record, rule)]
+    return list(filter(None, formats))
+
+
+def _kernel_kinds(flow: Dataflow, record: int, rule: str) -> tuple[str, ...]:
+    """Those that a call may launch. Convolutions are lowered by default, so few ops are given their allowance."""
+    op = flow.op(record)
+    if rule == "convolution":
+        return ("convolutions",)
+    if rule != "unknown":
+        return ("matmuls",)
+    if op_facts.is_recurrent(op):
+        return ("matmuls", "recurrent")
+    if flow.kind(record) == MODULE or op_facts.is_custom(op) or "conv" in op:
+        return ("matmuls", "convolutions", "recurrent")
+    return ("matmuls",)
+
+
+def _as_list(value: Any) -> Any:
+    """So that a tuple equals a list, and NaN equals NaN."""
+    if isinstance(value, list | tuple):
+        return [_as_list(item) for item in value]
+    return "nan" if isinstance(value, float) and math.isnan(value) else value

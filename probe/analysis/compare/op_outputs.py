@@ -1,0 +1,248 @@
+"""Is an op's output further off than its inputs and its dtypes explain, and if so, why?"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from probe import dtypes
+from probe.analysis import tolerances, wording
+from probe.analysis.compare.distances import difference
+from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.state import History, Lead
+from probe.analysis.dataflow import MODULE, Dataflow, Slot
+from probe.analysis.result import Cause
+from probe.analysis.wording import times
+from probe.dtypes import roundoff
+from probe.records import Array, Flag
+from probe.store.schema import NONE
+
+_SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
+_MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
+_FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
+_TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
+_OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
+
+Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the target and the golden
+
+
+class Computations:
+    def __init__(self, cases: Cases, history: History, baseline: Array | None) -> None:
+        """`baseline` is, for each row, the relative error that a healthy run has there."""
+        self._cases, self._history, self._baseline = cases, history, baseline
+        self._target, self._distances = cases.target, cases.distances
+        self.flips: list[int] = []
+        is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
+        # What may have reached an argument through `.item()`, up to each row.
+        self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
+
+    def candidates(self) -> Array:
+        """The output rows that are worth a closer look."""
+        target, cases, d = self._target, self._cases, self._distances
+        owner = target.owner
+        judged = np.append(target.records["kind"] <= MODULE, False) & ~cases.is_transparent
+        judged[:-1] &= ~target.flagged(Flag.NO_INPUTS)
+        stepped = (d.roundoff == 0) | np.append(target.where_op(_is_stepped), False)[owner]
+        limit = np.where(stepped, 0.0, _SCREEN * (cases.input_error[owner] + cases.floor))
+        return np.flatnonzero(target.is_output & judged[owner] & (d.relative > limit))
+
+    def examine(self, row: int, *, after_fault: bool) -> Lead | None:
+        target, cases, d = self._target, self._cases, self._distances
+        record, output = int(target.owner[row]), target.slot(row)
+        inputs = cases.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
+        if any(cases.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
+            return None
+        arguments = cases.differing_arguments(record)
+        if self._history.flipped and (arguments or "data_source" in target.traits(record)):
+            return None  # a flipped choice may have reached it through Python
+        if math.isinf(d.error[row]):
+            return self._examine_mismatch(row, inputs, arguments)
+        is_stepped = not d.roundoff[row] or _is_stepped(target.op(record))
+        if is_stepped and not self._is_random(record) and self._is_flip(record, output, inputs, arguments):
+            self._note_flip(record, after_fault)
+            return None
+        expected = cases.expected_error(record, output) if d.roundoff[row] else 0.0
+        expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
+        excess = d.error[row] / expected if expected else math.inf
+        if not self._exceeds(row, inputs, excess, after_fault) or self._fills_a_mask(row, arguments):
+            return None
+        lead = self._lead(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
+        lead.evidence = {
+            "input_error": float(cases.input_error[record]),
+            "expected_error": float(expected / d.norm[row]),
+        }
+        return lead
+
+    def _measurement(self, row: int, excess: float, *, has_inputs: bool) -> str:
+        record = int(self._target.owner[row])
+        incoming, dtype = self._cases.input_error[record], self._cases.dtype(record)
+        text = f"{wording.tensor_name(self._target, row)} {difference(self._distances, row)}"
+        if math.isfinite(excess):
+            is_noisy = incoming > 8 * self._cases.floor[row]
+            causes = f"that and {dtype} rounding explain" if is_noisy else f"{dtype} rounding explains"
+            text += f", {wording.times(excess)} what {causes}"
+        if not incoming:
+            return f"inputs agree bit for bit; {text}" if has_inputs else text
+        return f"inputs {'agree' if incoming < 0.05 else 'differ'} ({incoming:.0e}); {text}"
+
+    def _note_flip(self, record: int, after_fault: bool) -> None:
+        self._history.flipped = True
+        if not after_fault and self.flips[-1:] != [record]:
+            self.flips.append(record)
+
+    def _exceeds(self, row: int, inputs: list[Slot], excess: float, after_fault: bool) -> bool:
+        margin = tolerances.MARGIN_AFTER_FAULT if after_fault else tolerances.MARGIN
+        if not after_fault and excess > tolerances.SCALING_MARGIN and self._is_scaled(row, inputs):
+            margin = tolerances.SCALING_MARGIN
+        if self._baseline is None or after_fault or not self._baseline[row] > 0:
+            return excess > margin
+        relative, baseline = self._distances.relative, self._baseline
+        inherited = max([1.0, *(relative[s.row] / baseline[s.row] for s in inputs if baseline[s.row] > 0)])
+        beyond_baseline = relative[row] / baseline[row] > tolerances.BASELINE_MARGIN * inherited
+        return bool(beyond_baseline and excess > (_SCREEN if self._target.size[row] >= _MEASURED_SIZE else margin))
+
+    def _is_scaled(self, row: int, inputs: list[Slot]) -> bool:
+        """Whether the error is nearly all a change of size that the inputs lack. Rounding points every which way,
+        so over many elements it leaves the norm alone."""
+        d, summary = self._distances, self._target.summary(row)
+        assert summary is not None
+        elements_that_count = (d.norm[row] / max(summary["max"], -summary["min"])) ** 2
+        stretch = abs(d.stretch[row])
+        is_new = sum(abs(d.stretch[slot.row]) for slot in inputs if self._cases.is_compared(slot.row)) < stretch / 8
+        is_narrow = d.roundoff[row] > roundoff("float32")  # in float32, a reduction's rounding scales all alike
+        return bool(is_narrow and elements_that_count >= 64 and stretch > 0.75 * d.relative[row] and is_new)
+
+    def _examine_mismatch(self, row: int, inputs: list[Slot], arguments: Differences) -> Lead | None:
+        """The output has another shape, or another number of NaN, Inf or mask values."""
+        target, golden, d = self._target, self._cases.golden, self._distances
+        record = int(target.owner[row])
+        measurement = self._measurement(row, math.inf, has_inputs=bool(inputs))
+        if not d.same_shape[row]:
+            if self._cases.input_error[record] and not arguments and "counts_values" in target.traits(record):
+                self._note_flip(record, after_fault=False)
+                return None
+            return self._lead(row, arguments, measurement)
+        ours, theirs = target.summary(row), golden.summary(int(d.partner[row]))
+        assert ours is not None and theirs is not None
+        given = [
+            flow.summary(at) for slot in inputs for flow, at in ((target, slot.row), (golden, d.partner[slot.row]))
+        ]
+        is_mask = any(map(dtypes.looks_masked, given)) or self._fills_a_mask(row, arguments)
+        if is_mask and dtypes.may_differ_only_in_fill(ours, theirs):
+            return None  # a mask's fill is infinite in one dtype and finite in another
+        lead = self._lead(row, arguments, measurement)
+        if lead.cause is Cause.COMPUTATION and (not is_mask or ours["nan_count"] != theirs["nan_count"]):
+            lead.cause = Cause.OVERFLOW
+        return lead
+
+    def _lead(self, row: int, arguments: Differences, measurement: str) -> Lead:
+        record = int(self._target.owner[row])
+        if "data_source" in self._target.traits(record):
+            return Lead(record, Cause.INPUT_DATA, f"different input data: {measurement}", row)
+        if arguments:
+            return Lead(record, Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {measurement}", row)
+        if self._is_random(record) and self._distances.relative[row] > _OTHER_DRAW:
+            advice = "call seed_all in both runs, with rm_dropout=True across devices"
+            return Lead(record, Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {measurement}", row)
+        return Lead(record, Cause.COMPUTATION, measurement, row, [record])
+
+    def _is_random(self, record: int) -> bool:
+        return self._target.is_random(record) or self._cases.golden.is_random(int(self._cases.golden_of[record]))
+
+    def _is_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> bool:
+        """Whether near ties explain how many elements of a discrete result changed."""
+        cases, d, size = self._cases, self._distances, output.layout.size
+        floats = [slot for slot in inputs if d.roundoff[slot.row]]
+        inherited = self._inherited_from_python(output.row, arguments)
+        if not floats or (arguments and not inherited):
+            return False
+        values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
+        if (d.relative[values] > tolerances.MARGIN * (cases.input_error[record] + cases.floor[values])).any():
+            return False  # `topk` and `sort` show by their values whether they chose equal elements
+        # Those two may also break an exact tie either way.
+        moved = inherited + max(
+            d.relative[s.row] + cases.floor[s.row] * (values != [] or not d.same_bits[s.row]) for s in floats
+        )
+        if not moved:
+            return False
+        chosen_from, result = (cases.operand(slot, "float64") for slot in (floats[0], output))
+        step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
+        rivals = (
+            output.layout.shape[-1] if output.layout.shape and (values or "argsort" in self._target.op(record)) else 1
+        )
+        crowding = chosen_from.rms / chosen_from.spread if chosen_from.norm else 1.0
+        return bool(d.error[output.row] ** 2 / step <= _FEW_FLIPS + _TIE_DENSITY * moved * crowding * rivals * size)
+
+    def _has_unknown_inputs(self, record: int) -> bool:
+        """An input that either run failed to read may differ in any way."""
+        d, target, forward = self._distances, self._target, int(self._target.forward[record])
+        slots = [slot for at in {record, forward} - {NONE} for slot in target.inputs(at)]
+        return any(
+            not self._cases.is_compared(s.row) and d.partner[s.row] != NONE and not d.is_ignored[s.row] for s in slots
+        )
+
+    def _inherited_from_python(self, row: int, arguments: Differences) -> float:
+        """The relative error that an earlier scalar result may have passed on through `.item()`."""
+        if not arguments or not all(type(value) is float for pair in arguments.values() for value in pair):
+            return 0.0
+        gap = max(abs(a - b) / max(abs(a), abs(b)) for a, b in arguments.values())
+        return float(gap) if gap <= tolerances.MARGIN * self._scalar_error[row] else 0.0
+
+    def _fills_a_mask(self, row: int, arguments: Differences) -> bool:
+        """With another fill or dtype in each run. The softmax after it shows whether that mattered."""
+        sides = self._cases.arguments(int(self._target.owner[row]))
+        both_fill = all(dtypes.has_mask_argument(side.values()) for side in sides)
+        return both_fill and (bool(arguments) or not self._distances.same_dtype[row])
+
+
+def _is_stepped(op: str) -> bool:
+    return tolerances.rule_name(op) == "stepped"
+
+
+# ---- The one place where a narrower dtype is a fault in itself: the angles of rotary and sinusoidal embeddings.
+#
+# Rounding an angle of 500 to bfloat16 moves it by up to a radian. Every op on the way is right for its dtype, so
+# no tolerance catches it.
+
+_REACH = 8  # records between the rounding and the sine
+_HARMFUL = 10.0  # times the rounding error, in a run that is narrow throughout and so has that error anyway
+
+
+def lossy_angles(cases: Cases) -> Iterator[Lead]:
+    target, golden, d = cases.target, cases.golden, cases.distances
+    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (cases.golden_of[:-1] != NONE)
+    is_narrow = target.roundoff > roundoff("float32")
+    if not periodic.any() or not is_narrow.any():
+        return
+    limit = _HARMFUL if is_narrow.sum() > (target.roundoff > 0).sum() / 10 else 1.0
+    for record in np.flatnonzero(periodic).tolist():
+        culprit = _first_narrowing(target, record)
+        if culprit == NONE or _first_narrowing(golden, int(cases.golden_of[record])) != NONE:
+            continue
+        narrow, row = target.outputs(culprit)[0], int(target.records["first_output"][record])
+        excess = float(d.relative[row] / target.roundoff[narrow.row])
+        if excess > limit:
+            reason = (
+                f"it rounds angles to {narrow.layout.dtype}, which the golden does not; {target.trace.name(record)} "
+                f"then differs by {d.relative[row]:.0e}, {times(excess)} that dtype's rounding"
+            )
+            yield Lead(culprit, Cause.COMPUTATION, reason, row)
+
+
+def _first_narrowing(flow: Dataflow, record: int) -> int:
+    """The earliest op upstream in the same module that rounds to a narrow dtype. A stored narrow table is not one."""
+    found, frontier = [], {record}
+    for _ in range(_REACH):
+        rows = (flow.origin[slot.row] for at in frontier for slot in flow.inputs(at))
+        frontier = {
+            int(flow.owner[row])
+            for row in rows
+            if row != NONE and flow.module(int(flow.owner[row])) == flow.module(record)
+        }
+        for at in frontier:
+            made = max((flow.roundoff[slot.row] for slot in flow.outputs(at)), default=0.0)
+            given = max((flow.roundoff[slot.row] for slot in flow.inputs(at)), default=0.0)
+            if made > roundoff("float32") and (made > given or not flow.traits(at) & {"view", "index", "cast"}):
+                found.append(at)
+    return min(found, default=NONE)

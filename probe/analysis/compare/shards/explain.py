@@ -1,0 +1,150 @@
+"""Puts leads into the terms of a sharded job: a sum that was never reduced, and what cannot be told of the rank."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from probe.analysis import wording
+from probe.analysis.compare.distances import difference, scaling_hint
+from probe.analysis.compare.shards.assemble import ShardDistances
+from probe.analysis.compare.shards.fits import Method
+from probe.analysis.compare.shards.placements import locate
+from probe.analysis.compare.state import Lead
+from probe.analysis.dataflow import MODULE, OP, Dataflow
+from probe.analysis.result import Cause
+from probe.analysis.tolerances import rule_name
+from probe.records import Record, TensorInfo
+from probe.store.schema import NONE
+
+_FAR = 0.1  # a term is at least this far from its sum
+_REACH = 256  # rows that a search upstream looks at
+
+
+def restated(leads: list[Lead], d: ShardDistances, *, replay: bool) -> list[Lead]:
+    return [_restated(lead, d, replay) for lead in leads] or list(_unreduced_result(d))
+
+
+def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
+    if lead.row == NONE or lead.evidence.get("method") == "replay":
+        return lead
+    target, method = d.target, Method(d.method[lead.row])
+    if (term := _unreduced_term(d, lead)) != NONE:
+        consequence = f"{target.trace.name(target.owner[lead.row])} then {difference(d, lead.row)}"
+        return dataclasses.replace(_missing_reduction(d, term, consequence, lead.shown_by), spoils=lead.spoils)
+    if replay and method is Method.SUM and lead.ops == [lead.record] and (how := failure_of_term(target, lead.record)):
+        reason = f"{lead.reason}; replay finds it on this rank: {how}"
+        return dataclasses.replace(lead, reason=reason, evidence=lead.evidence | {"method": "replay"})
+    reason, evidence = lead.reason + scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
+    if method is not Method.OWN and lead.cause is not Cause.ARGUMENT:
+        evidence |= {"method": "sketch of the sum" if method is Method.SUM else "totals", "pooled": True}
+    elif len(lead.ops) > 1 and any("collective" in target.traits(op) for op in lead.ops):
+        evidence["pooled"] = True
+    inputs = [slot.row for at in {lead.record, int(target.forward[lead.record])} - {NONE} for slot in target.inputs(at)]
+    if lead.cause is Cause.COMPUTATION and (d.method[inputs] == Method.TOTALS).any():
+        reason += "; its inputs were compared only by their totals, so the fault may lie before it"
+    return dataclasses.replace(lead, reason=reason, evidence=evidence)
+
+
+def _unreduced_result(d: ShardDistances) -> Iterator[Lead]:
+    """A model whose last op leaves a partial sum has no later op to go wrong."""
+    target, records = d.target, d.target.records
+    config = target.trace.header.get("config", {})
+    if not (records["kind"] == OP).any() or config.get("list") or config.get("scope"):
+        return  # its all-reduce may just not have been recorded
+    is_root = (records["kind"] <= MODULE) & (records["parent"] == NONE) & ~target.in_backward[:-1]
+    is_root[: np.flatnonzero(target.ops_with("collective") & ~target.in_backward[:-1]).max(initial=0)] = False
+    results = ((record, slot.row) for record in np.flatnonzero(is_root).tolist() for slot in target.outputs(record))
+    for record, row in results:
+        if _is_term(d, row):
+            yield _missing_reduction(d, _first_term(d, row), "no collective follows", record)
+            return
+
+
+def _missing_reduction(d: ShardDistances, term: int, consequence: str, shown_by: int) -> Lead:
+    what = f"{wording.tensor_name(d.target, term)} is only this rank's term of a sum over ranks"
+    reason = f"a missing all-reduce: {what}, and is used unreduced; {consequence}"
+    return Lead(int(d.target.owner[term]), Cause.COMPUTATION, reason, NONE, shown_by=shown_by)
+
+
+def _unreduced_term(d: ShardDistances, lead: Lead) -> int:
+    """The partial sum that went into a wrong row without passing through a collective."""
+    target = d.target
+    behind = list(_upstream(d, lead.row))
+    is_reduced = any("collective" in target.traits(target.owner[row]) for row in (*behind, *target.uses(lead.row)))
+    if is_reduced or not d.relative[lead.row] > _FAR:
+        return NONE
+    if terms := [row for row in behind if _is_term(d, row)]:
+        return _first_term(d, terms[0])
+    # Where the golden's product adds its bias too, no term matches. But the product made a whole shape out of shards.
+    products = [row for row in behind if d.method[row] == Method.NONE and target.is_output[row]]
+    shaped = (r for r in products if target.size[r] == target.size[lead.row] and _has_two_shards(d, target.owner[r]))
+    return next(shaped, NONE)
+
+
+def _has_two_shards(d: ShardDistances, record: int) -> bool:
+    slots = d.target.inputs(record)
+    return sum(d.target.size[slot.row] < d.golden.size[d.partner[slot.row]] for slot in slots) > 1
+
+
+def _first_term(d: ShardDistances, row: int) -> int:
+    """Linear ops hand a term on, so go back to the one that made it."""
+    while (earlier := next((at for at in _upstream(d, row) if at < row and _is_term(d, at)), NONE)) != NONE:
+        row = earlier
+    return row
+
+
+def _upstream(d: ShardDistances, row: int) -> Iterator[int]:
+    """The rows behind one, as far as the nearest that were compared."""
+    target, todo = d.target, [row]
+    for at in todo:
+        if at != row:
+            yield at
+        if (at == row or np.isnan(d.error[at])) and len(todo) < _REACH:
+            record = int(target.owner[at])
+            is_made_here = target.is_output[at] and not target.has_contents[record]
+            before = [slot.row for slot in target.inputs(record)] if is_made_here else target.sources(at)
+            todo += [source for source in before if source not in todo]
+
+
+def _is_term(d: ShardDistances, row: int) -> bool:
+    return row in d.fits and d.fits[row].is_unreduced and d.fits[row].relative < _FAR
+
+
+# ---- Tells which rank's term of a DTensor's partial sum is wrong, by replaying the product on that rank's own shards.
+
+_ADDEND_SLOTS = {"matrix_product": "2", "matrix_product_added": "0"}
+
+
+def failure_of_term(flow: Dataflow, record: int) -> str | None:
+    """How the replay fails, if it can be made and does."""
+    forward, addend = int(flow.forward[record]), _ADDEND_SLOTS.get(rule_name(flow.op(record)))
+    if forward == NONE or addend is None or flow.content_counts[forward]:  # the latter has moved its operands first
+        return None
+    slots = [*flow.inputs(forward), *flow.outputs(forward)]
+    if not all(slot.layout.sharding and flow.trace.tensors["blob"][slot.row] != NONE for slot in slots):
+        return None
+    from probe.analysis.replay import replay
+    from probe.analysis.replay.shards import as_local  # these import torch
+
+    # Each term gets an equal share of a replicated bias.
+    bias, result = next((slot for slot in slots[:-1] if slot.name == addend), slots[-1]), slots[-1]
+    ours, theirs = (locate(slot.layout.sharding or {}) for slot in (bias, result))
+    if ours is None or theirs is None:
+        return None
+    share = ours.weight / theirs.weight if forward == record else 1.0
+    with flow.trace.reader.opened():
+        earlier = None if forward == record else as_local(flow.trace.record(forward))
+        settings = flow.trace.header.get("settings", {})
+        outcome = replay(_with_share(as_local(flow.trace.record(record)), addend, share), earlier, settings=settings)
+    return outcome.reason if outcome.status == "failed" else None
+
+
+def _with_share(record: Record, slot: str, share: float) -> Record:
+    whole = record.inputs.get(slot)
+    if share == 1 or not isinstance(whole, TensorInfo):
+        return record
+    part = TensorInfo(whole._layout, whole._summary, lambda: (whole.numpy() * share).astype(whole.numpy().dtype))
+    return dataclasses.replace(record, inputs={**record.inputs, slot: part})

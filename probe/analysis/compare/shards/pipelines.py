@@ -1,0 +1,48 @@
+"""A pipeline's stages and micro-batches are not put together, so against one process little of it can be judged.
+
+A stage's modules may carry the names of other layers of the golden, and what it receives is not seen to be made. So
+weights, data and gaps prove nothing there. What is left is an op that fails on the golden's own inputs.
+"""
+
+import numpy as np
+
+from probe.analysis.collectives import exchanges
+from probe.analysis.compare.distances import Distances
+from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.shards.fits import Fit, Method
+from probe.analysis.compare.state import Lead
+from probe.analysis.dataflow import MODULE, OP
+from probe.analysis.result import Cause
+from probe.store.schema import NONE
+
+DOUBT = (
+    "one run's ranks pass messages or hold different modules, as in a pipeline, and stages are not put together "
+    "against one process (compare two jobs of the same ranks, or run `msprobe check`)"
+)
+_MOST_MODULES = 0.6  # of two stages or more, one has at most about half
+_SAME_INPUT = 0.03  # a relative error that rounding may reach, and another layer's or batch's tensor never does
+
+
+def may_be_stage(distances: Distances) -> bool:
+    if calls := exchanges(distances.target.trace):
+        return any(call.is_message for call in calls)
+    golden = distances.golden  # without records of collectives, as at level L0, only its modules can tell
+    modules = np.flatnonzero((golden.records["kind"] == MODULE) & ~golden.in_backward[:-1])
+    return bool(np.isin(modules, distances.golden_of).sum() < _MOST_MODULES * len(modules))
+
+
+def has_a_stage_for_golden(cases: Cases) -> bool:
+    """The other way round: the target is one process."""
+    ours, theirs = (flow.trace.header.get("world_size", 1) for flow in (cases.target, cases.golden))
+    return bool(ours == 1 < theirs and any(call.is_message for call in exchanges(cases.golden.trace)))
+
+
+def holds_in_a_stage(lead: Lead, cases: Cases, fits: dict[int, Fit] | None) -> bool:
+    target, forward = cases.target, int(cases.target.forward[lead.record])
+    is_own_work = lead.cause in (Cause.COMPUTATION, Cause.ARGUMENT) and "input_error" in lead.evidence
+    if not is_own_work or target.kind(lead.record) != OP or NONE in (forward, lead.row):
+        return False
+    given = [slot.row for record in {lead.record, forward} for slot in target.inputs(record)]
+    found = [] if fits is None else [fits.get(row) for row in (*given, lead.row)]
+    is_whole = all(fit is not None and fit.method is Method.OWN and not fit.cuts for fit in found)
+    return bool(given and is_whole and (cases.distances.relative[given] < _SAME_INPUT).all())

@@ -1,0 +1,96 @@
+"""Sketches are linear, so sums and differences of them stand for those of their tensors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.analysis.dataflow import Dataflow
+from probe.dtypes import FORMATS, roundoff
+from probe.records import SKETCH_SIZE, Array
+from probe.store.mindstudio.reader import CHECKSUMS
+
+
+def norms(sketches: Array) -> Array:
+    """An estimate of the norm of each tensor, for sketches along the last axis."""
+    wide = sketches.astype(np.float64, copy=False)
+    estimates: Array = np.sqrt(np.einsum("...k,...k->...", wide, wide) / SKETCH_SIZE)
+    return estimates
+
+
+def norm(sketch: Array) -> float:
+    return float(norms(sketch))
+
+
+def distance(ours: np.void, theirs: np.void) -> float:
+    """Between the tensors of two summaries, over the larger norm. NaN if one has no sketch."""
+    larger = max(ours["sketched_norm"], theirs["sketched_norm"])
+    return norm(ours["sketch"].astype(np.float64) - theirs["sketch"]) / float(larger or 1.0)
+
+
+# ---- From max, min, mean and norm alone, as mindstudio-probe records them.
+#
+# The peer rounds mean and norm to the dtype, so a distance from them is only a lower bound.
+# norm to the tensor's own dtype, and sums them on the device; what that explains is taken off first.
+
+_MASK = -9.9e3  # as in masks.py
+_LANES = 16  # a float32 sum of squares is off by up to one rounding for each term that a vector lane adds
+
+
+class Estimate(NamedTuple):
+    at_least: Array  # the norm of the difference; infinite if only one of the two has NaN or Inf
+    shift: Array  # the largest relative change in a statistic: as a rule, about the relative distance or less
+
+
+def rows_without_sketch(flow: Dataflow) -> Array:
+    lacks: Array = np.append(np.isnan(flow.trace.summaries["sketch"][:, 0]), False)[flow.summary_index]
+    return lacks
+
+
+def has_checksums(flow: Dataflow) -> bool:
+    """Otherwise the digest of a row without a sketch is only a hash of its statistics."""
+    return any(note["kind"] == CHECKSUMS for note in flow.trace.notes)
+
+
+def estimate(target: Dataflow, golden: Dataflow, rows: Array, partners: Array) -> Estimate:
+    a, b = (flow.trace.summaries[flow.summary_index[at]] for flow, at in ((target, rows), (golden, partners)))
+    size = target.size[rows]
+    unit = np.maximum(target.roundoff[rows], golden.roundoff[partners])
+    tiny = np.maximum(_smallest(target)[rows], _smallest(golden)[partners])
+    with np.errstate(all="ignore"):
+        # A mask's fill differs by dtype, and drowns every statistic but the maximum.
+        is_masked = _is_masked(a) & _is_masked(b)
+        has_inf = (a["inf_count"] > 0) | (b["inf_count"] > 0)
+        norm = np.fmax(a["sketched_norm"], b["sketched_norm"])
+        highest, lowest = (np.fmax(np.abs(a[name]), np.abs(b[name])) for name in ("max", "min"))
+        peak = np.where(is_masked, highest, np.fmax(highest, lowest))
+
+        def gap(name: str, allowance: Array, unusable: Array) -> Array:
+            found: Array = np.where(unusable, 0.0, np.fmax(np.abs(a[name] - b[name]) - allowance, 0.0))
+            return found
+
+        summing = roundoff("float32") * (unit > 0)
+        extreme = np.maximum(gap("max", tiny, is_masked & (a["max"] <= _MASK)), gap("min", tiny, is_masked))
+        mean_allowance = 2 * unit * np.abs(a["mean"]) + 8 * summing * norm / np.sqrt(size) + tiny
+        norm_allowance = (2 * unit + summing * (4 + size / _LANES)) * norm + tiny * np.sqrt(size)
+        overall = np.maximum(
+            gap("mean", mean_allowance, is_masked | has_inf) * np.sqrt(size),
+            gap("norm", norm_allowance, is_masked | has_inf),
+        )
+        shift = np.fmax(np.fmax(extreme / peak, overall / norm), 0.0)
+    has_nan = a["nan_count"] > 0
+    alike = (has_nan == (b["nan_count"] > 0)) & (has_nan | is_masked | ((a["inf_count"] > 0) == (b["inf_count"] > 0)))
+    return Estimate(np.where(alike, np.maximum(extreme, overall), np.inf), np.where(alike, shift, np.inf))
+
+
+def _is_masked(summaries: Array) -> Array:
+    """In a summary with an infinity and no sketch, the extreme on that side is NaN."""
+    is_huge = (summaries["min"] <= _MASK) & (summaries["max"] < -summaries["min"] / 50)
+    masked: Array = is_huge | ((summaries["inf_count"] > 0) & ~np.isnan(summaries["max"]))
+    return masked
+
+
+def _smallest(flow: Dataflow) -> Array:
+    return flow.per_row(lambda _, layout: FORMATS[layout.dtype].smallest if layout.dtype in FORMATS else 0.0)
+
+
+SKETCH_RESOLUTION = 1.5e-7  # relative: sketches are summed and stored in float32

@@ -1,0 +1,154 @@
+"""`overflow_check`: finds the op that first made a NaN or an Inf, and follows it to where it did harm."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from probe.analysis import wording
+from probe.analysis.collectives import Key, exchanges
+from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
+from probe.analysis.grades import Grade, Sheet, _any_row
+from probe.analysis.jobs import Workers, absences
+from probe.analysis.overflow.across_ranks import Outbreak, Spread, Traffic
+from probe.analysis.overflow.origins import Origin, Search, is_handled
+from probe.analysis.result import Cause, Coverage, Result, Suspect, rerun_command, suspect_at
+from probe.dtypes import FORMATS
+from probe.records import Flag
+from probe.store.dump import DumpSource, as_dump
+from probe.store.reader import StepReader
+from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+
+@dataclass
+class _Examined:
+    """One file."""
+
+    traffic: Traffic
+    judged: int
+    unjudged: int
+    is_whole: bool
+    sheet: Sheet | None
+
+
+def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, itemise: bool = False) -> Result:
+    dump = as_dump(source)
+    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
+
+        def examine(places: list[tuple[int, int]], masks: Collection[Key]) -> dict[tuple[int, int], _Examined]:
+            work = functools.partial(_examine, masks, itemise)
+            return dict(zip(places, workers.map(work, [dump._readers[at] for at in places], "Examining"), strict=True))
+
+        files = examine(list(dump._readers), ())
+        spread = Spread([file.traffic for file in files.values()])
+        if masks := spread.shared_masks():  # what their receivers made of them must be judged again
+            files |= examine([at for at, file in files.items() if file.traffic.has_arrival_among(masks)], masks)
+            spread = Spread([file.traffic for file in files.values()])
+    notes, suspects, absent = list(dump.notes), list[Suspect](), list(absences(dump=dump))
+    for outbreaks, suspect in spread.chains():
+        if suspect.cause is not Cause.OVERFLOW and any(earlier.step < suspect.step for earlier in suspects):
+            continue  # weights that an earlier step has ruined
+        if all(outbreak.is_handled for outbreak in outbreaks):
+            notes.append(f"{suspect.name} makes NaN or Inf, which later ops remove")
+            continue
+        suspects.append(suspect)
+        for outbreak in outbreaks:
+            if (sheet := files[outbreak.place].sheet) is not None:
+                sheet.grade[outbreak.reached + [outbreak.record] * (outbreak is not outbreaks[0])] = Grade.INHERITS
+    notes = [absence.message for absence in absent] + list(dict.fromkeys(notes))
+    result = _result(list(files.values()), suspects, notes, any(absence.is_doubt for absence in absent))
+    sheets = [file.sheet for file in files.values() if file.sheet is not None]
+    return dataclasses.replace(result, _sheets=sheets)
+
+
+def _result(files: list[_Examined], suspects: list[Suspect], notes: list[str], lacks_ranks: bool) -> Result:
+    judged, unjudged = sum(file.judged for file in files), sum(file.unjudged for file in files)
+    coverage, counted = Coverage(judged, unjudged), f"{judged:,} of {judged + unjudged:,} records examined."
+    if suspects:
+        return Result("diverged", suspects, coverage, counted, notes)
+    is_whole = not lacks_ranks and all(file.is_whole for file in files)
+    if not is_whole or judged <= unjudged:
+        why = "too few tensors have a summary" if is_whole else "the dump is incomplete"
+        return Result("inconclusive", [], coverage, f"No NaN or Inf was found, but {why}; {counted}", notes)
+    return Result("agrees", [], coverage, f"No op made a NaN or an Inf, or saturated; {counted}", notes)
+
+
+def _examine(shared_masks: Collection[Key], itemise: bool, reader: StepReader) -> _Examined:
+    flow = Dataflow(trace := Trace(reader))
+    blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
+    blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
+    collectives = exchanges(trace)
+    search = Search(flow, collectives, shared_masks)
+    outbreaks = {id(origin): _as_outbreak(flow, origin) for origin in search.origins()}
+    traffic = Traffic(
+        trace.rank,
+        list(outbreaks.values()),
+        {key: outbreaks.get(id(origin)) for key, origin in search.sent.items()},
+        [exchange.key for exchange in collectives if exchange.sends],
+    )
+    is_whole = not (trace.lost_its_end or trace.has_probe_errors)
+    sheet = overflow_sheet(flow, ()) if itemise else None
+    return _Examined(traffic, len(trace) - len(blind), len(blind), is_whole, sheet)
+
+
+def _as_outbreak(flow: Dataflow, origin: Origin) -> Outbreak:
+    trace, record = flow.trace, origin.record
+    suspect = suspect_at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
+    may_be_mask = origin.first_nan != record and not flow.in_backward[record]
+    return Outbreak(
+        suspect,
+        record,
+        record / len(trace),
+        origin.reached,
+        _harm(flow, origin),
+        is_handled(flow, origin),
+        origin.arrival,
+        may_be_mask,
+    )
+
+
+def _harm(flow: Dataflow, origin: Origin) -> list[str]:
+    trace = flow.trace
+    gradients = [record for record in origin.reached if flow.kind(record) == PARAMETER_GRAD]
+    forward = [record for record in origin.reached if not flow.is_backward[record] and flow.kind(record) == OP]
+    harm = []
+    if origin.first_nan not in (NONE, origin.record):
+        harm.append(f"becomes NaN in {trace.name(origin.first_nan)}")
+    if loss := next((at for at in forward if flow.size[flow.records["first_output"][at]] == 1), None):
+        harm.append(f"reaches the scalar result of {trace.name(loss)}")
+    if gradients:
+        harm.append(f"spoils the gradients in {wording.listed([trace.name(at) for at in gradients], most=1)}")
+    if not harm and origin.absorbers:
+        harm.append(f"is turned into ordinary but wrong values by {trace.name(origin.absorbers[0])}")
+    return harm
+
+
+def _command(trace: Trace, origin: Origin) -> str:
+    if trace.tensors["blob"][trace.records["end"][origin.record] - 1] == NONE and origin.cause is Cause.OVERFLOW:
+        return rerun_command(trace, "overflow", "--task", "overflow_check", then="msprobe overflow_check overflow")
+    verb = "export" if origin.cause is Cause.OVERFLOW else "show"
+    return shlex.join(["msprobe", verb, str(trace.reader.path), trace.name(origin.record)])
+
+
+def overflow_sheet(flow: Dataflow, reached: Iterable[int]) -> Sheet:
+    """`reached` are the records whose outputs a suspect's NaN or Inf has spoilt."""
+    count, is_known = len(flow.records), (flow.summary_index != NONE) & ~flow.may_be_uninitialised
+    holds = flow.per_row(lambda _, layout: FORMATS[layout.dtype].largest if layout.dtype in FORMATS else 0.0)
+    is_measured = is_known & (holds > 0)
+    is_odd = flow.statistic("nan_count") + flow.statistic("inf_count") > 0
+    magnitude = np.where(is_odd, np.inf, np.maximum(flow.statistic("max"), -flow.statistic("min")))
+    measure = flow.largest(np.where(is_measured, magnitude, 0.0), outputs=True)[:count]
+    measure[~_any_row(flow, is_measured & flow.is_output)] = np.nan
+    grade = np.where(np.isinf(measure), Grade.DIFFERS, Grade.AGREES).astype(np.uint8)
+    grade[_any_row(flow, (flow.summary_index == NONE) & (flow.size > 0)) | flow.flagged(Flag.NO_OUTPUTS)] = (
+        Grade.NOT_JUDGED
+    )
+    grade[list(reached)] = Grade.INHERITS
+    return Sheet("overflow_check", flow.trace.reader, grade, measure, flow.largest(holds, outputs=True)[:count])

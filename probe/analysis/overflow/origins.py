@@ -1,0 +1,183 @@
+"""Finds where NaN and Inf begin in one trace, and what each beginning goes on to spoil."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probe.analysis import wording
+from probe.analysis.collectives import Exchange, Key
+from probe.analysis.dataflow import MODULE, OP, Dataflow
+from probe.analysis.nonfinite import HALF_LIMIT, what_it_makes
+from probe.analysis.result import Cause
+from probe.records import Array
+from probe.store.schema import NONE
+
+_MAX_ORIGINS = 50
+_FSDP_FOLDER = "/torch/distributed/fsdp/"
+
+
+@dataclass
+class Origin:
+    record: int
+    cause: Cause
+    reason: str
+    reached: list[int] = field(default_factory=list)  # later records whose outputs it spoils
+    first_nan: int = NONE
+    absorbers: list[int] = field(default_factory=list)  # records that took it in and gave out ordinary values
+    arrival: Exchange | None = None  # the collective that brought it; only the other ranks can say who made it
+
+
+class Search:
+    def __init__(self, flow: Dataflow, exchanges: Sequence[Exchange], shared_masks: Collection[Key]) -> None:
+        """`shared_masks` are the collectives known to bring only a mask's infinities."""
+        self.sent: dict[Key, Origin | None] = {}  # for each collective that was given any; None for a mask's
+        self._flow, self._shared_masks = flow, shared_masks
+        self._exchanges = {exchange.record: exchange for exchange in exchanges}
+        self._last_bucket: Origin | None = None
+        self._has_nan = flow.statistic("nan_count") > 0
+        is_half = flow.per_row(lambda _, layout: layout.dtype == "float16") > 0
+        is_pinned = is_half & (np.maximum(flow.statistic("max"), -flow.statistic("min")) == HALF_LIMIT)
+        is_destination = (flow.per_row(lambda slot, _: slot.partition(".")[0] == "out") > 0) & ~flow.is_output
+        is_odd = self._has_nan | (flow.statistic("inf_count") > 0) | is_pinned
+        self._is_odd: Array = is_odd & ~flow.may_be_uninitialised & ~is_destination
+        for exchange in exchanges:  # the rest are destinations, which may hold anything
+            rows, record = [*exchange.sends, *exchange.receives], flow.records[exchange.record]
+            self._is_odd[record["first_input"] : record["end"]] = False
+            self._is_odd[rows] = is_odd[rows]
+        self._origins: list[Origin] = []
+        self._blame: dict[int, Origin] = {}  # by digest, which also follows a gradient into `.grad`
+        self._masks: set[int] = set()
+
+    def origins(self) -> list[Origin]:
+        for record in np.unique(self._flow.owner[self._is_odd]).tolist():
+            if record in self._exchanges:
+                self._visit_collective(self._exchanges[record])
+            elif len(self._origins) < _MAX_ORIGINS:
+                self._visit(record)
+        # A bucket can leave a moment before the op that filled it is recorded.
+        made_here = next((origin for origin in self._origins if origin.arrival is None), None)
+        for key, origin in self.sent.items():
+            if origin is not None and origin.arrival is not None and origin.arrival.key == key:
+                self.sent[key] = made_here
+        return self._origins
+
+    def _visit_collective(self, exchange: Exchange) -> None:
+        flow, record = self._flow, exchange.record
+        sends, receives = ([row for row in rows if self._is_odd[row]] for rows in (exchange.sends, exchange.receives))
+        origin = next(filter(None, map(self._inherited, sends)), None)
+        for row in sends if origin is None and not exchange.is_bucket else ():
+            is_stranger = flow.digests[row] not in self._masks and exchange.reduce in ("sum", "avg")
+            if origin is None and (self._has_nan[row] or is_stranger):
+                origin = self._add(record, *self._describe_stranger(row))
+        if sends:
+            self.sent[exchange.key] = origin
+        if origin is None and exchange.op == "reduce_gradients":
+            origin = self._last_bucket
+        if origin is None and receives and exchange.key not in self._shared_masks:
+            row = max(receives, key=self._has_nan.__getitem__)
+            origin = self._add(record, Cause.OVERFLOW, f"its result has {'NaN' if self._has_nan[row] else 'Inf'}")
+            origin.arrival = exchange
+            if sends and exchange.is_bucket:
+                self.sent[exchange.key] = origin
+        if origin is None:
+            self._masks.update(flow.digests[sends + receives].tolist())
+            return
+        if exchange.is_bucket:
+            self._last_bucket = origin
+        if origin.record != record and receives:
+            origin.reached.append(record)
+        self._spoil(origin, record, sends, receives)
+
+    def _visit(self, record: int) -> None:
+        flow, forward = self._flow, int(self._flow.forward[record])
+        inputs = [slot.row for slot in flow.inputs(record) if self._is_odd[slot.row]]
+        outputs = [slot.row for slot in flow.outputs(record) if self._is_odd[slot.row]]
+        if forward not in (record, NONE):
+            inputs += [s.row for s in (*flow.inputs(forward), *flow.outputs(forward)) if self._is_odd[s.row]]
+        passes_on = flow.has_contents[record] or flow.kind(record) > MODULE
+        origin = next(filter(None, map(self._inherited, outputs + inputs if passes_on else inputs)), None)
+        if origin is None and passes_on and (flow.producer[outputs] != NONE).all():
+            # The op that made it answers for it, and may be recorded only a moment later.
+            origin = self._origins[-1] if self._origins and flow.is_backward[record] else None
+            if origin is None:
+                return
+        if origin is None:
+            origin = self._start(record, inputs, outputs)
+            if origin is None:
+                self._masks.update(flow.digests[inputs + outputs].tolist())
+                return
+        elif outputs:
+            origin.reached.append(record)
+        elif not passes_on:
+            origin.absorbers.append(record)
+        self._spoil(origin, record, inputs, outputs)
+
+    def _spoil(self, origin: Origin, record: int, inputs: list[int], outputs: list[int]) -> None:
+        flow = self._flow
+        if origin.first_nan == NONE and self._has_nan[outputs].any():
+            origin.first_nan = record
+        spoiled = outputs + [row for row in inputs if flow.digests[row] not in self._masks]
+        self._blame.update((digest, self._blame.get(digest, origin)) for digest in flow.digests[spoiled].tolist())
+
+    def _inherited(self, row: int) -> Origin | None:
+        flow = self._flow
+        rows = [row, *(source for source in flow.sources(row) if self._is_odd[source])]
+        origin = next((self._blame[digest] for digest in flow.digests[rows].tolist() if digest in self._blame), None)
+        is_untraced = len(rows) == 1 and flow.digests[row] not in self._masks
+        # Unrecorded ops and sums of gradients hide the way, but an earlier origin is the likely one.
+        return origin or (self._origins[-1] if self._origins and is_untraced and self._may_follow(row) else None)
+
+    def _may_follow(self, row: int) -> bool:
+        return bool(self._has_nan[row] or self._flow.is_backward[: self._flow.owner[row] + 1].any())
+
+    def _start(self, record: int, inputs: list[int], outputs: list[int]) -> Origin | None:
+        flow, trace, forward = self._flow, self._flow.trace, int(self._flow.forward[record])
+        strangers = [row for row in inputs if flow.owner[row] == record and flow.digests[row] not in self._masks]
+        if strangers and self._fills_buffers(record):
+            return None
+        # An Inf that comes from outside is taken for a mask, unless this op is none that masks go into.
+        takes_masks = bool(flow.traits(record) & {"view", "index", "cast", "takes_masks"}) or flow.kind(record) != OP
+        for row in strangers:
+            if self._has_nan[row] or flow.is_backward[record] or (outputs and not takes_masks):
+                return self._add(record, *self._describe_stranger(row))
+        made = what_it_makes(trace.record(record), trace.record(forward) if forward not in (record, NONE) else None)
+        if made is None:
+            return None
+        largest = [
+            max(s["max"], -s["min"]) for slot in flow.inputs(record) if (s := flow.summary(slot.row)) is not None
+        ]
+        given = (
+            "its inputs hold only masks' infinities (a row may be wholly masked)" if inputs else "its inputs are finite"
+        )
+        reach = f", up to {np.nanmax(largest):.3g}" if not inputs and np.isfinite(largest).any() else ""
+        return self._add(record, Cause.OVERFLOW, f"{made}; {given}{reach}")
+
+    def _fills_buffers(self, record: int) -> bool:
+        """FSDP views and fills memory that it has just taken back, which may hold anything."""
+        frames = self._flow.trace.stack(int(self._flow.records["stack"][record])).frames
+        return any(_FSDP_FOLDER in frame.replace("\\", "/") for frame in frames[-2:])  # the last may be torch.ops
+
+    def _describe_stranger(self, row: int) -> tuple[Cause, str]:
+        flow = self._flow
+        what = f"{wording.tensor_name(flow, row)} already has {'NaN' if self._has_nan[row] else 'Inf'}"
+        if flow.is_backward[flow.owner[row]]:
+            return Cause.OVERFLOW, f"{what}, from autograd's sum of finite gradients or an op that was not recorded"
+        is_weight = flow.slot(row).layout.requires_grad and row != flow.records["first_input"][flow.owner[row]]
+        return Cause.WEIGHTS if is_weight else Cause.INPUT_DATA, f"{what}, and no recorded op made it"
+
+    def _add(self, record: int, cause: Cause, reason: str) -> Origin:
+        self._origins.append(Origin(record, cause, reason))
+        return self._origins[-1]
+
+
+def is_handled(flow: Dataflow, origin: Origin) -> bool:
+    """As in `where(x > 0, x.log(), 0)`, or a mask made as the logarithm of zeros and ones."""
+    absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
+    escapes = any(
+        flow.is_backward[at] or (flow.kind(at) == MODULE and flow.parent[at] == NONE) for at in origin.reached
+    )
+    is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
+    is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
+    is_removed |= is_exact and "tool" in flow.trace.header  # mindstudio-probe may have left out the op that did it
+    return is_removed and not escapes and origin.first_nan in (NONE, origin.record)

@@ -1,1 +1,0 @@
-"""Analyses that span the ranks of a job."""

@@ -1,0 +1,221 @@
+"""A comparison as a table with a row for each tensor or argument: mindstudio-probe's columns, and then ours."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.elementwise import IDENTICAL, agreement
+from probe.analysis.grades import Grade, Method, Sheet
+from probe.analysis.rows import Entries, Entry, Held, SlotPair
+from probe.records import PHASES
+from probe.report.spreadsheets import Cell
+from probe.store.forms import Symbol
+from probe.store.schema import NONE
+
+_ABSENT = "N/A"
+_STATISTICS = ("max", "min", "mean", "norm")
+_FROM_STATISTICS = (
+    *("Max diff", "Min diff", "Mean diff", "L2norm diff"),
+    *("MaxRelativeErr", "MinRelativeErr", "MeanRelativeErr", "NormRelativeErr"),
+)
+_FROM_TENSORS = (
+    *("Cosine", "EucDist", "MaxAbsErr", "MaxRelativeErr"),
+    *("One Thousandth Err Ratio", "Five Thousandths Err Ratio"),
+)
+_OURS = (
+    "Step",
+    "Rank",
+    "Module",
+    "Phase",
+    "Source",
+    "Status",
+    "Relative Error",
+    "Explained By Rounding",
+    "Measured From",
+    "Target NaN Or Inf",
+    "Golden NaN Or Inf",
+)
+
+
+def has_tensors(sheets: Sequence[Sheet]) -> bool:
+    """Whether the table gets the columns that need the elements."""
+    readers = [reader for sheet in sheets if sheet.pairs for reader in (sheet.target, sheet.pairs.golden)]
+    return bool(readers) and all(reader.header.get("config", {}).get("task") == "tensor" for reader in readers)
+
+
+def header(with_tensors: bool) -> list[str]:
+    return [
+        *(f"{run} {what}" for what in ("Name", "Dtype", "Tensor Shape", "Requires_grad") for run in ("NPU", "Bench")),
+        *(_FROM_TENSORS if with_tensors else _FROM_STATISTICS),
+        *(f"{run} {what}" for run in ("NPU", "Bench") for what in ("max", "min", "mean", "l2norm")),
+        *("Requires_grad Consistent", "Result", "Err_message", "NPU_Stack_Info"),
+        *["Data_name"] * with_tensors,
+        *_OURS,
+    ]
+
+
+def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
+    ours, theirs = _Run(entries.target), _Run(entries.golden or entries.target)
+    columns = zip(entries, entries.grades.tolist(), entries.limits.tolist(), strict=True)
+    with entries.opened():
+        for entry, grade, limit in columns:
+            trace, record = entries.home(entry)
+            _, _, _, phase, _, _, _, _, _, module, stack_index, *_ = trace.records[record].item()
+            stack, (our_name, their_name) = trace.stack(stack_index), entries.names(entry)
+            place = (*entries.sheet.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
+            frames = _peer_stack(stack.frames)
+            for pair in entries.slots(entry):
+                names = (
+                    ours.name(our_name, entry.target, pair.side, pair.target),
+                    theirs.name(their_name, entry.golden, pair.side, pair.golden),
+                )
+                (dtype, shape, needs), (golden_dtype, golden_shape, golden_needs) = map(
+                    _type, (pair.target, pair.golden)
+                )
+                a, b = ours.statistics(pair.target), theirs.statistics(pair.golden)
+                yield [
+                    *names,
+                    *(dtype, golden_dtype, shape, golden_shape, needs, golden_needs),
+                    *(_from_tensors(entries, pair) if with_tensors else _from_statistics(a, b, entries.method(pair))),
+                    *a,
+                    *b,
+                    needs == golden_needs,
+                    *_result(entries, entry, grade, limit, pair),
+                    frames,
+                    *[str(list(names))] * with_tensors,
+                    *place,
+                    *_measurement(entries, pair, limit),
+                    ours.oddities(pair.target),
+                    theirs.oddities(pair.golden),
+                ]
+                frames = _ABSENT
+
+
+class _Run:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
+        self._oddities = (flow.statistic("nan_count") + flow.statistic("inf_count")).tolist()
+
+    def name(self, record_name: str | None, record: int, side: str, held: Held | None) -> str:
+        if held is None:
+            return _ABSENT
+        if not held.slot[:1].isdigit():
+            kind = self._flow.kind(record)
+            if kind == PARAMETER_GRAD:
+                return f"{record_name}.{held.slot}"
+            if kind == MODULE and side == "input" and held.slot in self._parameters:
+                side = "parameters"
+        return f"{record_name}.{side}.{held.slot}"
+
+    def statistics(self, held: Held | None) -> Sequence[Cell]:
+        """A plain value stands for all four."""
+        if held is not None and held.row == NONE:
+            return [held.value if isinstance(held.value, int | float | str) else repr(held.value)] * 4
+        if held is None or self._flow.summary_index[held.row] == NONE:
+            return [_ABSENT] * 4
+        return list(self._statistics[held.row].tolist())
+
+    def oddities(self, held: Held | None) -> int | None:
+        """The statistics pass over them."""
+        return None if held is None or held.row == NONE else self._oddities[held.row] or None
+
+    @functools.cached_property
+    def _parameters(self) -> set[str]:
+        """A dump does not tell a module's parameters from its keywords, unless they got a gradient."""
+        return {"weight", "bias", *self._flow.parameter_names}
+
+
+def _type(held: Held | None) -> tuple[Cell, Cell, Cell]:
+    if held is None:
+        return _ABSENT, _ABSENT, _ABSENT
+    if held.row == NONE:
+        return f"<class '{'str' if isinstance(held.value, str) else type(held.value).__name__}'>", "[]", _ABSENT
+    return f"torch.{held.value.dtype}", _shape(held.value.shape), held.value.requires_grad
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(shape: tuple[int, ...]) -> str:
+    return str(list(shape))
+
+
+def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any], method: Method | None) -> list[Cell]:
+    if ours[0] is _ABSENT or theirs[0] is _ABSENT or method is Method.SHARDS:
+        return [_ABSENT] * 8
+    if ours == theirs:
+        return [0] * 8
+    if isinstance(ours[0], str) or isinstance(theirs[0], str):
+        return ["Diff"] * 8
+    gaps = [0 if a == b else a - b for a, b in zip(ours, theirs, strict=True)]
+    return [*gaps, *map(_percentage, gaps, theirs)]
+
+
+def _percentage(gap: float, golden: float) -> Cell:
+    if not gap or math.isnan(gap):
+        return gap
+    return f"{abs(gap / golden) * 100}%" if golden else math.inf
+
+
+def _from_tensors(entries: Entries, pair: SlotPair) -> Sequence[Cell]:
+    if pair.error == 0 and entries.method(pair) is not Method.STATISTICS:
+        return IDENTICAL
+    if pair.target is None or pair.golden is None or NONE in (pair.target.row, pair.golden.row):
+        return ["unsupported"] * 6
+    if (values := entries.values(pair)) is None:
+        return [_ABSENT] * 6
+    return agreement(*values) if values[0].squeeze().shape == values[1].squeeze().shape else ["shape unmatched"] * 6
+
+
+def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: SlotPair) -> tuple[str, str]:
+    """What a suspect made is an error. What only follows from it, or could not be compared, is a warning."""
+    ours, theirs = pair.target, pair.golden
+    is_plain = pair.either.row == NONE
+    differs = is_plain and _differ(ours, theirs)
+    if grade == Grade.SUSPECT and (
+        differs or (pair.side == "output" and (pair.error != 0 or not limit > 0)) or pair.error > limit
+    ):
+        return _finding("error", entries.sheet.remarks[entry.target])
+    if math.isinf(pair.error):
+        level = "error" if grade >= Grade.DIFFERS else "warning"
+        return _finding(level, "the two differ in shape, or in their number of NaN, Inf or mask values")
+    if (NONE in entry or not is_plain) and (ours is None or theirs is None):
+        return _finding("warning", f"only the {'target' if ours else 'golden'} has it")
+    if grade == Grade.NOT_JUDGED and not is_plain and math.isnan(pair.error):
+        return _finding("warning", "it could not be compared")
+    if differs:
+        return _finding("warning", "the argument differs")
+    if pair.error > limit and grade == Grade.INHERITS:
+        return _finding("warning", "it inherits the error of a suspect")
+    if pair.error > limit:
+        return _finding("warning", "it differs by more than rounding explains")
+    return "pass", "[]"
+
+
+def _differ(ours: Held | None, theirs: Held | None) -> bool:
+    """Devices, dtypes and objects say nothing about the numbers."""
+    a, b = (None if held is None else held.value for held in (ours, theirs))
+    return a != b and repr(a) != repr(b) and not isinstance(a, Symbol) and not isinstance(b, Symbol)
+
+
+def _finding(level: str, message: str) -> tuple[str, str]:
+    return level, str([f"{level}: {message}"])
+
+
+def _measurement(entries: Entries, pair: SlotPair, limit: float) -> tuple[Cell, Cell, Cell]:
+    if (method := entries.method(pair)) is None:
+        return None, None, None
+    explained = float(f"{limit:.3g}") if pair.side == "output" and not math.isnan(limit) else None
+    return float(f"{pair.error:.6g}"), explained, method.name.lower()
+
+
+@functools.lru_cache(maxsize=1024)
+def _peer_stack(frames: tuple[str, ...]) -> str:
+    """Innermost first, without the frames by which torch calls a module, which would double the table's size."""
+    frames = tuple(frame for frame in frames if "torch/nn/modules/module.py" not in frame)
+    spelt = [re.sub(r"^(.*):(\d+) in (.*)$", r"File \1, line \2, in \3", frame) for frame in reversed(frames)]
+    return str(spelt) if spelt else _ABSENT

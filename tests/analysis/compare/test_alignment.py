@@ -1,0 +1,173 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.faults.cases import EXACT
+from benchmarks.faults.kernels import MATMULS, Kernel, aten, scaled
+from probe import ProbeError, compare_dumps
+from probe.analysis.compare.sequences import Aligner
+from tests.analysis.conftest import Call, train
+
+
+class Wrapper(nn.Module):
+    def __init__(self, model, attribute):
+        super().__init__()
+        self.add_module(attribute, model)
+
+    def forward(self, x):
+        return next(self.children())(x)
+
+
+def warm_up_first(model, x):
+    with torch.no_grad():
+        model(x)
+        model(x * 2)
+    train(model, x)
+
+
+def extra_calls_first(model, x):
+    F.gelu(F.linear(x, torch.ones(3, 32)))
+    train(model, x.double().float().clone())
+
+
+def checkpointed(reentrant):
+    def run(model, x):
+        x = model[0](x)
+        x = checkpoint(model[2], checkpoint(model[1], x, use_reentrant=reentrant), use_reentrant=reentrant)
+        x.float().square().mean().backward()
+
+    return run
+
+
+def by_keyword(model):
+    for block in model:
+        block.forward = lambda x, b=block: x + b.down(input=b.act(input=b.up(b.norm(input=x))))
+
+
+VARIANTS = {
+    "warm-up passes": {"run": warm_up_first},
+    "extra calls": {"run": extra_calls_first},
+    "checkpoint": {"run": checkpointed(False)},
+    "reentrant checkpoint": {"run": checkpointed(True)},
+    "keywords": {"edit": by_keyword},
+    "other step numbers": {"first_step": 7},
+}
+
+
+@pytest.mark.parametrize("level", ["mix", "L1", "L0"])
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_fault_is_found_past_a_different_sequence_and_its_twin_agrees(record, variant, level, phase):
+    golden, other = record(level=level), VARIANTS[variant]
+    assert compare_dumps(record(level=level, kernel=EXACT, **other), golden).verdict == "agrees"
+    fault = Kernel((aten.gelu, aten.gelu_backward), scaled(1.01), "1.act", phase)
+    first = compare_dumps(record(level=level, kernel=fault, **other), golden).suspects[0]
+    assert (first.module, first.phase) == ("1.act", phase)
+    assert compare_dumps(golden, record(level=level, kernel=fault, **other)).suspects[0].module == "1.act"
+
+
+@pytest.mark.parametrize("attribute", ["module", "_orig_mod"])
+def test_a_wrapper_prefix_is_seen_through(record, attribute):
+    golden, wrap = record(), lambda model: Wrapper(model, attribute)
+    healthy = compare_dumps(record(edit=wrap), golden)
+    assert (healthy.verdict, healthy.coverage.target_only, healthy.coverage.golden_only) == ("agrees", 2, 0)
+    faulty = record(edit=wrap, kernel=Kernel(MATMULS, scaled(1.01), f"{attribute}.2.up"))
+    assert compare_dumps(faulty, golden).suspects[0].module.endswith("2.up")
+
+
+def test_unmatched_records_are_named_on_both_sides_and_rule_out_identical(record):
+    result = compare_dumps(record(lambda m, x: (x.sin(), train(m, x))), record(lambda m, x: (train(m, x), x.cos())))
+    assert (result.verdict, result.coverage.target_only, result.coverage.golden_only) == ("agrees", 1, 1)
+    assert result.details["unmatched"] == {
+        "target": ["step0/rank0/Tensor.sin.0.forward"],
+        "golden": ["step0/rank0/Tensor.cos.0.forward"],
+    }
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"list": "1.act"},
+        {"data_mode": "forward"},
+        {"task": "structure"},
+        {"edit": lambda _: nn.Sequential(nn.Conv1d(16, 4, 3), nn.Tanh())},
+    ],
+    ids=["one module", "forward only", "no summaries", "another model"],
+)
+def test_too_little_overlap_is_inconclusive(record, other):
+    result = compare_dumps(record(), record(**other))
+    assert (result.verdict, result.suspects) == ("inconclusive", [])
+
+
+def test_steps_pair_by_content_when_their_numbers_are_shifted(record):
+    assert compare_dumps(record(steps=3, first_step=1), record(steps=3)).verdict == "identical"
+    later = compare_dumps(record(steps=3, step=[1, 2]), record(steps=3))
+    assert later.verdict == "agrees"
+    assert "only the golden has step 0" in " ".join(later.notes)
+
+
+def test_a_fused_op_is_compared_at_the_module_around_its_parts(record):
+    def spelt_out(slope):
+        return lambda model: setattr(model[1], "act", Call(lambda x: x * 0.5 * (1 + torch.erf(x * slope))))
+
+    golden = record()
+    assert compare_dumps(record(edit=spelt_out(0.5**0.5)), golden).verdict == "agrees"
+    (suspect,) = compare_dumps(record(edit=spelt_out(0.7)), golden).suspects
+    assert suspect.name == "Module.1.act.Call.forward.0"
+
+
+def renamed(model):
+    block = model[1]
+    block.widen, block.forward = block.up, lambda x: x + block.down(block.act(block.widen(block.norm(x))))
+    del block.up
+
+
+@pytest.mark.parametrize("entry", ["1.widen.Linear: 1.up.Linear", "widen: up"])
+def test_a_mapping_file_pairs_renamed_modules(record, tmp_path, entry):
+    target, golden = record(edit=renamed), record()
+    assert compare_dumps(target, golden).coverage.target_only > 0
+    (tmp_path / "map.yaml").write_text(entry)
+    assert compare_dumps(target, golden, module_mapping=tmp_path / "map.yaml").verdict == "identical"
+
+
+def test_a_mapping_pairs_single_tensors(record):
+    target, golden = record(lambda m, x: (train(m, x), x.exp())), record(lambda m, x: (train(m, x), x.exp2()))
+    assert compare_dumps(target, golden).verdict == "agrees"
+    names = {"Tensor.exp.0.forward.output.0": "Tensor.exp2.0.forward.output.0", "Tensor.nil.0.forward": "x"}
+    result = compare_dumps(target, golden, tensor_mapping=names)
+    assert result.suspects[0].name == "Tensor.exp.0.forward"
+    assert "Tensor.nil.0.forward" in " ".join(result.notes)
+    with pytest.raises(ProbeError, match="target: golden"):
+        compare_dumps(target, golden, tensor_mapping={"a": ["b"]})
+
+
+@pytest.mark.parametrize("period", [3, 500, None], ids=["one loop body", "a long loop body", "no repeats"])
+def test_long_sequences_align_with_a_linear_number_of_looks(period):
+    def edited(length):
+        rng, golden = random.Random(length), list(range(length))
+        target = [item for item in golden if rng.random() > 0.002]
+        for _ in range(length // 500):
+            target.insert(rng.randrange(len(target)), -rng.randrange(1, 1000))
+        return [-5000 - n for n in range(200)] + target, golden
+
+    looks = []
+    for length in (4_000, 16_000):
+        (target, golden), count = edited(length), [0]
+
+        def score(i, j, target=target, golden=golden, count=count):
+            count[0] += 1
+            return 4.0 if target[i] == golden[j] else 1.0
+
+        def fingerprint(side, at, sides=(target, golden), count=count):
+            count[0] += 1
+            return (sides[side][at], side if sides[side][at] % 7 == 0 else 0)  # noise spoils some
+
+        keys = [[item % period if period else item for item in side] for side in (target, golden)]
+        pairs = Aligner(keys, score, fingerprint).pairs()
+        assert sum(target[i] == golden[j] for i, j in pairs) >= 0.99 * sum(item >= 0 for item in target)
+        looks.append(count[0])
+    assert looks[1] <= 6 * looks[0]
