@@ -9,9 +9,9 @@ from probe.config import Config
 def inspector_for(config: Config) -> Inspector | None:
     """None for the tasks that know beforehand which tensors they keep."""
     if config.task == "acc_check":
-        from probe.analysis.check.live import AccuracyInspector, Lists
+        from probe.analysis.check.live import AccuracyInspector, OpFilter
 
-        return AccuracyInspector(Lists(config.white_list, config.black_list), numerics_settings)
+        return AccuracyInspector(OpFilter(config.white_list, config.black_list), numerics_settings)
     kind = "module" if config.level == "L0" else "op"
     if config.task == "overflow_check":
         return OverflowInspector(config.overflow_nums, kind)

@@ -14,13 +14,13 @@ from probe.records import Array, Layout
 from probe.store.schema import NONE, Status
 from probe.store.trace import Trace
 
-Key = tuple[tuple[Any, ...], int]
+CallKey = tuple[tuple[Any, ...], int]
 
 _PREFIX = "Distributed."
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class CollectiveRecord:
     """One rank's part in one collective. The parts of a call have the same `key`, whatever step each falls in."""
 
     line: tuple[Any, ...]  # the calls along one line are made in the same order by all its members
@@ -40,7 +40,7 @@ class Exchange:
     has_raised: bool = False
 
     @property
-    def key(self) -> Key:
+    def key(self) -> CallKey:
         return self.line, self.sequence
 
     @property
@@ -55,7 +55,7 @@ class Exchange:
         return (self.root,) if self.root is not None and self.pattern in ("broadcast", "scatter") else self.group
 
 
-def exchanges(trace: Trace) -> list[Exchange]:
+def collectives_of(trace: Trace) -> list[CollectiveRecord]:
     """In the order in which they were entered. A receive from any rank that never arrived is left out."""
     records = trace.records
     known = op_facts.table("distributed")
@@ -68,11 +68,11 @@ def exchanges(trace: Trace) -> list[Exchange]:
             later[data["call"]] = data
     chosen = np.flatnonzero(np.isin(records["op"], ops) & (records["phase"] == 0) & (records["kind"] == 0))
     with trace.reader.explaining_damage():
-        found = [_exchange(trace, index, later.get(int(records["call"][index]), {})) for index in chosen.tolist()]
-    return [exchange for exchange in found if exchange is not None]
+        found = [_collective(trace, index, later.get(int(records["call"][index]), {})) for index in chosen.tolist()]
+    return [collective for collective in found if collective is not None]
 
 
-def _exchange(trace: Trace, index: int, later: dict[str, Any]) -> Exchange | None:
+def _collective(trace: Trace, index: int, later: dict[str, Any]) -> CollectiveRecord | None:
     row = trace.records[index]
     detail, op = trace.detail(int(row["detail"])) | later, trace.string(int(row["op"])).removeprefix(_PREFIX)
     if detail.get("sequence") is None:
@@ -86,7 +86,7 @@ def _exchange(trace: Trace, index: int, later: dict[str, Any]) -> Exchange | Non
     sent = "0" if detail.get("functional") else facts.get("sends")
     sends = [at for at, slot in enumerate(slots, int(row["first_input"])) if slot.partition(".")[0] == sent]
     outputs, is_root = range(int(row["first_output"]), int(row["end"])), root == trace.rank
-    return Exchange(
+    return CollectiveRecord(
         line,
         detail["sequence"],
         trace.step,

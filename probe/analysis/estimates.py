@@ -10,21 +10,21 @@ from probe.records import SKETCH_SIZE, Array
 from probe.store.mindstudio.reader import CHECKSUMS
 
 
-def norms(sketches: Array) -> Array:
+def sketch_norms(sketches: Array) -> Array:
     """An estimate of the norm of each tensor, for sketches along the last axis."""
     wide = sketches.astype(np.float64, copy=False)
     estimates: Array = np.sqrt(np.einsum("...k,...k->...", wide, wide) / SKETCH_SIZE)
     return estimates
 
 
-def norm(sketch: Array) -> float:
-    return float(norms(sketch))
+def sketch_norm(sketch: Array) -> float:
+    return float(sketch_norms(sketch))
 
 
-def distance(ours: np.void, theirs: np.void) -> float:
+def sketch_distance(ours: np.void, theirs: np.void) -> float:
     """Between the tensors of two summaries, over the larger norm. NaN if one has no sketch."""
     larger = max(ours["sketched_norm"], theirs["sketched_norm"])
-    return norm(ours["sketch"].astype(np.float64) - theirs["sketch"]) / float(larger or 1.0)
+    return sketch_norm(ours["sketch"].astype(np.float64) - theirs["sketch"]) / float(larger or 1.0)
 
 
 # ---- From max, min, mean and norm alone, as mindstudio-probe records them.
@@ -51,7 +51,7 @@ def has_checksums(flow: Dataflow) -> bool:
     return any(note["kind"] == CHECKSUMS for note in flow.trace.notes)
 
 
-def estimate(target: Dataflow, golden: Dataflow, rows: Array, partners: Array) -> Estimate:
+def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: Array) -> Estimate:
     a, b = (flow.trace.summaries[flow.summary_index[at]] for flow, at in ((target, rows), (golden, partners)))
     size = target.size[rows]
     unit = np.maximum(target.roundoff[rows], golden.roundoff[partners])

@@ -1,6 +1,6 @@
 """How each record of one step and rank fared: the data behind tables and pages.
 
-A sheet is a few small arrays and the readers of its files, so a worker can send it and a result can hold many.
+A graded is a few small arrays and the readers of its files, so a worker can send it and a result can hold many.
 Names, statistics and stacks stay in the dump until they are shown.
 """
 
@@ -37,7 +37,7 @@ class Grade(enum.IntEnum):
         return self.name.lower().replace("_", " ")
 
 
-class Method(enum.IntEnum):
+class Measurement(enum.IntEnum):
     SKETCH = 0
     TENSORS = 1
     STATISTICS = 2  # all that mindstudio-probe keeps; it gives a lower bound
@@ -46,7 +46,7 @@ class Method(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Pairs:
+class Partners:
     """What only a comparison has. NONE stands for no partner."""
 
     golden: StepReader
@@ -54,7 +54,7 @@ class Pairs:
     input_error: Array  # ... the largest relative error among its inputs
     row: Array  # for each tensor of the target, its partner
     row_error: Array  # ... their relative distance; NaN if they were not compared
-    row_method: Array  # ... the `Method` that measured it
+    row_measurement: Array  # ... the `Measurement` that measured it
     scales: tuple[
         Array | None, Array | None
     ]  # for each tensor of each run, the loss scale that was divided out, if any
@@ -62,7 +62,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class FileGrades:
     """Arrays over the records of the target."""
 
     command: Literal["compare", "check", "overflow_check"]
@@ -71,9 +71,9 @@ class Sheet:
     measure: Array  # the largest relative error among the outputs; for `overflow_check`, the largest magnitude
     limit: Array  # how much of that rounding explains, or the dtype holds
     # Records that begin an error, by name. Those that the result names, be it in another step, are suspects.
-    leads: dict[int, str] = field(default_factory=dict)
+    candidates: dict[int, str] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
-    pairs: Pairs | None = None
+    partners: Partners | None = None
 
     @property
     def place(self) -> tuple[int, int]:

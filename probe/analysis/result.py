@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TextIO
 
-from probe.analysis.grades import Sheet
+from probe.analysis.grades import FileGrades
 from probe.records import PHASES
 from probe.store.trace import Trace
 from probe.text import counted, printable, strict
@@ -79,8 +79,8 @@ class Result:
     summary: str  # one sentence for a verdict that has no suspect
     notes: list[str] = field(default_factory=list)  # what limits the verdict
     details: Mapping[str, Any] = field(default_factory=dict)  # more keys for the JSON, particular to the command
-    # How each record fared, if the analysis was asked to itemise; else `_again` runs it once more, and asks.
-    _sheets: Sequence[Sheet] | None = field(default=None, compare=False)
+    # How each record fared, if the analysis was asked to with_grades; else `_again` runs it once more, and asks.
+    _graded_files: Sequence[FileGrades] | None = field(default=None, compare=False)
     _again: "Callable[[], Result] | None" = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -94,9 +94,9 @@ class Result:
 
     def rows(self) -> list[dict[str, Any]]:
         """A flat dict for each record, ready for `pandas.DataFrame`. The dumps must still be there."""
-        from probe.analysis.rows import Entries, graded_sheets
+        from probe.analysis.rows import RecordTable, final_grades
 
-        return [row for sheet in graded_sheets(self) for row in Entries(sheet).rows()]
+        return [row for graded in final_grades(self) for row in RecordTable(graded).rows()]
 
 
 def suspect_at(trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> Suspect:

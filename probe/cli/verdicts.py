@@ -31,7 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
-    """`analyse` takes the keywords `jobs` and `itemise`. Returns the exit status."""
+    """`analyse` takes the keywords `jobs` and `with_grades`. Returns the exit status."""
     from probe.analysis.jobs import run_command
 
     folder = arguments.output or (Path("output") if arguments.xlsx else None)
@@ -39,7 +39,7 @@ def run(analyse: Callable[..., Result], arguments: argparse.Namespace) -> int:
         from probe.report.files import refuse_unwritable
 
         refuse_unwritable(folder)
-    analyse = functools.partial(analyse, itemise=folder is not None)
+    analyse = functools.partial(analyse, with_grades=folder is not None)
     return run_command(lambda workers: _deliver(analyse(jobs=workers), folder, arguments), arguments.jobs)
 
 

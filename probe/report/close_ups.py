@@ -6,7 +6,7 @@ import numpy as np
 
 from probe.analysis.elementwise import ErrorMap, Histograms, agreement, error_map, histograms
 from probe.analysis.result import Suspect
-from probe.analysis.rows import Entries, SlotPair, elements
+from probe.analysis.rows import RecordTable, SlotPair, elements
 from probe.records import Array
 
 
@@ -17,34 +17,34 @@ class CloseUp(NamedTuple):
     errors: ErrorMap | None  # None if the shapes differ
 
 
-def close_up(entries: Entries, suspect: Suspect) -> CloseUp | None:
+def close_up(table: RecordTable, suspect: Suspect) -> CloseUp | None:
     if suspect.index is None:
         return None
-    slots = list(entries.slots(entries.entry(suspect.index)))
-    if entries.sheet.command == "overflow_check":
-        return _of_overflow(entries, slots)
-    if entries.sheet.command == "check":
-        return _of_replay(entries, suspect)
-    return _of_comparison(entries, suspect, slots)
+    slots = list(table.slots(table.entry(suspect.index)))
+    if table.graded.command == "overflow_check":
+        return _of_overflow(table, slots)
+    if table.graded.command == "check":
+        return _of_replay(table, suspect)
+    return _of_comparison(table, suspect, slots)
 
 
-def _of_comparison(entries: Entries, suspect: Suspect, slots: list[SlotPair]) -> CloseUp | None:
+def _of_comparison(table: RecordTable, suspect: Suspect, slots: list[SlotPair]) -> CloseUp | None:
     """The tensor that the reason speaks of, or else the output that differs most."""
 
     def interest(pair: SlotPair) -> tuple[bool, bool, float]:
         return f"{suspect.name}.{_name(pair)}" == suspect.evidence.get("tensor"), pair.side == "output", pair.error
 
     for pair in sorted((pair for pair in slots if pair.error > 0), key=interest, reverse=True):
-        if (values := entries.values(pair)) is not None:
+        if (values := table.values(pair)) is not None:
             return _side_by_side(_name(pair), "golden", *values)
     return None
 
 
-def _of_replay(entries: Entries, suspect: Suspect) -> CloseUp | None:
+def _of_replay(table: RecordTable, suspect: Suspect) -> CloseUp | None:
     from probe.analysis.replay import float64_result  # imports torch
 
     assert suspect.index is not None
-    trace, slot = entries.target.trace, suspect.evidence.get("slot")
+    trace, slot = table.target.trace, suspect.evidence.get("slot")
     if slot is None or (reference := float64_result(trace, suspect.index, slot)) is None:
         return None
     recorded = trace.record(suspect.index).outputs[slot].numpy()
@@ -55,17 +55,17 @@ def _of_replay(entries: Entries, suspect: Suspect) -> CloseUp | None:
     return _side_by_side(f"output.{slot}", "float64", recorded, reference)
 
 
-def _of_overflow(entries: Entries, slots: list[SlotPair]) -> CloseUp | None:
+def _of_overflow(table: RecordTable, slots: list[SlotPair]) -> CloseUp | None:
     """What went in beside what came out."""
-    flow = entries.target
+    flow = table.target
 
-    def gravity(pair: SlotPair) -> tuple[bool, float]:
+    def severity(pair: SlotPair) -> tuple[bool, float]:
         summary = flow.summary(pair.either.row)
         if summary is None:
             return False, 0.0
         return bool(summary["nan_count"] + summary["inf_count"]), max(summary["max"], -summary["min"])
 
-    ranked = sorted(slots, key=gravity, reverse=True)
+    ranked = sorted(slots, key=severity, reverse=True)
     given, made = (next((pair for pair in ranked if pair.side == side), None) for side in ("input", "output"))
     if made is None or (values := elements(flow, made.target)) is None or not values.size:
         return None

@@ -10,8 +10,8 @@ import numpy as np
 
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.elementwise import IDENTICAL, agreement
-from probe.analysis.grades import Grade, Method, Sheet
-from probe.analysis.rows import Entries, Entry, Held, SlotPair
+from probe.analysis.grades import FileGrades, Grade, Measurement
+from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.records import PHASES
 from probe.report.spreadsheets import Cell
 from probe.store.forms import Symbol
@@ -42,9 +42,11 @@ _OURS = (
 )
 
 
-def has_tensors(sheets: Sequence[Sheet]) -> bool:
+def has_tensors(graded_files: Sequence[FileGrades]) -> bool:
     """Whether the table gets the columns that need the elements."""
-    readers = [reader for sheet in sheets if sheet.pairs for reader in (sheet.target, sheet.pairs.golden)]
+    readers = [
+        reader for graded in graded_files if graded.partners for reader in (graded.target, graded.partners.golden)
+    ]
     return bool(readers) and all(reader.header.get("config", {}).get("task") == "tensor" for reader in readers)
 
 
@@ -59,17 +61,17 @@ def header(with_tensors: bool) -> list[str]:
     ]
 
 
-def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
-    ours, theirs = _Run(entries.target), _Run(entries.golden or entries.target)
-    columns = zip(entries, entries.grades.tolist(), entries.limits.tolist(), strict=True)
-    with entries.opened():
+def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
+    ours, theirs = _Run(table.target), _Run(table.golden or table.target)
+    columns = zip(table, table.grades.tolist(), table.limits.tolist(), strict=True)
+    with table.opened():
         for entry, grade, limit in columns:
-            trace, record = entries.home(entry)
+            trace, record = table.home(entry)
             _, _, _, phase, _, _, _, _, _, module, stack_index, *_ = trace.records[record].item()
-            stack, (our_name, their_name) = trace.stack(stack_index), entries.names(entry)
-            place = (*entries.sheet.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
-            frames = _peer_stack(stack.frames)
-            for pair in entries.slots(entry):
+            stack, (our_name, their_name) = trace.stack(stack_index), table.names(entry)
+            place = (*table.graded.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
+            frames = _mindstudio_stack(stack.frames)
+            for pair in table.slots(entry):
                 names = (
                     ours.name(our_name, entry.target, pair.side, pair.target),
                     theirs.name(their_name, entry.golden, pair.side, pair.golden),
@@ -81,17 +83,17 @@ def rows(entries: Entries, with_tensors: bool) -> Iterator[list[Cell]]:
                 yield [
                     *names,
                     *(dtype, golden_dtype, shape, golden_shape, needs, golden_needs),
-                    *(_from_tensors(entries, pair) if with_tensors else _from_statistics(a, b, entries.method(pair))),
+                    *(_from_tensors(table, pair) if with_tensors else _from_statistics(a, b, table.measurement(pair))),
                     *a,
                     *b,
                     needs == golden_needs,
-                    *_result(entries, entry, grade, limit, pair),
+                    *_result(table, entry, grade, limit, pair),
                     frames,
                     *[str(list(names))] * with_tensors,
                     *place,
-                    *_measurement(entries, pair, limit),
-                    ours.oddities(pair.target),
-                    theirs.oddities(pair.golden),
+                    *_measurement(table, pair, limit),
+                    ours.nonfinite(pair.target),
+                    theirs.nonfinite(pair.golden),
                 ]
                 frames = _ABSENT
 
@@ -100,9 +102,9 @@ class _Run:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
-        self._oddities = (flow.statistic("nan_count") + flow.statistic("inf_count")).tolist()
+        self._nonfinite = (flow.statistic("nan_count") + flow.statistic("inf_count")).tolist()
 
-    def name(self, record_name: str | None, record: int, side: str, held: Held | None) -> str:
+    def name(self, record_name: str | None, record: int, side: str, held: SlotValue | None) -> str:
         if held is None:
             return _ABSENT
         if not held.slot[:1].isdigit():
@@ -113,7 +115,7 @@ class _Run:
                 side = "parameters"
         return f"{record_name}.{side}.{held.slot}"
 
-    def statistics(self, held: Held | None) -> Sequence[Cell]:
+    def statistics(self, held: SlotValue | None) -> Sequence[Cell]:
         """A plain value stands for all four."""
         if held is not None and held.row == NONE:
             return [held.value if isinstance(held.value, int | float | str) else repr(held.value)] * 4
@@ -121,9 +123,9 @@ class _Run:
             return [_ABSENT] * 4
         return list(self._statistics[held.row].tolist())
 
-    def oddities(self, held: Held | None) -> int | None:
+    def nonfinite(self, held: SlotValue | None) -> int | None:
         """The statistics pass over them."""
-        return None if held is None or held.row == NONE else self._oddities[held.row] or None
+        return None if held is None or held.row == NONE else self._nonfinite[held.row] or None
 
     @functools.cached_property
     def _parameters(self) -> set[str]:
@@ -131,7 +133,7 @@ class _Run:
         return {"weight", "bias", *self._flow.parameter_names}
 
 
-def _type(held: Held | None) -> tuple[Cell, Cell, Cell]:
+def _type(held: SlotValue | None) -> tuple[Cell, Cell, Cell]:
     if held is None:
         return _ABSENT, _ABSENT, _ABSENT
     if held.row == NONE:
@@ -144,8 +146,8 @@ def _shape(shape: tuple[int, ...]) -> str:
     return str(list(shape))
 
 
-def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any], method: Method | None) -> list[Cell]:
-    if ours[0] is _ABSENT or theirs[0] is _ABSENT or method is Method.SHARDS:
+def _from_statistics(ours: Sequence[Any], theirs: Sequence[Any], measurement: Measurement | None) -> list[Cell]:
+    if ours[0] is _ABSENT or theirs[0] is _ABSENT or measurement is Measurement.SHARDS:
         return [_ABSENT] * 8
     if ours == theirs:
         return [0] * 8
@@ -161,17 +163,17 @@ def _percentage(gap: float, golden: float) -> Cell:
     return f"{abs(gap / golden) * 100}%" if golden else math.inf
 
 
-def _from_tensors(entries: Entries, pair: SlotPair) -> Sequence[Cell]:
-    if pair.error == 0 and entries.method(pair) is not Method.STATISTICS:
+def _from_tensors(table: RecordTable, pair: SlotPair) -> Sequence[Cell]:
+    if pair.error == 0 and table.measurement(pair) is not Measurement.STATISTICS:
         return IDENTICAL
     if pair.target is None or pair.golden is None or NONE in (pair.target.row, pair.golden.row):
         return ["unsupported"] * 6
-    if (values := entries.values(pair)) is None:
+    if (values := table.values(pair)) is None:
         return [_ABSENT] * 6
     return agreement(*values) if values[0].squeeze().shape == values[1].squeeze().shape else ["shape unmatched"] * 6
 
 
-def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: SlotPair) -> tuple[str, str]:
+def _result(table: RecordTable, entry: Entry, grade: int, limit: float, pair: SlotPair) -> tuple[str, str]:
     """What a suspect made is an error. What only follows from it, or could not be compared, is a warning."""
     ours, theirs = pair.target, pair.golden
     is_plain = pair.either.row == NONE
@@ -179,7 +181,7 @@ def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: Slot
     if grade == Grade.SUSPECT and (
         differs or (pair.side == "output" and (pair.error != 0 or not limit > 0)) or pair.error > limit
     ):
-        return _finding("error", entries.sheet.remarks[entry.target])
+        return _finding("error", table.graded.remarks[entry.target])
     if math.isinf(pair.error):
         level = "error" if grade >= Grade.DIFFERS else "warning"
         return _finding(level, "the two differ in shape, or in their number of NaN, Inf or mask values")
@@ -196,7 +198,7 @@ def _result(entries: Entries, entry: Entry, grade: int, limit: float, pair: Slot
     return "pass", "[]"
 
 
-def _differ(ours: Held | None, theirs: Held | None) -> bool:
+def _differ(ours: SlotValue | None, theirs: SlotValue | None) -> bool:
     """Devices, dtypes and objects say nothing about the numbers."""
     a, b = (None if held is None else held.value for held in (ours, theirs))
     return a != b and repr(a) != repr(b) and not isinstance(a, Symbol) and not isinstance(b, Symbol)
@@ -206,15 +208,15 @@ def _finding(level: str, message: str) -> tuple[str, str]:
     return level, str([f"{level}: {message}"])
 
 
-def _measurement(entries: Entries, pair: SlotPair, limit: float) -> tuple[Cell, Cell, Cell]:
-    if (method := entries.method(pair)) is None:
+def _measurement(table: RecordTable, pair: SlotPair, limit: float) -> tuple[Cell, Cell, Cell]:
+    if (measurement := table.measurement(pair)) is None:
         return None, None, None
     explained = float(f"{limit:.3g}") if pair.side == "output" and not math.isnan(limit) else None
-    return float(f"{pair.error:.6g}"), explained, method.name.lower()
+    return float(f"{pair.error:.6g}"), explained, measurement.name.lower()
 
 
 @functools.lru_cache(maxsize=1024)
-def _peer_stack(frames: tuple[str, ...]) -> str:
+def _mindstudio_stack(frames: tuple[str, ...]) -> str:
     """Innermost first, without the frames by which torch calls a module, which would double the table's size."""
     frames = tuple(frame for frame in frames if "torch/nn/modules/module.py" not in frame)
     spelt = [re.sub(r"^(.*):(\d+) in (.*)$", r"File \1, line \2, in \3", frame) for frame in reversed(frames)]

@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from probe.analysis.grades import Sheet
+from probe.analysis.grades import FileGrades
 from probe.analysis.result import Result, as_json
-from probe.analysis.rows import Entries, graded_sheets
+from probe.analysis.rows import RecordTable, final_grades
 from probe.errors import ProbeError
 from probe.progress import track
 from probe.report import csv_table
@@ -28,27 +28,27 @@ def write_report(result: Result, folder: Path, *, xlsx: bool = False) -> Path:
     """Returns the page's path."""
     with _replacing(folder / "result.json") as file:
         file.write(f"{as_json(result)}\n".encode())
-    sheets = graded_sheets(result)
+    graded_files = final_grades(result)
     with _replacing(page := folder / "report.html") as file:
-        file.write(report_page(result, sheets).encode())
-    if sheets:
-        stem = f"{sheets[0].command}_result_{datetime.datetime.now():%Y%m%d%H%M%S}"
+        file.write(report_page(result, graded_files).encode())
+    if graded_files:
+        stem = f"{graded_files[0].command}_result_{datetime.datetime.now():%Y%m%d%H%M%S}"
         for suffix, write in [("csv", write_csv), *[("xlsx", write_xlsx)] * xlsx]:
-            with _replacing(folder / f"{stem}.{suffix}") as file, contextlib.closing(_table(sheets)) as rows:
+            with _replacing(folder / f"{stem}.{suffix}") as file, contextlib.closing(_table(graded_files)) as rows:
                 write(file, list(map(str, next(rows, ()))), rows)
     return page
 
 
-def _table(sheets: Sequence[Sheet]) -> Generator[Sequence[Cell], None, None]:
+def _table(graded_files: Sequence[FileGrades]) -> Generator[Sequence[Cell], None, None]:
     """The header, then the rows. One file is in memory at a time."""
-    with_tensors, has_header = csv_table.has_tensors(sheets), sheets[0].pairs is not None
+    with_tensors, has_header = csv_table.has_tensors(graded_files), graded_files[0].partners is not None
     if has_header:
         yield csv_table.header(with_tensors)
-    for sheet in track(sheets, "Writing the table", "files"):
-        if sheet.pairs is not None:
-            yield from csv_table.rows(Entries(sheet), with_tensors)
+    for graded in track(graded_files, "Writing the table", "files"):
+        if graded.partners is not None:
+            yield from csv_table.rows(RecordTable(graded), with_tensors)
             continue
-        for row in Entries(sheet).rows():
+        for row in RecordTable(graded).rows():
             if not has_header:
                 has_header = True
                 yield list(row)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probe.analysis.grades import Grade, Sheet
+from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.result import Result, Suspect
-from probe.analysis.rows import Entries
+from probe.analysis.rows import RecordTable
 from probe.progress import track
 from probe.report.close_ups import CloseUp, close_up
-from probe.report.html_records import figures, sheet_data, slot_rows
+from probe.report.html_records import figures, file_data, slot_rows
 from probe.report.page import packed, render_page
 from probe.text import counted, printable
 
@@ -35,24 +35,24 @@ class _Card(NamedTuple):
     has_close_up: bool = False
 
 
-def report_page(result: Result, sheets: Sequence[Sheet]) -> str:
+def report_page(result: Result, graded_files: Sequence[FileGrades]) -> str:
     suspects = result.suspects[:_SUSPECTS]
     numbers = collections.defaultdict(list)
     for number, suspect in enumerate(suspects):
         numbers[suspect.step, suspect.rank].append(number)
-    ranked = sorted(sheets, key=lambda s: (numbers.get(s.place, [_SUSPECTS])[0], -int(s.grade.max(initial=0))))
+    ranked = sorted(graded_files, key=lambda s: (numbers.get(s.place, [_SUSPECTS])[0], -int(s.grade.max(initial=0))))
     shown, cards, data, files, close_ups = ranked[:_FILES], [_Card()] * len(suspects), {}, [], {}
     allowances = _allowances(shown, _RECORDS_IN_FULL, _RECORDS_SHARED)
     with_statistics = _allowances(shown, _RECORDS_WITH_STATISTICS // 2, _RECORDS_WITH_STATISTICS // 2)
-    for file, sheet in enumerate(track(shown, "Writing the page", "files")):
-        entries = Entries(sheet)
-        data[f"file{file}"] = packed(sheet_data(entries, allowances[file], with_statistics[file]))
-        files.append(_overview(entries) | {"isBlamed": sheet.place in numbers})
-        for number in numbers.get(sheet.place, ()):
-            if number < _CLOSE_UPS and (view := close_up(entries, suspects[number])):
+    for file, graded in enumerate(track(shown, "Writing the page", "files")):
+        table = RecordTable(graded)
+        data[f"file{file}"] = packed(file_data(table, allowances[file], with_statistics[file]))
+        files.append(_overview(table) | {"isBlamed": graded.place in numbers})
+        for number in numbers.get(graded.place, ()):
+            if number < _CLOSE_UPS and (view := close_up(table, suspects[number])):
                 close_ups[number] = _close_up_data(view)
-            cards[number] = _card(entries, suspects[number], file, number in close_ups)
-    command = sheets[0].command if sheets else ""
+            cards[number] = _card(table, suspects[number], file, number in close_ups)
+    command = graded_files[0].command if graded_files else ""
     data["report"] = packed({"command": command, "files": files, "closeUps": close_ups})
     return render_page(
         "report.html",
@@ -61,17 +61,17 @@ def report_page(result: Result, sheets: Sequence[Sheet]) -> str:
         data=data,
         result=result,
         command=command,
-        runs=_runs(ranked[0]) if sheets else {},
+        runs=_runs(ranked[0]) if graded_files else {},
         suspects=list(zip(suspects, cards, strict=True)),
         files=len(shown),
-        files_left_out=len(sheets) - len(shown),
+        files_left_out=len(graded_files) - len(shown),
         counted=counted,
     )
 
 
-def _allowances(sheets: Sequence[Sheet], in_full: int, shared: int) -> list[int]:
+def _allowances(graded_files: Sequence[FileGrades], in_full: int, shared: int) -> list[int]:
     """How many records each may show."""
-    sizes = [len(sheet.grade) + _golden_only(sheet) for sheet in sheets]
+    sizes = [len(graded.grade) + _golden_only(graded) for graded in graded_files]
     if sum(sizes) <= in_full + shared:
         return sizes
     whole = int(np.searchsorted(np.cumsum(sizes), in_full, "right"))
@@ -79,26 +79,30 @@ def _allowances(sheets: Sequence[Sheet], in_full: int, shared: int) -> list[int]
     return first + [shared // max(len(sizes) - len(first), 1)] * (len(sizes) - len(first))
 
 
-def _golden_only(sheet: Sheet) -> int:
-    if sheet.pairs is None:
+def _golden_only(graded: FileGrades) -> int:
+    if graded.partners is None:
         return 0
-    return sheet.pairs.golden.length("records") - len(np.unique(sheet.pairs.record[sheet.pairs.record >= 0]))
+    return graded.partners.golden.length("records") - len(
+        np.unique(graded.partners.record[graded.partners.record >= 0])
+    )
 
 
-def _overview(entries: Entries) -> dict[str, Any]:
+def _overview(table: RecordTable) -> dict[str, Any]:
     """A cell of the heat map."""
-    sheet, measured = entries.sheet, entries.measures[entries.measures > 0]
+    graded, measured = table.graded, table.measures[table.measures > 0]
     typical = np.quantile(measured, 0.5, method="lower") if measured.size else 0.0
     return {
-        "step": sheet.place[0],
-        "rank": sheet.place[1],
-        "counts": np.bincount(entries.grades, minlength=len(Grade)).tolist(),
+        "step": graded.place[0],
+        "rank": graded.place[1],
+        "counts": np.bincount(table.grades, minlength=len(Grade)).tolist(),
         "typical": float(typical),
     }
 
 
-def _runs(sheet: Sheet) -> dict[str, str]:
-    readers = {"target": sheet.target, "golden": sheet.pairs.golden} if sheet.pairs else {"dump": sheet.target}
+def _runs(graded: FileGrades) -> dict[str, str]:
+    readers = (
+        {"target": graded.target, "golden": graded.partners.golden} if graded.partners else {"dump": graded.target}
+    )
     folders = {
         role: next((p.parent for p in r.path.parents if p.name == f"step{r.step}"), r.path)
         for role, r in readers.items()
@@ -106,12 +110,12 @@ def _runs(sheet: Sheet) -> dict[str, str]:
     return {role: str(folder) for role, folder in folders.items()}
 
 
-def _card(entries: Entries, suspect: Suspect, file: int, has_close_up: bool) -> _Card:
+def _card(table: RecordTable, suspect: Suspect, file: int, has_close_up: bool) -> _Card:
     if suspect.index is None:
         return _Card()
-    trace = entries.target.trace
+    trace = table.target.trace
     stack = trace.stack(int(trace.records["stack"][suspect.index]))
-    return _Card(file, slot_rows(entries, entries.entry(suspect.index)), stack.frames, has_close_up)
+    return _Card(file, slot_rows(table, table.entry(suspect.index)), stack.frames, has_close_up)
 
 
 def _close_up_data(view: CloseUp) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.grades import Grade, Method
-from probe.analysis.rows import Entries, Entry, Held, SlotPair
+from probe.analysis.grades import Grade, Measurement
+from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.records import Array, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace
@@ -19,38 +19,38 @@ _VALUE_CHARACTERS = 300
 _NEIGHBOURS = 25  # records on each side of a suspect, which are never left out in favour of others
 
 
-def sheet_data(entries: Entries, allowance: int, with_statistics: int) -> dict[str, Any]:
+def file_data(table: RecordTable, allowance: int, with_statistics: int) -> dict[str, Any]:
     """At most `allowance` records, of which `with_statistics` carry the figures of each tensor."""
-    kept = _most_telling(entries, np.arange(len(entries.order)), allowance)
-    detailed = np.searchsorted(kept, _most_telling(entries, kept, with_statistics))
-    chosen = list(map(Entry._make, entries.order[kept].tolist()))
-    names = [entries.names(entry) for entry in chosen]
-    is_golden = entries.order[kept, 0] == NONE
-    flows = entries.target, entries.golden or entries.target
-    rows = np.where(is_golden, len(entries.target.records) + entries.order[kept, 1], entries.order[kept, 0])
+    kept = _most_telling(table, np.arange(len(table.order)), allowance)
+    detailed = np.searchsorted(kept, _most_telling(table, kept, with_statistics))
+    chosen = list(map(Entry._make, table.order[kept].tolist()))
+    names = [table.names(entry) for entry in chosen]
+    is_golden = table.order[kept, 0] == NONE
+    flows = table.target, table.golden or table.target
+    rows = np.where(is_golden, len(table.target.records) + table.order[kept, 1], table.order[kept, 0])
     records = np.concatenate([flow.records for flow in flows])[rows]
 
-    def table(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
+    def distinct(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
         keys, numbers = np.unique(records[column].astype(np.int64) * 2 + is_golden, return_inverse=True)
         return {"values": [describe(flows[key & 1].trace, key >> 1) for key in keys.tolist()], "of": numbers.tolist()}
 
-    remarks = entries.sheet.remarks
+    remarks = table.graded.remarks
     return {
-        "total": len(entries.order),
+        "total": len(table.order),
         "position": np.diff(kept, prepend=0).tolist(),  # as steps, which compress to nothing
         "name": [printable(ours or theirs or "") for ours, theirs in names],
         "goldenName": {n: printable(b) for n, (a, b) in enumerate(names) if a and b and a != b},
-        "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if entries.grades[kept[n]] == Grade.SUSPECT},
-        "grade": entries.grades[kept].tolist(),
+        "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if table.grades[kept[n]] == Grade.SUSPECT},
+        "grade": table.grades[kept].tolist(),
         "phase": np.concatenate([_phases(flow) for flow in flows])[rows].tolist(),
-        "measure": figures(entries.measures[kept]),
-        "limit": figures(entries.limits[kept]),
+        "measure": figures(table.measures[kept]),
+        "limit": figures(table.limits[kept]),
         "remark": {n: printable(remarks[entry.target]) for n, entry in enumerate(chosen) if entry.target in remarks},
-        "module": table("module", lambda trace, index: printable(trace.string(index))),
-        "stack": table("stack", _stack),
-        "inputs": table("inputs", _form),
-        "outputs": table("outputs", _form),
-        "slots": {n: slot_rows(entries, chosen[n]) for n in detailed.tolist()},
+        "module": distinct("module", lambda trace, index: printable(trace.string(index))),
+        "stack": distinct("stack", _stack),
+        "inputs": distinct("inputs", _form),
+        "outputs": distinct("outputs", _form),
+        "slots": {n: slot_rows(table, chosen[n]) for n in detailed.tolist()},
     }
 
 
@@ -59,20 +59,20 @@ def figures(values: Array) -> str:
     return " ".join(map("{:.3g}".format, values.tolist()))
 
 
-def slot_rows(entries: Entries, entry: Entry) -> list[list[str]]:
+def slot_rows(table: RecordTable, entry: Entry) -> list[list[str]]:
     """Each has a label; the value or type and the statistics in the target; the same in the golden; and the error."""
-    pairs = list(entries.slots(entry))
+    pairs = list(table.slots(entry))
     shown = (
         sorted(sorted(range(len(pairs)), key=lambda n: -np.nan_to_num(pairs[n].error))[:_SLOTS])
         if len(pairs) > _SLOTS
         else range(len(pairs))
     )
-    rows = [_slot_row(entries, entry, pairs[n]) for n in shown]
+    rows = [_slot_row(table, entry, pairs[n]) for n in shown]
     return rows + [[f"{len(pairs) - _SLOTS:,} more", "", "", "", "", ""]] * (len(pairs) > _SLOTS)
 
 
-def _slot_row(entries: Entries, entry: Entry, pair: SlotPair) -> list[str]:
-    trace, record = entries.home(entry)
+def _slot_row(table: RecordTable, entry: Entry, pair: SlotPair) -> list[str]:
+    trace, record = table.home(entry)
     keywords = trace.detail(int(trace.records["detail"][record])).get("keywords", {}) if pair.side == "input" else {}
     label = f"{pair.side} {keywords.get(pair.either.slot, pair.either.slot)}"
     if math.isnan(pair.error):
@@ -86,11 +86,11 @@ def _slot_row(entries: Entries, entry: Entry, pair: SlotPair) -> list[str]:
         )
     else:
         error = f"{pair.error:.1e}" if 0 < pair.error < math.inf else "unlike" if pair.error else "0"
-        error = f"≥ {error}" if entries.method(pair) is Method.STATISTICS and pair.error < math.inf else error
-    return [printable(label), *_held(entries.target, pair.target), *_held(entries.golden, pair.golden), error]
+        error = f"≥ {error}" if table.measurement(pair) is Measurement.STATISTICS and pair.error < math.inf else error
+    return [printable(label), *_held(table.target, pair.target), *_held(table.golden, pair.golden), error]
 
 
-def _held(flow: Dataflow | None, held: Held | None) -> tuple[str, str]:
+def _held(flow: Dataflow | None, held: SlotValue | None) -> tuple[str, str]:
     if flow is None or held is None:
         return "", ""
     if held.row == NONE:
@@ -98,8 +98,8 @@ def _held(flow: Dataflow | None, held: Held | None) -> tuple[str, str]:
     if (summary := flow.summary(held.row)) is None:
         return _value(held.value), "no statistics"
     high, low, mean, norm, _, nans, infs, *_ = summary.item()
-    oddities = f"{nans:,} NaN, " * (nans > 0) + f"{infs:,} Inf, " * (infs > 0)
-    return _value(held.value), f"{oddities}min {low:.6g}, max {high:.6g}, mean {mean:.6g}, norm {norm:.6g}"
+    nonfinite = f"{nans:,} NaN, " * (nans > 0) + f"{infs:,} Inf, " * (infs > 0)
+    return _value(held.value), f"{nonfinite}min {low:.6g}, max {high:.6g}, mean {mean:.6g}, norm {norm:.6g}"
 
 
 def _value(value: Any) -> str:
@@ -122,16 +122,16 @@ def _stack(trace: Trace, index: int) -> list[str]:
     return [printable(text) for text in (stack.source, stack.code, *stack.frames)]
 
 
-def _most_telling(entries: Entries, among: Array, allowance: int) -> Array:
+def _most_telling(table: RecordTable, among: Array, allowance: int) -> Array:
     """The suspects and their neighbours, then the gravest record of each stretch, which keeps a chart's outline."""
     if len(among) <= allowance:
         return among
-    grades = entries.grades[among]
+    grades = table.grades[among]
     suspects = np.flatnonzero(grades == Grade.SUSPECT)
     near = (suspects[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1)).clip(0, len(among) - 1).reshape(-1)
     close = np.union1d(suspects, near[: allowance // 2])
     stretch = np.arange(len(among)) * max(allowance - len(close), 1) // len(among)
-    order = np.lexsort((np.nan_to_num(entries.measures[among]), grades, stretch))
+    order = np.lexsort((np.nan_to_num(table.measures[among]), grades, stretch))
     gravest = order[np.append(np.diff(stretch) > 0, True)]
     found: Array = among[np.union1d(close, gravest)]
     return found

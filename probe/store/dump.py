@@ -10,7 +10,7 @@ from pathlib import Path
 from probe import op_facts
 from probe.errors import ProbeError, suggest, warn
 from probe.records import Record
-from probe.store.mindstudio.reader import peer_readers
+from probe.store.mindstudio.reader import mindstudio_readers
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.trace import Trace
@@ -112,13 +112,13 @@ def as_ranges(numbers: Iterable[int]) -> str:
 def _open_readers(path: Path) -> Sequence[StepReader]:
     try:
         if path.is_file():
-            return peer_readers(path) or [StepReader(path)]
+            return mindstudio_readers(path) or [StepReader(path)]
         if not path.is_dir():
             raise ProbeError(f"{path} does not exist. Give a dump folder, one step's folder or one .h5 file.")
         folders = [path, *(folder for folder in path.glob("step*") if folder.is_dir())]
         files = [file for folder in folders for file in folder.iterdir()]  # `glob` would skip what it may not read
         ours = sorted(file for file in files if re.fullmatch(r"rank\d+\.h5", file.name))
-        if readers := [StepReader(file) for file in ours] or peer_readers(path):
+        if readers := [StepReader(file) for file in ours] or mindstudio_readers(path):
             return readers
     except OSError as error:
         raise ProbeError(

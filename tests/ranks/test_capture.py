@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from probe import open_dump
-from probe.analysis.collectives import exchanges
+from probe.analysis.collectives import collectives_of
 from probe.records import tensors_of
 from tests.ranks.programs import ALL, BUILDERS, SIZE, TOTAL, own
 from tests.ranks.scenarios import SCENARIOS
@@ -29,7 +29,7 @@ def joined(side):
 def paired(folder):
     calls = collections.defaultdict(list)
     for trace in open_dump(folder)._traces():
-        for exchange in exchanges(trace):
+        for exchange in collectives_of(trace):
             calls[exchange.key].append(exchange)
     return list(calls.values())
 

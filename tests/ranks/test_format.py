@@ -4,7 +4,7 @@ from pathlib import Path
 
 from probe import open_dump
 from probe.analysis.check import check_dump
-from probe.analysis.collectives import exchanges
+from probe.analysis.collectives import collectives_of
 from probe.store.scaling import Stage, read_marks
 
 # Each rank takes one step of DDP over Linear(2, 1) under a loss scale of 8. Then rank 1 sends its loss to rank 0,
@@ -13,7 +13,7 @@ SAMPLE = Path(__file__).parent / "version1"
 
 
 def test_its_collectives_pair_across_ranks():
-    first, second = (exchanges(trace) for trace in open_dump(SAMPLE)._traces())
+    first, second = (collectives_of(trace) for trace in open_dump(SAMPLE)._traces())
     assert [(call.op, call.is_bucket, call.is_finished) for call in first] == [
         ("all_reduce", True, True),
         ("reduce_gradients", False, True),

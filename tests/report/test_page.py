@@ -9,7 +9,7 @@ import pytest
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps
 from probe.analysis.compare import compare_runs
-from probe.analysis.rows import graded_sheets
+from probe.analysis.rows import final_grades
 from probe.cli import main
 from probe.report import html
 from tests.report.runs import HOSTILE, SUSPECT
@@ -87,7 +87,7 @@ def visit(browser, tmp_path):  # noqa: F811
             main([*arguments, "-o", str(path.parent)])
         else:
             path.parent.mkdir()
-            path.write_text(html.report_page(result, graded_sheets(result)), encoding="utf-8")
+            path.write_text(html.report_page(result, final_grades(result)), encoding="utf-8")
         return Page(browser, path)
 
     yield visit
@@ -231,7 +231,7 @@ def test_hostile_names_stay_text(visit, dump):
 
 def test_a_hundred_thousand_records_fit_a_small_file_and_a_small_document(visit, dump, tmp_path):
     long = repeat_step(Path(dump("golden statistics")), tmp_path / "long", 100_000)
-    result = compare_runs(long, long, itemise=True)
+    result = compare_runs(long, long, with_grades=True)
     page, total = visit(result=result), result.coverage.compared
     assert total >= 100_000 and page.one("#matches").text == f"{total:,} records"
     assert page.path.stat().st_size < 5e6

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from probe.analysis import estimates, wording
-from probe.analysis.check.hangs import Attendance, fits
+from probe.analysis.check.hangs import HangFinder, parts_match
 from probe.analysis.check.parts import REDUCTIONS, Part, is_flat
-from probe.analysis.check.replicas import Holdings, Replicas
-from probe.analysis.collectives import Key
+from probe.analysis.check.replicas import RankParameters, Replicas
+from probe.analysis.collectives import CallKey
 from probe.analysis.jobs import Workers
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.result import Suspect
@@ -25,46 +25,46 @@ _LISTED_PER_OP = 50
 _MISFIT = Outcome("not_checked", "it is a collective that the ranks entered in different ways")
 
 
-class Meetings:
+class CrossRankCheck:
     def __init__(self, dump: Dump, workers: Workers) -> None:
         self.suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
         self.replicas = Replicas()
         self.paired = self.failed = 0  # calls
         self._dump, self._workers = dump, workers
-        self._attendance = Attendance(dump)
-        self._open: dict[Key, list[Part]] = collections.defaultdict(list)
-        self._holdings: list[Holdings] = []
+        self._hangs = HangFinder(dump)
+        self._open: dict[CallKey, list[Part]] = collections.defaultdict(list)
+        self._parameters: list[RankParameters] = []
         self._failures: collections.Counter[str] = collections.Counter()
 
-    def add(self, parts: Sequence[Part], holdings: Holdings | None) -> None:
-        self._attendance.follow(parts)
-        self._holdings += filter(None, [holdings])
+    def add(self, parts: Sequence[Part], parameters: RankParameters | None) -> None:
+        self._hangs.follow(parts)
+        self._parameters += filter(None, [parameters])
         for part in parts:
-            self._open[part.exchange.key].append(part)
+            self._open[part.collective.key].append(part)
 
     def end_step(self, step: int, *, is_last: bool) -> Iterator[tuple[Part, Outcome]]:
         """A call that lacks a rank stays open for one more step, in which that rank may have made it."""
         calls = []
         for key, parts in list(self._open.items()):
-            group = parts[0].exchange.group
-            if is_last or len(parts) >= len(group) or parts[0].exchange.step < step:
+            group = parts[0].collective.group
+            if is_last or len(parts) >= len(group) or parts[0].collective.step < step:
                 del self._open[key]
                 calls.append(call := sorted(parts, key=lambda part: group.index(part.rank)))
-                self._attendance.add(key, call)
+                self._hangs.add(key, call)
                 self.paired += len(call) > 1
         yield from self._verify(calls)
-        self.suspects += self.replicas.suspects(self._holdings)
-        self._holdings = []
+        self.suspects += self.replicas.suspects(self._parameters)
+        self._parameters = []
         if is_last:
-            self.suspects += self._attendance.suspects()
+            self.suspects += self._hangs.suspects()
 
     def _verify(self, calls: list[list[Part]]) -> Iterator[tuple[Part, Outcome]]:
         light, heavy = list[list[Part]](), list[list[Part]]()
         for call in calls:
-            if fits(call) and len({part.rank for part in call}) == len(call):
+            if parts_match(call) and len({part.rank for part in call}) == len(call):
                 (heavy if reads_values(call) else light).append(call)
             else:
-                yield from ((part, _MISFIT) for part in call if part.exchange.receives)
+                yield from ((part, _MISFIT) for part in call if part.collective.receives)
         verified = [*map(verify, light), *self._workers.map(verify, heavy, "Verifying")]
         for call, outcomes in zip(light + heavy, verified, strict=True):
             judged = [(part, outcomes[part.rank]) for part in call if part.rank in outcomes]
@@ -76,15 +76,15 @@ class Meetings:
         """Once for the call, on the rank that fared worst."""
         part, outcome = max(failures, key=lambda failure: failure[1].error)
         self.failed += 1
-        self._failures[part.exchange.op] += 1
-        if self._failures[part.exchange.op] > _LISTED_PER_OP:
+        self._failures[part.collective.op] += 1
+        if self._failures[part.collective.op] > _LISTED_PER_OP:
             return
         ranks = sorted(failed.rank for failed, _ in failures)
         reason = outcome.reason + f" (on rank {as_ranges(ranks)})" * (len(ranks) > 1)
         command = shlex.join(["msprobe", "show", str(self._dump.path), part.place.name, "--step", str(part.place.step)])
         evidence = {"method": "collective", "ranks": ranks, "error": outcome.error, "explained": outcome.explained}
         suspect = dataclasses.replace(part.place, reason=reason, command=command, evidence=evidence)
-        self.suspects.append((part.exchange.record, suspect))
+        self.suspects.append((part.collective.record, suspect))
 
 
 # ---- Verifies what a collective gave each rank, from what all ranks gave it.
@@ -115,23 +115,23 @@ _FOLDS: dict[str | None, Any] = {
 def reads_values(parts: Sequence[Part]) -> bool:
     """Whether verifying it means reading tensors, which is worth a worker."""
     sides = (side for part in parts for side in (part.sent, part.received))
-    return parts[0].exchange.pattern in REDUCTIONS and all(side.blobs is not None for side in sides)
+    return parts[0].collective.pattern in REDUCTIONS and all(side.blobs is not None for side in sides)
 
 
 def verify(parts: Sequence[Part]) -> Outcomes:
     """For the ranks that received something. The parts must fit each other, and be in the group's order."""
-    exchange, receivers = parts[0].exchange, [part for part in parts if part.exchange.receives]
-    senders = [part for part in parts if part.exchange.sends]
+    collective, receivers = parts[0].collective, [part for part in parts if part.collective.receives]
+    senders = [part for part in parts if part.collective.sends]
     outcomes = {part.rank: _LACKS_RESULT for part in receivers}
     receivers = [part for part in receivers if part.received.summaries is not None]
     if not receivers:
         return outcomes
-    if not set(exchange.senders) <= {part.rank for part in parts}:
+    if not set(collective.senders) <= {part.rank for part in parts}:
         outcomes |= {part.rank: _LACKS_RANKS for part in receivers}
-    elif len(senders) == len(exchange.senders) and all(part.sent.summaries is not None for part in senders):
+    elif len(senders) == len(collective.senders) and all(part.sent.summaries is not None for part in senders):
         with np.errstate(all="ignore"):
-            outcomes |= (_reduction if exchange.pattern in REDUCTIONS else _move)(senders, receivers)
-    if exchange.pattern in ("all_reduce", "all_gather", "broadcast"):
+            outcomes |= (_reduction if collective.pattern in REDUCTIONS else _move)(senders, receivers)
+    if collective.pattern in ("all_reduce", "all_gather", "broadcast"):
         outcomes |= _unequal_results(receivers, outcomes)
     return outcomes
 
@@ -157,17 +157,17 @@ def _unequal_results(receivers: list[Part], outcomes: Outcomes) -> Outcomes:
 def _move(senders: list[Part], receivers: list[Part]) -> Outcomes:
     if any(part.digests is None for part in (*senders, *receivers)):
         return _moved_totals(senders, receivers)
-    exchange = senders[0].exchange
+    collective = senders[0].collective
     sent = np.array([part.digests[0] for part in senders if part.digests])  # by sender, then piece
     outcomes = {}
     for part in receivers:
         assert part.digests is not None
-        is_personal = exchange.pattern in ("scatter", "all_to_all")
-        expected = sent[:, exchange.group.index(part.rank), None] if is_personal else sent
+        is_personal = collective.pattern in ("scatter", "all_to_all")
+        expected = sent[:, collective.group.index(part.rank), None] if is_personal else sent
         got = part.digests[1]
         got = (
             got.reshape(-1, len(senders)).T
-            if is_flat(exchange) or _is_by_tensor(part)
+            if is_flat(collective) or _is_by_tensor(part)
             else got.reshape(len(senders), -1)
         )
         wrong = [senders[at].rank for at in np.flatnonzero((got != expected).any(axis=1))]
@@ -178,12 +178,12 @@ def _move(senders: list[Part], receivers: list[Part]) -> Outcomes:
 
 def _is_by_tensor(part: Part) -> bool:
     """`all_gather_coalesced` alone lists its results by rank first."""
-    return part.exchange.op != "all_gather_coalesced"
+    return part.collective.op != "all_gather_coalesced"
 
 
 def _moved_totals(senders: list[Part], receivers: list[Part]) -> Outcomes:
     """A sketch depends on where its elements lie, so only what the order does not change is left."""
-    gathers = senders[0].exchange.pattern == "all_gather"
+    gathers = senders[0].collective.pattern == "all_gather"
     if not gathers and len(receivers) < len(senders):
         return {part.rank: _LACKS_RESULT for part in receivers}
     sent, outcomes = _totals([part.sent for part in senders]), Outcomes()
@@ -220,25 +220,25 @@ def _real_size(layout: Layout) -> int:
 
 
 def _reduction(senders: list[Part], receivers: list[Part]) -> Outcomes:
-    exchange = senders[0].exchange
-    if exchange.reduce not in _FOLDS or senders[0].sent.layouts[0].storage != "strided":
+    collective = senders[0].collective
+    if collective.reduce not in _FOLDS or senders[0].sent.layouts[0].storage != "strided":
         return {part.rank: _UNKNOWN for part in receivers}
     by_tensor = _from_values if reads_values([*senders, *receivers]) else _from_summaries
-    one_each = exchange.pattern == "reduce_scatter" and not is_flat(exchange)  # its k-th input is for the k-th rank
+    one_each = collective.pattern == "reduce_scatter" and not is_flat(collective)  # its k-th input is for the k-th rank
     outcomes: dict[int, list[Outcome]] = collections.defaultdict(list)
     for index in range(len(senders[0].sent.layouts)):
-        takers = [part for part in receivers if not one_each or part.rank == exchange.group[index]]
+        takers = [part for part in receivers if not one_each or part.rank == collective.group[index]]
         for rank, outcome in by_tensor(senders, index, takers, 0 if one_each else index).items():
             outcomes[rank].append(outcome)
-    gravity = {"failed": 2, "not_checked": 1, "passed": 0}
-    return {rank: max(found, key=lambda one: (gravity[one.status], one.error)) for rank, found in outcomes.items()}
+    severity = {"failed": 2, "not_checked": 1, "passed": 0}
+    return {rank: max(found, key=lambda one: (severity[one.status], one.error)) for rank, found in outcomes.items()}
 
 
 def _from_values(senders: list[Part], index: int, receivers: list[Part], slot: int) -> Outcomes:
     """Holds one rank's tensor at a time. The bound on each element holds for any order of summation."""
-    exchange, dtype = senders[0].exchange, senders[0].sent.layouts[index].value_dtype
-    fold, rounds = _FOLDS[exchange.reduce], dtype in FORMATS and exchange.reduce not in ("max", "min")
-    if exchange.reduce == "avg" and not rounds:
+    collective, dtype = senders[0].collective, senders[0].sent.layouts[index].value_dtype
+    fold, rounds = _FOLDS[collective.reduce], dtype in FORMATS and collective.reduce not in ("max", "min")
+    if collective.reduce == "avg" and not rounds:
         return {part.rank: _UNKNOWN for part in receivers}
     expected = magnitude = np.zeros(0)
     for count, part in enumerate(senders):
@@ -247,7 +247,7 @@ def _from_values(senders: list[Part], index: int, receivers: list[Part], slot: i
         magnitude = (fold(magnitude, np.abs(values)) if count else np.abs(values)) if rounds else magnitude
     # Where a partial sum may overflow, or backends differ on NaN, any result is left to `overflow_check`.
     is_open = ~(magnitude <= FORMATS[dtype].largest) if rounds else expected != expected
-    divisor = len(senders) if exchange.reduce == "avg" else 1
+    divisor = len(senders) if collective.reduce == "avg" else 1
     allowed = np.zeros(expected.size)
     if rounds:
         expected = expected / divisor
@@ -255,14 +255,14 @@ def _from_values(senders: list[Part], index: int, receivers: list[Part], slot: i
     outcomes = {}
     for part in receivers:
         got = _widened(part.received.values(part.reader, slot), dtype)
-        start = exchange.group.index(part.rank) * got.size if got.size < expected.size else 0
+        start = collective.group.index(part.rank) * got.size if got.size < expected.size else 0
         own = slice(start, start + got.size)
         got, want, limit = (values[~is_open[own]] for values in (got, expected[own], allowed[own]))
         error = np.where(got == want, 0.0, np.abs(got.astype(np.result_type(got, 0.0)) - want))
         is_right = bool(((got == want) | (error < limit)).all())
         scale = float(np.linalg.norm(want[np.isfinite(want)].astype(error.dtype, copy=False) if not rounds else want))
         figures = (float(np.linalg.norm(values)) / (scale or 1) for values in (error, limit))
-        outcomes[part.rank] = _judgement(senders, dtype, is_right, *figures)
+        outcomes[part.rank] = _reduction_outcome(senders, dtype, is_right, *figures)
     return outcomes
 
 
@@ -275,21 +275,21 @@ def _widened(values: Array, dtype: str) -> Array:
 
 
 def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot: int) -> Outcomes:
-    exchange, layout, count = senders[0].exchange, senders[0].sent.layouts[index], len(senders)
+    collective, layout, count = senders[0].collective, senders[0].sent.layouts[index], len(senders)
     sent = np.array([part.sent.summaries[index] for part in senders if part.sent.summaries is not None])
     got = {part.rank: part.received.summaries[slot] for part in receivers if part.received.summaries is not None}
-    dtype, size, is_cut = layout.value_dtype, _real_size(layout), is_flat(exchange)
+    dtype, size, is_cut = layout.value_dtype, _real_size(layout), is_flat(collective)
     if not size:
         return dict.fromkeys(got, _PASSED)
-    if exchange.reduce in ("max", "min") and not is_cut and not (sent["nan_count"] + sent["inf_count"]).any():
-        extreme = _FOLDS[exchange.reduce].reduce(sent[exchange.reduce])
-        reason = f"its result is not the {exchange.reduce} of the inputs, which reaches {extreme:.6g}"
+    if collective.reduce in ("max", "min") and not is_cut and not (sent["nan_count"] + sent["inf_count"]).any():
+        extreme = _FOLDS[collective.reduce].reduce(sent[collective.reduce])
+        reason = f"its result is not the {collective.reduce} of the inputs, which reaches {extreme:.6g}"
         passed, failed = _PASSED if size == 1 else _BY_TOTALS, Outcome("failed", reason, error=math.inf)
-        return {rank: passed if result[exchange.reduce] == extreme else failed for rank, result in got.items()}
-    is_linear = exchange.reduce == "sum" or (exchange.reduce == "avg" and dtype in FORMATS)
+        return {rank: passed if result[collective.reduce] == extreme else failed for rank, result in got.items()}
+    is_linear = collective.reduce == "sum" or (collective.reduce == "avg" and dtype in FORMATS)
     if not is_linear or not _stays_ordinary(sent, dtype) or (is_cut and len(got) < count):
         return dict.fromkeys(got, _NEEDS_VALUES)
-    divisor = count if exchange.reduce == "avg" else 1
+    divisor = count if collective.reduce == "avg" else 1
     roundings = min(count - 1, 2 * math.sqrt(count)) + (divisor > 1)  # they are independent, so add in squares
     allowed = (_SKETCH_SPREAD * roundings * roundoff(dtype) + _SUMMARY_NOISE) * sent["norm"].sum() / divisor
     allowed += count * math.sqrt(size) * (FORMATS[dtype].smallest if dtype in FORMATS else 0) + 2.0**-120
@@ -297,13 +297,17 @@ def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot
         scale = float(np.hypot.reduce([result["norm"] for result in got.values()])) or 1
         total = sum(result["mean"] for result in got.values()) / count
         error = abs(total - sent["mean"].sum() / divisor) * math.sqrt(size)  # at most the norm of the error
-        outcome = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
+        outcome = _reduction_outcome(senders, dtype, error <= allowed, error / scale, allowed / scale)
         return dict.fromkeys(got, _BY_TOTALS if outcome.status == "passed" else outcome)
     expected = sent["sketch"].sum(axis=0, dtype=np.float64) / divisor
-    scale, outcomes = estimates.norm(expected) or 1, {}
+    scale, outcomes = estimates.sketch_norm(expected) or 1, {}
     for rank, result in got.items():
-        error = math.inf if result["nan_count"] + result["inf_count"] else estimates.norm(result["sketch"] - expected)
-        outcomes[rank] = _judgement(senders, dtype, error <= allowed, error / scale, allowed / scale)
+        error = (
+            math.inf
+            if result["nan_count"] + result["inf_count"]
+            else estimates.sketch_norm(result["sketch"] - expected)
+        )
+        outcomes[rank] = _reduction_outcome(senders, dtype, error <= allowed, error / scale, allowed / scale)
     return outcomes
 
 
@@ -315,11 +319,11 @@ def _stays_ordinary(sent: Array, dtype: str) -> bool:
     return bool(np.maximum(sent["max"], -sent["min"]).sum() <= largest)
 
 
-def _judgement(senders: list[Part], dtype: str, is_right: bool, error: float, allowed: float) -> Outcome:
+def _reduction_outcome(senders: list[Part], dtype: str, is_right: bool, error: float, allowed: float) -> Outcome:
     error = math.inf if math.isnan(error) else error
     if is_right:
         return dataclasses.replace(_PASSED, error=error, explained=allowed)
-    what = f"the {senders[0].exchange.reduce} of the inputs of all {len(senders):,} ranks"
+    what = f"the {senders[0].collective.reduce} of the inputs of all {len(senders):,} ranks"
     reason = f"its result differs from {what} by {error:.1e}"
     if math.isinf(error):
         reason = f"its result has NaN or Inf, and {what} has not"

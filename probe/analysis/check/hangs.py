@@ -8,35 +8,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from probe.analysis.check.parts import REDUCTIONS, Part
-from probe.analysis.collectives import Key
+from probe.analysis.collectives import CallKey
 from probe.analysis.result import Cause, Suspect
 from probe.store.dump import Dump, as_ranges
 from probe.store.schema import Status
 
-Call = Sequence[Part]  # in the group's order
-Line = tuple[Any, ...]
+Parts = Sequence[Part]  # in the group's order
+Channel = tuple[Any, ...]
 
 
 @dataclass
-class _Break:
+class _Mismatch:
     witness: Part  # of a rank that did what was meant
-    culprits: list[int]
+    at_fault: list[int]
     suspect: Suspect
     is_absence: bool = False
 
 
-def fits(call: Call) -> bool:
+def parts_match(call: Parts) -> bool:
     """Whether all its parts are the same collective, on tensors that go together."""
     return len(_classes(call, _signature)) == 1 and _misfit_splits(call) is None
 
 
-class Attendance:
+class HangFinder:
     """Is shown every call once, and keeps only those that look wrong."""
 
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
-        self._odd: dict[Line, dict[int, Call]] = collections.defaultdict(dict)
-        self._latest: dict[tuple[Line, int], int] = {}  # the last number that a rank was seen to enter
+        self._odd: dict[Channel, dict[int, Parts]] = collections.defaultdict(dict)
+        self._latest: dict[tuple[Channel, int], int] = {}  # the last number that a rank was seen to enter
         self._successors: set[tuple[Hashable, Hashable]] = set()  # of sites, as some rank went from one to the next
         self._usual: dict[Hashable, Hashable] = {}  # the signature of each site, when all ranks last agreed on it
         self._last_site: dict[int, Hashable] = {}
@@ -44,50 +44,52 @@ class Attendance:
     def follow(self, parts: Sequence[Part]) -> None:
         """One file's parts. Steps must come in order."""
         for part in parts:
-            exchange = part.exchange
-            self._latest[exchange.line, part.rank] = max(
-                exchange.sequence, self._latest.get((exchange.line, part.rank), 0)
+            collective = part.collective
+            self._latest[collective.line, part.rank] = max(
+                collective.sequence, self._latest.get((collective.line, part.rank), 0)
             )
             self._successors.add((self._last_site.get(part.rank), part.site))
             self._last_site[part.rank] = part.site
 
-    def add(self, key: Key, call: Call) -> None:
-        is_whole = len(call) == len(call[0].exchange.group)
+    def add(self, key: CallKey, call: Parts) -> None:
+        is_whole = len(call) == len(call[0].collective.group)
         has_one_site = _is_message(call[0]) or len(_classes(call, _site)) == len(_classes(call, _step)) == 1
-        if not (fits(call) and has_one_site and (is_whole or all(part.exchange.is_finished for part in call))):
+        if not (parts_match(call) and has_one_site and (is_whole or all(part.collective.is_finished for part in call))):
             self._odd[key[0]][key[1]] = call
         elif is_whole:
             self._usual[call[0].site] = _signature(call[0])
 
     def suspects(self) -> Iterator[tuple[int, Suspect]]:
         """With the position in its step of each. After the first break along a line, no call there means much."""
-        breaks = list(filter(None, map(self._first_break, self._odd.values())))
+        mismatches = list(filter(None, map(self._first_mismatch, self._odd.values())))
         # A rank that is stuck in another collective is only late for this one.
         stuck = {
             part.rank for calls in self._odd.values() for call in calls.values() for part in call if _is_stuck(part)
         }
-        causes = [found for found in breaks if not (found.is_absence and stuck.issuperset(found.culprits))]
-        share = {id(found): len(found.culprits) / len(found.witness.exchange.group) for found in breaks}
-        yield from ((found.witness.exchange.record, found.suspect) for found in causes)
+        causes = [found for found in mismatches if not (found.is_absence and stuck.issuperset(found.at_fault))]
+        share = {id(found): len(found.at_fault) / len(found.witness.collective.group) for found in mismatches}
+        yield from ((found.witness.collective.record, found.suspect) for found in causes)
         if not causes:  # all wait for each other, and the fewest are the likeliest to have gone astray
-            breaks.sort(key=lambda found: (share[id(found)], found.witness.exchange.record))
-            yield from ((breaks[0].witness.exchange.record + n, found.suspect) for n, found in enumerate(breaks))
+            mismatches.sort(key=lambda found: (share[id(found)], found.witness.collective.record))
+            yield from (
+                (mismatches[0].witness.collective.record + n, found.suspect) for n, found in enumerate(mismatches)
+            )
 
-    def _first_break(self, calls: dict[int, Call]) -> _Break | None:
+    def _first_mismatch(self, calls: dict[int, Parts]) -> _Mismatch | None:
         numbers = sorted(calls)
         hard = next(filter(None, (self._misfit(calls[n]) or self._absence(calls[n]) for n in numbers)), None)
         for number in numbers:
             call = calls[number]
-            if hard is not None and number > hard.witness.exchange.sequence:
+            if hard is not None and number > hard.witness.collective.sequence:
                 break
             # With a root, or no data, ranks may take turns at two places on purpose.
-            is_symmetric = call[0].exchange.root is None and call[0].exchange.sends and not _is_message(call[0])
+            is_symmetric = call[0].collective.root is None and call[0].collective.sends and not _is_message(call[0])
             found = self._shift(call, calls.get(number + 1, ())) or self._lag(call, hard)
-            if found and (is_symmetric or (hard and found.culprits == hard.culprits)):
+            if found and (is_symmetric or (hard and found.at_fault == hard.at_fault)):
                 return found
         return hard
 
-    def _shift(self, call: Call, following: Call) -> _Break | None:
+    def _shift(self, call: Parts, following: Parts) -> _Mismatch | None:
         """A rank that leaves out one call makes its next where the others make this one."""
         sites = _classes(call, _site)
         shifts = [
@@ -99,14 +101,14 @@ class Attendance:
             return None
         return _skipped(*min(shifts, key=lambda shift: (len(shift[0]), not _is_further(shift[0][0], shift[1][0]))))
 
-    def _lag(self, call: Call, hard: _Break | None) -> _Break | None:
+    def _lag(self, call: Parts, hard: _Mismatch | None) -> _Mismatch | None:
         """If what it left out is the only call of its kind in a step, its next one looks the same, a step later."""
         steps = sorted(_classes(call, _step), key=lambda parts: _step(parts[0]))
         if len(steps) == 1 or _is_message(call[0]) or not (hard or call[0].site in self._usual):
             return None
         return _skipped(steps[-1], steps[0])
 
-    def _misfit(self, call: Call) -> _Break | None:
+    def _misfit(self, call: Parts) -> _Mismatch | None:
         if (misfit := _misfit_splits(call)) is not None:
             return misfit
         classes = _classes(call, _signature)
@@ -128,33 +130,35 @@ class Attendance:
         elif len(usual) == len(other) and self._usual.get(other[0].site) == _signature(other[0]):
             usual, other = other, usual
         reason = f"{_ranks(other)} entered it as {_describe(other[0])}, and {_ranks(usual)} as {_describe(usual[0])}"
-        return _Break(usual[0], [part.rank for part in other], _blame(other[0], reason))
+        return _Mismatch(usual[0], [part.rank for part in other], _blame(other[0], reason))
 
-    def _absence(self, call: Call) -> _Break | None:
-        waiting = [part for part in call if not part.exchange.is_finished]
+    def _absence(self, call: Parts) -> _Mismatch | None:
+        waiting = [part for part in call if not part.collective.is_finished]
         if not waiting:
             return None
         witness, present = waiting[0], {part.rank for part in call}
-        absent = [rank for rank in witness.exchange.group if rank not in present and self._never_entered(rank, witness)]
+        absent = [
+            rank for rank in witness.collective.group if rank not in present and self._never_entered(rank, witness)
+        ]
         if not absent:
             return None
-        verb = "failed in it" if witness.exchange.has_raised else "never saw it end"
+        verb = "failed in it" if witness.collective.has_raised else "never saw it end"
         reason = f"rank {as_ranges(sorted(absent))} never entered this collective, so {_ranks(waiting)} {verb}"
         suspect = dataclasses.replace(_blame(witness, reason), rank=absent[0], index=None)
-        last = self._dump._readers.get((witness.exchange.step, absent[0]))
+        last = self._dump._readers.get((witness.collective.step, absent[0]))
         if last is not None and last.status is Status.COMPLETE:
             suspect = dataclasses.replace(suspect, reason=f"{reason}; rank {absent[0]} went on to the end of the step")
-        return _Break(witness, absent, suspect, is_absence=True)
+        return _Mismatch(witness, absent, suspect, is_absence=True)
 
     def _never_entered(self, rank: int, witness: Part) -> bool:
         """Only where its files would have shown it."""
-        exchange, readers = witness.exchange, self._dump._readers
-        if self._latest.get((exchange.line, rank), -1) > exchange.sequence:
+        collective, readers = witness.collective, self._dump._readers
+        if self._latest.get((collective.line, rank), -1) > collective.sequence:
             return False
-        reader = readers.get((exchange.step, rank))
+        reader = readers.get((collective.step, rank))
         if not _is_stuck(witness):  # it may only have been left for the next step to wait for
             return reader is not None and not _is_message(witness) and _shows_all(reader, witness.reader)
-        reader = reader or readers.get((exchange.step - 1, rank))
+        reader = reader or readers.get((collective.step - 1, rank))
         return reader is not None and _shows_all(reader, witness.reader)
 
 
@@ -166,12 +170,12 @@ def _shows_all(reader: Any, witness: Any) -> bool:
 
 
 def _is_stuck(part: Part) -> bool:
-    exchange = part.exchange
-    return not exchange.is_finished and (exchange.has_raised or part.reader.status is not Status.COMPLETE)
+    collective = part.collective
+    return not collective.is_finished and (collective.has_raised or part.reader.status is not Status.COMPLETE)
 
 
 def _is_message(part: Part) -> bool:
-    return part.exchange.is_message
+    return part.collective.is_message
 
 
 def _is_further(part: Part, other: Part) -> bool:
@@ -183,7 +187,7 @@ def _is_further(part: Part, other: Part) -> bool:
     return is_comparable and int(our_line) > int(their_line)
 
 
-def _classes(call: Call, describe: Callable[[Part], Hashable]) -> list[Call]:
+def _classes(call: Parts, describe: Callable[[Part], Hashable]) -> list[Parts]:
     """The largest first."""
     classes: dict[Hashable, list[Part]] = collections.defaultdict(list)
     for part in call:
@@ -196,16 +200,16 @@ def _site(part: Part) -> Hashable:
 
 
 def _step(part: Part) -> int:
-    return part.exchange.step
+    return part.collective.step
 
 
 def _signature(part: Part) -> Hashable:
     """What must be the same on all ranks."""
-    exchange, (sent, received) = part.exchange, part.sizes
+    collective, (sent, received) = part.collective, part.sizes
     layouts = part.sent.layouts or part.received.layouts
     dtypes = frozenset(layout.dtype for layout in layouts)
     sizes: Sequence[Any]
-    match exchange.pattern:
+    match collective.pattern:
         case pattern if pattern in REDUCTIONS:
             sizes = [layout.shape for layout in layouts]
         case "gather":
@@ -214,14 +218,14 @@ def _signature(part: Part) -> Hashable:
             sizes = ()
         case _:
             sizes = received or sent
-    kind = "message" if _is_message(part) else exchange.op if exchange.pattern == "objects" else exchange.pattern
-    return kind, exchange.root, exchange.reduce, dtypes, tuple(sizes)
+    kind = "message" if _is_message(part) else collective.op if collective.pattern == "objects" else collective.pattern
+    return kind, collective.root, collective.reduce, dtypes, tuple(sizes)
 
 
-def _misfit_splits(call: Call) -> _Break | None:
+def _misfit_splits(call: Parts) -> _Mismatch | None:
     """In an all-to-all, each rank must expect as much as it is sent."""
-    group = call[0].exchange.group
-    if not all(p.exchange.pattern == "all_to_all" and {*map(len, p.sizes)} == {len(group)} for p in call):
+    group = call[0].collective.group
+    if not all(p.collective.pattern == "all_to_all" and {*map(len, p.sizes)} == {len(group)} for p in call):
         return None
     positions = [group.index(part.rank) for part in call]
     for (sender, source), (receiver, target) in itertools.product(zip(call, positions, strict=True), repeat=2):
@@ -229,11 +233,11 @@ def _misfit_splits(call: Call) -> _Break | None:
             reason = (
                 f"rank {receiver.rank} expects {expected:,} elements from rank {sender.rank}, which sends it {sent:,}"
             )
-            return _Break(sender, [receiver.rank], _blame(receiver, reason))
+            return _Mismatch(sender, [receiver.rank], _blame(receiver, reason))
     return None
 
 
-def _skipped(ahead: Call, behind: Call) -> _Break:
+def _skipped(ahead: Parts, behind: Parts) -> _Mismatch:
     went_to = ahead[0].place
     where = f" of step {went_to.step}" * (went_to.step != _step(behind[0])) + f" at {went_to.source}" * bool(
         went_to.source
@@ -243,20 +247,20 @@ def _skipped(ahead: Call, behind: Call) -> _Break:
         f"paired with {went_to.name}{where}, {_describe(ahead[0])}"
     )
     suspect = dataclasses.replace(_blame(behind[0], reason), rank=ahead[0].rank, index=None)
-    return _Break(behind[0], [part.rank for part in ahead], suspect)
+    return _Mismatch(behind[0], [part.rank for part in ahead], suspect)
 
 
 def _blame(part: Part, reason: str) -> Suspect:
-    evidence = {"method": "pairing", "sequence": part.exchange.sequence}
+    evidence = {"method": "pairing", "sequence": part.collective.sequence}
     return dataclasses.replace(part.place, reason=reason, cause=Cause.ARGUMENT, evidence=evidence)
 
 
-def _ranks(parts: Call) -> str:
+def _ranks(parts: Parts) -> str:
     return f"rank {as_ranges(sorted(part.rank for part in parts))}"
 
 
 def _describe(part: Part) -> str:
-    exchange, layouts = part.exchange, part.sent.layouts or part.received.layouts
+    collective, layouts = part.collective, part.sent.layouts or part.received.layouts
     tensors = [f"{layout.dtype}{list(layout.shape)}" for layout in layouts[:3]] + ["..."] * (len(layouts) > 3)
-    details = [*tensors, exchange.reduce, None if exchange.root is None else f"root {exchange.root}"]
-    return f"{exchange.op}({', '.join(filter(None, details))})"
+    details = [*tensors, collective.reduce, None if collective.root is None else f"root {collective.root}"]
+    return f"{collective.op}({', '.join(filter(None, details))})"

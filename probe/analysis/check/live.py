@@ -11,11 +11,11 @@ from probe.analysis.replay.outcome import Outcome
 from probe.errors import warn
 from probe.records import Flag, Record, tensors_of
 
-NOTE_KIND = "acc_check"  # of the note in which the live task leaves its tally
+NOTE_KIND = "acc_check"  # of the note in which the live task leaves its counts
 
 
 @dataclass(frozen=True)
-class Lists:
+class OpFilter:
     """A name is an op ("gelu", "Functional.gelu"), a call ("Functional.gelu.3") or a module's path."""
 
     white: Sequence[str] = ()
@@ -27,7 +27,7 @@ class Lists:
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     checked: int = 0
     failed: int = 0
     computing: int = 0  # records whose result is arithmetic on their inputs: no views, random numbers or collectives
@@ -48,12 +48,12 @@ class Tally:
             self.remarks[outcome.remark] += 1
 
     def add(self, other: Mapping[str, Any]) -> None:
-        """`other` is the `vars` of a tally."""
+        """`other` is the `vars` of a counts."""
         for name, total in vars(self).items():
             setattr(self, name, total + type(total)(other[name]))
 
 
-def is_candidate(record: Record) -> bool:
+def is_for_replay(record: Record) -> bool:
     """A module or an optimizer's step is checked through the ops inside it, unless those went unseen."""
     if record.opaque:
         return True
@@ -77,21 +77,21 @@ def _is_named(record: Record, name: str) -> bool:
 class AccuracyInspector:
     needs_forward = True
 
-    def __init__(self, lists: Lists, read_settings: Callable[[], Mapping[str, Any]]) -> None:
-        self._lists, self._read_settings = lists, read_settings
+    def __init__(self, op_filter: OpFilter, read_settings: Callable[[], Mapping[str, Any]]) -> None:
+        self._op_filter, self._read_settings = op_filter, read_settings
         self._settings: Mapping[str, Any] = {}
-        self._tally = Tally()
+        self._counts = ReplayCounts()
         self._announced: set[tuple[str, str]] = set()
 
     def begin_step(self, step: int, rank: int) -> bool:
-        self._tally, self._settings = Tally(), self._read_settings()
+        self._counts, self._settings = ReplayCounts(), self._read_settings()
         return True
 
     def inspect(self, record: Record, forward: Record | None) -> str | None:
-        if not is_candidate(record) or not self._lists.admit(record):
+        if not is_for_replay(record) or not self._op_filter.admit(record):
             return None
         outcome = replay(record, forward, settings=self._settings)
-        self._tally.count(record, outcome)
+        self._counts.count(record, outcome)
         if outcome.status != "failed":
             return None
         if (record.op, record.phase) not in self._announced:
@@ -100,6 +100,6 @@ class AccuracyInspector:
         return outcome.reason
 
     def end_step(self) -> list[tuple[Any, ...]]:
-        tally = self._tally
-        message = f"replayed {tally.checked:,} ops as they ran, of which {tally.failed:,} failed"
-        return [(NOTE_KIND, message, vars(tally))]
+        counts = self._counts
+        message = f"replayed {counts.checked:,} ops as they ran, of which {counts.failed:,} failed"
+        return [(NOTE_KIND, message, vars(counts))]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from probe.analysis.collectives import Exchange
+from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.result import Cause, Suspect, suspect_at
 from probe.records import Array, Layout, numpy_dtype
 from probe.store.reader import StepReader
@@ -20,7 +20,7 @@ _BY_PARAMETER = "reduce_gradients"  # its buckets are verified, and its results 
 _SPLIT_SLOTS = {"sent": ("3", "2"), "received": ("2", "1")}  # of all_to_all_single, and of its functional form
 
 
-class Side(NamedTuple):
+class Payload(NamedTuple):
     """The tensors that a rank sent, or received."""
 
     layouts: Sequence[Layout]
@@ -37,76 +37,76 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    exchange: Exchange
+    collective: CollectiveRecord
     reader: StepReader
     place: Suspect  # with no reason yet
     stack: tuple[str, ...]
-    sent: Side
-    received: Side
+    sent: Payload
+    received: Payload
     # For a collective that only moves data: the sizes of the pieces that leave and arrive, and a digest for each.
     sizes: tuple[Sequence[int], Sequence[int]]
     digests: tuple[Array, Array] | None
 
     @property
     def rank(self) -> int:
-        return self.exchange.rank
+        return self.collective.rank
 
     @property
     def site(self) -> tuple[Any, ...]:
         """Equal on the ranks that made the call from the same place in the program."""
-        return self.exchange.op, self.place.module, self.stack
+        return self.collective.op, self.place.module, self.stack
 
 
-def parts_of(trace: Trace, exchanges: Sequence[Exchange]) -> list[Part]:
+def parts_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> list[Part]:
     with trace.reader.opened(), trace.reader.explaining_damage():
-        return [_part(trace, exchange) for exchange in exchanges if exchange.op != _BY_PARAMETER]
+        return [_part(trace, collective) for collective in collectives if collective.op != _BY_PARAMETER]
 
 
-def _part(trace: Trace, exchange: Exchange) -> Part:
-    record = trace.records[exchange.record]
+def _part(trace: Trace, collective: CollectiveRecord) -> Part:
+    record = trace.records[collective.record]
     inputs, outputs = trace.form(int(record["inputs"])), trace.form(int(record["outputs"]))
     layouts = [value for form in (inputs, outputs) for value in form.values() if isinstance(value, Layout)]
     sent, received = (
-        _side(trace, layouts, int(record["first_input"]), rows) for rows in (exchange.sends, exchange.receives)
+        _payload(trace, layouts, int(record["first_input"]), rows) for rows in (collective.sends, collective.receives)
     )
     is_functional = bool(trace.detail(int(record["detail"])).get("functional"))
     splits = {role: inputs.get(slots[is_functional]) for role, slots in _SPLIT_SLOTS.items()}
     sizes = (
-        _sizes(exchange, sent, splits["sent"], is_sent=True),
-        _sizes(exchange, received, splits["received"], is_sent=False),
+        _sizes(collective, sent, splits["sent"], is_sent=True),
+        _sizes(collective, received, splits["received"], is_sent=False),
     )
     return Part(
-        exchange,
+        collective,
         trace.reader,
-        suspect_at(trace, exchange.record, "", Cause.COMPUTATION),
+        suspect_at(trace, collective.record, "", Cause.COMPUTATION),
         tuple(map(sys.intern, trace.stack(int(record["stack"])).frames)),
         sent,
         received,
         sizes,
-        None if exchange.pattern in REDUCTIONS else _digests(trace.reader, exchange, (sent, received), sizes),
+        None if collective.pattern in REDUCTIONS else _digests(trace.reader, collective, (sent, received), sizes),
     )
 
 
-def _side(trace: Trace, layouts: list[Layout], first_row: int, rows: Sequence[int]) -> Side:
+def _payload(trace: Trace, layouts: list[Layout], first_row: int, rows: Sequence[int]) -> Payload:
     summaries, blobs = (trace.tensors[column][list(rows)] for column in ("summary", "blob"))
-    return Side(
+    return Payload(
         [layouts[row - first_row] for row in rows],
         None if (summaries == NONE).any() else trace.summaries[summaries],
         None if (blobs == NONE).any() else trace._blobs[blobs],
     )
 
 
-def is_flat(exchange: Exchange) -> bool:
+def is_flat(collective: CollectiveRecord) -> bool:
     """Whether it keeps the pieces for all ranks in one tensor."""
-    return exchange.op.endswith(("_tensor", "_single"))
+    return collective.op.endswith(("_tensor", "_single"))
 
 
-def _sizes(exchange: Exchange, side: Side, splits: Any, *, is_sent: bool) -> list[int]:
+def _sizes(collective: CollectiveRecord, side: Payload, splits: Any, *, is_sent: bool) -> list[int]:
     """In elements. Pieces go by tensor and then by rank."""
-    count = len(exchange.group)
-    if not is_flat(exchange) or exchange.pattern in REDUCTIONS or (is_sent and exchange.pattern == "all_gather"):
+    count = len(collective.group)
+    if not is_flat(collective) or collective.pattern in REDUCTIONS or (is_sent and collective.pattern == "all_gather"):
         return [layout.size for layout in side.layouts]
-    if exchange.pattern == "all_to_all" and splits and side.layouts:
+    if collective.pattern == "all_to_all" and splits and side.layouts:
         if not isinstance(splits, list | tuple):  # too many to have been written down
             return []
         return [side.layouts[0].size // max(sum(splits), 1) * rows for rows in splits]
@@ -114,19 +114,19 @@ def _sizes(exchange: Exchange, side: Side, splits: Any, *, is_sent: bool) -> lis
 
 
 def _digests(
-    reader: StepReader, exchange: Exchange, sides: tuple[Side, Side], sizes: tuple[list[int], list[int]]
+    reader: StepReader, collective: CollectiveRecord, sides: tuple[Payload, Payload], sizes: tuple[list[int], list[int]]
 ) -> tuple[Array, Array] | None:
     sent, received = sides
     if sent.summaries is None or received.summaries is None:
         return None
-    if not is_flat(exchange):
+    if not is_flat(collective):
         return sent.summaries["digest"].copy(), received.summaries["digest"].copy()
     if sent.blobs is None or received.blobs is None or not all(sizes):
         return None
     return _hashed_pieces(reader, sent, sizes[0]), _hashed_pieces(reader, received, sizes[1])
 
 
-def _hashed_pieces(reader: StepReader, side: Side, sizes: list[int]) -> Array:
+def _hashed_pieces(reader: StepReader, side: Payload, sizes: list[int]) -> Array:
     digests, per_tensor = [], len(sizes) // len(side.layouts)
     for index in range(len(side.layouts)):
         cuts = np.cumsum(sizes[index * per_tensor : (index + 1) * per_tensor - 1], dtype=np.int64)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probe.analysis import estimates, wording
-from probe.analysis.collectives import Exchange
+from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause, Suspect, suspect_at
 from probe.records import Layout
@@ -34,7 +34,7 @@ _FINDINGS = {
 }
 
 
-class _Sight(NamedTuple):
+class _Snapshot(NamedTuple):
     digest: int
     record: int
     row: int
@@ -44,14 +44,14 @@ class _Sight(NamedTuple):
 
 @dataclass(slots=True)
 class _Parameter:
-    sights: dict[int, _Sight] = field(default_factory=dict)  # by moment
+    snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # by moment
     local_gradients: tuple[int, ...] = ()
     group: Sequence[int] | None = None  # over which DDP averaged it
     first_use: int = NONE
 
 
 @dataclass
-class Holdings:
+class RankParameters:
     """Of one file."""
 
     reader: StepReader
@@ -60,14 +60,16 @@ class Holdings:
     has_experts: bool  # or anything else that an all-to-all serves: these may start alike and differ by design
 
 
-def holdings_of(trace: Trace, exchanges: Sequence[Exchange]) -> Holdings:
+def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> RankParameters:
     flow, parameters = Dataflow(trace), collections.defaultdict[str, _Parameter](_Parameter)
 
     def see(name: str, moment: int, record: int, row: int, layout: Layout) -> None:
         summary, sharding = flow.summary(row), layout.sharding
         if summary is not None and not name.isdecimal() and "Partial" not in str(sharding and sharding["placements"]):
-            sight = _Sight(int(summary["digest"]), record, row, _shard(layout), not summary["max"] > summary["min"])
-            parameters[name].sights.setdefault(moment, sight)
+            snapshot = _Snapshot(
+                int(summary["digest"]), record, row, _shard(layout), not summary["max"] > summary["min"]
+            )
+            parameters[name].snapshots.setdefault(moment, snapshot)
 
     for record in np.flatnonzero(flow.optimizer_steps).tolist():
         if not flow.optimizer_steps[flow.parent[record]] or flow.parent[record] == NONE:
@@ -75,10 +77,10 @@ def holdings_of(trace: Trace, exchanges: Sequence[Exchange]) -> Holdings:
                 for slot, layout, row in slots(record):
                     if (role := slot.partition(".")[0]) in moments:
                         see(slot.partition(".")[2], moments[role], record, row, layout)
-    for exchange in exchanges:
-        for slot, layout, row in flow.outputs(exchange.record) if exchange.op == "reduce_gradients" else ():
-            see(name := slot.partition(".")[2], _REDUCED, exchange.record, row, layout)
-            parameters[name].group = exchange.group
+    for collective in collectives:
+        for slot, layout, row in flow.outputs(collective.record) if collective.op == "reduce_gradients" else ():
+            see(name := slot.partition(".")[2], _REDUCED, collective.record, row, layout)
+            parameters[name].group = collective.group
     for record in np.flatnonzero(flow.records["kind"] == PARAMETER_GRAD).tolist():
         for slot, _, row in flow.outputs(record):
             parameters[_full_name(flow, record, slot)].local_gradients += (int(flow.digests[row]),)
@@ -88,8 +90,10 @@ def holdings_of(trace: Trace, exchanges: Sequence[Exchange]) -> Holdings:
                 parameters[name].first_use = record
                 see(name, _START, record, row, layout)
     uses_ddp = bool(flow.where_op("DistributedDataParallel".__eq__).any())
-    has_experts = any(exchange.pattern == "all_to_all" for exchange in exchanges)
-    return Holdings(trace.reader, {name: p for name, p in parameters.items() if p.sights}, uses_ddp, has_experts)
+    has_experts = any(collective.pattern == "all_to_all" for collective in collectives)
+    return RankParameters(
+        trace.reader, {name: p for name, p in parameters.items() if p.snapshots}, uses_ddp, has_experts
+    )
 
 
 def _full_name(flow: Dataflow, record: int, slot: str) -> str:
@@ -112,16 +116,16 @@ class Replicas:
         self._last: dict[tuple[str, int], int] = {}  # each replica's digest when the previous step ended
         self._reported: set[str] = set()
 
-    def suspects(self, files: Sequence[Holdings]) -> Iterator[tuple[int, Suspect]]:
+    def suspects(self, files: Sequence[RankParameters]) -> Iterator[tuple[int, Suspect]]:
         """For one step, with the position of each."""
         self._learn_groups(files)
-        groups: dict[tuple[str, Hashable], list[Holdings]] = collections.defaultdict(list)
+        groups: dict[tuple[str, Hashable], list[RankParameters]] = collections.defaultdict(list)
         for file in files:
             for name, parameter in file.parameters.items():
-                start = parameter.sights.get(_START)
+                start = parameter.snapshots.get(_START)
                 if group := (start and start.shard) or self._groups.get((name, file.reader.rank)):
                     groups[name, group].append(file)
-        found: dict[tuple[int, tuple[int, ...]], list[tuple[str, Holdings, list[Holdings]]]] = {}
+        found: dict[tuple[int, tuple[int, ...]], list[tuple[str, RankParameters, list[RankParameters]]]] = {}
         for (name, _), holders in groups.items():
             if len(holders) > 1 and name not in self._reported:
                 self.compared.add(name)
@@ -131,10 +135,10 @@ class Replicas:
                         (name, odd[0], usual)
                     )
         self._last = {
-            (name, file.reader.rank): parameter.sights[_END].digest
+            (name, file.reader.rank): parameter.snapshots[_END].digest
             for file in files
             for name, parameter in file.parameters.items()
-            if _END in parameter.sights
+            if _END in parameter.snapshots
         }
         for (moment, ranks), cases in sorted(found.items(), key=lambda item: item[0]):
             if moment == min(found)[0]:  # one unequal replica soon makes others
@@ -142,18 +146,20 @@ class Replicas:
         if found:
             self._reported.update(name for name, _ in groups)
 
-    def _learn_groups(self, files: Sequence[Holdings]) -> None:
-        alike: dict[Hashable, list[Holdings]] = collections.defaultdict(list)
-        twins: dict[Hashable, list[Holdings]] = collections.defaultdict(list)
+    def _learn_groups(self, files: Sequence[RankParameters]) -> None:
+        alike: dict[Hashable, list[RankParameters]] = collections.defaultdict(list)
+        equal_at_start: dict[Hashable, list[RankParameters]] = collections.defaultdict(list)
         for file in files:
             for name, parameter in file.parameters.items():
-                applied = parameter.sights.get(_APPLIED)
+                applied = parameter.snapshots.get(_APPLIED)
                 if parameter.group is not None:
                     self._groups[name, file.reader.rank] = ("ddp", parameter.group)
                 elif applied and not applied.is_constant and parameter.local_gradients:
                     alike[name, applied.digest].append(file)
-            starts = [(name, p.sights[_START].digest) for name, p in file.parameters.items() if _START in p.sights]
-            twins[hash(tuple(starts))].append(file)
+            starts = [
+                (name, p.snapshots[_START].digest) for name, p in file.parameters.items() if _START in p.snapshots
+            ]
+            equal_at_start[hash(tuple(starts))].append(file)
         partners: dict[int, frozenset[int]] = {}  # for each rank, the most ranks that it shares a gradient with
         sharing: list[tuple[str, frozenset[int]]] = []
         for (name, _), holders in alike.items():  # type: ignore[misc]
@@ -162,7 +168,7 @@ class Replicas:
                 partners |= {rank: ranks for rank in ranks if len(ranks) > len(partners.get(rank, ()))}
                 sharing.append((name, ranks))
         # Ranks that start wholly alike and share some gradients should share the others too.
-        for holders in twins.values():
+        for holders in equal_at_start.values():
             ranks = frozenset(file.reader.rank for file in holders)
             if all((file.uses_ddp or file.reader.rank in partners) and not file.has_experts for file in holders):
                 for group in {ranks & shared for shared in {partners.get(rank, ranks) for rank in ranks}}:
@@ -172,19 +178,19 @@ class Replicas:
                 self._groups.setdefault((name, rank), ranks)
 
     def _first_difference(
-        self, name: str, holders: list[Holdings]
-    ) -> tuple[int, list[Holdings], list[Holdings]] | None:
+        self, name: str, holders: list[RankParameters]
+    ) -> tuple[int, list[RankParameters], list[RankParameters]] | None:
         for moment in _FINDINGS:
-            classes: dict[int, list[Holdings]] = collections.defaultdict(list)
+            classes: dict[int, list[RankParameters]] = collections.defaultdict(list)
             for file in holders:
-                sights = file.parameters[name].sights
-                if moment in sights and sights[moment].shard == sights.get(_START, sights[moment]).shard:
-                    classes[sights[moment].digest].append(file)
+                snapshots = file.parameters[name].snapshots
+                if moment in snapshots and snapshots[moment].shard == snapshots.get(_START, snapshots[moment]).shard:
+                    classes[snapshots[moment].digest].append(file)
             if len(classes) > 1:
                 first = holders[0]
                 earlier = {_START: self._last.get((name, first.reader.rank))}.get(moment)
-                if moment == _APPLIED and _REDUCED in first.parameters[name].sights:
-                    earlier = first.parameters[name].sights[_REDUCED].digest
+                if moment == _APPLIED and _REDUCED in first.parameters[name].snapshots:
+                    earlier = first.parameters[name].snapshots[_REDUCED].digest
                 # In a tie, the ranks on which nothing has touched it are in the right.
                 usual = classes.pop(max(classes, key=lambda digest: (len(classes[digest]), digest == earlier)))
                 odd = sorted((file for files in classes.values() for file in files), key=lambda file: file.reader.rank)
@@ -193,25 +199,27 @@ class Replicas:
 
 
 def _suspect(
-    moment: int, ranks: Sequence[int], cases: list[tuple[str, Holdings, list[Holdings]]]
+    moment: int, ranks: Sequence[int], cases: list[tuple[str, RankParameters, list[RankParameters]]]
 ) -> tuple[int, Suspect]:
     name, odd, usual = cases[0]
     parameter, (cause, what) = odd.parameters[name], _FINDINGS[moment]
     trace, other = Trace(odd.reader), Trace(usual[0].reader)
-    ours = trace.summaries[trace.tensors["summary"][parameter.sights[moment].row]]
-    theirs = other.summaries[other.tensors["summary"][usual[0].parameters[name].sights[moment].row]]
+    ours = trace.summaries[trace.tensors["summary"][parameter.snapshots[moment].row]]
+    theirs = other.summaries[other.tensors["summary"][usual[0].parameters[name].snapshots[moment].row]]
     with np.errstate(all="ignore"):
-        distance = estimates.distance(ours, theirs)
+        distance = estimates.sketch_distance(ours, theirs)
     reason = (
         f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank "
         f"{as_ranges([file.reader.rank for file in usual])}{f' (by {distance:.0e})' * bool(0 < distance < np.inf)}"
     )
     if moment == _APPLIED:
-        reason += "; it was changed after DDP's all-reduce" if _REDUCED in parameter.sights else "; was it all-reduced?"
+        reason += (
+            "; it was changed after DDP's all-reduce" if _REDUCED in parameter.snapshots else "; was it all-reduced?"
+        )
     if len(cases) > 1:
         reason += f"; likewise {wording.listed([name for name, _, _ in cases[1:]], most=2)}"
     record = (
-        parameter.first_use if moment == _START and parameter.first_use != NONE else parameter.sights[moment].record
+        parameter.first_use if moment == _START and parameter.first_use != NONE else parameter.snapshots[moment].record
     )
     evidence = {"method": "replicas", "parameters": [name for name, _, _ in cases], "ranks": list(ranks)}
     suspect = suspect_at(trace, record, reason, cause, evidence=evidence)

@@ -13,7 +13,7 @@ from probe.analysis.compare.across_ranks import Contagion
 from probe.analysis.compare.align import is_sharded, pair_files, world_size
 from probe.analysis.compare.renames import MappingSource, NameMapping
 from probe.analysis.compare.shards.assemble import assemble
-from probe.analysis.compare.shards.placements import Declarations
+from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import History
 from probe.analysis.compare.step import Assignment, Judgement, Options, compare_file, pieces_of
 from probe.analysis.compare.verdict import Conclusion
@@ -61,30 +61,30 @@ def compare_runs(
     shard_mapping: MappingSource = None,
     replay: bool = True,
     jobs: int | Workers = 1,
-    itemise: bool = False,
+    with_grades: bool = False,
 ) -> Result:
     """`compare_dumps` for the command, which brings its workers and may want each record's fate for a report."""
     if bitwise and baseline is not None:
         raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
     ours, theirs, known_good = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
-    declarations = Declarations(shard_mapping) if is_sharded(ours, theirs) and not bitwise else None
-    if declarations is None and shard_mapping is not None:
+    splits = ShardMapping(shard_mapping) if is_sharded(ours, theirs) and not bitwise else None
+    if splits is None and shard_mapping is not None:
         raise ProbeError(
             "A shard mapping is for a target of several ranks against a golden of one process, and not bit for bit. "
             "Leave it out."
         )
     if known_good is not None and is_sharded(known_good, theirs):
         raise ProbeError("Against a golden of one process, the baseline must be of one process too. Record such a run.")
-    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, itemise, declarations)
+    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
     return _compare(ours, theirs, known_good, options, jobs)
 
 
 def _compare(target: Dump, golden: Dump, baseline: Dump | None, options: Options, jobs: int | Workers) -> Result:
     conclusion = Conclusion(bitwise=options.bitwise)
-    pairing = pair_files(target, golden, one_for_all=options.declarations is not None)
+    pairing = pair_files(target, golden, one_for_all=options.shard_mapping is not None)
     conclusion.notes += [*target._mixed_runs(), *golden._mixed_runs()]
     conclusion.add_unpaired(pairing)
-    jobs_compared = {"target": target} if options.declarations else {"target": target, "golden": golden}
+    jobs_compared = {"target": target} if options.shard_mapping else {"target": target, "golden": golden}
     sizes = world_size(target), world_size(golden)
     if sizes[1] not in (1, sizes[0]):
         remedy = "shards are put together only against a golden of one process"
@@ -96,9 +96,9 @@ def _compare(target: Dump, golden: Dump, baseline: Dump | None, options: Options
         comparison = JobComparison(options, baselines, workers, conclusion)
         for _, files in itertools.groupby(pairing.files, lambda pair: pair[0].step):
             comparison.add_step(list(files))
-    again = functools.partial(_compare, target, golden, baseline, dataclasses.replace(options, itemise=True), jobs)
+    again = functools.partial(_compare, target, golden, baseline, dataclasses.replace(options, with_grades=True), jobs)
     return dataclasses.replace(
-        conclusion.result(), _sheets=conclusion.sheets if options.itemise else None, _again=again
+        conclusion.result(), _graded_files=conclusion.graded_files if options.with_grades else None, _again=again
     )
 
 
@@ -116,9 +116,9 @@ class JobComparison:
     def add_step(self, files: list[tuple[StepReader, StepReader]]) -> None:
         step, conclusion = files[0][0].step, self._conclusion
         assignments = [self._assignment(ours, theirs) for ours, theirs in files]
-        if self._options.declarations is not None:
+        if self._options.shard_mapping is not None:
             lists = list(self._workers.map(pieces_of, assignments, f"Assembling step {step}:"))
-            assembly = assemble(Dataflow(Trace(files[0][1])), lists, self._options.declarations)
+            assembly = assemble(Dataflow(Trace(files[0][1])), lists, self._options.shard_mapping)
             conclusion.add_assembly(assembly)
             assignments = [
                 dataclasses.replace(one, fits=assembly.fits[one.target.rank], is_stage=assembly.is_pipeline)
@@ -160,7 +160,7 @@ class JobComparison:
             tidings, found = contagion.tidings(assignment.target.rank), judgements[assignment.target.rank]
             is_stale = False
             if tidings.reached is not None and not assignment.history.diverged:
-                is_stale = self._options.itemise or any(at >= tidings.reached for at, _ in found.suspects)
+                is_stale = self._options.with_grades or any(at >= tidings.reached for at, _ in found.suspects)
             if tidings.accusations or is_stale:
                 again.append(dataclasses.replace(assignment, tidings=tidings))
         return again
@@ -182,7 +182,7 @@ class JobComparison:
 
 def _after_flip(assignment: Assignment, found: Judgement) -> Assignment:
     """A near tie on one rank may change what another is sent, as when tokens are routed to experts."""
-    jolts = (p.used_at for p in found.passages if p.received and p.received.is_discontinuous)
+    jolts = (p.used_at for p in found.collective_errors if p.received and p.received.is_discontinuous)
     if found.flips or not found.suspects or min(at for at, _ in found.suspects) < min(jolts, default=found.length):
         return assignment
     return dataclasses.replace(assignment, history=dataclasses.replace(assignment.history, flipped=True))

@@ -11,8 +11,8 @@ import heapq
 import math
 from collections.abc import Hashable, Mapping
 
-from probe.analysis.compare.collectives import Passage, accusations, out_of_step, unheard_senders
-from probe.analysis.compare.state import Accusation, Tidings
+from probe.analysis.compare.collectives import CollectiveErrors, accusations, out_of_step, unheard_senders
+from probe.analysis.compare.state import Tidings, WrongResult
 from probe.analysis.compare.step import Judgement
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT
 
@@ -20,10 +20,10 @@ from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT
 class Contagion:
     def __init__(self, judgements: Mapping[int, Judgement], *, bitwise: bool, after_fault: bool) -> None:
         self._judgements = judgements
-        self._calls: dict[Hashable, list[Passage]] = collections.defaultdict(list)
+        self._calls: dict[Hashable, list[CollectiveErrors]] = collections.defaultdict(list)
         for judgement in judgements.values():
-            for passage in judgement.passages:
-                self._calls[passage.exchange.key].append(passage)
+            for errors in judgement.collective_errors:
+                self._calls[errors.collective.key].append(errors)
         self.reached: dict[int, int] = {}  # for each rank that an error arrives at, the record
         self._reached_from: dict[int, int] = {}
         self._spoiled: set[Hashable] = set()  # the calls that were given an error
@@ -32,16 +32,16 @@ class Contagion:
 
         accused = {key: one for key, parts in self._calls.items() if (one := _accuse(parts, bitwise))}
         accused = {key: one for key, one in accused.items() if not after_fault or _is_grave(one)}
-        for key, accusation in accused.items():
-            self._begin_at(key, accusation)
+        for key, wrong in accused.items():
+            self._begin_at(key, wrong)
         self._spread_by_collectives()
         self.followed = dict(self.reached)  # where it is seen to arrive, and not only taken to
         if self._onsets and any(judgement.is_entangled for judgement in judgements.values()):
             self._spread_by_time()
-        self._accusations: dict[int, list[Accusation]] = collections.defaultdict(list)
-        for key, accusation in accused.items():
-            if key not in self._spoiled or _is_grave(accusation):
-                self._accusations[accusation.ranks[0]].append(accusation)
+        self._accusations: dict[int, list[WrongResult]] = collections.defaultdict(list)
+        for key, wrong in accused.items():
+            if key not in self._spoiled or _is_grave(wrong):
+                self._accusations[wrong.ranks[0]].append(wrong)
 
     def tidings(self, rank: int) -> Tidings:
         return Tidings(self.reached.get(rank), tuple(self._accusations.get(rank, ())))
@@ -58,26 +58,29 @@ class Contagion:
             rank = self._reached_from[rank]
         return rank
 
-    def _begin_at(self, key: Hashable, accusation: Accusation) -> None:
-        first, others, after = accusation.ranks[0], set(accusation.ranks[1:]), accusation.record + 1
+    def _begin_at(self, key: Hashable, wrong: WrongResult) -> None:
+        first, others, after = wrong.ranks[0], set(wrong.ranks[1:]), wrong.record + 1
         self._onsets[first] = min(self._onsets.get(first, after), after)
         for part in self._calls[key]:
-            if part.exchange.rank in others:
-                self._reach(part.exchange.rank, part.used_at, first)
+            if part.collective.rank in others:
+                self._reach(part.collective.rank, part.used_at, first)
 
     def _spread_by_collectives(self) -> None:
         """Each call is spoiled at most once, so this takes time in proportion to their number."""
-        unsent = {rank: [p for p in one.passages if p.sent and p.sent.error] for rank, one in self._judgements.items()}
+        unsent = {
+            rank: [p for p in one.collective_errors if p.sent and p.sent.error]
+            for rank, one in self._judgements.items()
+        }
         starts = [*self._onsets.items(), *self.reached.items()]
         todo = sorted((self._judgements[rank].time(record), rank, record) for rank, record in starts)
         while todo:
             _, rank, start = heapq.heappop(todo)
-            while unsent[rank] and unsent[rank][-1].exchange.record >= start:
-                if (key := unsent[rank].pop().exchange.key) in self._spoiled:
+            while unsent[rank] and unsent[rank][-1].collective.record >= start:
+                if (key := unsent[rank].pop().collective.key) in self._spoiled:
                     continue
                 self._spoiled.add(key)
                 for part in self._calls[key]:
-                    other = part.exchange.rank
+                    other = part.collective.rank
                     if part.received and part.received.error and self._reach(other, part.used_at, rank):
                         heapq.heappush(todo, (self._judgements[other].time(part.used_at), other, part.used_at))
 
@@ -96,7 +99,7 @@ class Contagion:
         return True
 
 
-def _accuse(parts: list[Passage], bitwise: bool) -> Accusation | None:
+def _accuse(parts: list[CollectiveErrors], bitwise: bool) -> WrongResult | None:
     """The first of the ranks with a wrong result speaks for all."""
     found = accusations(parts)
     ranks = sorted(rank for rank, one in found.items() if (not one.input_error if bitwise else one.excess > MARGIN))
@@ -108,6 +111,6 @@ def _accuse(parts: list[Passage], bitwise: bool) -> Accusation | None:
     return dataclasses.replace(first, excess=math.inf if bitwise else first.excess, unheard=unheard_senders(parts))
 
 
-def _is_grave(accusation: Accusation) -> bool:
+def _is_grave(wrong: WrongResult) -> bool:
     """Enough to be a second cause."""
-    return accusation.excess > MARGIN_AFTER_FAULT and not accusation.unheard
+    return wrong.excess > MARGIN_AFTER_FAULT and not wrong.unheard

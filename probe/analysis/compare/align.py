@@ -177,7 +177,7 @@ def _distance(target: Dataflow, golden: Dataflow, a: int, b: int, *, outputs: bo
     x, y = target.summary(ours[0].row), golden.summary(theirs[0].row)
     if x is None or y is None or x["digest"] == y["digest"]:
         return 0.0
-    if math.isnan(distance := estimates.distance(x, y)):  # one has only statistics
+    if math.isnan(distance := estimates.sketch_distance(x, y)):  # one has only statistics
         gaps = [abs(x[name] - y[name]) / (max(abs(x[name]), abs(y[name])) or 1.0) for name in ("max", "min", "norm")]
         return float(np.fmax.reduce([0.0, *gaps]))
     return distance
@@ -290,4 +290,4 @@ def _step_distance(ours: StepReader, theirs: StepReader) -> float:
     a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
     if len(a) != len(b):
         return math.inf
-    return sum(map(estimates.distance, a, b))
+    return sum(map(estimates.sketch_distance, a, b))

@@ -13,8 +13,8 @@ import numpy as np
 
 from probe.analysis import estimates, tolerances, wording
 from probe.analysis.compare.distances import difference
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.state import Briefing, History, Lead
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Briefing, Candidate, History
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Slot
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
@@ -31,30 +31,35 @@ _JUMPING_RULES = {"rectifier", "kinked", "ranking", "unknown"}  # their gradient
 
 
 class CoarseJudge:
-    def __init__(self, cases: Cases, history: History) -> None:
-        self._cases, self._history, self._target, d = cases, history, cases.target, cases.distances
+    def __init__(self, expectations: Expectations, history: History) -> None:
+        self._expectations, self._history, self._target, d = (
+            expectations,
+            history,
+            expectations.target,
+            expectations.distances,
+        )
         self._shift = d.shift
-        self._floor = np.maximum(cases.floor, roundoff("float32") * (d.roundoff > 0))
+        self._floor = np.maximum(expectations.floor, roundoff("float32") * (d.roundoff > 0))
         self._level = self._noise_levels()
         assumed = copy.copy(d)
         assumed.relative = np.maximum(_HIDDEN * self._shift, self._level + self._floor) * (d.roundoff > 0)
         assumed.error = np.where(np.isfinite(self._shift), assumed.relative * d.norm, d.error)
-        self._assumed = Cases(assumed)
-        self._is_narrow = bool(cases.roundoff.max() > roundoff("float32"))
+        self._assumed = Expectations(assumed)
+        self._is_narrow = bool(expectations.roundoff.max() > roundoff("float32"))
         self._first_backward = int(np.append(self._target.is_backward[:-1], True).argmax())
         self._has_chosen = False  # indices or a mask were made from floats, and may differ unseen
 
-    def leads(self, briefing: Briefing) -> list[Lead]:
+    def candidates(self, briefing: Briefing) -> list[Candidate]:
         """At most one. From where another rank's error has reached this one, nothing is its own fault."""
         with np.errstate(all="ignore"):
-            own = self._first_lead(len(self._target.records) if briefing.reached is None else briefing.reached)
-        found = sorted([*filter(None, [own]), *briefing.leads], key=lambda lead: lead.record)[:1]
+            own = self._first_candidate(len(self._target.records) if briefing.reached is None else briefing.reached)
+        found = sorted([*filter(None, [own]), *briefing.candidates], key=lambda candidate: candidate.record)[:1]
         self._history.diverged |= bool(found) or briefing.reached is not None
         self._history.noise = max(self._history.noise, self._typical_shift)
         self._history.steps += 1
-        return [dataclasses.replace(lead, shown_by=lead.record) for lead in found]
+        return [dataclasses.replace(candidate, shown_by=candidate.record) for candidate in found]
 
-    def _first_lead(self, end: int) -> Lead | None:
+    def _first_candidate(self, end: int) -> Candidate | None:
         target, history = self._target, self._history
         differing = set(target.owner[self._shift > self._floor].tolist())
         choices = target.largest(target.roundoff, outputs=False) > 0
@@ -66,11 +71,11 @@ class CoarseJudge:
             self._has_chosen |= bool(choices[record])
             if history.diverged or history.flipped or record >= end:
                 break
-            if record in differing and (lead := self._examine(record)):
-                lead.spoils = sum(later > record for later in differing)
-                lead.evidence["method"] = "statistics"
-                lead.reason += self._earlier_checksum(record)
-                return lead
+            if record in differing and (candidate := self._examine(record)):
+                candidate.spoils = sum(later > record for later in differing)
+                candidate.evidence["method"] = "statistics"
+                candidate.reason += self._earlier_checksum(record)
+                return candidate
             history.flipped |= self._has_chosen and self._is_narrow and bool(differing)
         return None
 
@@ -96,23 +101,25 @@ class CoarseJudge:
         recent = np.partition(windows[rows.searchsorted(target.records["first_input"])], -4)[:, -4]
         levels = np.append(_HIDDEN * np.maximum(recent, self._history.noise), 0.0)[target.owner]
         # Casts go unrecorded, so once a narrow dtype is about, any tensor may have been rounded to it.
-        rounded = np.maximum.accumulate(self._cases.distances.roundoff) * (self._cases.distances.roundoff > 0)
+        rounded = np.maximum.accumulate(self._expectations.distances.roundoff) * (
+            self._expectations.distances.roundoff > 0
+        )
         return np.asarray(np.maximum(levels, np.where(rounded > roundoff("float32"), rounded / 2, 0.0)))
 
-    def _examine(self, record: int) -> Lead | None:
+    def _examine(self, record: int) -> Candidate | None:
         target = self._target
         inputs, outputs = target.inputs(record), target.outputs(record)
         is_call = target.kind(record) <= MODULE and not target.records["flags"][record] & Flag.NO_INPUTS.value
-        arrivals = (self._examine_arrival(slot) for slot in (inputs if is_call else outputs))
-        if lead := next(filter(None, arrivals), None):
-            return lead
-        given = [*inputs, *self._cases.forward_inputs(record)]
+        arrivals = (self._examine_input(slot) for slot in (inputs if is_call else outputs))
+        if candidate := next(filter(None, arrivals), None):
+            return candidate
+        given = [*inputs, *self._expectations.forward_inputs(record)]
         if not is_call or self._history.flipped or any(math.isinf(self._shift[slot.row]) for slot in given):
             return None
-        return next(filter(None, (self._examine_result(slot) for slot in outputs)), None)
+        return next(filter(None, (self._examine_output(slot) for slot in outputs)), None)
 
-    def _examine_result(self, slot: Slot) -> Lead | None:
-        target, d, row = self._target, self._cases.distances, slot.row
+    def _examine_output(self, slot: Slot) -> Candidate | None:
+        target, d, row = self._target, self._expectations.distances, slot.row
         record = int(target.owner[row])
         if not self._shift[row] > self._floor[row] or self._is_passing(row):
             return None
@@ -127,21 +134,24 @@ class CoarseJudge:
                 self._history.flipped |= rule == "stepped"
                 return None
         reason = f"the inputs' statistics agree; {self._describe(row, expected)}"
-        arguments = self._cases.differing_arguments(record)
-        lead = Lead(record, Cause.COMPUTATION, reason, row, [record] * (target.kind(record) == OP))
-        lead.evidence = {"input_error": float(self._cases.input_error[record]), "expected_error": float(expected)}
+        arguments = self._expectations.differing_arguments(record)
+        candidate = Candidate(record, Cause.COMPUTATION, reason, row, [record] * (target.kind(record) == OP))
+        candidate.evidence = {
+            "input_error": float(self._expectations.input_error[record]),
+            "expected_error": float(expected),
+        }
         if arguments:
-            lead.cause, lead.reason = Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {reason}"
+            candidate.cause, candidate.reason = Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {reason}"
         elif math.isinf(shift) and d.same_shape[row]:
-            lead.cause = Cause.OVERFLOW
+            candidate.cause = Cause.OVERFLOW
         elif target.is_random(record) or (target.kind(record) == MODULE and "Dropout" in target.op(record)):
             advice = "call seed_all in both runs, with rm_dropout=True across devices"
-            lead.cause, lead.reason = Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {reason}"
-        return lead
+            candidate.cause, candidate.reason = Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {reason}"
+        return candidate
 
-    def _examine_arrival(self, slot: Slot) -> Lead | None:
+    def _examine_input(self, slot: Slot) -> Candidate | None:
         """A tensor that is far further off than all before it, though no recorded op made it so."""
-        target, d, row = self._target, self._cases.distances, slot.row
+        target, d, row = self._target, self._expectations.distances, slot.row
         record, producer = int(target.owner[row]), int(target.producer[row])
         if not self._shift[row] > self._floor[row] or self._shift[row] <= _HIDDEN * self._shift[producer]:
             return None
@@ -153,25 +163,27 @@ class CoarseJudge:
         expected = UNSEEN_GAIN * noise + math.sqrt(noise) * (record >= self._first_backward)
         if target.kind(record) == PARAMETER_GRAD and d.norm[row]:  # a gradient that is zero in theory is all noise
             expected *= max(d.norm[other.row] for other in target.outputs(record)) / d.norm[row]
-        is_stranger = producer == NONE and not target.in_backward[record]
+        is_unproduced = producer == NONE and not target.in_backward[record]
         is_first = row == target.records["first_input"][record]
-        was_trained = min(target.trace.step, self._cases.golden.trace.step) > 0 or record > self._first_backward
-        if is_stranger and was_trained and d.roundoff[row] and math.isfinite(self._shift[row]):
+        was_trained = min(target.trace.step, self._expectations.golden.trace.step) > 0 or record > self._first_backward
+        if is_unproduced and was_trained and d.roundoff[row] and math.isfinite(self._shift[row]):
             if not is_first or slot.layout.requires_grad or record > self._first_backward:
                 return None  # weights, buffers and an optimizer's state drift apart
             expected = max(expected, _UNRELATED / MARGIN)
         if not self._shift[row] > MARGIN * (expected if d.roundoff[row] else 0.0) or self._is_passing(row):
             return None
         what = self._describe(row, 0.0)
-        if is_stranger and slot.layout.requires_grad and not is_first:
-            return Lead(record, Cause.WEIGHTS, f"different weights: {what}", row)
-        if is_stranger and not (target.producer[: row + 1] != NONE).any():
-            return Lead(record, Cause.INPUT_DATA, f"different input data: {what}, and no recorded op produced it", row)
-        return Lead(record, Cause.COMPUTATION, f"{what}; the op that made it has no usable record", row)
+        if is_unproduced and slot.layout.requires_grad and not is_first:
+            return Candidate(record, Cause.WEIGHTS, f"different weights: {what}", row)
+        if is_unproduced and not (target.producer[: row + 1] != NONE).any():
+            return Candidate(
+                record, Cause.INPUT_DATA, f"different input data: {what}, and no recorded op produced it", row
+            )
+        return Candidate(record, Cause.COMPUTATION, f"{what}; the op that made it has no usable record", row)
 
     def _is_passing(self, row: int) -> bool:
         """Whether a difference in kind is no fault: it follows a near tie, or is an overflow that leaves no trace."""
-        d = self._cases.distances
+        d = self._expectations.distances
         if not d.same_shape[row] or not d.roundoff[row]:
             self._history.flipped |= self._has_chosen or bool(self._level[row])
             return self._history.flipped
@@ -183,7 +195,7 @@ class CoarseJudge:
         return bool(is_over and not (after[np.isfinite(after)] > limit).any())
 
     def _describe(self, row: int, expected: float) -> str:
-        target, d = self._target, self._cases.distances
+        target, d = self._target, self._expectations.distances
         name, shift = wording.tensor_name(target, row), self._shift[row]
         if not d.same_shape[row]:
             return f"{name} {difference(d, row)}"
@@ -197,7 +209,7 @@ class CoarseJudge:
 
     def _earlier_checksum(self, record: int) -> str:
         """Statistics do not see elements change places, so the fault may lie where the bits first differ."""
-        target, d = self._target, self._cases.distances
+        target, d = self._target, self._expectations.distances
         if not (estimates.has_checksums(target) and estimates.has_checksums(d.golden)):
             return ""
         first = int(target.owner[(~d.same_bits & ~np.isnan(d.error)).argmax()])

@@ -8,9 +8,9 @@ import numpy as np
 
 from probe.analysis import wording
 from probe.analysis.compare.align import Alignment
-from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.loss_scale import Scaling
-from probe.analysis.compare.unmatched_ops import first_loose_end
+from probe.analysis.compare.unmatched_ops import first_unread_op
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.result import Coverage
 from probe.dtypes import roundoff
@@ -22,7 +22,7 @@ _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a
 
 
 @dataclass
-class Overlap:
+class CoverageCounts:
     compared: int = 0
     unreadable: int = 0  # paired, but with a tensor that one run has no summary of
     with_lone_tensors: int = 0  # paired, but with a tensor that only one run has
@@ -33,7 +33,7 @@ class Overlap:
     _unmatched_ops: tuple[collections.Counter[str], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
-    _loose_ends: dict[str, str] = field(default_factory=dict)  # the first of each run
+    _unread_ops: dict[str, str] = field(default_factory=dict)  # the first of each run
     _paired: int = 0
     _covered: list[int] = field(default_factory=lambda: [0, 0])
     _totals: list[int] = field(default_factory=lambda: [0, 0])
@@ -65,20 +65,20 @@ class Overlap:
         return [
             f"But only the {run} goes on to {where}, which changes a result. Nothing compared reads that, so if the "
             "program uses it, the runs differ."
-            for run, where in self._loose_ends.items()
+            for run, where in self._unread_ops.items()
         ]
 
     def add_unpaired_file(self, side: int, records: int) -> None:
         self.unmatched_counts[side] += records
 
-    def add(self, other: "Overlap") -> None:
+    def add(self, other: "CoverageCounts") -> None:
         self.compared += other.compared
         self.unreadable += other.unreadable
         self.with_lone_tensors += other.with_lone_tensors
         self.set_aside += other.set_aside
         self.all_bits_equal &= other.all_bits_equal
         self._paired += other._paired
-        self._loose_ends = other._loose_ends | self._loose_ends
+        self._unread_ops = other._unread_ops | self._unread_ops
         for side in (0, 1):
             self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
             self.unmatched_counts[side] += other.unmatched_counts[side]
@@ -87,14 +87,14 @@ class Overlap:
             self._totals[side] += other._totals[side]
 
     @classmethod
-    def of(cls, cases: Cases, alignment: Alignment, unassembled: Array | None = None) -> "Overlap":
+    def of(cls, expectations: Expectations, alignment: Alignment, unassembled: Array | None = None) -> "CoverageCounts":
         """`unassembled` marks the rows of shards that could not be put together."""
-        overlap = cls()
-        overlap._add_file(cases, alignment, unassembled)
-        return overlap
+        counts = cls()
+        counts._add_file(expectations, alignment, unassembled)
+        return counts
 
-    def _add_file(self, cases: Cases, alignment: Alignment, unassembled: Array | None) -> None:
-        target, golden, d = cases.target, cases.golden, cases.distances
+    def _add_file(self, expectations: Expectations, alignment: Alignment, unassembled: Array | None) -> None:
+        target, golden, d = expectations.target, expectations.golden, expectations.distances
         paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
         meaningful = (d.partner != NONE) & ~d.is_ignored
 
@@ -105,8 +105,8 @@ class Overlap:
         has_elements = target.per_row(lambda _, layout: layout.device != "meta") > 0
         unreadable = any_row(meaningful & ~known & has_elements)
         misshapen = any_row(meaningful & ~d.same_shape & target.is_output)
-        lopsided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
-        compared = paired & ~unreadable & ~misshapen & ~lopsided
+        one_sided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
+        compared = paired & ~unreadable & ~misshapen & ~one_sided
         if unassembled is not None:
             compared &= ~any_row(unassembled & target.is_output)
         golden_compared = np.zeros(len(golden.records) + 1, bool)
@@ -120,8 +120,8 @@ class Overlap:
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
         has_partner = np.isin(np.arange(len(golden.records) + 1), alignment.golden_of)
-        ends = {"target": first_loose_end(target, paired), "golden": first_loose_end(golden, has_partner)}
-        self._loose_ends = {run: where for run, where in ends.items() if where}
+        ends = {"target": first_unread_op(target, paired), "golden": first_unread_op(golden, has_partner)}
+        self._unread_ops = {run: where for run, where in ends.items() if where}
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
             self._add_side(side, flow, done, alignment.kinds[side], across_tools=d.is_across_tools)
 

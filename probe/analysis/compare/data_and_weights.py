@@ -9,8 +9,8 @@ import numpy as np
 
 from probe.analysis import wording
 from probe.analysis.compare.distances import difference
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.state import History, Lead
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Candidate, History
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
@@ -21,10 +21,15 @@ _UNRELATED = 0.3  # a relative error that no amount of rounding excuses
 _UNRECORDED_DEPTH = 16  # how many roundings may have gone into an input of a dump that begins mid-model
 
 
-class Sources:
-    def __init__(self, cases: Cases, history: History) -> None:
-        self._cases, self._history, self._target, self._distances = cases, history, cases.target, cases.distances
-        target, config = self._target, cases.target.trace.header.get("config", {})
+class DataAndWeights:
+    def __init__(self, expectations: Expectations, history: History) -> None:
+        self._expectations, self._history, self._target, self._distances = (
+            expectations,
+            history,
+            expectations.target,
+            expectations.distances,
+        )
+        target, config = self._target, expectations.target.trace.header.get("config", {})
         self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
         self._records_ops = bool((target.records["kind"] == OP).any())
         self._is_partial = bool(config.get("list") or config.get("scope") or config.get("level") == "debug")
@@ -32,7 +37,7 @@ class Sources:
         self._judged = set(history.differing.tolist())  # digests; the last step has answered for its own
         self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
 
-    def examine(self, row: int, *, after_fault: bool) -> Lead | None:
+    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
         target, history = self._target, self._history
         digest, record = int(target.digests[row]), int(target.owner[row])
         if digest in self._judged or history.diverged:
@@ -46,22 +51,22 @@ class Sources:
         if history.flipped or (after_fault and is_gradient):
             return None
         is_own_work = target.is_output[row] and target.kind(record) != PARAMETER_GRAD
-        container = record if is_own_work else self._cases.paired_container(record)
-        noise = max(history.noise, self._cases.noise_before(row, with_gradients=is_gradient))
+        container = record if is_own_work else self._expectations.paired_container(record)
+        noise = max(history.noise, self._expectations.noise_before(row, with_gradients=is_gradient))
         if may_be_gradient:
             return self._examine_accumulation(row, noise)
         if is_untouched and (container == NONE or digest in self._passed_in):
             return self._examine_data(row, noise)
         return self._examine_unseen_work(row, container, noise)
 
-    def _examine_accumulation(self, row: int, noise: float) -> Lead | None:
+    def _examine_accumulation(self, row: int, noise: float) -> Candidate | None:
         """`.grad` is a sum of gradients of its shape, so it may be as far off as they are together."""
         target, d = self._target, self._distances
         expected = self._summed_error(target.slot(row).layout.shape, row) + (noise + self._floor(row)) * d.norm[row]
         if d.error[row] <= MARGIN * expected or self._misses_ops:
             return None
         what = f"{wording.tensor_name(target, row)} {difference(d, row)}"
-        return Lead(int(target.owner[row]), Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {what}", row)
+        return Candidate(int(target.owner[row]), Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {what}", row)
 
     def _summed_error(self, shape: tuple[int, ...], before: int) -> float:
         target, terms = self._target, [term for term in self._gradients_by_shape[shape] if term < before]
@@ -69,7 +74,7 @@ class Sources:
         own = passes * np.nan_to_num(self._distances.error[terms]).max(initial=0.0)
         return float(own + self._history.accumulated.get(shape, 0.0))
 
-    def _examine_data(self, row: int, noise: float) -> Lead | None:
+    def _examine_data(self, row: int, noise: float) -> Candidate | None:
         """It may still have been made from earlier results, through NumPy or Python."""
         target, d = self._target, self._distances
         expected = min(max(self._floor(row), noise), _UNRELATED / MARGIN) if d.roundoff[row] else 0.0
@@ -77,12 +82,14 @@ class Sources:
             return None
         heading = "it went wrong before the recorded part" if self._is_partial else "different input data"
         what = f"{wording.tensor_name(target, row)} {difference(d, row)}"
-        return Lead(int(target.owner[row]), Cause.INPUT_DATA, f"{heading}: {what}, and no recorded op produced it", row)
+        return Candidate(
+            int(target.owner[row]), Cause.INPUT_DATA, f"{heading}: {what}, and no recorded op produced it", row
+        )
 
-    def _examine_unseen_work(self, row: int, container: int, noise: float) -> Lead | None:
+    def _examine_unseen_work(self, row: int, container: int, noise: float) -> Candidate | None:
         target, d, record = self._target, self._distances, int(self._target.owner[row])
         if container != NONE:
-            noise = max(noise, self._cases.error_entering(container, row))
+            noise = max(noise, self._expectations.error_entering(container, row))
         if noise and not (d.roundoff[row] and d.same_shape[row]):
             self._history.flipped = True  # indices or counts, which an unseen near tie may have changed
             return None
@@ -95,18 +102,22 @@ class Sources:
         what = f"{wording.tensor_name(target, row)} of {target.trace.name(record)} {difference(d, row)}"
         if target.origin[row] != NONE and self._records_ops:
             writer = int(target.owner[target.origin[row]])
-            return Lead(writer, Cause.COMPUTATION, f"it last wrote to the memory from which {what}", row, [writer])
+            return Candidate(writer, Cause.COMPUTATION, f"it last wrote to the memory from which {what}", row, [writer])
         blamed = record if container == NONE or target.kind(record) == PARAMETER_GRAD else container
         reason = f"{what}, far more than what came before ({noise:.0e}); the ops that made it were not recorded"
-        return Lead(blamed, Cause.COMPUTATION, reason, row)
+        return Candidate(blamed, Cause.COMPUTATION, reason, row)
 
-    def _examine_weight(self, row: int) -> Lead | None:
+    def _examine_weight(self, row: int) -> Candidate | None:
         """Weights must start equal, up to their dtypes. Training then lets them drift apart by rounding."""
-        target, cases = self._target, self._cases
+        target, expectations = self._target, self._expectations
         relative, layout, typical = self._distances.relative[row], target.slot(row).layout, self._typical_drift
         is_parameter = layout.requires_grad or target.digests[row] in self._parameters
         # A buffer may have been computed on the device, or be no buffer but the result of an op that went unseen.
-        expected = cases.floor[row] if is_parameter else 2 * cases.floor[row] + UNSEEN_GAIN * cases.noise_before(row)
+        expected = (
+            expectations.floor[row]
+            if is_parameter
+            else 2 * expectations.floor[row] + UNSEEN_GAIN * expectations.noise_before(row)
+        )
         if relative <= MARGIN * expected:
             return None
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
@@ -121,31 +132,31 @@ class Sources:
             f"different {'weights' if is_parameter else 'weights or buffers'}: {wording.tensor_name(target, row)}, "
             f"{layout.dtype}{list(layout.shape)}, {difference(self._distances, row)}, {when}"
         )
-        return Lead(int(target.owner[row]), Cause.WEIGHTS, reason, row)
+        return Candidate(int(target.owner[row]), Cause.WEIGHTS, reason, row)
 
     def _may_have_drifted(self, row: int) -> bool:
         target, history, typical = self._target, self._history, self._typical_drift
-        is_later_step = history.steps or min(target.trace.step, self._cases.golden.trace.step) > 0
+        is_later_step = history.steps or min(target.trace.step, self._expectations.golden.trace.step) > 0
         was_trained = is_later_step or target.owner[row] > self._first_backward
         return bool(was_trained and (typical or history.noise) and typical < _UNRELATED)
 
     def _may_be_cut(self, row: int) -> bool:
         """Whether the last step's optimizer may have seen another part of it, so that digests say nothing."""
-        partner, golden = self._distances.partner[row], self._cases.golden
+        partner, golden = self._distances.partner[row], self._expectations.golden
         return bool(self.is_gathered[row] or golden.origin[partner] != NONE)
 
     def _only_run_that_changed(self, row: int) -> str | None:
         """Since the last compared step began or, if both runs recorded their updates, since those."""
-        digests = self._target.digests[row], self._cases.golden.digests[self._distances.partner[row]]
+        digests = self._target.digests[row], self._expectations.golden.digests[self._distances.partner[row]]
         for known in self._history.weights:
             ours, theirs = (digest in run for digest, run in zip(digests, known, strict=True))
             if ours != theirs and all(run.size for run in known):
                 return "golden" if ours else "target"
         return None
 
-    def frozen_weights(self) -> Iterator[Lead]:
+    def frozen_weights(self) -> Iterator[Candidate]:
         """The first parameter that only one run trains."""
-        target, golden, partner = self._target, self._cases.golden, self._distances.partner
+        target, golden, partner = self._target, self._expectations.golden, self._distances.partner
         if not (target.is_backward.any() and golden.is_backward.any()):
             return
         rows = self._module_inputs[partner[self._module_inputs] != NONE]
@@ -154,11 +165,11 @@ class Sources:
             if flow.slot(at).name in flow.parameter_names:
                 run = "target" if flow is target else "golden"
                 reason = f"{target.slot(row).name} requires a gradient only in the {run}; the other run has frozen it"
-                yield Lead(int(target.owner[row]), Cause.WEIGHTS, reason, NONE)
+                yield Candidate(int(target.owner[row]), Cause.WEIGHTS, reason, NONE)
                 return
 
     def remember_weights(self) -> None:
-        flows = self._target, self._cases.golden
+        flows = self._target, self._expectations.golden
         read = [flow.digests[flow.requires_grad & (flow.origin == NONE) & ~flow.is_output] for flow in flows]
         updated = [flow.digests[flow.is_output & np.append(flow.optimizer_steps, False)[flow.owner]] for flow in flows]
         self._history.weights = [read, updated]
@@ -166,7 +177,7 @@ class Sources:
         self._history.accumulated = {shape: self._summed_error(shape, len(self._target.owner)) for shape in shapes}
 
     def _floor(self, row: int) -> float:
-        return float(self._cases.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
+        return float(self._expectations.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
 
     def _is_weight(self, row: int) -> bool:
         target = self._target

@@ -123,7 +123,7 @@ class Distances:
         for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
             ours = target.trace.summaries["sketch"][target.summary_index[block]].astype(np.float64)
             ours -= golden.trace.summaries["sketch"][golden.summary_index[self.partner[block]]]
-            error[block] = estimates.norms(ours)
+            error[block] = estimates.sketch_norms(ours)
         # Bits that differ are never reported as no difference, even if it is too small for the sketch.
         unseen = rows[self.same_dtype[rows] | (self.roundoff[rows] > 0)]
         error[unseen] = np.maximum(error[unseen], self.norm[unseen] * SKETCH_RESOLUTION / 4)
@@ -133,7 +133,7 @@ class Distances:
 
     def _measure_coarsely(self) -> Array:
         rows, shift = np.flatnonzero(self.is_coarse & (self.error == 0) & ~self.same_bits), self.relative.copy()
-        self.error[rows], shift[rows] = estimates.estimate(self.target, self.golden, rows, self.partner[rows])
+        self.error[rows], shift[rows] = estimates.from_statistics(self.target, self.golden, rows, self.partner[rows])
         self.relative[rows] = np.where(self.error[rows] == 0, 0.0, self.error[rows] / self.norm[rows])
         return shift
 
@@ -202,10 +202,10 @@ def difference(distances: Distances, row: int) -> str:
         return f"has the shape {ours}, and in the golden {theirs}"
     if math.isfinite(distances.relative[row]):
         return f"differs by {distances.relative[row]:.0e}"
-    return f"has {_oddities(target, row)}, and in the golden {_oddities(golden, partner)}"
+    return f"has {_special_values(target, row)}, and in the golden {_special_values(golden, partner)}"
 
 
-def _oddities(flow: Dataflow, row: int) -> str:
+def _special_values(flow: Dataflow, row: int) -> str:
     summary = flow.summary(row)
     assert summary is not None
     kinds = {"nan_count": "NaN", "inf_count": "Inf", "extreme_count": f"near the limit (max {summary['max']:.3g})"}

@@ -1,4 +1,4 @@
-"""The figures behind a lead, and the command that takes it further."""
+"""The figures behind a candidate, and the command that takes it further."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probe.analysis.compare.distances import Distances, comparable_blocks
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.state import Lead
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
 from probe.dtypes import roundoff
@@ -21,30 +21,30 @@ if TYPE_CHECKING:
     from probe.analysis.replay import Outcome
 
 
-def as_suspect(lead: Lead, cases: Cases) -> Suspect:
-    target, d, partner = cases.target, cases.distances, int(cases.golden_of[lead.record])
-    evidence: dict[str, Any] = {"golden_name": None if partner == NONE else cases.golden.trace.name(partner)}
-    reason = lead.reason
-    if lead.row != NONE and cases.is_compared(lead.row):
-        side = "output" if target.is_output[lead.row] else "input"
+def as_suspect(candidate: Candidate, expectations: Expectations) -> Suspect:
+    target, d, partner = expectations.target, expectations.distances, int(expectations.golden_of[candidate.record])
+    evidence: dict[str, Any] = {"golden_name": None if partner == NONE else expectations.golden.trace.name(partner)}
+    reason = candidate.reason
+    if candidate.row != NONE and expectations.is_compared(candidate.row):
+        side = "output" if target.is_output[candidate.row] else "input"
         evidence |= {
-            "method": "tensors" if d.is_exact[lead.row] else "sketch",
-            "tensor": f"{target.trace.name(target.owner[lead.row])}.{side}.{target.slot(lead.row).name}",
-            "error": float(d.relative[lead.row]),
-            **_elementwise(d, lead.row),
+            "method": "tensors" if d.is_exact[candidate.row] else "sketch",
+            "tensor": f"{target.trace.name(target.owner[candidate.row])}.{side}.{target.slot(candidate.row).name}",
+            "error": float(d.relative[candidate.row]),
+            **_elementwise(d, candidate.row),
         }
     if "cosine" in evidence:
         worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
         reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
-    command = _next_command(lead, cases)
+    command = _next_command(candidate, expectations)
     return suspect_at(
         target.trace,
-        lead.record,
+        candidate.record,
         reason,
-        lead.cause,
-        spoils=lead.spoils,
+        candidate.cause,
+        spoils=candidate.spoils,
         command=command,
-        evidence=evidence | lead.evidence,
+        evidence=evidence | candidate.evidence,
     )
 
 
@@ -68,21 +68,23 @@ def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
     }
 
 
-def _next_command(lead: Lead, cases: Cases) -> str:
-    target, record = cases.target, lead.record
+def _next_command(candidate: Candidate, expectations: Expectations) -> str:
+    target, record = expectations.target, candidate.record
     trace, name = target.trace, target.trace.name(record)
     file = str(trace.reader.path)
-    if lead.cause is Cause.RANDOM_NUMBERS:
+    if candidate.cause is Cause.RANDOM_NUMBERS:
         return rerun_command(trace, "seeded", "--seed", "1234", "--rm-dropout", remark="and the same for the golden")
-    if lead.cause is Cause.OVERFLOW:
+    if candidate.cause is Cause.OVERFLOW:
         return shlex.join(["msprobe", "overflow_check", file])
-    if lead.cause is not Cause.COMPUTATION or (lead.row == NONE and not lead.evidence):
+    if candidate.cause is not Cause.COMPUTATION or (candidate.row == NONE and not candidate.evidence):
         return shlex.join(["msprobe", "show", file, name])
     if "collective" in target.traits(record):  # it takes the files of all its ranks
         return shlex.join(["msprobe", "check", str(trace.reader.path.parent)])
-    if target.has_contents[record] and cases.is_transparent[record] and lead.ops:  # other ops, not a wrong one
+    if (
+        target.has_contents[record] and expectations.is_transparent[record] and candidate.ops
+    ):  # other ops, not a wrong one
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
-    has_values = lead.row != NONE and trace.tensors["blob"][lead.row] != NONE
+    has_values = candidate.row != NONE and trace.tensors["blob"][candidate.row] != NONE
     if has_values and target.kind(record) == OP and not target.has_contents[record]:
         return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])
     # A backward record needs its forward one, and a module brings the ops inside it.
@@ -92,34 +94,34 @@ def _next_command(lead: Lead, cases: Cases) -> str:
     return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager, then="msprobe check confirm")
 
 
-# ---- Puts the judge's leads to the test of a float64 replay, where the dumps hold tensors.
+# ---- Puts the judge's candidates to the test of a float64 replay, where the dumps hold tensors.
 
 _CONCEALING_ERROR = 1e-5  # inherited error under which the tolerances are already as sharp as a replay
 
 
-class Confirmation:
-    def __init__(self, cases: Cases) -> None:
-        self._cases, self._target, self._golden = cases, cases.target, cases.golden
+class ReplayReview:
+    def __init__(self, expectations: Expectations) -> None:
+        self._expectations, self._target, self._golden = expectations, expectations.target, expectations.golden
 
     def noisy_ops(self) -> list[int]:
         """The ops whose low-precision noise, or lack of a partner, could hide a fault from the tolerances."""
-        cases, target = self._cases, self._target
-        if not (target.trace.tensors["blob"] != NONE).any() or cases.roundoff.max() <= roundoff("float32"):
+        expectations, target = self._expectations, self._target
+        if not (target.trace.tensors["blob"] != NONE).any() or expectations.roundoff.max() <= roundoff("float32"):
             return []
-        noisy = (cases.input_error > _CONCEALING_ERROR) | (cases.roundoff > roundoff("float32"))
-        differs = (cases.output_error > 0) | (cases.golden_of == NONE)
+        noisy = (expectations.input_error > _CONCEALING_ERROR) | (expectations.roundoff > roundoff("float32"))
+        differs = (expectations.output_error > 0) | (expectations.golden_of == NONE)
         computes = (target.records["kind"] == OP) & ~target.has_contents & ~target.ops_with("view")
         return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: target.overflows_from]).tolist())
 
-    def search(self, record: int) -> Lead | None:
+    def search(self, record: int) -> Candidate | None:
         outcome = _replay(self._target, record)
         if outcome is None or outcome.status != "failed":
             return None
-        theirs = _replay(self._golden, int(self._cases.golden_of[record]))
+        theirs = _replay(self._golden, int(self._expectations.golden_of[record]))
         if theirs is not None and theirs.status == "failed" and outcome.error <= 2 * theirs.error:
             return None  # both runs have it, so it is not why they differ
         row = next((slot.row for slot in self._target.outputs(record) if slot.name == outcome.slot), NONE)
-        return Lead(
+        return Candidate(
             record,
             Cause.COMPUTATION,
             f"inherited noise hides it, but {outcome.reason}",
@@ -127,28 +129,32 @@ class Confirmation:
             evidence={"method": "replay"},
         )
 
-    def review(self, lead: Lead) -> Lead | None:
-        """The lead, confirmed or narrowed down, or None if both runs computed the op correctly."""
-        outcomes = [_replay(self._target, record) for record in lead.ops]
-        for record, outcome in zip(lead.ops, outcomes, strict=True):
+    def review(self, candidate: Candidate) -> Candidate | None:
+        """The candidate, confirmed or narrowed down, or None if both runs computed the op correctly."""
+        outcomes = [_replay(self._target, record) for record in candidate.ops]
+        for record, outcome in zip(candidate.ops, outcomes, strict=True):
             if outcome is not None and outcome.status == "failed":
-                return _confirmed(dataclasses.replace(lead, record=record), f"replay confirms it: {outcome.reason}")
-        partner = int(self._cases.golden_of[lead.record])
-        if lead.ops != [lead.record] or self._target.owner[lead.row] != lead.record:
-            return lead
-        is_term = self._cases.distances.is_term
-        if not is_term[lead.row] and any(is_term[slot.row] for slot in self._target.inputs(lead.record)):
-            return lead  # the op may be right, but it was given a term where the golden's was given the sum
+                return _confirmed(
+                    dataclasses.replace(candidate, record=record), f"replay confirms it: {outcome.reason}"
+                )
+        partner = int(self._expectations.golden_of[candidate.record])
+        if candidate.ops != [candidate.record] or self._target.owner[candidate.row] != candidate.record:
+            return candidate
+        is_term = self._expectations.distances.is_term
+        if not is_term[candidate.row] and any(is_term[slot.row] for slot in self._target.inputs(candidate.record)):
+            return candidate  # the op may be right, but it was given a term where the golden's was given the sum
         theirs = _replay(self._golden, partner)
         if theirs is not None and theirs.status == "failed":
-            return _confirmed(lead, f"replay finds the fault in the golden: {theirs.reason}")
+            return _confirmed(candidate, f"replay finds the fault in the golden: {theirs.reason}")
         both_right = all(outcome is not None and outcome.status == "passed" for outcome in (*outcomes, theirs))
         # Two right answers to inputs that agree bit for bit differ only where the op leaves a choice open.
-        return None if both_right and self._cases.input_error[lead.record] else lead
+        return None if both_right and self._expectations.input_error[candidate.record] else candidate
 
 
-def _confirmed(lead: Lead, sentence: str) -> Lead:
-    return dataclasses.replace(lead, reason=f"{lead.reason}; {sentence}", evidence=lead.evidence | {"method": "replay"})
+def _confirmed(candidate: Candidate, sentence: str) -> Candidate:
+    return dataclasses.replace(
+        candidate, reason=f"{candidate.reason}; {sentence}", evidence=candidate.evidence | {"method": "replay"}
+    )
 
 
 def _replay(flow: Dataflow, record: int) -> Outcome | None:

@@ -24,7 +24,7 @@ _RECENT_ROWS = 128
 _OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
-class Cases:
+class Expectations:
     def __init__(self, distances: Distances) -> None:
         self.distances = d = distances
         self.target, self.golden, self.golden_of = distances.target, distances.golden, distances.golden_of

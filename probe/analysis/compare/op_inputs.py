@@ -8,11 +8,11 @@ import numpy as np
 
 from probe import dtypes
 from probe.analysis import wording
-from probe.analysis.compare.data_and_weights import Sources
+from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.state import History, Lead
-from probe.analysis.compare.unmatched_ops import Gaps
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Candidate, History
+from probe.analysis.compare.unmatched_ops import UnmatchedOps
 from probe.analysis.dataflow import MODULE, Dataflow
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import BASELINE_MARGIN, MARGIN, UNSEEN_GAIN
@@ -20,52 +20,52 @@ from probe.records import Array
 from probe.store.schema import NONE
 
 
-class Arrivals:
-    def __init__(self, cases: Cases, history: History, baseline: Array | None) -> None:
-        self._cases, self._baseline = cases, baseline
-        self._target, self._golden, self._distances = cases.target, cases.golden, cases.distances
-        self._gaps, self.sources = Gaps(cases, history), Sources(cases, history)
+class OpInputs:
+    def __init__(self, expectations: Expectations, history: History, baseline: Array | None) -> None:
+        self._expectations, self._baseline = expectations, baseline
+        self._target, self._golden, self._distances = expectations.target, expectations.golden, expectations.distances
+        self._unmatched, self.sources = UnmatchedOps(expectations, history), DataAndWeights(expectations, history)
         partner = self._distances.partner
         self._changed = _was_changed(self._target), _was_changed(self._golden)[partner]
         self._both_traced = self._target.has_exact_origin & self._golden.has_exact_origin[partner]
         self._reported_changes: set[int] = set()
 
-    def candidates(self) -> Array:
+    def rows_to_examine(self) -> Array:
         """The rows that are worth a closer look."""
-        target, cases, d = self._target, self._cases, self._distances
-        passes_on = (cases.is_transparent | np.append(target.records["kind"] > MODULE, False))[target.owner]
+        target, expectations, d = self._target, self._expectations, self._distances
+        passes_on = (expectations.is_transparent | np.append(target.records["kind"] > MODULE, False))[target.owner]
         is_unproduced = ~target.is_backward[target.owner] & (target.producer == NONE)
         arrives = np.where(passes_on, target.is_output | is_unproduced, ~target.is_output)
         arrives &= ~target.hands_back[target.owner]  # the real producer's record has the same gradient
-        explained = d.relative <= 3 * (d.relative[target.producer] + cases.floor)
+        explained = d.relative <= 3 * (d.relative[target.producer] + expectations.floor)
         changed_in_one_run = (self._changed[0] != self._changed[1]) & self._both_traced
         # An input that leaves its op's result as it was has done no harm.
-        matters = passes_on | (cases.output_error[target.owner] > 0)
+        matters = passes_on | (expectations.output_error[target.owner] > 0)
         return np.flatnonzero(arrives & matters & (d.relative > 0) & (~explained | changed_in_one_run))
 
-    def examine(self, row: int, *, after_fault: bool) -> Lead | None:
+    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
         target = self._target
         if self._baseline is not None and self._distances.relative[row] <= BASELINE_MARGIN * self._baseline[row]:
             return None
         if self._only_masks_differ(row):
             return None
-        if self.sources.is_gathered[row] and not self._cases.is_compared(target.producer[row]):
+        if self.sources.is_gathered[row] and not self._expectations.is_compared(target.producer[row]):
             return self.sources.examine(row, after_fault=after_fault)
         if self._changed[0][row] or self._changed[1][row]:
             return self._examine_change(row)
         upstream = target.sources(row)
         is_partly_written = target.origin[row] != NONE and not target.has_exact_origin[row]
         is_traced = upstream and not is_partly_written and not target.may_be_uninitialised[upstream].any()
-        if is_traced and (target.producer[row] != NONE or self._gaps.adds_up(row, upstream)):
-            return self._gaps.examine(row, upstream, after_fault=after_fault)
+        if is_traced and (target.producer[row] != NONE or self._unmatched.adds_up(row, upstream)):
+            return self._unmatched.examine(row, upstream, after_fault=after_fault)
         return self.sources.examine(row, after_fault=after_fault)
 
-    def _examine_change(self, row: int) -> Lead | None:
+    def _examine_change(self, row: int) -> Candidate | None:
         target, golden, d = self._target, self._golden, self._distances
         ours, theirs, origin = self._changed[0][row], self._changed[1][row], int(target.origin[row])
-        before = d.relative[origin] if self._cases.is_compared(origin) else self._cases.noise_before(row)
+        before = d.relative[origin] if self._expectations.is_compared(origin) else self._expectations.noise_before(row)
         is_proven = ours != theirs and self._both_traced[row]
-        if not is_proven and not d.relative[row] > MARGIN * UNSEEN_GAIN * (before + self._cases.floor[row]):
+        if not is_proven and not d.relative[row] > MARGIN * UNSEEN_GAIN * (before + self._expectations.floor[row]):
             return None  # an op that neither run can see, such as a C++ extension
         if origin in self._reported_changes:
             return None
@@ -82,8 +82,8 @@ class Arrivals:
                 f"its result was changed before {target.trace.name(target.owner[row])} read it, by a write that no op "
                 f"shows (a late or second delivery, a race, an extension); it {difference(d, row)}"
             )
-            return Lead(int(target.owner[made]), Cause.CHANGED_TENSOR, reason, row)
-        return Lead(int(target.owner[row]), Cause.CHANGED_TENSOR, reason, row)
+            return Candidate(int(target.owner[made]), Cause.CHANGED_TENSOR, reason, row)
+        return Candidate(int(target.owner[row]), Cause.CHANGED_TENSOR, reason, row)
 
     def _only_masks_differ(self, row: int) -> bool:
         ours, theirs = self._target.summary(row), self._golden.summary(int(self._distances.partner[row]))

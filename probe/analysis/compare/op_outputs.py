@@ -9,8 +9,8 @@ import numpy as np
 from probe import dtypes
 from probe.analysis import tolerances, wording
 from probe.analysis.compare.distances import difference
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.state import History, Lead
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Candidate, History
 from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.analysis.result import Cause
 from probe.analysis.wording import times
@@ -27,33 +27,33 @@ _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
 Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the target and the golden
 
 
-class Computations:
-    def __init__(self, cases: Cases, history: History, baseline: Array | None) -> None:
+class OpOutputs:
+    def __init__(self, expectations: Expectations, history: History, baseline: Array | None) -> None:
         """`baseline` is, for each row, the relative error that a healthy run has there."""
-        self._cases, self._history, self._baseline = cases, history, baseline
-        self._target, self._distances = cases.target, cases.distances
+        self._expectations, self._history, self._baseline = expectations, history, baseline
+        self._target, self._distances = expectations.target, expectations.distances
         self.flips: list[int] = []
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
         # What may have reached an argument through `.item()`, up to each row.
         self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
 
-    def candidates(self) -> Array:
+    def rows_to_examine(self) -> Array:
         """The output rows that are worth a closer look."""
-        target, cases, d = self._target, self._cases, self._distances
+        target, expectations, d = self._target, self._expectations, self._distances
         owner = target.owner
-        judged = np.append(target.records["kind"] <= MODULE, False) & ~cases.is_transparent
+        judged = np.append(target.records["kind"] <= MODULE, False) & ~expectations.is_transparent
         judged[:-1] &= ~target.flagged(Flag.NO_INPUTS)
         stepped = (d.roundoff == 0) | np.append(target.where_op(_is_stepped), False)[owner]
-        limit = np.where(stepped, 0.0, _SCREEN * (cases.input_error[owner] + cases.floor))
+        limit = np.where(stepped, 0.0, _SCREEN * (expectations.input_error[owner] + expectations.floor))
         return np.flatnonzero(target.is_output & judged[owner] & (d.relative > limit))
 
-    def examine(self, row: int, *, after_fault: bool) -> Lead | None:
-        target, cases, d = self._target, self._cases, self._distances
+    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
+        target, expectations, d = self._target, self._expectations, self._distances
         record, output = int(target.owner[row]), target.slot(row)
-        inputs = cases.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
-        if any(cases.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
+        inputs = expectations.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
+        if any(expectations.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
             return None
-        arguments = cases.differing_arguments(record)
+        arguments = expectations.differing_arguments(record)
         if self._history.flipped and (arguments or "data_source" in target.traits(record)):
             return None  # a flipped choice may have reached it through Python
         if math.isinf(d.error[row]):
@@ -62,24 +62,24 @@ class Computations:
         if is_stepped and not self._is_random(record) and self._is_flip(record, output, inputs, arguments):
             self._note_flip(record, after_fault)
             return None
-        expected = cases.expected_error(record, output) if d.roundoff[row] else 0.0
+        expected = expectations.expected_error(record, output) if d.roundoff[row] else 0.0
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
         if not self._exceeds(row, inputs, excess, after_fault) or self._fills_a_mask(row, arguments):
             return None
-        lead = self._lead(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
-        lead.evidence = {
-            "input_error": float(cases.input_error[record]),
+        candidate = self._candidate(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
+        candidate.evidence = {
+            "input_error": float(expectations.input_error[record]),
             "expected_error": float(expected / d.norm[row]),
         }
-        return lead
+        return candidate
 
     def _measurement(self, row: int, excess: float, *, has_inputs: bool) -> str:
         record = int(self._target.owner[row])
-        incoming, dtype = self._cases.input_error[record], self._cases.dtype(record)
+        incoming, dtype = self._expectations.input_error[record], self._expectations.dtype(record)
         text = f"{wording.tensor_name(self._target, row)} {difference(self._distances, row)}"
         if math.isfinite(excess):
-            is_noisy = incoming > 8 * self._cases.floor[row]
+            is_noisy = incoming > 8 * self._expectations.floor[row]
             causes = f"that and {dtype} rounding explain" if is_noisy else f"{dtype} rounding explains"
             text += f", {wording.times(excess)} what {causes}"
         if not incoming:
@@ -109,20 +109,22 @@ class Computations:
         assert summary is not None
         elements_that_count = (d.norm[row] / max(summary["max"], -summary["min"])) ** 2
         stretch = abs(d.stretch[row])
-        is_new = sum(abs(d.stretch[slot.row]) for slot in inputs if self._cases.is_compared(slot.row)) < stretch / 8
+        is_new = (
+            sum(abs(d.stretch[slot.row]) for slot in inputs if self._expectations.is_compared(slot.row)) < stretch / 8
+        )
         is_narrow = d.roundoff[row] > roundoff("float32")  # in float32, a reduction's rounding scales all alike
         return bool(is_narrow and elements_that_count >= 64 and stretch > 0.75 * d.relative[row] and is_new)
 
-    def _examine_mismatch(self, row: int, inputs: list[Slot], arguments: Differences) -> Lead | None:
+    def _examine_mismatch(self, row: int, inputs: list[Slot], arguments: Differences) -> Candidate | None:
         """The output has another shape, or another number of NaN, Inf or mask values."""
-        target, golden, d = self._target, self._cases.golden, self._distances
+        target, golden, d = self._target, self._expectations.golden, self._distances
         record = int(target.owner[row])
         measurement = self._measurement(row, math.inf, has_inputs=bool(inputs))
         if not d.same_shape[row]:
-            if self._cases.input_error[record] and not arguments and "counts_values" in target.traits(record):
+            if self._expectations.input_error[record] and not arguments and "counts_values" in target.traits(record):
                 self._note_flip(record, after_fault=False)
                 return None
-            return self._lead(row, arguments, measurement)
+            return self._candidate(row, arguments, measurement)
         ours, theirs = target.summary(row), golden.summary(int(d.partner[row]))
         assert ours is not None and theirs is not None
         given = [
@@ -131,42 +133,46 @@ class Computations:
         is_mask = any(map(dtypes.looks_masked, given)) or self._fills_a_mask(row, arguments)
         if is_mask and dtypes.may_differ_only_in_fill(ours, theirs):
             return None  # a mask's fill is infinite in one dtype and finite in another
-        lead = self._lead(row, arguments, measurement)
-        if lead.cause is Cause.COMPUTATION and (not is_mask or ours["nan_count"] != theirs["nan_count"]):
-            lead.cause = Cause.OVERFLOW
-        return lead
+        candidate = self._candidate(row, arguments, measurement)
+        if candidate.cause is Cause.COMPUTATION and (not is_mask or ours["nan_count"] != theirs["nan_count"]):
+            candidate.cause = Cause.OVERFLOW
+        return candidate
 
-    def _lead(self, row: int, arguments: Differences, measurement: str) -> Lead:
+    def _candidate(self, row: int, arguments: Differences, measurement: str) -> Candidate:
         record = int(self._target.owner[row])
         if "data_source" in self._target.traits(record):
-            return Lead(record, Cause.INPUT_DATA, f"different input data: {measurement}", row)
+            return Candidate(record, Cause.INPUT_DATA, f"different input data: {measurement}", row)
         if arguments:
-            return Lead(record, Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {measurement}", row)
+            return Candidate(record, Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {measurement}", row)
         if self._is_random(record) and self._distances.relative[row] > _OTHER_DRAW:
             advice = "call seed_all in both runs, with rm_dropout=True across devices"
-            return Lead(record, Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {measurement}", row)
-        return Lead(record, Cause.COMPUTATION, measurement, row, [record])
+            return Candidate(record, Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {measurement}", row)
+        return Candidate(record, Cause.COMPUTATION, measurement, row, [record])
 
     def _is_random(self, record: int) -> bool:
-        return self._target.is_random(record) or self._cases.golden.is_random(int(self._cases.golden_of[record]))
+        return self._target.is_random(record) or self._expectations.golden.is_random(
+            int(self._expectations.golden_of[record])
+        )
 
     def _is_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> bool:
         """Whether near ties explain how many elements of a discrete result changed."""
-        cases, d, size = self._cases, self._distances, output.layout.size
+        expectations, d, size = self._expectations, self._distances, output.layout.size
         floats = [slot for slot in inputs if d.roundoff[slot.row]]
         inherited = self._inherited_from_python(output.row, arguments)
         if not floats or (arguments and not inherited):
             return False
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
-        if (d.relative[values] > tolerances.MARGIN * (cases.input_error[record] + cases.floor[values])).any():
+        if (
+            d.relative[values] > tolerances.MARGIN * (expectations.input_error[record] + expectations.floor[values])
+        ).any():
             return False  # `topk` and `sort` show by their values whether they chose equal elements
         # Those two may also break an exact tie either way.
         moved = inherited + max(
-            d.relative[s.row] + cases.floor[s.row] * (values != [] or not d.same_bits[s.row]) for s in floats
+            d.relative[s.row] + expectations.floor[s.row] * (values != [] or not d.same_bits[s.row]) for s in floats
         )
         if not moved:
             return False
-        chosen_from, result = (cases.operand(slot, "float64") for slot in (floats[0], output))
+        chosen_from, result = (expectations.operand(slot, "float64") for slot in (floats[0], output))
         step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
         rivals = (
             output.layout.shape[-1] if output.layout.shape and (values or "argsort" in self._target.op(record)) else 1
@@ -179,7 +185,8 @@ class Computations:
         d, target, forward = self._distances, self._target, int(self._target.forward[record])
         slots = [slot for at in {record, forward} - {NONE} for slot in target.inputs(at)]
         return any(
-            not self._cases.is_compared(s.row) and d.partner[s.row] != NONE and not d.is_ignored[s.row] for s in slots
+            not self._expectations.is_compared(s.row) and d.partner[s.row] != NONE and not d.is_ignored[s.row]
+            for s in slots
         )
 
     def _inherited_from_python(self, row: int, arguments: Differences) -> float:
@@ -191,7 +198,7 @@ class Computations:
 
     def _fills_a_mask(self, row: int, arguments: Differences) -> bool:
         """With another fill or dtype in each run. The softmax after it shows whether that mattered."""
-        sides = self._cases.arguments(int(self._target.owner[row]))
+        sides = self._expectations.arguments(int(self._target.owner[row]))
         both_fill = all(dtypes.has_mask_argument(side.values()) for side in sides)
         return both_fill and (bool(arguments) or not self._distances.same_dtype[row])
 
@@ -209,16 +216,16 @@ _REACH = 8  # records between the rounding and the sine
 _HARMFUL = 10.0  # times the rounding error, in a run that is narrow throughout and so has that error anyway
 
 
-def lossy_angles(cases: Cases) -> Iterator[Lead]:
-    target, golden, d = cases.target, cases.golden, cases.distances
-    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (cases.golden_of[:-1] != NONE)
+def lossy_angles(expectations: Expectations) -> Iterator[Candidate]:
+    target, golden, d = expectations.target, expectations.golden, expectations.distances
+    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (expectations.golden_of[:-1] != NONE)
     is_narrow = target.roundoff > roundoff("float32")
     if not periodic.any() or not is_narrow.any():
         return
     limit = _HARMFUL if is_narrow.sum() > (target.roundoff > 0).sum() / 10 else 1.0
     for record in np.flatnonzero(periodic).tolist():
         culprit = _first_narrowing(target, record)
-        if culprit == NONE or _first_narrowing(golden, int(cases.golden_of[record])) != NONE:
+        if culprit == NONE or _first_narrowing(golden, int(expectations.golden_of[record])) != NONE:
             continue
         narrow, row = target.outputs(culprit)[0], int(target.records["first_output"][record])
         excess = float(d.relative[row] / target.roundoff[narrow.row])
@@ -227,7 +234,7 @@ def lossy_angles(cases: Cases) -> Iterator[Lead]:
                 f"it rounds angles to {narrow.layout.dtype}, which the golden does not; {target.trace.name(record)} "
                 f"then differs by {d.relative[row]:.0e}, {times(excess)} that dtype's rounding"
             )
-            yield Lead(culprit, Cause.COMPUTATION, reason, row)
+            yield Candidate(culprit, Cause.COMPUTATION, reason, row)
 
 
 def _first_narrowing(flow: Dataflow, record: int) -> int:

@@ -10,7 +10,7 @@ from probe.records import Array
 
 
 @dataclass
-class Lead:
+class Candidate:
     """A record that makes an error, before it is put into words for a user."""
 
     record: int
@@ -20,11 +20,11 @@ class Lead:
     ops: list[int] = field(default_factory=list)  # the records that a replay could confirm it by
     evidence: dict[str, Any] = field(default_factory=dict)
     spoils: int = 0
-    shown_by: int = 0  # the record at which the error came to light, which a gap's lead precedes or encloses
+    shown_by: int = 0  # the record at which the error came to light, which a gap's candidate precedes or encloses
 
 
 @dataclass(frozen=True)
-class Accusation:
+class WrongResult:
     """A collective whose result is further off than the inputs of all its ranks explain."""
 
     record: int
@@ -40,7 +40,7 @@ class Tidings:
     """What the other ranks tell about this one, in one step."""
 
     reached: int | None = None  # the record at which an error from elsewhere arrives
-    accusations: tuple[Accusation, ...] = ()
+    accusations: tuple[WrongResult, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Briefing:
     exempt: Array  # rows that are not judged here, and only explain others
     shared: Array  # rows that another rank's error can reach by a way that this rank's records do not show
     reached: int | None = None
-    leads: tuple[Lead, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
 
 
 @dataclass

@@ -8,26 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from probe.analysis.collectives import Exchange, exchanges
+from probe.analysis.collectives import CollectiveRecord, collectives_of
 from probe.analysis.compare import mindstudio
 from probe.analysis.compare.align import Alignment, align
 from probe.analysis.compare.blame import Judge, first_bit_difference
 from probe.analysis.compare.blame_by_statistics import CoarseJudge
-from probe.analysis.compare.collectives import Passage, as_lead, ignore_garbage, passages
-from probe.analysis.compare.coverage import Overlap, differing_settings
+from probe.analysis.compare.collectives import CollectiveErrors, as_candidate, collective_errors, ignore_garbage
+from probe.analysis.compare.coverage import CoverageCounts, differing_settings
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.evidence import as_suspect
-from probe.analysis.compare.expected import Cases
-from probe.analysis.compare.grades import comparison_sheet
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.grades import grade_comparison
 from probe.analysis.compare.loss_scale import Skips, set_aside_overflows
 from probe.analysis.compare.renames import NameMapping
 from probe.analysis.compare.shards import explain, pipelines
 from probe.analysis.compare.shards.assemble import Fits, Pieces, ShardDistances, list_pieces
-from probe.analysis.compare.shards.fits import Method
-from probe.analysis.compare.shards.placements import Declarations
-from probe.analysis.compare.state import Briefing, History, Lead, Tidings
+from probe.analysis.compare.shards.fits import Join
+from probe.analysis.compare.shards.placements import ShardMapping
+from probe.analysis.compare.state import Briefing, Candidate, History, Tidings
 from probe.analysis.dataflow import OP, Dataflow
-from probe.analysis.grades import Sheet
+from probe.analysis.grades import FileGrades
 from probe.analysis.result import Cause, Suspect
 from probe.dtypes import roundoff
 from probe.records import Array, Flag
@@ -46,8 +46,8 @@ class Options:
     mapping: NameMapping
     bitwise: bool
     replay: bool
-    itemise: bool
-    declarations: Declarations | None = None  # only where the golden holds whole what the ranks share
+    with_grades: bool
+    shard_mapping: ShardMapping | None = None  # only where the golden holds whole what the ranks share
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Assignment:
 class Extent:
     """What was compared, and what limits that. Other ranks have no bearing on it."""
 
-    overlap: Overlap
+    counts: CoverageCounts
     settings: dict[str, dict[str, Any]]
     unknown_names: set[str]  # of the mappings
     typical_error: float
@@ -86,9 +86,9 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     unblamed: Array = field(default_factory=lambda: np.zeros(0, np.uint8))  # a bit for each record that merely differs
-    sheet: Sheet | None = None
-    passages: list[Passage] = field(default_factory=list)
-    is_entangled: bool = False  # with other ranks, in ways that `passages` do not show
+    graded: FileGrades | None = None
+    collective_errors: list[CollectiveErrors] = field(default_factory=list)
+    is_entangled: bool = False  # with other ranks, in ways that `collective_errors` do not show
     clock: Array | None = None  # for each record, how far the golden had come, where all ranks have the same golden
 
     def time(self, record: int) -> float:
@@ -104,23 +104,26 @@ class Judgement:
 
 def pieces_of(assignment: Assignment) -> Pieces:
     target, golden, alignment, _ = _aligned(assignment)
-    assert assignment.options.declarations is not None
-    return list_pieces(ShardDistances(target, golden, alignment, {}), assignment.options.declarations)
+    assert assignment.options.shard_mapping is not None
+    return list_pieces(ShardDistances(target, golden, alignment, {}), assignment.options.shard_mapping)
 
 
 def compare_file(assignment: Assignment) -> tuple[Extent, Judgement]:
     target, golden, alignment, skips = _aligned(assignment)
-    fits, calls = assignment.fits, exchanges(target.trace)
+    fits, calls = assignment.fits, collectives_of(target.trace)
     paired = target, golden, alignment
     distances = Distances(*paired) if fits is None else ShardDistances(*paired, fits)
     ignore_garbage(distances, calls)
-    cases = Cases(distances)
-    extent, judgement = _extent(cases, alignment), _judge(cases, assignment, _brief(cases, calls, assignment.tidings))
-    judgement.passages = passages(cases, calls)
+    expectations = Expectations(distances)
+    extent, judgement = (
+        _extent(expectations, alignment),
+        _judge(expectations, assignment, _brief(expectations, calls, assignment.tidings)),
+    )
+    judgement.collective_errors = collective_errors(expectations, calls)
     judgement.is_entangled = fits is not None or (not calls and assignment.target.header.get("world_size", 1) > 1)
     if fits is not None:
         judgement.clock = np.maximum.accumulate(alignment.golden_of).astype(np.int32)
-    extent.overlap.set_aside = skips.set_aside
+    extent.counts.set_aside = skips.set_aside
     extent.notes += skips.notes
     extent.doubts += skips.doubts
     if any(call.has_raised or (target.trace.lost_its_end and not call.is_finished) for call in calls):
@@ -136,9 +139,9 @@ def _aligned(assignment: Assignment) -> tuple[Dataflow, Dataflow, Alignment, Ski
     return target, golden, alignment, skips
 
 
-def _brief(cases: Cases, calls: list[Exchange], tidings: Tidings) -> Briefing:
+def _brief(expectations: Expectations, calls: list[CollectiveRecord], tidings: Tidings) -> Briefing:
     """A collective's result is judged with all its ranks. DDP fills its buckets unseen, and shows them again later."""
-    target, d = cases.target, cases.distances
+    target, d = expectations.target, expectations.distances
     is_collective = np.zeros(len(target.parent), bool)
     is_collective[[call.record for call in calls]] = True
     exempt = is_collective[target.forward[target.owner]] & target.is_output
@@ -149,21 +152,28 @@ def _brief(cases: Cases, calls: list[Exchange], tidings: Tidings) -> Briefing:
     shared = ~(is_local[target.owner] & target.is_output) & (target.trace.header.get("world_size", 1) > 1)
     if isinstance(d, ShardDistances):
         exempt |= d.is_exempt
-        shared |= d.method != Method.OWN
-    return Briefing(exempt, shared, tidings.reached, tuple(as_lead(one, cases) for one in tidings.accusations))
+        shared |= d.join != Join.OWN
+    return Briefing(
+        exempt, shared, tidings.reached, tuple(as_candidate(one, expectations) for one in tidings.accusations)
+    )
 
 
-def _extent(cases: Cases, alignment: Alignment) -> Extent:
-    target, golden, d, errors = cases.target, cases.golden, cases.distances, cases.output_error
+def _extent(expectations: Expectations, alignment: Alignment) -> Extent:
+    target, golden, d, errors = (
+        expectations.target,
+        expectations.golden,
+        expectations.distances,
+        expectations.output_error,
+    )
     errors = errors[~target.is_backward & (errors > 0) & np.isfinite(errors)]
     extent = Extent(
-        Overlap.of(cases, alignment, d.method == Method.NONE if isinstance(d, ShardDistances) else None),
+        CoverageCounts.of(expectations, alignment, d.join == Join.NONE if isinstance(d, ShardDistances) else None),
         differing_settings(target, golden),
         set(alignment.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
-        is_precise=bool(cases.roundoff.max() <= roundoff("float32")),
-        is_coarse=bool(cases.distances.is_coarse.any()),
-        doubts=mindstudio.doubts(target, golden, cases.distances.accumulated),
+        is_precise=bool(expectations.roundoff.max() <= roundoff("float32")),
+        is_coarse=bool(expectations.distances.is_coarse.any()),
+        doubts=mindstudio.doubts(target, golden, expectations.distances.accumulated),
     )
     for run, trace in (("target", target.trace), ("golden", golden.trace)):
         extent.notes += [f"{run}: {note['message']}" for note in trace.notes if note["kind"] != scaling.NOTE]
@@ -176,49 +186,55 @@ def _extent(cases: Cases, alignment: Alignment) -> Extent:
     return extent
 
 
-def _judge(cases: Cases, assignment: Assignment, briefing: Briefing) -> Judgement:
-    target, options = cases.target, assignment.options
+def _judge(expectations: Expectations, assignment: Assignment, briefing: Briefing) -> Judgement:
+    target, options = expectations.target, assignment.options
     judgement = Judgement(dataclasses.replace(assignment.history), len(target.records))
     if options.bitwise:
-        mindstudio.require_bits(target, cases.golden)
-        leads, blamed = _first_bit(cases, judgement.history, briefing), np.full(judgement.length + 1, NONE)
-        blamed[leads[0].record if leads else len(blamed) :] = 0
-    elif cases.distances.is_coarse.any():
-        coarse_judge = CoarseJudge(cases, judgement.history)
-        leads, blamed = coarse_judge.leads(briefing), np.full(judgement.length + 1, NONE)
-        blamed[leads[0].record if leads else len(blamed) :] = 0
+        mindstudio.require_bits(target, expectations.golden)
+        candidates, blamed = _first_bit(expectations, judgement.history, briefing), np.full(judgement.length + 1, NONE)
+        blamed[candidates[0].record if candidates else len(blamed) :] = 0
+    elif expectations.distances.is_coarse.any():
+        coarse_judge = CoarseJudge(expectations, judgement.history)
+        candidates, blamed = coarse_judge.candidates(briefing), np.full(judgement.length + 1, NONE)
+        blamed[candidates[0].record if candidates else len(blamed) :] = 0
         judgement.doubts = coarse_judge.doubts()
     else:
-        judge = Judge(cases, judgement.history, _baseline_errors(cases, assignment), briefing, replay=options.replay)
+        judge = Judge(
+            expectations, judgement.history, _baseline_errors(expectations, assignment), briefing, replay=options.replay
+        )
         with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here
             judge.run()
         _take_remarks(judge, target, judgement)
-        leads, blamed = _merge_sources(judge.leads), np.array(judge.blamed_for)
-        if isinstance(cases.distances, ShardDistances):
-            leads = explain.restated(leads, cases.distances, replay=options.replay)
-        if assignment.is_stage or pipelines.has_a_stage_for_golden(cases):
-            leads = [lead for lead in leads if pipelines.holds_in_a_stage(lead, cases, assignment.fits)]
-            judgement.history.diverged = assignment.history.diverged or bool(leads)
+        candidates, blamed = _merge_sources(judge.candidates), np.array(judge.blamed_for)
+        if isinstance(expectations.distances, ShardDistances):
+            candidates = explain.restated(candidates, expectations.distances, replay=options.replay)
+        if assignment.is_stage or pipelines.has_a_stage_for_golden(expectations):
+            candidates = [
+                candidate
+                for candidate in candidates
+                if pipelines.holds_in_a_stage(candidate, expectations, assignment.fits)
+            ]
+            judgement.history.diverged = assignment.history.diverged or bool(candidates)
             judgement.doubts.append(pipelines.DOUBT)
-    judgement.suspects = [(lead.shown_by, as_suspect(lead, cases)) for lead in leads]
+    judgement.suspects = [(candidate.shown_by, as_suspect(candidate, expectations)) for candidate in candidates]
     if options.bitwise:  # a replay would pass a last bit, so what is left to ask is whether it is more than rounding
         command = shlex.join(["msprobe", "compare", str(assignment.target.path), str(assignment.golden.path)])
         judgement.suspects = [(at, dataclasses.replace(one, command=command)) for at, one in judgement.suspects]
-    judgement.unblamed = np.packbits((blamed == NONE) & (cases.output_error > 0))
-    if options.itemise:
+    judgement.unblamed = np.packbits((blamed == NONE) & (expectations.output_error > 0))
+    if options.with_grades:
         start = 0 if assignment.history.diverged and target.trace.header.get("world_size", 1) > 1 else briefing.reached
         if start is not None:
             blamed[start:] = np.maximum(blamed[start:], 0)
-        judgement.sheet = comparison_sheet(cases, () if options.bitwise else blamed.tolist())
+        judgement.graded = grade_comparison(expectations, () if options.bitwise else blamed.tolist())
     return judgement
 
 
-def _first_bit(cases: Cases, history: History, briefing: Briefing) -> list[Lead]:
-    own = None if history.diverged else first_bit_difference(cases, briefing.exempt)
-    leads = [] if own is None or (briefing.reached is not None and own.record >= briefing.reached) else [own]
-    leads = sorted([*leads, *briefing.leads], key=lambda lead: lead.record)[:1]
-    history.diverged |= bool(leads)
-    return [dataclasses.replace(lead, shown_by=lead.record) for lead in leads]
+def _first_bit(expectations: Expectations, history: History, briefing: Briefing) -> list[Candidate]:
+    own = None if history.diverged else first_bit_difference(expectations, briefing.exempt)
+    candidates = [] if own is None or (briefing.reached is not None and own.record >= briefing.reached) else [own]
+    candidates = sorted([*candidates, *briefing.candidates], key=lambda candidate: candidate.record)[:1]
+    history.diverged |= bool(candidates)
+    return [dataclasses.replace(candidate, shown_by=candidate.record) for candidate in candidates]
 
 
 def _take_remarks(judge: Judge, target: Dataflow, judgement: Judgement) -> None:
@@ -231,25 +247,25 @@ def _take_remarks(judge: Judge, target: Dataflow, judgement: Judgement) -> None:
         judgement.notes.append(f"the weights had already drifted by {judge.drift:.0e}; step 0 would show why")
 
 
-def _baseline_errors(cases: Cases, assignment: Assignment) -> Array | None:
+def _baseline_errors(expectations: Expectations, assignment: Assignment) -> Array | None:
     """For each row of the target, how far the baseline is from the same tensor of the golden."""
     if assignment.baseline is None:
         return None
-    flow, golden = Dataflow(Trace(assignment.baseline)), Dataflow(cases.golden.trace)
+    flow, golden = Dataflow(Trace(assignment.baseline)), Dataflow(expectations.golden.trace)
     distances = Distances(flow, golden, align(flow, golden, assignment.options.mapping))
     by_golden_row = np.full(len(golden.owner), np.nan)
     by_golden_row[distances.partner] = distances.relative
     by_golden_row[-1] = np.nan
-    errors: Array = by_golden_row[cases.distances.partner]
+    errors: Array = by_golden_row[expectations.distances.partner]
     return errors
 
 
-def _merge_sources(leads: list[Lead]) -> list[Lead]:
+def _merge_sources(candidates: list[Candidate]) -> list[Candidate]:
     for cause in (Cause.WEIGHTS, Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
-        alike = [lead for lead in leads if lead.cause is cause]
+        alike = [candidate for candidate in candidates if candidate.cause is cause]
         if len(alike) > (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
             first, *rest = alike
             first.reason += f"; so do at least {len(rest):,} more"
-            first.spoils += sum(lead.spoils + 1 for lead in rest)
-            leads = [lead for lead in leads if lead.cause is not cause or lead is first]
-    return leads
+            first.spoils += sum(candidate.spoils + 1 for candidate in rest)
+            candidates = [candidate for candidate in candidates if candidate.cause is not cause or candidate is first]
+    return candidates

@@ -8,9 +8,9 @@ import numpy as np
 from probe import op_facts
 from probe.analysis import estimates, tolerances, wording
 from probe.analysis.compare.distances import difference, scaling_hint
-from probe.analysis.compare.expected import Cases
+from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.mindstudio import is_peers
-from probe.analysis.compare.state import History, Lead
+from probe.analysis.compare.state import Candidate, History
 from probe.analysis.dataflow import OP, Dataflow
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT, UNSEEN_GAIN, rounding_noise
@@ -22,7 +22,7 @@ _PREDICTABLE_RULES = {"linear", "smooth", "rectifier", "kinked"}  # these hardly
 
 
 @dataclass
-class _Gap:
+class _Stretch:
     """What lies between a tensor and the nearest compared tensors upstream, in one run."""
 
     flow: Dataflow
@@ -33,17 +33,17 @@ class _Gap:
     may_jump: bool = False  # a choice or a singular op lies on the way, so a small error can become any error
 
     @classmethod
-    def walk(cls, flow: Dataflow, rows: list[int], is_compared: Array) -> "_Gap":
-        gap, todo, seen = cls(flow), list(rows), set(rows)
-        while todo and len(gap.records) < _MAX_RECORDS:
+    def walk(cls, flow: Dataflow, rows: list[int], is_compared: Array) -> "_Stretch":
+        stretch, todo, seen = cls(flow), list(rows), set(rows)
+        while todo and len(stretch.records) < _MAX_RECORDS:
             row = todo.pop()
             if is_compared[row]:
-                gap.reached.append(row)
+                stretch.reached.append(row)
                 continue
-            following = gap._enter(row) if flow.is_output[row] else flow.sources(row)
+            following = stretch._enter(row) if flow.is_output[row] else flow.sources(row)
             todo += [source for source in following if source not in seen]
             seen.update(following)
-        return gap
+        return stretch
 
     def _enter(self, output: int) -> list[int]:
         flow, record = self.flow, int(self.flow.owner[output])
@@ -63,49 +63,51 @@ class _Gap:
         return wording.listed(list(dict.fromkeys(map(self.flow.op, sorted(self.computing))))) or "nothing"
 
 
-class Gaps:
-    def __init__(self, cases: Cases, history: History) -> None:
-        self._cases, self._history = cases, history
-        self._target, self._golden, self._distances = cases.target, cases.golden, cases.distances
+class UnmatchedOps:
+    def __init__(self, expectations: Expectations, history: History) -> None:
+        self._expectations, self._history = expectations, history
+        self._target, self._golden, self._distances = expectations.target, expectations.golden, expectations.distances
         self._is_compared = ~np.isnan(self._distances.error)
         self._golden_is_compared = np.zeros(len(self._golden.owner), bool)
         self._golden_is_compared[self._distances.partner[self._is_compared]] = True
 
     def adds_up(self, row: int, terms: list[int]) -> bool:
         """Whether these are all the terms of a gradient. Sketches are linear, so either run can show that."""
-        return _is_sum(self._target, row, terms, 8 * self._cases.floor[row]) or self._adds_up_in_golden(row, terms)
+        return _is_sum(self._target, row, terms, 8 * self._expectations.floor[row]) or self._adds_up_in_golden(
+            row, terms
+        )
 
     def _adds_up_in_golden(self, row: int, terms: list[int]) -> bool:
-        tolerance, partner = 8 * self._cases.floor[row], int(self._distances.partner[row])
+        tolerance, partner = 8 * self._expectations.floor[row], int(self._distances.partner[row])
         theirs = self._golden.gradient_terms(partner)
         return len(theirs) == len(terms) and _is_sum(self._golden, partner, theirs, tolerance)
 
-    def examine(self, row: int, sources: list[int], *, after_fault: bool) -> Lead | None:
-        target, cases, d = self._target, self._cases, self._distances
+    def examine(self, row: int, sources: list[int], *, after_fault: bool) -> Candidate | None:
+        target, expectations, d = self._target, self._expectations, self._distances
         record, margin = int(target.owner[row]), MARGIN_AFTER_FAULT if after_fault else MARGIN
-        direct = float((d.error[sources] + cases.floor[sources] * d.norm[sources]).sum())
+        direct = float((d.error[sources] + expectations.floor[sources] * d.norm[sources]).sum())
         if d.error[row] <= margin * direct:  # the common case: a sum of gradients, all of them compared
             return None
-        ours = _Gap.walk(target, sources, self._is_compared)
-        theirs = _Gap.walk(self._golden, self._golden.sources(int(d.partner[row])), self._golden_is_compared)
+        ours = _Stretch.walk(target, sources, self._is_compared)
+        theirs = _Stretch.walk(self._golden, self._golden.sources(int(d.partner[row])), self._golden_is_compared)
         computes = bool(ours.computing or theirs.computing)
-        container = cases.paired_container((ours.computing or ours.records or [record])[0])
+        container = expectations.paired_container((ours.computing or ours.records or [record])[0])
         if theirs.computing and not ours.computing:  # the target lacks ops, so the golden knows where they belong
             container = self._container_of_golden(theirs.computing[0])
-        if any(map(cases.is_discontinuous, ours.reached)) or (self._history.flipped and not computes):
+        if any(map(expectations.is_discontinuous, ours.reached)) or (self._history.flipped and not computes):
             return None
-        if any(gap.flow.in_optimizer(at) for gap in (ours, theirs) for at in gap.computing):
+        if any(stretch.flow.in_optimizer(at) for stretch in (ours, theirs) for at in stretch.computing):
             return None  # the step is judged as a whole
 
         upstream = float(d.relative[ours.reached].max(initial=0.0))
         if computes and container != NONE:  # its weights, say, may be compared nowhere else
-            upstream = max(upstream, cases.error_entering(container, row))
+            upstream = max(upstream, expectations.error_entering(container, row))
         if upstream and (ours.may_jump or theirs.may_jump):
             return None
         expected = self._expected_error(row, ours, theirs, upstream)
         excess = float(d.error[row] / expected) if expected else math.inf
         # Swapped operands, say, leave the result of the op that reads them alone.
-        is_harmless = not target.is_output[row] and cases.output_error[record] * d.norm[row] <= margin * expected
+        is_harmless = not target.is_output[row] and expectations.output_error[record] * d.norm[row] <= margin * expected
         if not excess > margin or (is_harmless and d.relative[row] > 0.5):
             return None
         size = difference(d, row)
@@ -115,27 +117,31 @@ class Gaps:
             return self._blame_ops(row, container, ours, theirs, size)
         name = wording.tensor_name(target, row)
         if target.is_backward[target.owner[sources[0]]] and not target.in_backward[record]:
-            return Lead(record, Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {name} {size}", row)
+            return Candidate(record, Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {name} {size}", row)
         if len(sources) > 1:
             if after_fault and not self._adds_up_in_golden(row, sources):
                 return None  # there a term went through a custom backward, which has been blamed
-            return Lead(record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row)
-        return Lead(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
+            return Candidate(
+                record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row
+            )
+        return Candidate(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
 
     def _container_of_golden(self, record: int) -> int:
         golden, outer = self._golden, int(self._golden.parent[record])
-        while outer != NONE and not (partners := np.flatnonzero(self._cases.golden_of == outer)).size:
+        while outer != NONE and not (partners := np.flatnonzero(self._expectations.golden_of == outer)).size:
             outer = int(golden.parent[outer])
         if outer == NONE:
             return NONE
         backward = self._target.backward_of(int(partners[0])) if golden.in_backward[record] else NONE
         return int(partners[0]) if backward == NONE else backward
 
-    def _expected_error(self, row: int, ours: _Gap, theirs: _Gap, upstream: float) -> float:
+    def _expected_error(self, row: int, ours: _Stretch, theirs: _Stretch, upstream: float) -> float:
         target, d = self._target, self._distances
-        noise = rounding_noise(max(d.roundoff[row], ours.roundoff, theirs.roundoff)) + self._cases.floor[row]
+        noise = rounding_noise(max(d.roundoff[row], ours.roundoff, theirs.roundoff)) + self._expectations.floor[row]
         expected = (upstream + noise) * d.norm[row]
-        rules = {tolerances.rule_name(gap.flow.op(record)) for gap in (ours, theirs) for record in gap.computing}
+        rules = {
+            tolerances.rule_name(stretch.flow.op(record)) for stretch in (ours, theirs) for record in stretch.computing
+        }
         is_backward = target.is_backward[target.owner[row]]
         passed_on = [r for r in ours.reached if target.is_backward[target.owner[r]] == is_backward]
         if is_backward and rules & {"rectifier", "kinked", "ranking"}:
@@ -147,15 +153,15 @@ class Gaps:
             expected *= max(2.0, largest * math.sqrt(target.size[row]) / d.norm[row])
         return float(UNSEEN_GAIN * expected)
 
-    def _unscaled_collective(self, ours: _Gap) -> int:
+    def _unscaled_collective(self, ours: _Stretch) -> int:
         """If the target uses a collective's result as it is, that is where the golden's further ops are missing."""
         makers = {int(self._target.owner[row]) for row in ours.reached}
         is_alone = len(makers) == 1 and not ours.computing
         return min(makers) if is_alone and "collective" in self._target.traits(min(makers)) else NONE
 
-    def _blame_ops(self, row: int, container: int, ours: _Gap, theirs: _Gap, size: str) -> Lead:
+    def _blame_ops(self, row: int, container: int, ours: _Stretch, theirs: _Stretch, size: str) -> Candidate:
         target, cause, hint = self._target, Cause.COMPUTATION, ""
-        if any(gap.flow.is_random(record) for gap in (ours, theirs) for record in gap.computing):
+        if any(stretch.flow.is_random(record) for stretch in (ours, theirs) for record in stretch.computing):
             cause, hint = Cause.RANDOM_NUMBERS, ", drawing random numbers (call seed_all with rm_dropout=True)"
         elif len(ours.computing) == 1 and not theirs.computing and target.op(ours.computing[0]).endswith("_"):
             cause, hint = Cause.CHANGED_TENSOR, ", and so changes a tensor between its producer and its consumer"
@@ -169,7 +175,7 @@ class Gaps:
         if cause is Cause.COMPUTATION and (is_peers(target) or is_peers(self._golden)):
             ops = (ours if ours.computing else theirs).ops()
             reason = f"the two dumps do not both have a usable record of {ops}, but the result {size}"
-        return Lead(blamed, cause, reason, row, sorted(ours.computing))
+        return Candidate(blamed, cause, reason, row, sorted(ours.computing))
 
 
 def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> bool:
@@ -178,7 +184,7 @@ def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> boo
         return False
     summaries = flow.trace.summaries[flow.summary_index[rows]]
     rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
-    return bool(estimates.norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())
+    return bool(estimates.sketch_norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())
 
 
 # ---- Ops that only one run applies to a result, and after which nothing is compared.
@@ -187,7 +193,7 @@ def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> boo
 # the fault or a figure for a log, and the records cannot tell which, so the user is told.
 
 
-def first_loose_end(flow: Dataflow, is_paired: Array) -> str | None:
+def first_unread_op(flow: Dataflow, is_paired: Array) -> str | None:
     """Its name and place. `is_paired` has an element for each record, and a spare."""
     is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
     is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False)

@@ -8,12 +8,12 @@ from typing import Any
 from probe import op_facts
 from probe.analysis import wording
 from probe.analysis.compare.align import Pairing
-from probe.analysis.compare.coverage import Overlap, describe_settings
+from probe.analysis.compare.coverage import CoverageCounts, describe_settings
 from probe.analysis.compare.shards import pipelines
 from probe.analysis.compare.shards.assemble import Assembly
-from probe.analysis.compare.shards.fits import Method
+from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.step import FLIPS_KEPT, Extent, Judgement
-from probe.analysis.grades import Sheet
+from probe.analysis.grades import FileGrades
 from probe.analysis.result import Cause, Result, Suspect, Verdict
 from probe.store.dump import as_ranges
 from probe.store.reader import StepReader
@@ -27,19 +27,19 @@ class Conclusion:
         self.notes: list[str] = []
         self.doubts: list[str] = []  # each rules out "agrees"
         self.suspects: list[Suspect] = []  # earliest cause first
-        self.sheets: list[Sheet] = []
-        self.overlap = Overlap()
+        self.graded_files: list[FileGrades] = []
+        self.counts = CoverageCounts()
         self._file_notes: dict[str, list[str]] = collections.defaultdict(list)  # each message, and where
         self._flips: list[dict[str, Any]] = []
         self._settings: dict[str, dict[str, Any]] = {}
         self._unknown_names: set[str] | None = None
         self._unused_patterns: set[str] | None = None
-        self._methods: collections.Counter[Method] = collections.Counter()  # of the tensors of one rank
+        self._joins: collections.Counter[Join] = collections.Counter()  # of the tensors of one rank
         self._was_cut_short = self._is_coarse = False
         self._typical_error = 0.0
 
     def add_extent(self, file: StepReader, extent: Extent, *, has_flipped: bool) -> None:
-        self.overlap.add(extent.overlap)
+        self.counts.add(extent.counts)
         self._settings = extent.settings | self._settings
         known = self._unknown_names
         self._unknown_names = extent.unknown_names if known is None else known & extent.unknown_names
@@ -56,11 +56,11 @@ class Conclusion:
         self._flips += flips[: FLIPS_KEPT - len(self._flips)]
         self._note_file(file, judgement.notes)
         self.doubts += judgement.doubts
-        if judgement.sheet is not None:
-            self.sheets.append(judgement.sheet)
+        if judgement.graded is not None:
+            self.graded_files.append(judgement.graded)
 
     def add_assembly(self, assembly: Assembly) -> None:
-        self._methods.update(fit.method for fit in next(iter(assembly.fits.values())).values())
+        self._joins.update(fit.join for fit in next(iter(assembly.fits.values())).values())
         known, unused = self._unused_patterns, assembly.unused_patterns
         self._unused_patterns = unused if known is None else known & unused
         if assembly.is_pipeline and pipelines.DOUBT not in self.doubts:
@@ -73,7 +73,7 @@ class Conclusion:
             paired_ranks = {pair[side].rank for pair in pairing.files}
             paired_steps = {pair[side].step for pair in pairing.files}
             for reader in readers:
-                self.overlap.add_unpaired_file(side, reader.length("records"))
+                self.counts.add_unpaired_file(side, reader.length("records"))
             if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
                 self.doubt(f"only the {run} has rank {as_ranges(ranks)}")
             left = [reader for reader in readers if reader.rank in paired_ranks]
@@ -91,54 +91,54 @@ class Conclusion:
         self.notes.append(message)
 
     def result(self) -> Result:
-        overlap, suspects = self.overlap, _without_repeats(self.suspects)
-        if not overlap.are_related and not self._bitwise:  # only an op that fails on equal inputs means anything then
+        counts, suspects = self.counts, _without_repeats(self.suspects)
+        if not counts.are_related and not self._bitwise:  # only an op that fails on equal inputs means anything then
             suspects = [s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence]
-        if overlap.unreadable:
-            self.doubts.insert(0, f"{overlap.unreadable:,} paired records have a tensor without a summary")
-        elif not overlap.is_enough and not (overlap.set_aside and self.doubts) and pipelines.DOUBT not in self.doubts:
+        if counts.unreadable:
+            self.doubts.insert(0, f"{counts.unreadable:,} paired records have a tensor without a summary")
+        elif not counts.is_enough and not (counts.set_aside and self.doubts) and pipelines.DOUBT not in self.doubts:
             self.doubts.insert(0, "too little of the two runs could be paired")
-        if self._was_cut_short and any(overlap.unmatched_counts):
+        if self._was_cut_short and any(counts.unmatched_counts):
             self.doubts.append("a step was cut short")
         verdict, finding = self._verdict(suspects)
-        total = overlap.compared + overlap.unmatched_counts[0]
+        total = counts.compared + counts.unmatched_counts[0]
         details = {
             "settings": self._settings,
             "flips": self._flips,
-            "unmatched": dict(zip(("target", "golden"), overlap.unmatched, strict=True)),
+            "unmatched": dict(zip(("target", "golden"), counts.unmatched, strict=True)),
         }
-        summary = f"{finding}{overlap.compared:,} of {total:,} records compared."
+        summary = f"{finding}{counts.compared:,} of {total:,} records compared."
         if verdict == "agrees":
-            summary = " ".join([summary, *overlap.warnings()])
-        return Result(verdict, suspects, overlap.coverage, summary, self._all_notes(), details)
+            summary = " ".join([summary, *counts.warnings()])
+        return Result(verdict, suspects, counts.coverage, summary, self._all_notes(), details)
 
     def _note_file(self, file: StepReader, messages: Iterable[str]) -> None:
         for message in messages:
             self._file_notes[message].append(f"step {file.step} of rank {file.rank}")
 
     def _verdict(self, suspects: list[Suspect]) -> tuple[Verdict, str]:
-        overlap = self.overlap
+        counts = self.counts
         if suspects:
             return "diverged", ""
         if self.doubts:
             return "inconclusive", f"No fault was found, but {self.doubts[0]}; "
-        if self._is_coarse and not overlap.all_bits_equal:
+        if self._is_coarse and not counts.all_bits_equal:
             return "agrees", "Only max, min, mean and norm agree, which is too weak to rule out a small fault; "
-        if overlap.all_bits_equal and not any(overlap.unmatched_counts) and not overlap.with_lone_tensors:
+        if counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors:
             return "identical", "Every tensor is equal bit for bit; "
-        if overlap.all_bits_equal:
+        if counts.all_bits_equal:
             return "agrees", "Every paired tensor is equal bit for bit; "
         typical = f" (typical error {self._typical_error:.0e})" * bool(self._typical_error)
         return "agrees", f"No op differs by more than rounding explains{typical}; "
 
     def _assembly_notes(self) -> Iterator[str]:
-        of_all = f"of {self._methods.total():,} tensors"
-        if totals := self._methods[Method.TOTALS]:
+        of_all = f"of {self._joins.total():,} tensors"
+        if totals := self._joins[Join.TOTALS]:
             yield (
                 f"{totals:,} {of_all} are cut over ranks, and from statistics only their max, min, mean and norm can "
                 "be put together, which hides small faults and the rank; record the golden with --task tensor"
             )
-        if left := self._methods[Method.NONE]:
+        if left := self._joins[Join.NONE]:
             yield f"{left:,} {of_all} could not be put together from the ranks' parts, and were not compared"
         if self._unused_patterns:
             yield f"the shard mapping names what no step has: {wording.listed(sorted(self._unused_patterns))}"
@@ -151,7 +151,7 @@ class Conclusion:
         if self._settings:
             notes.append(describe_settings(self._settings))
         notes += self._assembly_notes()
-        notes += self.overlap.notes()
+        notes += self.counts.notes()
         if self._unknown_names:
             notes.append(f"the mapping names what no step has: {wording.listed(sorted(self._unknown_names))}")
         for message, places in self._file_notes.items():

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from probe.analysis import wording
-from probe.analysis.collectives import Key, exchanges
+from probe.analysis.collectives import CallKey, collectives_of
 from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
-from probe.analysis.grades import Grade, Sheet, _any_row
+from probe.analysis.grades import FileGrades, Grade, _any_row
 from probe.analysis.jobs import Workers, absences
-from probe.analysis.overflow.across_ranks import Outbreak, Spread, Traffic
-from probe.analysis.overflow.origins import Origin, Search, is_handled
+from probe.analysis.overflow.across_ranks import FileOnsets, Onset, OnsetChains
+from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled
 from probe.analysis.result import Cause, Coverage, Result, Suspect, rerun_command, suspect_at
 from probe.dtypes import FORMATS
 from probe.records import Flag
@@ -31,41 +31,41 @@ from probe.store.trace import Trace
 class _Examined:
     """One file."""
 
-    traffic: Traffic
+    found: FileOnsets
     judged: int
     unjudged: int
     is_whole: bool
-    sheet: Sheet | None
+    graded: FileGrades | None
 
 
-def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, itemise: bool = False) -> Result:
+def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, with_grades: bool = False) -> Result:
     dump = as_dump(source)
     with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
 
-        def examine(places: list[tuple[int, int]], masks: Collection[Key]) -> dict[tuple[int, int], _Examined]:
-            work = functools.partial(_examine, masks, itemise)
+        def examine(places: list[tuple[int, int]], masks: Collection[CallKey]) -> dict[tuple[int, int], _Examined]:
+            work = functools.partial(_examine, masks, with_grades)
             return dict(zip(places, workers.map(work, [dump._readers[at] for at in places], "Examining"), strict=True))
 
         files = examine(list(dump._readers), ())
-        spread = Spread([file.traffic for file in files.values()])
-        if masks := spread.shared_masks():  # what their receivers made of them must be judged again
-            files |= examine([at for at, file in files.items() if file.traffic.has_arrival_among(masks)], masks)
-            spread = Spread([file.traffic for file in files.values()])
+        chains = OnsetChains([file.found for file in files.values()])
+        if masks := chains.shared_masks():  # what their receivers made of them must be judged again
+            files |= examine([at for at, file in files.items() if file.found.has_arrival_among(masks)], masks)
+            chains = OnsetChains([file.found for file in files.values()])
     notes, suspects, absent = list(dump.notes), list[Suspect](), list(absences(dump=dump))
-    for outbreaks, suspect in spread.chains():
+    for onsets, suspect in chains.chains():
         if suspect.cause is not Cause.OVERFLOW and any(earlier.step < suspect.step for earlier in suspects):
             continue  # weights that an earlier step has ruined
-        if all(outbreak.is_handled for outbreak in outbreaks):
+        if all(onset.is_handled for onset in onsets):
             notes.append(f"{suspect.name} makes NaN or Inf, which later ops remove")
             continue
         suspects.append(suspect)
-        for outbreak in outbreaks:
-            if (sheet := files[outbreak.place].sheet) is not None:
-                sheet.grade[outbreak.reached + [outbreak.record] * (outbreak is not outbreaks[0])] = Grade.INHERITS
+        for onset in onsets:
+            if (graded := files[onset.place].graded) is not None:
+                graded.grade[onset.reached + [onset.record] * (onset is not onsets[0])] = Grade.INHERITS
     notes = [absence.message for absence in absent] + list(dict.fromkeys(notes))
     result = _result(list(files.values()), suspects, notes, any(absence.is_doubt for absence in absent))
-    sheets = [file.sheet for file in files.values() if file.sheet is not None]
-    return dataclasses.replace(result, _sheets=sheets)
+    graded_files = [file.graded for file in files.values() if file.graded is not None]
+    return dataclasses.replace(result, _graded_files=graded_files)
 
 
 def _result(files: list[_Examined], suspects: list[Suspect], notes: list[str], lacks_ranks: bool) -> Result:
@@ -80,29 +80,29 @@ def _result(files: list[_Examined], suspects: list[Suspect], notes: list[str], l
     return Result("agrees", [], coverage, f"No op made a NaN or an Inf, or saturated; {counted}", notes)
 
 
-def _examine(shared_masks: Collection[Key], itemise: bool, reader: StepReader) -> _Examined:
+def _examine(shared_masks: Collection[CallKey], with_grades: bool, reader: StepReader) -> _Examined:
     flow = Dataflow(trace := Trace(reader))
     blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
     blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
-    collectives = exchanges(trace)
-    search = Search(flow, collectives, shared_masks)
-    outbreaks = {id(origin): _as_outbreak(flow, origin) for origin in search.origins()}
-    traffic = Traffic(
+    collectives = collectives_of(trace)
+    search = OriginSearch(flow, collectives, shared_masks)
+    onsets = {id(origin): _as_onset(flow, origin) for origin in search.origins()}
+    found = FileOnsets(
         trace.rank,
-        list(outbreaks.values()),
-        {key: outbreaks.get(id(origin)) for key, origin in search.sent.items()},
-        [exchange.key for exchange in collectives if exchange.sends],
+        list(onsets.values()),
+        {key: onsets.get(id(origin)) for key, origin in search.sent.items()},
+        [collective.key for collective in collectives if collective.sends],
     )
     is_whole = not (trace.lost_its_end or trace.has_probe_errors)
-    sheet = overflow_sheet(flow, ()) if itemise else None
-    return _Examined(traffic, len(trace) - len(blind), len(blind), is_whole, sheet)
+    graded = grade_overflows(flow, ()) if with_grades else None
+    return _Examined(found, len(trace) - len(blind), len(blind), is_whole, graded)
 
 
-def _as_outbreak(flow: Dataflow, origin: Origin) -> Outbreak:
+def _as_onset(flow: Dataflow, origin: Origin) -> Onset:
     trace, record = flow.trace, origin.record
     suspect = suspect_at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
     may_be_mask = origin.first_nan != record and not flow.in_backward[record]
-    return Outbreak(
+    return Onset(
         suspect,
         record,
         record / len(trace),
@@ -137,13 +137,13 @@ def _command(trace: Trace, origin: Origin) -> str:
     return shlex.join(["msprobe", verb, str(trace.reader.path), trace.name(origin.record)])
 
 
-def overflow_sheet(flow: Dataflow, reached: Iterable[int]) -> Sheet:
+def grade_overflows(flow: Dataflow, reached: Iterable[int]) -> FileGrades:
     """`reached` are the records whose outputs a suspect's NaN or Inf has spoilt."""
     count, is_known = len(flow.records), (flow.summary_index != NONE) & ~flow.may_be_uninitialised
     holds = flow.per_row(lambda _, layout: FORMATS[layout.dtype].largest if layout.dtype in FORMATS else 0.0)
     is_measured = is_known & (holds > 0)
-    is_odd = flow.statistic("nan_count") + flow.statistic("inf_count") > 0
-    magnitude = np.where(is_odd, np.inf, np.maximum(flow.statistic("max"), -flow.statistic("min")))
+    is_nonfinite = flow.statistic("nan_count") + flow.statistic("inf_count") > 0
+    magnitude = np.where(is_nonfinite, np.inf, np.maximum(flow.statistic("max"), -flow.statistic("min")))
     measure = flow.largest(np.where(is_measured, magnitude, 0.0), outputs=True)[:count]
     measure[~_any_row(flow, is_measured & flow.is_output)] = np.nan
     grade = np.where(np.isinf(measure), Grade.DIFFERS, Grade.AGREES).astype(np.uint8)
@@ -151,4 +151,4 @@ def overflow_sheet(flow: Dataflow, reached: Iterable[int]) -> Sheet:
         Grade.NOT_JUDGED
     )
     grade[list(reached)] = Grade.INHERITS
-    return Sheet("overflow_check", flow.trace.reader, grade, measure, flow.largest(holds, outputs=True)[:count])
+    return FileGrades("overflow_check", flow.trace.reader, grade, measure, flow.largest(holds, outputs=True)[:count])

@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from probe.analysis.collectives import Exchange, Key
+from probe.analysis.collectives import CallKey, CollectiveRecord
 from probe.analysis.result import Suspect
 from probe.store.dump import as_ranges
 
 
 @dataclass(eq=False)
-class Outbreak:
+class Onset:
     """Where NaN or Inf begins as far as one file shows."""
 
     suspect: Suspect
@@ -20,7 +20,7 @@ class Outbreak:
     reached: list[int]
     harm: list[str]  # such as "spoils the gradients in ..."
     is_handled: bool
-    arrival: Exchange | None  # the collective that brought it
+    arrival: CollectiveRecord | None  # the collective that brought it
     may_be_mask: bool
 
     @property
@@ -29,90 +29,90 @@ class Outbreak:
 
 
 @dataclass
-class Traffic:
+class FileOnsets:
     """Of one file."""
 
     rank: int
-    outbreaks: list[Outbreak]
-    sent: dict[Key, Outbreak | None]  # for each collective that was given NaN or Inf; None for a mask's
-    contributed: list[Key]
+    onsets: list[Onset]
+    sent: dict[CallKey, Onset | None]  # for each collective that was given NaN or Inf; None for a mask's
+    contributed: list[CallKey]
 
-    def has_arrival_among(self, keys: Collection[Key]) -> bool:
-        return any(outbreak.arrival and outbreak.arrival.key in keys for outbreak in self.outbreaks)
+    def has_arrival_among(self, keys: Collection[CallKey]) -> bool:
+        return any(onset.arrival and onset.arrival.key in keys for onset in self.onsets)
 
 
-class Spread:
-    def __init__(self, files: Sequence[Traffic]) -> None:
-        self._outbreaks = sorted((o for file in files for o in file.outbreaks), key=lambda o: (o.place[0], o.position))
-        self._sent: dict[Key, list[Outbreak | None]] = collections.defaultdict(list)
-        self._first_arrival: dict[Key, Outbreak] = {}
-        for outbreak in sorted(self._outbreaks, key=lambda outbreak: outbreak.place):
-            if outbreak.arrival is not None:
-                self._first_arrival.setdefault(outbreak.arrival.key, outbreak)
-        self._seen: dict[Key, set[int]] = {key: set() for key in self._first_arrival}
+class OnsetChains:
+    def __init__(self, files: Sequence[FileOnsets]) -> None:
+        self._onsets = sorted((o for file in files for o in file.onsets), key=lambda o: (o.place[0], o.position))
+        self._sent: dict[CallKey, list[Onset | None]] = collections.defaultdict(list)
+        self._first_arrival: dict[CallKey, Onset] = {}
+        for onset in sorted(self._onsets, key=lambda onset: onset.place):
+            if onset.arrival is not None:
+                self._first_arrival.setdefault(onset.arrival.key, onset)
+        self._seen: dict[CallKey, set[int]] = {key: set() for key in self._first_arrival}
         for file in files:
             for key, cause in file.sent.items():
                 self._sent[key].append(cause)
             for key in self._seen.keys() & file.contributed:
                 self._seen[key].add(file.rank)
 
-    def shared_masks(self) -> set[Key]:
+    def shared_masks(self) -> set[CallKey]:
         """The collectives that only passed on a mask's infinities, perhaps through several ranks."""
-        masks: set[Key] = set()
+        masks: set[CallKey] = set()
         while more := {key for key, at in self._first_arrival.items() if key not in masks and self._is_mask(at, masks)}:
             masks |= more
         return masks
 
-    def chains(self) -> Iterator[tuple[list[Outbreak], Suspect]]:
+    def chains(self) -> Iterator[tuple[list[Onset], Suspect]]:
         """Each true beginning and then its arrivals on other ranks, with the suspect that tells of them all."""
-        arrivals: dict[Outbreak, list[Outbreak]] = collections.defaultdict(list)
+        arrivals: dict[Onset, list[Onset]] = collections.defaultdict(list)
         causes = {key: self._causes(arrival) for key, arrival in self._first_arrival.items()}
-        for outbreak in self._outbreaks:
-            if outbreak.arrival is not None:
-                arrivals[self._root(outbreak, causes)].append(outbreak)
-        for outbreak in self._outbreaks:
-            if outbreak.arrival is None or outbreak in arrivals:
-                others = [arrival for arrival in arrivals.get(outbreak, ()) if arrival is not outbreak]
-                yield [outbreak, *others], self._describe(outbreak, others)
+        for onset in self._onsets:
+            if onset.arrival is not None:
+                arrivals[self._root(onset, causes)].append(onset)
+        for onset in self._onsets:
+            if onset.arrival is None or onset in arrivals:
+                others = [arrival for arrival in arrivals.get(onset, ()) if arrival is not onset]
+                yield [onset, *others], self._describe(onset, others)
 
-    def _is_mask(self, outbreak: Outbreak, masks: Collection[Key]) -> bool:
-        assert outbreak.arrival is not None
-        sent = self._sent.get(outbreak.arrival.key)
-        if not outbreak.may_be_mask:
+    def _is_mask(self, onset: Onset, masks: Collection[CallKey]) -> bool:
+        assert onset.arrival is not None
+        sent = self._sent.get(onset.arrival.key)
+        if not onset.may_be_mask:
             return False
         if sent:
             return all(cause is None or (cause.arrival and cause.arrival.key in masks) for cause in sent)
         # As with any Inf from outside.
-        return outbreak.arrival.reduce not in ("sum", "avg") and bool(self._unseen(outbreak.arrival))
+        return onset.arrival.reduce not in ("sum", "avg") and bool(self._unseen(onset.arrival))
 
-    def _causes(self, outbreak: Outbreak) -> list[Outbreak]:
-        assert outbreak.arrival is not None
-        sent = filter(None, self._sent.get(outbreak.arrival.key, ()))
+    def _causes(self, onset: Onset) -> list[Onset]:
+        assert onset.arrival is not None
+        sent = filter(None, self._sent.get(onset.arrival.key, ()))
         return sorted(sent, key=lambda cause: (cause.is_handled, cause.place[0], cause.position))
 
-    def _root(self, outbreak: Outbreak, causes: dict[Key, list[Outbreak]]) -> Outbreak:
-        passed: set[Key] = set()
-        while outbreak.arrival is not None and (key := outbreak.arrival.key) not in passed:
+    def _root(self, onset: Onset, causes: dict[CallKey, list[Onset]]) -> Onset:
+        passed: set[CallKey] = set()
+        while onset.arrival is not None and (key := onset.arrival.key) not in passed:
             passed.add(key)
-            outbreak = next(iter(causes[key]), self._first_arrival[key])
-        return outbreak
+            onset = next(iter(causes[key]), self._first_arrival[key])
+        return onset
 
-    def _unseen(self, exchange: Exchange) -> list[int]:
-        return sorted(set(exchange.senders) - self._seen[exchange.key])
+    def _unseen(self, collective: CollectiveRecord) -> list[int]:
+        return sorted(set(collective.senders) - self._seen[collective.key])
 
-    def _describe(self, outbreak: Outbreak, arrivals: list[Outbreak]) -> Suspect:
-        reason, harm = outbreak.suspect.reason, outbreak.harm or next((a.harm for a in arrivals if a.harm), [])
-        if outbreak.arrival is not None:
-            reason += self._blame_collective(outbreak.arrival)
-        elif ranks := sorted({arrival.suspect.rank for arrival in arrivals} - {outbreak.suspect.rank}):
+    def _describe(self, onset: Onset, arrivals: list[Onset]) -> Suspect:
+        reason, harm = onset.suspect.reason, onset.harm or next((a.harm for a in arrivals if a.harm), [])
+        if onset.arrival is not None:
+            reason += self._blame_collective(onset.arrival)
+        elif ranks := sorted({arrival.suspect.rank for arrival in arrivals} - {onset.suspect.rank}):
             harm = [*harm, f"spreads to rank {as_ranges(ranks)} through {arrivals[0].suspect.name}"]
         reason += f"; it {', and '.join(harm)}" if harm else ""
-        spoils = len(outbreak.reached) + sum(1 + len(arrival.reached) for arrival in arrivals)
-        return dataclasses.replace(outbreak.suspect, reason=reason, spoils=spoils)
+        spoils = len(onset.reached) + sum(1 + len(arrival.reached) for arrival in arrivals)
+        return dataclasses.replace(onset.suspect, reason=reason, spoils=spoils)
 
-    def _blame_collective(self, exchange: Exchange) -> str:
-        if unseen := self._unseen(exchange):
+    def _blame_collective(self, collective: CollectiveRecord) -> str:
+        if unseen := self._unseen(collective):
             return f", which may have come from rank {as_ranges(unseen)}, whose part in it was not recorded"
-        if self._sent.get(exchange.key):
+        if self._sent.get(collective.key):
             return ", and no recorded op made the NaN or Inf that it was given"
         return ", though what every rank gave it is finite"

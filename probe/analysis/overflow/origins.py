@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from probe.analysis import wording
-from probe.analysis.collectives import Exchange, Key
+from probe.analysis.collectives import CallKey, CollectiveRecord
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.nonfinite import HALF_LIMIT, what_it_makes
 from probe.analysis.result import Cause
@@ -25,34 +25,36 @@ class Origin:
     reached: list[int] = field(default_factory=list)  # later records whose outputs it spoils
     first_nan: int = NONE
     absorbers: list[int] = field(default_factory=list)  # records that took it in and gave out ordinary values
-    arrival: Exchange | None = None  # the collective that brought it; only the other ranks can say who made it
+    arrival: CollectiveRecord | None = None  # the collective that brought it; only the other ranks can say who made it
 
 
-class Search:
-    def __init__(self, flow: Dataflow, exchanges: Sequence[Exchange], shared_masks: Collection[Key]) -> None:
+class OriginSearch:
+    def __init__(
+        self, flow: Dataflow, collectives: Sequence[CollectiveRecord], shared_masks: Collection[CallKey]
+    ) -> None:
         """`shared_masks` are the collectives known to bring only a mask's infinities."""
-        self.sent: dict[Key, Origin | None] = {}  # for each collective that was given any; None for a mask's
+        self.sent: dict[CallKey, Origin | None] = {}  # for each collective that was given any; None for a mask's
         self._flow, self._shared_masks = flow, shared_masks
-        self._exchanges = {exchange.record: exchange for exchange in exchanges}
+        self._collectives = {collective.record: collective for collective in collectives}
         self._last_bucket: Origin | None = None
         self._has_nan = flow.statistic("nan_count") > 0
         is_half = flow.per_row(lambda _, layout: layout.dtype == "float16") > 0
         is_pinned = is_half & (np.maximum(flow.statistic("max"), -flow.statistic("min")) == HALF_LIMIT)
         is_destination = (flow.per_row(lambda slot, _: slot.partition(".")[0] == "out") > 0) & ~flow.is_output
-        is_odd = self._has_nan | (flow.statistic("inf_count") > 0) | is_pinned
-        self._is_odd: Array = is_odd & ~flow.may_be_uninitialised & ~is_destination
-        for exchange in exchanges:  # the rest are destinations, which may hold anything
-            rows, record = [*exchange.sends, *exchange.receives], flow.records[exchange.record]
-            self._is_odd[record["first_input"] : record["end"]] = False
-            self._is_odd[rows] = is_odd[rows]
+        is_nonfinite = self._has_nan | (flow.statistic("inf_count") > 0) | is_pinned
+        self._is_nonfinite: Array = is_nonfinite & ~flow.may_be_uninitialised & ~is_destination
+        for collective in collectives:  # the rest are destinations, which may hold anything
+            rows, record = [*collective.sends, *collective.receives], flow.records[collective.record]
+            self._is_nonfinite[record["first_input"] : record["end"]] = False
+            self._is_nonfinite[rows] = is_nonfinite[rows]
         self._origins: list[Origin] = []
         self._blame: dict[int, Origin] = {}  # by digest, which also follows a gradient into `.grad`
         self._masks: set[int] = set()
 
     def origins(self) -> list[Origin]:
-        for record in np.unique(self._flow.owner[self._is_odd]).tolist():
-            if record in self._exchanges:
-                self._visit_collective(self._exchanges[record])
+        for record in np.unique(self._flow.owner[self._is_nonfinite]).tolist():
+            if record in self._collectives:
+                self._visit_collective(self._collectives[record])
             elif len(self._origins) < _MAX_ORIGINS:
                 self._visit(record)
         # A bucket can leave a moment before the op that filled it is recorded.
@@ -62,28 +64,30 @@ class Search:
                 self.sent[key] = made_here
         return self._origins
 
-    def _visit_collective(self, exchange: Exchange) -> None:
-        flow, record = self._flow, exchange.record
-        sends, receives = ([row for row in rows if self._is_odd[row]] for rows in (exchange.sends, exchange.receives))
+    def _visit_collective(self, collective: CollectiveRecord) -> None:
+        flow, record = self._flow, collective.record
+        sends, receives = (
+            [row for row in rows if self._is_nonfinite[row]] for rows in (collective.sends, collective.receives)
+        )
         origin = next(filter(None, map(self._inherited, sends)), None)
-        for row in sends if origin is None and not exchange.is_bucket else ():
-            is_stranger = flow.digests[row] not in self._masks and exchange.reduce in ("sum", "avg")
-            if origin is None and (self._has_nan[row] or is_stranger):
-                origin = self._add(record, *self._describe_stranger(row))
+        for row in sends if origin is None and not collective.is_bucket else ():
+            is_unproduced = flow.digests[row] not in self._masks and collective.reduce in ("sum", "avg")
+            if origin is None and (self._has_nan[row] or is_unproduced):
+                origin = self._add(record, *self._describe_unproduced(row))
         if sends:
-            self.sent[exchange.key] = origin
-        if origin is None and exchange.op == "reduce_gradients":
+            self.sent[collective.key] = origin
+        if origin is None and collective.op == "reduce_gradients":
             origin = self._last_bucket
-        if origin is None and receives and exchange.key not in self._shared_masks:
+        if origin is None and receives and collective.key not in self._shared_masks:
             row = max(receives, key=self._has_nan.__getitem__)
             origin = self._add(record, Cause.OVERFLOW, f"its result has {'NaN' if self._has_nan[row] else 'Inf'}")
-            origin.arrival = exchange
-            if sends and exchange.is_bucket:
-                self.sent[exchange.key] = origin
+            origin.arrival = collective
+            if sends and collective.is_bucket:
+                self.sent[collective.key] = origin
         if origin is None:
             self._masks.update(flow.digests[sends + receives].tolist())
             return
-        if exchange.is_bucket:
+        if collective.is_bucket:
             self._last_bucket = origin
         if origin.record != record and receives:
             origin.reached.append(record)
@@ -91,10 +95,10 @@ class Search:
 
     def _visit(self, record: int) -> None:
         flow, forward = self._flow, int(self._flow.forward[record])
-        inputs = [slot.row for slot in flow.inputs(record) if self._is_odd[slot.row]]
-        outputs = [slot.row for slot in flow.outputs(record) if self._is_odd[slot.row]]
+        inputs = [slot.row for slot in flow.inputs(record) if self._is_nonfinite[slot.row]]
+        outputs = [slot.row for slot in flow.outputs(record) if self._is_nonfinite[slot.row]]
         if forward not in (record, NONE):
-            inputs += [s.row for s in (*flow.inputs(forward), *flow.outputs(forward)) if self._is_odd[s.row]]
+            inputs += [s.row for s in (*flow.inputs(forward), *flow.outputs(forward)) if self._is_nonfinite[s.row]]
         passes_on = flow.has_contents[record] or flow.kind(record) > MODULE
         origin = next(filter(None, map(self._inherited, outputs + inputs if passes_on else inputs)), None)
         if origin is None and passes_on and (flow.producer[outputs] != NONE).all():
@@ -122,7 +126,7 @@ class Search:
 
     def _inherited(self, row: int) -> Origin | None:
         flow = self._flow
-        rows = [row, *(source for source in flow.sources(row) if self._is_odd[source])]
+        rows = [row, *(source for source in flow.sources(row) if self._is_nonfinite[source])]
         origin = next((self._blame[digest] for digest in flow.digests[rows].tolist() if digest in self._blame), None)
         is_untraced = len(rows) == 1 and flow.digests[row] not in self._masks
         # Unrecorded ops and sums of gradients hide the way, but an earlier origin is the likely one.
@@ -133,14 +137,14 @@ class Search:
 
     def _start(self, record: int, inputs: list[int], outputs: list[int]) -> Origin | None:
         flow, trace, forward = self._flow, self._flow.trace, int(self._flow.forward[record])
-        strangers = [row for row in inputs if flow.owner[row] == record and flow.digests[row] not in self._masks]
-        if strangers and self._fills_buffers(record):
+        unproduced = [row for row in inputs if flow.owner[row] == record and flow.digests[row] not in self._masks]
+        if unproduced and self._fills_buffers(record):
             return None
         # An Inf that comes from outside is taken for a mask, unless this op is none that masks go into.
         takes_masks = bool(flow.traits(record) & {"view", "index", "cast", "takes_masks"}) or flow.kind(record) != OP
-        for row in strangers:
+        for row in unproduced:
             if self._has_nan[row] or flow.is_backward[record] or (outputs and not takes_masks):
-                return self._add(record, *self._describe_stranger(row))
+                return self._add(record, *self._describe_unproduced(row))
         made = what_it_makes(trace.record(record), trace.record(forward) if forward not in (record, NONE) else None)
         if made is None:
             return None
@@ -158,7 +162,7 @@ class Search:
         frames = self._flow.trace.stack(int(self._flow.records["stack"][record])).frames
         return any(_FSDP_FOLDER in frame.replace("\\", "/") for frame in frames[-2:])  # the last may be torch.ops
 
-    def _describe_stranger(self, row: int) -> tuple[Cause, str]:
+    def _describe_unproduced(self, row: int) -> tuple[Cause, str]:
         flow = self._flow
         what = f"{wording.tensor_name(flow, row)} already has {'NaN' if self._has_nan[row] else 'Inf'}"
         if flow.is_backward[flow.owner[row]]:

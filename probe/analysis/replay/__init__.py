@@ -16,9 +16,9 @@ import torch
 
 from probe import fallbacks, op_facts, torch_internals
 from probe.analysis.replay import allowances, facts
-from probe.analysis.replay.allowances import Reading, precision_of, readings
+from probe.analysis.replay.allowances import Interpretation, interpretations, precision_of
 from probe.analysis.replay.call import Invocation, Tensors, dtype_named, kernel_of, load, reference_of
-from probe.analysis.replay.limits import Comparison, worst_outcome
+from probe.analysis.replay.limits import OutputCheck, worst_outcome
 from probe.analysis.replay.outcome import NotReplayable, Outcome
 from probe.analysis.replay.rounding import Float64, Noisy
 from probe.errors import ProbeError
@@ -29,7 +29,7 @@ from probe.store.trace import Trace
 __all__ = ["Outcome", "replay"]
 
 
-# ---- Replays one record: decides whether it can be, and holds its results against each reading of the call.
+# ---- Replays one record: decides whether it can be, and holds its results against each interpretation of the call.
 
 _OBSTACLES = {
     Flag.OPAQUE: "it was compiled or scripted",
@@ -105,8 +105,8 @@ class Replay:
         if self._follows_mask and not self._is_backward and (failure := allowances.wrong_rate(self._forward)):
             return failure
         failures = []
-        for reading in self.readings():
-            outcome = self._judge(reading)
+        for interpretation in self.interpretations():
+            outcome = self._judge(interpretation)
             if outcome.status != "failed":
                 return dataclasses.replace(outcome, remark=allowances.REMARK) if self._follows_mask else outcome
             failures.append(outcome)
@@ -114,33 +114,33 @@ class Replay:
             raise NotReplayable("a repeated backward pass may bring it gradients of gradients, which are not recorded")
         return min(failures, key=lambda failure: failure.error)
 
-    def readings(self) -> Iterable[Reading]:
+    def interpretations(self) -> Iterable[Interpretation]:
         takes_dtype = any(isinstance(value, torch.dtype) for value in self.call.values.values())
         op = self._forward.op
         if facts.is_among(op, facts.section("bit_level")) or (takes_dtype and "view" in op_facts.traits(op)):
-            return [Reading(self.call, None)]
-        return readings(self.call, self._record, self._forward, self._precision)
+            return [Interpretation(self.call, None)]
+        return interpretations(self.call, self._record, self._forward, self._precision)
 
-    def exact(self, reading: Reading) -> tuple[Tensors, bool]:
+    def exact(self, interpretation: Interpretation) -> tuple[Tensors, bool]:
         """The results without rounding, and whether the op does more than move elements."""
-        if reading.precision is None:
-            return reading.call.run(self._function), False
+        if interpretation.precision is None:
+            return interpretation.call.run(self._function), False
         with Float64() as arithmetic:
-            return reading.call.run(self._function), arithmetic.rounds
+            return interpretation.call.run(self._function), arithmetic.rounds
 
-    def _judge(self, reading: Reading) -> Outcome:
-        exact, rounds = self.exact(reading)  # first, as it refuses an op that would draw random numbers
-        found = self._without_undefined(reading, exact)
-        outcome = self._compare(reading, found, exact, rounds)
+    def _judge(self, interpretation: Interpretation) -> Outcome:
+        exact, rounds = self.exact(interpretation)  # first, as it refuses an op that would draw random numbers
+        found = self._without_undefined(interpretation, exact)
+        outcome = self._compare(interpretation, found, exact, rounds)
         if outcome.status == "failed" and (
-            untied := allowances.without_ties(self._forward.op, reading.call, found, exact)
+            untied := allowances.without_ties(self._forward.op, interpretation.call, found, exact)
         ):
-            again = self._compare(reading, untied, exact, rounds or self._is_backward)
+            again = self._compare(interpretation, untied, exact, rounds or self._is_backward)
             return outcome if again.status == "failed" else again
         return outcome
 
-    def _compare(self, reading: Reading, found: Tensors, exact: Tensors, rounds: bool) -> Outcome:
-        call, precision = reading
+    def _compare(self, interpretation: Interpretation, found: Tensors, exact: Tensors, rounds: bool) -> Outcome:
+        call, precision = interpretation
 
         def trial(seed: int) -> Tensors:
             assert precision is not None
@@ -149,11 +149,11 @@ class Replay:
 
         label = "the gradient of input" if self._is_backward else "output"
         via = precision.dtype if precision and self._is_backward else None
-        comparisons = {
-            slot: Comparison(slot, f"{label} {slot}", found[slot], exact[slot], via=via, spoiled=self._is_spoiled)
+        checks = {
+            slot: OutputCheck(slot, f"{label} {slot}", found[slot], exact[slot], via=via, spoiled=self._is_spoiled)
             for slot in found
         }
-        return worst_outcome(comparisons, trial if rounds and precision else None)
+        return worst_outcome(checks, trial if rounds and precision else None)
 
     @functools.cached_property
     def _found(self) -> Tensors:
@@ -168,10 +168,10 @@ class Replay:
             function = torch.autocast(torch.device(device).type, dtype_named(autocast))(function)
         return {slot: tensor.detach().cpu() for slot, tensor in call.run(function, device).items()}
 
-    def _without_undefined(self, reading: Reading, exact: Tensors) -> Tensors:
+    def _without_undefined(self, interpretation: Interpretation, exact: Tensors) -> Tensors:
         """The results on trial, with the float64 values in the places that a vendor leaves undefined."""
         found, (prefix, _, name) = self._found, self._forward.op.partition(".")
-        call = reading.call
+        call = interpretation.call
         if prefix != "NPU" or (undefined := fallbacks.undefined_elements(name, *call.arrange(call.values))) is None:
             return found
         if call.gradients is not None and call.gradients["0"][undefined].any():
@@ -212,12 +212,12 @@ def _holds_more_than_masks(info: TensorInfo) -> bool:
 
 
 def float64_result(trace: Trace, row: int, slot: str) -> Array | None:
-    """Of the reading that lies nearest to the recorded values. None if the record cannot be replayed."""
+    """Of the interpretation that lies nearest to the recorded values. None if the record cannot be replayed."""
     record = trace.record(row)
 
     def results() -> list[Array]:
         work = Replay(record, forward_to_replay(record, forward_record(trace, row)))
-        return [work.exact(reading)[0][slot].numpy(force=True) for reading in work.readings()]
+        return [work.exact(interpretation)[0][slot].numpy(force=True) for interpretation in work.interpretations()]
 
     def distance(exact: Array) -> float:
         return float(np.nansum(np.abs(recorded - exact))) if exact.shape == recorded.shape else np.inf

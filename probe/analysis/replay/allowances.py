@@ -16,7 +16,7 @@ from probe.dtypes import FORMATS, roundoff
 from probe.records import Flag, Record, tensors_of
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     call: Invocation
     precision: Precision | None  # None: the call keeps its recorded dtypes, and must be exact
 
@@ -38,7 +38,9 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
     return Precision(dtype, formats)
 
 
-def readings(call: Invocation, record: Record, forward: Record, precision: Precision) -> Iterator[Reading]:
+def interpretations(
+    call: Invocation, record: Record, forward: Record, precision: Precision
+) -> Iterator[Interpretation]:
     """In float64, the likeliest first."""
     autocast = forward._detail.get("autocast")
     for shared in _sharings(call, record):
@@ -48,10 +50,10 @@ def readings(call: Invocation, record: Record, forward: Record, precision: Preci
             as_given.insert(0 if autocast == precision.dtype else 1, lowered)
         if with_scalars := _rounded(shared, precision.dtype, tensors=False):
             as_given.append(with_scalars)
-        yield from (Reading(_in_float64(variant), precision) for variant in as_given)
+        yield from (Interpretation(_in_float64(variant), precision) for variant in as_given)
         # Autocast may run the first kernels of an op in its own dtype, and only the last in float32.
         if autocast in FORMATS and facts.is_among(forward.op, facts.section("partly_autocast")):
-            yield Reading(_in_float64(_rounded(shared, autocast, tensors=True) or shared), Precision(autocast))
+            yield Interpretation(_in_float64(_rounded(shared, autocast, tensors=True) or shared), Precision(autocast))
 
 
 def _sharings(call: Invocation, record: Record) -> Iterator[Invocation]:

@@ -25,7 +25,7 @@ _MASK_BELOW = -9900.0
 _SPOILED = "its inputs hold NaN or Inf already"
 
 
-class Comparison:
+class OutputCheck:
     def __init__(
         self, slot: str, label: str, found: torch.Tensor, exact: torch.Tensor, *, via: str | None, spoiled: bool
     ) -> None:
@@ -192,20 +192,20 @@ _REVIEWS = {0: math.inf, 1: math.inf, 4: 100.0, TRIALS: 0.0}
 _SEVERITY = ("not_checked", "passed", "failed")
 
 
-def worst_outcome(comparisons: Mapping[str, Comparison], trial: Callable[[int], Tensors] | None) -> Outcome:
+def worst_outcome(checks: Mapping[str, OutputCheck], trial: Callable[[int], Tensors] | None) -> Outcome:
     """`trial` runs the op with the noise of one seed. It is None for an op that must be exact.
 
     Trials can only explain more, so most outputs of a healthy op pass before the first.
     """
     outcomes: dict[str, Outcome] = {}
-    undecided = dict(comparisons)
+    undecided = dict(checks)
     for done in range(TRIALS + 1 if trial else 1):
         if trial and done:
             results = trial(done)
-            for slot, comparison in undecided.items():
-                comparison.add_trial(results[slot])
+            for slot, check in undecided.items():
+                check.add_trial(results[slot])
         if done in _REVIEWS:
-            outcomes |= {slot: comparison.judge(rounds=trial is not None) for slot, comparison in undecided.items()}
+            outcomes |= {slot: check.judge(rounds=trial is not None) for slot, check in undecided.items()}
             undecided = {slot: undecided[slot] for slot in undecided if outcomes[slot].status == "failed"}
             if not undecided or any(_REVIEWS[done] < _excess(outcomes[slot]) < math.inf for slot in undecided):
                 break

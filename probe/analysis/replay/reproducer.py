@@ -203,7 +203,7 @@ def _reproducer(record: Record, forward: Record | None, settings: dict[str, Any]
 
 
 def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, Any]]:
-    """The float64 results are those of the reading that lies nearest to the recorded ones."""
+    """The float64 results are those of the interpretation that lies nearest to the recorded ones."""
     work = Replay(record, forward)
     recorded = {slot: load(record.outputs[slot]) for slot in work.call.wanted}
 
@@ -211,7 +211,9 @@ def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, An
         pairs = [(recorded[slot], exact[slot]) for slot in exact if recorded[slot].shape == exact[slot].shape]
         return sum(float((found.to(torch.complex128) - value).abs().nan_to_num(0, 0).sum()) for found, value in pairs)
 
-    candidates = ((work.exact(reading)[0], reading.call.aliases) for reading in work.readings())
+    candidates = (
+        (work.exact(interpretation)[0], interpretation.call.aliases) for interpretation in work.interpretations()
+    )
     exact, aliases = min(candidates, key=lambda candidate: distance(candidate[0]))
     return work.call, {
         "inputs": {slot: work.call.values[slot] for slot, _ in tensors_of(forward.inputs)},

@@ -173,7 +173,7 @@ _NARROW = ("bfloat16", "float16")
 
 
 @dataclass
-class Entry:
+class JsonRecord:
     name: str
     kind: str
     stem: str  # as the dump spells it: "Tensor.__add__" ...
@@ -195,12 +195,14 @@ class Entry:
         return self.kind, self.stem, self.count
 
 
-def read_entries(data: Mapping[str, Any], parents: Mapping[str, Any], stacks: Mapping[str, CallStack]) -> list[Entry]:
+def read_entries(
+    data: Mapping[str, Any], parents: Mapping[str, Any], stacks: Mapping[str, CallStack]
+) -> list[JsonRecord]:
     """The arguments are the contents of `dump.json`, `construct.json` and `stack.json`."""
     entries = [_named(name) for name in data]
     calls: dict[tuple[str, str, int], int] = {}
-    forwards: dict[tuple[str, str, int], Entry] = {}
-    latest_calls: dict[str, Entry] = {}
+    forwards: dict[tuple[str, str, int], JsonRecord] = {}
+    latest_calls: dict[str, JsonRecord] = {}
     for entry in entries:
         entry.call = calls.setdefault(entry.key, len(calls))
         if isinstance(name := parents.get(entry.name), str) and name.startswith("Module."):  # and not "optimizer"
@@ -218,11 +220,11 @@ def read_entries(data: Mapping[str, Any], parents: Mapping[str, Any], stacks: Ma
     return entries
 
 
-def _named(name: str) -> Entry:
+def _named(name: str) -> JsonRecord:
     for kind, pattern in _NAMES:
         if match := pattern.fullmatch(name):
             stem, is_backward = match["stem"], match["phase"] not in ("forward", "")
-            entry = Entry(name, kind, stem, stem, int(match["count"] or 0), is_backward)
+            entry = JsonRecord(name, kind, stem, stem, int(match["count"] or 0), is_backward)
             if kind == "op":
                 prefix, _, function = stem.partition(".")
                 renamed = op_facts.table("operators")["renamed"].get(function) if prefix == "Tensor" else None
@@ -234,7 +236,7 @@ def _named(name: str) -> Entry:
     raise ValueError(f"{name!r:.80} is not the name of a PyTorch record")
 
 
-def _read_forward(entry: Entry, content: Any, stack: CallStack | None) -> None:
+def _read_forward(entry: JsonRecord, content: Any, stack: CallStack | None) -> None:
     entry.stack = stack
     entry.flags |= stack.flags if stack else Flag(0)
     if entry.kind == "saved":
@@ -268,20 +270,20 @@ def _with_namespace(op: str, stack: CallStack | None) -> str:
     return f"Torch.{found[1]}.{name}" if found else op
 
 
-def _written_by_collective(entry: Entry) -> Slots:
+def _written_by_collective(entry: JsonRecord) -> Slots:
     """Its "output" is all its arguments, as they were afterwards."""
     changed = op_facts.table("inplace")["ops"].get(entry.op, {}).get("slots", ())
     return {f"mutated.{slot}": t for slot, t in tensors_in(entry.outputs).items() if slot.partition(".")[0] in changed}
 
 
-def _autocast(entry: Entry) -> str | None:
+def _autocast(entry: JsonRecord) -> str | None:
     """The dump does not say so, but nothing else makes heavy compute return less than it is given."""
     given, made = ({t.layout.dtype for t in tensors_in(side).values()} for side in (entry.inputs, entry.outputs))
     is_lowered = "core" in op_facts.traits(entry.op) and "float32" in given
     return next((dtype for dtype in _NARROW if dtype in made), None) if is_lowered else None
 
 
-def _read_parameter_gradients(entry: Entry, content: Any, owner: Entry | None) -> None:
+def _read_parameter_gradients(entry: JsonRecord, content: Any, owner: JsonRecord | None) -> None:
     entry.outputs = dict(tensors_in(flatten((name, _only(value)) for name, value in content.items())))
     if owner is not None:
         entry.parent, entry.stack = owner.call, owner.stack
@@ -291,7 +293,7 @@ def _only(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _read_backward(entry: Entry, content: Any, forward: Entry | None) -> None:
+def _read_backward(entry: JsonRecord, content: Any, forward: JsonRecord | None) -> None:
     if entry.kind == "saved":
         entry.inputs = entry.outputs = dict(tensors_in(flatten_result(content)))
         return
@@ -309,7 +311,7 @@ def _read_backward(entry: Entry, content: Any, forward: Entry | None) -> None:
     entry.flags |= Flag.UNRELIABLE * (sides is None and entry.kind == "op")
 
 
-def _detach_from_earlier_calls(entries: list[Entry]) -> None:
+def _detach_from_earlier_calls(entries: list[JsonRecord]) -> None:
     """A call ends before the one around it. A recomputed one is filed under whichever backward pass asked for it."""
     ended = set()
     for entry in entries:

@@ -25,7 +25,7 @@ _END_BYTES = 4096
 _REMEDY = "Copy it again, or record the step again."
 
 
-class PeerReader(StepReader):
+class MindstudioReader(StepReader):
     def __init__(self, path: Path, step: int, rank: int, world_size: int) -> None:
         self.path, self.step, self.rank, self.run = path, step, rank, path.resolve().name
         self._data_files = [path / name for name in DATA_FILES if (path / name).exists()]
@@ -109,7 +109,7 @@ class PeerReader(StepReader):
 
 
 @functools.lru_cache(maxsize=4)  # not on the reader, so that a dump of many steps holds few of them in memory
-def _convert(reader: PeerReader) -> Tables:
+def _convert(reader: MindstudioReader) -> Tables:
     with reader._explaining(reader.path / "stack.json"):
         stacks = stacks_by_name(reader._json(reader.path / "stack.json"))
     with reader.explaining_damage():
@@ -132,7 +132,7 @@ def _notes(tables: Tables) -> Iterator[dict[str, str]]:
 _PROCESS = re.compile(r"rank(\d*)|proc\d+")
 
 
-def peer_readers(path: Path) -> list[PeerReader]:
+def mindstudio_readers(path: Path) -> list[MindstudioReader]:
     """`path` is a dump folder, one step's folder, one process's folder, or the JSON file in that."""
     if path.is_file():
         folders = [path.parent] if path.name in DATA_FILES else []
@@ -145,7 +145,7 @@ def peer_readers(path: Path) -> list[PeerReader]:
     # A process that records before it joins its group leaves a `proc` folder beside the ranks.
     with_ranks = collections.Counter(step for folder, (step, _) in places.items() if folder.name.startswith("rank"))
     world_size = 1 + max((rank for _, rank in places.values()), default=0)
-    readers = [PeerReader(folder, step, rank, world_size) for folder, (step, rank) in places.items()]
+    readers = [MindstudioReader(folder, step, rank, world_size) for folder, (step, rank) in places.items()]
     return [r for r in readers if not (r.path.name.startswith("proc") and with_ranks[r.step] and r.is_empty)]
 
 

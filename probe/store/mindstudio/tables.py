@@ -17,7 +17,7 @@ from probe.errors import ProbeError
 from probe.progress import progress
 from probe.records import KINDS, SUMMARY, Array, Layout, TensorInfo, numpy_dtype
 from probe.store.forms import encode_form, encode_layout, encode_plain
-from probe.store.mindstudio.calls import Entry, Slots, Tensor
+from probe.store.mindstudio.calls import JsonRecord, Slots, Tensor
 from probe.store.schema import BLOB, NONE, RECORD, TABLES, TENSOR
 from probe.summary import host
 from probe.summary.keys import extreme_limit
@@ -33,7 +33,7 @@ class TensorFile(NamedTuple):
 
 
 class Tables:
-    def __init__(self, folder: Path, entries: list[Entry]) -> None:
+    def __init__(self, folder: Path, entries: list[JsonRecord]) -> None:
         self._folder = folder
         self.files: list[TensorFile] = []  # a blob's offset is an index into these
         self.failures: list[str] = []  # of the files that could not be loaded
@@ -61,7 +61,7 @@ class Tables:
             "strings": np.cumsum([len(text) for text in texts], dtype=np.int64),
         }
 
-    def _record(self, entry: Entry) -> tuple[int, ...]:
+    def _record(self, entry: JsonRecord) -> tuple[int, ...]:
         first = len(self._rows)
         inputs = self._side(entry, entry.inputs, is_output=False)
         middle = len(self._rows)
@@ -75,7 +75,7 @@ class Tables:
     def _string(self, text: str) -> int:
         return self._strings.setdefault(text, len(self._strings))
 
-    def _side(self, entry: Entry, slots: Slots, *, is_output: bool) -> int:
+    def _side(self, entry: JsonRecord, slots: Slots, *, is_output: bool) -> int:
         """Adds its rows, and returns its form."""
         encoded = []
         for slot, value in slots.items():
@@ -115,7 +115,7 @@ class Tables:
         self.with_crc += crc_of(tensor.facts) is not None
         return coarse_summary(tensor.facts, layout), blob
 
-    def _origin(self, entry: Entry, summary: np.void, size: int, *, is_result: bool) -> tuple[int, bool]:
+    def _origin(self, entry: JsonRecord, summary: np.void, size: int, *, is_result: bool) -> tuple[int, bool]:
         """The dump does not follow memory, so go by content. A view that it left out keeps a tensor's range."""
         content, span = (int(summary["digest"]), size), (size, float(summary["max"]), float(summary["min"]))
         if span[1] == span[2] and size > 1:

@@ -11,10 +11,10 @@ import numpy as np
 from probe.analysis.compare.align import Alignment
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.renames import without_wrappers
-from probe.analysis.compare.shards.fits import Fit, Method
+from probe.analysis.compare.shards.fits import Fit, Join
 from probe.analysis.compare.shards.pipelines import may_be_stage
-from probe.analysis.compare.shards.placements import Declarations
-from probe.analysis.compare.shards.search import Parts, Spread, Whole
+from probe.analysis.compare.shards.placements import ShardMapping
+from probe.analysis.compare.shards.search import Parts, SplitSearch, Whole
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.estimates import SKETCH_RESOLUTION
 from probe.analysis.shard_cuts import take
@@ -35,17 +35,19 @@ class Pieces:
     summaries: Array
     layouts: list[Layout]
     patterns: list[str | None]  # of the shard mapping
-    is_lopsided: Array  # an output of an op that has other operands in the golden, such as a bias
+    has_other_operands: Array  # an output of an op that has other operands in the golden, such as a bias
     golden_scale: Array  # the loss scale to divide out of the partner
     may_be_stage: bool  # of a pipeline
 
 
-def list_pieces(distances: Distances, declarations: Declarations) -> Pieces:
+def list_pieces(distances: Distances, shard_mapping: ShardMapping) -> Pieces:
     target, golden, partner = distances.target, distances.golden, distances.partner
     is_known = (target.summary_index != NONE) & (golden.summary_index[partner] != NONE) & ~distances.is_ignored
     rows = np.flatnonzero(is_known)
     operands = [np.append(f.records["first_output"] - f.records["first_input"], 0) for f in (target, golden)]
-    is_lopsided = (operands[0] != operands[1][distances.golden_of]) & np.append(target.records["kind"] == OP, False)
+    has_other_operands = (operands[0] != operands[1][distances.golden_of]) & np.append(
+        target.records["kind"] == OP, False
+    )
     return Pieces(
         target.trace.rank,
         target.trace.header.get("world_size", 1),
@@ -53,21 +55,21 @@ def list_pieces(distances: Distances, declarations: Declarations) -> Pieces:
         partner[rows],
         target.trace.summaries[target.summary_index[rows]],
         [target.slot(row).layout for row in rows.tolist()],
-        _patterns(distances, rows.tolist(), declarations),
-        (is_lopsided[target.owner] & target.is_output)[rows],
+        _patterns(distances, rows.tolist(), shard_mapping),
+        (has_other_operands[target.owner] & target.is_output)[rows],
         golden.scale[partner[rows]],
         may_be_stage(distances),
     )
 
 
-def _patterns(distances: Distances, rows: list[int], declarations: Declarations) -> list[str | None]:
+def _patterns(distances: Distances, rows: list[int], shard_mapping: ShardMapping) -> list[str | None]:
     """A tensor that is declared under one name is declared wherever else both runs show the same bits."""
-    if not declarations.placements:
+    if not shard_mapping.placements:
         return [None] * len(rows)
     target, golden, partners = distances.target, distances.golden, distances.partner[rows]
     columns = (target.digests[rows], target.size[rows], golden.digests[partners], golden.size[partners])
     contents = list(zip(*(column.tolist() for column in columns), strict=True))
-    named = [declarations.pattern_for(_names(target, row)) for row in rows]
+    named = [shard_mapping.pattern_for(_names(target, row)) for row in rows]
     # Constants, such as fresh biases, are equal by chance.
     varies = (target.statistic("max") != target.statistic("min"))[rows].tolist()
     known = {content: name for content, name, ok in zip(contents, named, varies, strict=True) if name and ok}
@@ -97,12 +99,12 @@ _NOTABLE = 8  # roundings; over many elements, noise moves a total by far less t
 _MANY = 256
 
 
-def assemble(golden: Dataflow, lists: list[Pieces], declarations: Declarations) -> "Assembly":
+def assemble(golden: Dataflow, lists: list[Pieces], shard_mapping: ShardMapping) -> "Assembly":
     scale = np.ones(len(golden.owner))
     for pieces in lists:
         scale[pieces.partners] = pieces.golden_scale
     golden.divide(scale)
-    assembly = Assembly(golden, lists, declarations)
+    assembly = Assembly(golden, lists, shard_mapping)
     with golden.trace.reader.opened(), np.errstate(all="ignore"):
         for rows in _by_record(golden, lists):
             assembly.add_record(rows)
@@ -122,12 +124,12 @@ def _by_record(golden: Dataflow, lists: list[Pieces]) -> Iterator[dict[int, _Hol
 
 
 class Assembly:
-    def __init__(self, golden: Dataflow, lists: list[Pieces], declarations: Declarations) -> None:
-        self._golden, self._declarations = golden, declarations
-        fused = [placement.blocks for placement in declarations.placements.values()]
-        self._spread = Spread(max(pieces.world_size for pieces in lists), fused)
+    def __init__(self, golden: Dataflow, lists: list[Pieces], shard_mapping: ShardMapping) -> None:
+        self._golden, self._shard_mapping = golden, shard_mapping
+        fused = [placement.blocks for placement in shard_mapping.placements.values()]
+        self._search = SplitSearch(max(pieces.world_size for pieces in lists), fused)
         self.fits: dict[int, Fits] = {pieces.rank: {} for pieces in lists}
-        self.unused_patterns = declarations.placements.keys() - {p for pieces in lists for p in pieces.patterns}
+        self.unused_patterns = shard_mapping.placements.keys() - {p for pieces in lists for p in pieces.patterns}
         self.is_pipeline = any(pieces.may_be_stage for pieces in lists)
         self.first_gap: str | None = None  # a tensor whose totals are off by more than rounding of exact weights
         self._known: dict[tuple[object, ...], list[Fit]] = {}  # about half of the tensors have been seen before
@@ -141,15 +143,15 @@ class Assembly:
         golden = self._golden
         fits = {row: self._fit(row, holders) for row, holders in sorted(rows.items())}
         outputs = [row for row in fits if golden.is_output[row]]
-        is_pooled = any(fits[row][0].method in (Method.SUM, Method.TOTALS) for row in outputs)
+        is_pooled = any(fits[row][0].join in (Join.SUM, Join.TOTALS) for row in outputs)
         incoming = 0.0
         for row, holders in sorted(rows.items()):
-            found = self._weigh_totals(row, holders, fits[row], incoming)
-            found = self._excuse_reduced(row, found)
+            found = self._adjust_totals(row, holders, fits[row], incoming)
+            found = self._allow_reduced_sum(row, found)
             if golden.is_output[row]:
-                found = self._excuse_order(row, found)
+                found = self._allow_summing_order(row, found)
             else:
-                worst = max((fit.relative for fit in found if fit.method is not Method.NONE), default=0.0)
+                worst = max((fit.relative for fit in found if fit.join is not Join.NONE), default=0.0)
                 incoming = max(incoming, worst)
                 if is_pooled:  # an error on any rank shows in an output that all ranks share
                     found = [_raised_to(worst, fit) for fit in found]
@@ -163,17 +165,17 @@ class Assembly:
             [pieces.rank for pieces, _ in holders],
             [pieces.layouts[position] for pieces, position in holders],
             np.array([pieces.summaries[position] for pieces, position in holders]),
-            None if pattern is None else self._declarations.placements[pattern],
-            any(pieces.is_lopsided[position] for pieces, position in holders),
+            None if pattern is None else self._shard_mapping.placements[pattern],
+            any(pieces.has_other_operands[position] for pieces, position in holders),
         )
         layouts = (whole.layout, *parts.layouts)
         key = (
             *self._contents(row, holders),
             *((layout.shape, layout.dtype, str(layout.sharding)) for layout in layouts),
-            *(whole.is_backward, whole.is_final, pattern, parts.is_lopsided, self._golden.scale[row]),
+            *(whole.is_backward, whole.is_final, pattern, parts.has_other_operands, self._golden.scale[row]),
         )
         if key not in self._known:
-            self._known[key] = self._spread.fit(whole, parts)
+            self._known[key] = self._search.fit(whole, parts)
         return self._known[key]
 
     def _contents(self, row: int, holders: _Holders) -> tuple[int, ...]:
@@ -196,10 +198,10 @@ class Assembly:
             is_final=bool(is_parameter or is_gradient or golden.in_optimizer(record)),
         )
 
-    def _weigh_totals(self, row: int, holders: _Holders, fits: list[Fit], incoming: float) -> list[Fit]:
+    def _adjust_totals(self, row: int, holders: _Holders, fits: list[Fit], incoming: float) -> list[Fit]:
         """Totals can accuse only by their lower bound, but must excuse what follows by the error that is likely."""
         fit, golden = fits[0], self._golden
-        if fit.method is not Method.TOTALS:
+        if fit.join is not Join.TOTALS:
             return fits
         unit = max(golden.roundoff[row], roundoff(holders[0][0].layouts[holders[0][1]].value_dtype))
         contents, floor = self._contents(row, holders), _TOTALS_RESOLUTION + unit
@@ -216,19 +218,19 @@ class Assembly:
             return fits
         return [fit._replace(relative=max(fit.likely, floor), stretch=0.0, is_exempt=True)] * len(fits)
 
-    def _excuse_order(self, row: int, fits: list[Fit]) -> list[Fit]:
+    def _allow_summing_order(self, row: int, fits: list[Fit]) -> list[Fit]:
         """A bias's gradient is a long running sum of like terms, whose rounding depends on where it is broken up."""
         golden, record = self._golden, int(self._golden.owner[row])
-        if fits[0].method is not Method.SUM or not golden.is_backward[record]:
+        if fits[0].join is not Join.SUM or not golden.is_backward[record]:
             return fits
         terms = max((slot.layout.size for slot in golden.inputs(record)), default=0) / max(golden.size[row], 1)
         limit = roundoff("float32") * min(terms / 4, 16 * math.sqrt(terms))
         return [fit._replace(is_exempt=True) if fit.relative <= limit else fit for fit in fits]
 
-    def _excuse_reduced(self, row: int, fits: list[Fit]) -> list[Fit]:
+    def _allow_reduced_sum(self, row: int, fits: list[Fit]) -> list[Fit]:
         """Where terms cancel, their sum is as far off after it has been reduced as before, but far smaller."""
         digest, norm = int(self._golden.digests[row]), self._norms[row]
-        if fits[0].method is Method.SUM:
+        if fits[0].join is Join.SUM:
             self._sum_errors[digest] = max(fit.likely for fit in fits)
             return fits
         if digest not in self._sum_errors or self._golden.is_output[row]:
@@ -254,17 +256,17 @@ class ShardDistances(Distances):
         self._is_plain = np.zeros(len(target.owner), bool)
         self._is_plain[[row for row, fit in fits.items() if _is_plain(fit)]] = True
         super().__init__(target, golden, alignment)
-        self.method = np.full(len(target.owner), Method.OWN, np.uint8)
+        self.join = np.full(len(target.owner), Join.OWN, np.uint8)
         self.is_exempt = np.zeros(len(target.owner), bool)
-        self.method[list(fits)] = [fit.method for fit in fits.values()]
+        self.join[list(fits)] = [fit.join for fit in fits.values()]
         self.is_exempt[list(fits)] = [fit.is_exempt for fit in fits.values()]
-        self.is_term = self.method == Method.SUM
+        self.is_term = self.join == Join.SUM
         self._take({row: fit for row, fit in fits.items() if not _is_plain(fit)})
-        self._leave_out(self.method == Method.NONE)
+        self._leave_out(self.join == Join.NONE)
 
     def values(self, row: int) -> tuple[Array, Array] | None:
         fit, partner = self.fits.get(row), int(self.partner[row])
-        if fit is None or fit.method is not Method.OWN:
+        if fit is None or fit.join is not Join.OWN:
             return None
         if NONE in (self.target.trace.tensors["blob"][row], self.golden.trace.tensors["blob"][partner]):
             return None
@@ -297,4 +299,4 @@ class ShardDistances(Distances):
 
 
 def _is_plain(fit: Fit) -> bool:
-    return fit.method is Method.OWN and not fit.cuts and fit.factor == 1 and not fit.is_exempt
+    return fit.join is Join.OWN and not fit.cuts and fit.factor == 1 and not fit.is_exempt

@@ -1,4 +1,4 @@
-"""Puts leads into the terms of a sharded job: a sum that was never reduced, and what cannot be told of the rank."""
+"""Words a suspect for a sharded job: a sum that was never reduced, or what cannot be told of the rank."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 from probe.analysis import wording
 from probe.analysis.compare.distances import difference, scaling_hint
 from probe.analysis.compare.shards.assemble import ShardDistances
-from probe.analysis.compare.shards.fits import Method
+from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.shards.placements import locate
-from probe.analysis.compare.state import Lead
+from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import rule_name
@@ -23,32 +23,43 @@ _FAR = 0.1  # a term is at least this far from its sum
 _REACH = 256  # rows that a search upstream looks at
 
 
-def restated(leads: list[Lead], d: ShardDistances, *, replay: bool) -> list[Lead]:
-    return [_restated(lead, d, replay) for lead in leads] or list(_unreduced_result(d))
+def restated(candidates: list[Candidate], d: ShardDistances, *, replay: bool) -> list[Candidate]:
+    return [_restated(candidate, d, replay) for candidate in candidates] or list(_unreduced_result(d))
 
 
-def _restated(lead: Lead, d: ShardDistances, replay: bool) -> Lead:
-    if lead.row == NONE or lead.evidence.get("method") == "replay":
-        return lead
-    target, method = d.target, Method(d.method[lead.row])
-    if (term := _unreduced_term(d, lead)) != NONE:
-        consequence = f"{target.trace.name(target.owner[lead.row])} then {difference(d, lead.row)}"
-        return dataclasses.replace(_missing_reduction(d, term, consequence, lead.shown_by), spoils=lead.spoils)
-    if replay and method is Method.SUM and lead.ops == [lead.record] and (how := failure_of_term(target, lead.record)):
-        reason = f"{lead.reason}; replay finds it on this rank: {how}"
-        return dataclasses.replace(lead, reason=reason, evidence=lead.evidence | {"method": "replay"})
-    reason, evidence = lead.reason + scaling_hint(d, lead.record, lead.row), dict(lead.evidence)
-    if method is not Method.OWN and lead.cause is not Cause.ARGUMENT:
-        evidence |= {"method": "sketch of the sum" if method is Method.SUM else "totals", "pooled": True}
-    elif len(lead.ops) > 1 and any("collective" in target.traits(op) for op in lead.ops):
+def _restated(candidate: Candidate, d: ShardDistances, replay: bool) -> Candidate:
+    if candidate.row == NONE or candidate.evidence.get("method") == "replay":
+        return candidate
+    target, join = d.target, Join(d.join[candidate.row])
+    if (term := _unreduced_term(d, candidate)) != NONE:
+        consequence = f"{target.trace.name(target.owner[candidate.row])} then {difference(d, candidate.row)}"
+        return dataclasses.replace(
+            _missing_reduction(d, term, consequence, candidate.shown_by), spoils=candidate.spoils
+        )
+    if (
+        replay
+        and join is Join.SUM
+        and candidate.ops == [candidate.record]
+        and (how := failure_of_term(target, candidate.record))
+    ):
+        reason = f"{candidate.reason}; replay finds it on this rank: {how}"
+        return dataclasses.replace(candidate, reason=reason, evidence=candidate.evidence | {"method": "replay"})
+    reason, evidence = candidate.reason + scaling_hint(d, candidate.record, candidate.row), dict(candidate.evidence)
+    if join is not Join.OWN and candidate.cause is not Cause.ARGUMENT:
+        evidence |= {"method": "sketch of the sum" if join is Join.SUM else "totals", "pooled": True}
+    elif len(candidate.ops) > 1 and any("collective" in target.traits(op) for op in candidate.ops):
         evidence["pooled"] = True
-    inputs = [slot.row for at in {lead.record, int(target.forward[lead.record])} - {NONE} for slot in target.inputs(at)]
-    if lead.cause is Cause.COMPUTATION and (d.method[inputs] == Method.TOTALS).any():
+    inputs = [
+        slot.row
+        for at in {candidate.record, int(target.forward[candidate.record])} - {NONE}
+        for slot in target.inputs(at)
+    ]
+    if candidate.cause is Cause.COMPUTATION and (d.join[inputs] == Join.TOTALS).any():
         reason += "; its inputs were compared only by their totals, so the fault may lie before it"
-    return dataclasses.replace(lead, reason=reason, evidence=evidence)
+    return dataclasses.replace(candidate, reason=reason, evidence=evidence)
 
 
-def _unreduced_result(d: ShardDistances) -> Iterator[Lead]:
+def _unreduced_result(d: ShardDistances) -> Iterator[Candidate]:
     """A model whose last op leaves a partial sum has no later op to go wrong."""
     target, records = d.target, d.target.records
     config = target.trace.header.get("config", {})
@@ -63,24 +74,26 @@ def _unreduced_result(d: ShardDistances) -> Iterator[Lead]:
             return
 
 
-def _missing_reduction(d: ShardDistances, term: int, consequence: str, shown_by: int) -> Lead:
+def _missing_reduction(d: ShardDistances, term: int, consequence: str, shown_by: int) -> Candidate:
     what = f"{wording.tensor_name(d.target, term)} is only this rank's term of a sum over ranks"
     reason = f"a missing all-reduce: {what}, and is used unreduced; {consequence}"
-    return Lead(int(d.target.owner[term]), Cause.COMPUTATION, reason, NONE, shown_by=shown_by)
+    return Candidate(int(d.target.owner[term]), Cause.COMPUTATION, reason, NONE, shown_by=shown_by)
 
 
-def _unreduced_term(d: ShardDistances, lead: Lead) -> int:
+def _unreduced_term(d: ShardDistances, candidate: Candidate) -> int:
     """The partial sum that went into a wrong row without passing through a collective."""
     target = d.target
-    behind = list(_upstream(d, lead.row))
-    is_reduced = any("collective" in target.traits(target.owner[row]) for row in (*behind, *target.uses(lead.row)))
-    if is_reduced or not d.relative[lead.row] > _FAR:
+    behind = list(_upstream(d, candidate.row))
+    is_reduced = any("collective" in target.traits(target.owner[row]) for row in (*behind, *target.uses(candidate.row)))
+    if is_reduced or not d.relative[candidate.row] > _FAR:
         return NONE
     if terms := [row for row in behind if _is_term(d, row)]:
         return _first_term(d, terms[0])
     # Where the golden's product adds its bias too, no term matches. But the product made a whole shape out of shards.
-    products = [row for row in behind if d.method[row] == Method.NONE and target.is_output[row]]
-    shaped = (r for r in products if target.size[r] == target.size[lead.row] and _has_two_shards(d, target.owner[r]))
+    products = [row for row in behind if d.join[row] == Join.NONE and target.is_output[row]]
+    shaped = (
+        r for r in products if target.size[r] == target.size[candidate.row] and _has_two_shards(d, target.owner[r])
+    )
     return next(shaped, NONE)
 
 

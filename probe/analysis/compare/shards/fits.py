@@ -13,7 +13,7 @@ from probe.analysis.shard_cuts import Cuts
 from probe.records import Array
 
 
-class Method(enum.IntEnum):
+class Join(enum.IntEnum):
     OWN = 0  # this rank's elements against the same elements of the golden
     SUM = 1  # the sum over the ranks that hold these elements: sketches are linear
     TOTALS = 2  # max, min, mean and norm over all ranks, which bound the error from below
@@ -21,7 +21,7 @@ class Method(enum.IntEnum):
 
 
 class Fit(NamedTuple):
-    method: Method
+    join: Join
     relative: float = math.nan  # the error
     stretch: float = 0.0  # the part of it that is a change of norm
     same_bits: bool = False
@@ -34,45 +34,47 @@ class Fit(NamedTuple):
 
 def fit_own(piece: np.void, whole: np.void, factor: float, *, same_dtype: bool) -> Fit:
     if piece["digest"] == whole["digest"] and factor == 1 and same_dtype:
-        return Fit(Method.OWN, 0.0, same_bits=True)
-    if _oddities(piece) != _oddities(whole):
-        return Fit(Method.OWN, math.inf, factor=factor)
+        return Fit(Join.OWN, 0.0, same_bits=True)
+    if _special_values(piece) != _special_values(whole):
+        return Fit(Join.OWN, math.inf, factor=factor)
     ours, theirs = factor * float(piece["sketched_norm"]), float(whole["sketched_norm"])
     norm = max(ours, theirs, 1e-300)
-    relative = estimates.norm(factor * piece["sketch"].astype(np.float64) - whole["sketch"]) / norm
+    relative = estimates.sketch_norm(factor * piece["sketch"].astype(np.float64) - whole["sketch"]) / norm
     floor = SKETCH_RESOLUTION / 4 * bool(ours or theirs)  # bits that differ are never no difference
-    return Fit(Method.OWN, max(relative, floor), (ours - theirs) / norm, factor=factor)
+    return Fit(Join.OWN, max(relative, floor), (ours - theirs) / norm, factor=factor)
 
 
 def fit_sum(pieces: Array, whole: np.void, factor: float, roundoff: float) -> Fit:
     """The error is relative to the terms, where they cancel."""
-    if any(map(any, map(_oddities, pieces))) != any(_oddities(whole)):
-        return Fit(Method.SUM, math.inf, factor=factor)
-    error = estimates.norm(factor * pieces["sketch"].sum(axis=0, dtype=np.float64) - whole["sketch"])
+    if any(map(any, map(_special_values, pieces))) != any(_special_values(whole)):
+        return Fit(Join.SUM, math.inf, factor=factor)
+    error = estimates.sketch_norm(factor * pieces["sketch"].sum(axis=0, dtype=np.float64) - whole["sketch"])
     terms = factor * float(np.linalg.norm(pieces["sketched_norm"]))
     relative = error / max(terms, float(whole["sketched_norm"]), 1e-300)
     if not roundoff and relative < 8 * SKETCH_RESOLUTION:  # integers add up exactly
         relative = 0.0
-    return Fit(Method.SUM, relative, factor=factor, likely=error + terms * max(roundoff, SKETCH_RESOLUTION))
+    return Fit(Join.SUM, relative, factor=factor, likely=error + terms * max(roundoff, SKETCH_RESOLUTION))
 
 
 def fit_totals(pieces: Array, sizes: Sequence[int], whole: np.void, size: int, factor: float) -> Fit:
     """`pieces` cover the whole a number of times over."""
     copies = sum(sizes) / size
-    if [sum(counts) / copies for counts in zip(*map(_oddities, pieces), strict=True)] != list(_oddities(whole)):
-        return Fit(Method.TOTALS, math.inf, factor=factor, likely=math.inf)
+    if [sum(counts) / copies for counts in zip(*map(_special_values, pieces), strict=True)] != list(
+        _special_values(whole)
+    ):
+        return Fit(Join.TOTALS, math.inf, factor=factor, likely=math.inf)
     ours, theirs = factor * float(np.linalg.norm(pieces["sketched_norm"])) / math.sqrt(copies), whole["sketched_norm"]
     root = math.sqrt(size)
     # Each is the error seen from one direction: at most its norm, and for noise about 1 / root of it.
     views = [abs(ours - theirs)]
-    if not any(_oddities(whole)):
+    if not any(_special_values(whole)):
         held = pieces[np.array(sizes) > 0]
         views.append(abs(factor * float(np.nan_to_num(pieces["mean"]) @ sizes) / sum(sizes) - whole["mean"]) * root)
         views += [abs(factor * held["max"].max() - whole["max"]), abs(factor * held["min"].min() - whole["min"])]
     norm = float(max(ours, theirs, 1e-300))
     bound, likely = float(max(views)) / norm, root * math.hypot(*views) / math.sqrt(len(views)) / norm
-    return Fit(Method.TOTALS, bound, float(ours - theirs) / norm, factor=factor, likely=min(max(likely, bound), 2.0))
+    return Fit(Join.TOTALS, bound, float(ours - theirs) / norm, factor=factor, likely=min(max(likely, bound), 2.0))
 
 
-def _oddities(summary: np.void) -> tuple[int, int]:
+def _special_values(summary: np.void) -> tuple[int, int]:
     return int(summary["nan_count"]), int(summary["inf_count"] + summary["extreme_count"])

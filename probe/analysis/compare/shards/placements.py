@@ -48,7 +48,7 @@ def locate(sharding: Mapping[str, Any]) -> Location | None:
     return Location(tuple(cuts), is_partial, weight)
 
 
-class Declarations:
+class ShardMapping:
     """A shard mapping: patterns of tensor names, each with its placement. The first that matches holds."""
 
     def __init__(self, source: MappingSource = None) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probe.analysis.compare.distances import squeezed
-from probe.analysis.compare.shards.fits import Fit, Method, fit_own, fit_sum, fit_totals
+from probe.analysis.compare.shards.fits import Fit, Join, fit_own, fit_sum, fit_totals
 from probe.analysis.compare.shards.placements import Placement, Split, divisors, locate, possible_splits
 from probe.analysis.estimates import SKETCH_RESOLUTION
 from probe.analysis.shard_cuts import Blocks, Cuts, shape_after, take
@@ -47,7 +47,7 @@ class Parts(NamedTuple):
     layouts: list[Layout]
     summaries: Array
     declared: Placement | None
-    is_lopsided: bool
+    has_other_operands: bool
 
 
 Splits = tuple[Split, ...]
@@ -55,7 +55,7 @@ _Fitter = Callable[[Splits], list[Fit]]
 
 
 @dataclass
-class Spread:
+class SplitSearch:
     """Learns the job's habits as it goes through a step in order."""
 
     world_size: int
@@ -64,10 +64,10 @@ class Spread:
     _gradient_factor: float | None = None
     # By the shapes of whole and part: the layouts that they allow, and the one that last fitted, with its error.
     _possible: dict[Hashable, list[Splits]] = field(default_factory=dict)
-    _habits: dict[Hashable, tuple[Splits, float]] = field(default_factory=dict)
+    _last_fitting: dict[Hashable, tuple[Splits, float]] = field(default_factory=dict)
 
     def fit(self, whole: Whole, parts: Parts) -> list[Fit]:
-        unknown, shape = [Fit(Method.NONE)] * len(parts.ranks), whole.layout.value_shape
+        unknown, shape = [Fit(Join.NONE)] * len(parts.ranks), whole.layout.value_shape
         shardings = [layout.sharding for layout in parts.layouts]
         locations = [locate(sharding) for sharding in shardings if sharding]
         if locations and (None in locations or len(locations) < len(shardings)):
@@ -95,7 +95,7 @@ class Spread:
             return [self._fit_totals(whole, parts, cuts, factor)] * len(cuts)
         values = whole.load().reshape(shape) if any(cuts) and whole.load else None
         fits = self._search(whole, parts, layouts, lambda s: self._fit_cut(whole, parts, cuts_under(s), values, factor))
-        is_other_op = parts.is_lopsided and _worst(fits) > _close(whole, parts)
+        is_other_op = parts.has_other_operands and _worst(fits) > _close(whole, parts)
         return unknown if is_other_op else fits
 
     def _layouts(self, whole: Whole, parts: Parts, shapes: list[tuple[int, ...]]) -> Iterator[Splits]:
@@ -123,17 +123,17 @@ class Spread:
     def _search(self, whole: Whole, parts: Parts, layouts: list[Splits], fit: _Fitter) -> list[Fit]:
         """Each try costs a pass over the tensor, so stop at the usual layout if it does as well as it used to."""
         key = (whole.layout.value_shape, parts.layouts[0].value_shape)
-        usual, usual_error = self._habits.get(key, (layouts[0], 0.0))
+        usual, usual_error = self._last_fitting.get(key, (layouts[0], 0.0))
         tried = []
         for splits in sorted(layouts, key=lambda splits: splits != usual):
             tried.append((splits, fit(splits)))
             if _worst(tried[-1][1]) <= max(_close(whole, parts), min(4 * usual_error, _UNRELATED) * (splits == usual)):
-                self._habits[key] = (splits, usual_error)
+                self._last_fitting[key] = (splits, usual_error)
                 return tried[-1][1]
         # A layout that is right for some ranks beats one that is slightly less wrong for all.
         splits, fits = min(tried, key=lambda one: sum(min(f.relative, _UNRELATED) for f in one[1]))
         if _worst(fits) < _UNRELATED:
-            self._habits[key] = (splits, _worst(fits))
+            self._last_fitting[key] = (splits, _worst(fits))
         return fits
 
     def _fit_cut(self, whole: Whole, parts: Parts, cuts: list[Cuts], values: Array | None, factor: float) -> list[Fit]:
@@ -167,7 +167,7 @@ class Spread:
                 return own
         if len(parts.ranks) < self.world_size:
             may_be_term = is_partial or _worst(own) > _UNRELATED / 10
-            return [Fit(Method.NONE)] * count if may_be_term else own
+            return [Fit(Join.NONE)] * count if may_be_term else own
         weights = {location.weight} if location else {1.0, distinct / count}
         if whole.is_backward and self._gradient_factor:
             factors = {weight * self._gradient_factor for weight in weights}
@@ -189,8 +189,8 @@ class Spread:
         location = locate(sharding) if sharding else None
         has_terms = len(set(parts.summaries["digest"].tolist())) > len(set(cuts))
         is_covered = len(parts.ranks) == self.world_size and whole.layout.size
-        if has_terms or not is_covered or parts.is_lopsided or (location is not None and location.is_partial):
-            return Fit(Method.NONE)
+        if has_terms or not is_covered or parts.has_other_operands or (location is not None and location.is_partial):
+            return Fit(Join.NONE)
         return fit_totals(parts.summaries, sizes, whole.summary, whole.layout.size, factor)
 
     def _own_factor(self, whole: Whole, parts: Parts) -> float:
@@ -223,4 +223,4 @@ def _close(whole: Whole, parts: Parts) -> float:
 
 
 def _worst(fits: list[Fit]) -> float:
-    return max(0.0 if fit.method is Method.NONE else fit.relative for fit in fits)
+    return max(0.0 if fit.join is Join.NONE else fit.relative for fit in fits)
