@@ -1,4 +1,4 @@
-"""What each floating-point dtype can hold."""
+"""What each floating-point dtype can hold, and which huge values are masks and not overflows."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Format(NamedTuple):
+    """A floating-point format."""
+
     roundoff: float  # the largest relative error of one rounding to nearest: 2 ** -(bits of mantissa + 1)
     smallest: float  # the smallest subnormal
     largest: float
@@ -32,28 +34,40 @@ def roundoff(dtype: str) -> float:
     return FORMATS[dtype].roundoff if dtype in FORMATS else 0.0
 
 
-# ---- Tells the huge values that hide positions on purpose from those that an overflow makes.
+def is_narrow(unit_roundoff: Any) -> Any:
+    """Whether a roundoff, or each in an array, is that of a dtype coarser than float32."""
+    return unit_roundoff > FORMATS["float32"].roundoff
 
-_MASK_MAGNITUDE = 9.9e3  # -10000 is the mildest fill in common use, and bfloat16 rounds it toward zero
+
+# Attention masks hide positions with a fill at or below this. -10000 is the mildest fill in common use, and bfloat16
+# rounds it toward zero.
+MASK_FILL = -9.9e3
+# A value this large stands for infinity, and absorbs what is added to it in any precision.
+NEARLY_INFINITE = 1e30
 
 
 def has_mask_argument(arguments: Iterable[Any]) -> bool:
-    return any(isinstance(value, float | int) and value <= -_MASK_MAGNITUDE for value in arguments)
+    return any(isinstance(value, float | int) and value <= MASK_FILL for value in arguments)
+
+
+def has_finite_mask(summaries: Any) -> Any:
+    """Whether a summary, or each in an array, is huge on the negative side alone. An overflow goes both ways."""
+    return (summaries["min"] <= MASK_FILL) & (summaries["max"] < -summaries["min"] / 50)
 
 
 def looks_masked(summary: np.void | None) -> bool:
-    """Huge on the negative side alone. A summary does not hold the sign of an infinity, so those count too."""
-    if summary is None:
-        return False
-    one_sided = summary["min"] <= -_MASK_MAGNITUDE and summary["max"] < -summary["min"] / 50
-    return bool(one_sided or summary["inf_count"])
+    """Whether a tensor may hold a mask's fill. A summary lacks the sign of an infinity, so any infinity counts."""
+    return summary is not None and bool(has_finite_mask(summary) or summary["inf_count"])
 
 
 def may_differ_only_in_fill(ours: np.void, theirs: np.void) -> bool:
-    """Of two masked tensors. -inf and a dtype's minimum are counted, so unequal counts mean other positions, unless
-    one fill is too mild to be counted, as -1e9 is in float32."""
+    """Whether two masked tensors may hide the same positions with different fills.
+
+    A summary counts -inf and a dtype's minimum, so unequal counts mean other positions. That does not hold if one fill
+    is too mild to be counted, as -1e9 is in float32.
+    """
     is_mild = (
-        not s["inf_count"] + s["extreme_count"] or min(-s["min"], s["sketched_norm"]) >= _MASK_MAGNITUDE
+        not s["inf_count"] + s["extreme_count"] or min(-s["min"], s["sketched_norm"]) >= -MASK_FILL
         for s in (ours, theirs)
     )
     return bool(ours["nan_count"] == theirs["nan_count"] and any(is_mild))

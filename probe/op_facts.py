@@ -1,4 +1,4 @@
-"""Reads support_ops/, the one place for facts about particular ops. Does not import torch."""
+"""Reads the tables of facts about ops in support_ops/. Does not import torch."""
 
 import functools
 import re
@@ -86,7 +86,9 @@ def draws_random_numbers(op: str, arguments: Mapping[str, Any], settings: Mappin
     rates = table("random")["builtins"] | table("random")["functions"]
     if (rate := rates.get(base_name(op))) is None or settings.get("rm_dropout"):
         return "random" in traits(op)
-    position = rate["position"] + (rate.get("shifts_when_packed", False) and type(arguments.get("4")) is bool)
+    position = rate["position"]
+    if rate.get("shifts_when_packed") and type(arguments.get("4")) is bool:
+        position += 1
     is_training = rate["keyword"] not in ("p", "dropout") or arguments.get(str(position + 1), True)
     return bool(is_training) and arguments.get(str(position), rate["off"]) != rate["off"]
 
@@ -98,6 +100,7 @@ def respell_operators(text: str) -> str:
 
 
 def ignored_slots(op: str, outputs: bool) -> set[str]:
+    """The slots on one side of a forward record whose elements mean nothing, such as a destination."""
     if outputs:
         return set(ignored_outputs(op))
     known = traits(op)

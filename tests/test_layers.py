@@ -33,9 +33,25 @@ MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "monitor": {"devices", "summary", "store", "capture", "report", "debugger", "shutdown", "torch_internals"},
 }
 
+# The files directly in analysis/ are shared, and import none of its folders.
+ANALYSIS_FOLDERS = {"replay": set(), "compare": {"replay"}, "check": {"replay"}, "overflow": set()}
+EXPECTED_CYCLES = [
+    ["probe.autopilot", "probe.runner"],
+    ["probe.capture.backward", "probe.capture.recorder"],
+    [
+        "probe.capture.catalog",
+        "probe.capture.collectives.recording",
+        "probe.capture.collectives.tap",
+        "probe.capture.op_mode",
+        "probe.capture.optimizers",
+        "probe.capture.step",
+        "probe.capture.switchboard",
+    ],
+]
 
-def imported_parts(source):
-    """Also those inside functions."""
+
+def imported_names(source):
+    """Dotted names in the package, also those imported inside functions or only for type checking."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -44,7 +60,32 @@ def imported_parts(source):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             continue
-        yield from (name.split(".")[1] for name in names if name.startswith("probe."))
+        yield from (name for name in names if name.startswith("probe."))
+
+
+def imported_parts(source):
+    return (name.split(".")[1] for name in imported_names(source))
+
+
+def import_graph(sources):
+    """For each module, those that it imports. `from a import b` means the module a.b if there is one, and else a."""
+    return {
+        module: {name if name in sources else name.rpartition(".")[0] for name in imported_names(source)} - {module}
+        for module, source in sources.items()
+    }
+
+
+def cycles(graph):
+    """The groups of modules that all reach each other."""
+    reach = {}
+    for module in graph:
+        reach[module], todo = set(), [module]
+        while todo:
+            new = graph.get(todo.pop(), set()) - reach[module]
+            reach[module] |= new
+            todo += new
+    groups = {tuple(sorted(other for other in reach[m] if m in reach.get(other, ()))) for m in graph}
+    return sorted(list(group) for group in groups if group)
 
 
 def files_of(part):
@@ -66,6 +107,40 @@ def test_a_part_imports_only_what_lies_before_it(part):
         if other not in allowed
     ]
     assert strays == []
+
+
+@pytest.mark.parametrize("folder", [None, *ANALYSIS_FOLDERS])
+def test_the_commands_share_only_the_top_of_analysis_and_the_replay(folder):
+    analysis = PACKAGE / "analysis"
+    assert {file.parent.name for file in analysis.glob("*/__init__.py")} == set(ANALYSIS_FOLDERS)
+    files = list(analysis.glob("*.py") if folder is None else (analysis / folder).rglob("*.py"))
+    forbidden = set(ANALYSIS_FOLDERS) - {folder} - ANALYSIS_FOLDERS.get(folder, set())
+    strays = [
+        f"{file.relative_to(PACKAGE)} imports {name}"
+        for file in files
+        for name in imported_names(file.read_text())
+        if name.startswith("probe.analysis.") and name.split(".")[2] in forbidden
+    ]
+    assert files and not strays
+
+
+def test_a_cycle_is_seen_through_late_and_type_only_imports():
+    sources = {
+        "probe.a": "from probe import b",
+        "probe.b": "def f():\n    from probe.c import thing",
+        "probe.c": "if TYPE_CHECKING:\n    import probe.a",
+        "probe.d": "from probe.a import thing",
+    }
+    assert cycles(import_graph(sources)) == [["probe.a", "probe.b", "probe.c"]]
+    assert cycles(import_graph(sources | {"probe.c": ""})) == []
+
+
+def test_no_modules_import_each_other():
+    sources = {
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file.read_text()
+        for file in PACKAGE.rglob("*.py")
+    }
+    assert cycles(import_graph(sources)) == EXPECTED_CYCLES
 
 
 @pytest.mark.parametrize("part", ["cli", "integrations"])

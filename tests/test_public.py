@@ -82,7 +82,10 @@ def test_objects_show_what_is_listed(runs):
         "suspect": result.suspects[0],
         "coverage": result.coverage,
     }
-    assert {name: public(thing) for name, thing in objects.items()} == {name: listed(name) for name in objects}
+    # What the package's own parts ask of these objects. The manual does not list it, so it may change.
+    internal = {"dump": {"file", "files", "mixed_runs", "require", "traces", "world_size"}, "result": {"graded_files"}}
+    expected = {name: listed(name) | internal.get(name, set()) for name in objects}
+    assert {name: public(thing) for name, thing in objects.items()} == expected
     suspect = result.suspects[0]
     assert list(dump.records(suspect.step, suspect.rank))[suspect.index].name == suspect.name
 

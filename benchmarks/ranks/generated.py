@@ -84,7 +84,8 @@ def _tables(trace, size):
 
 
 def _write(folder, tables, header, rank, size):
-    header = json.dumps(header | {"rank": rank, "world_size": size}).encode()
+    stored = {key: value for key, value in vars(header).items() if key != "tool"}
+    header = json.dumps(stored | {"rank": rank, "world_size": size}).encode()
     file = StepFile(step_path(folder, 0, rank), header, Chunking(np.inf))
     for name, rows in tables.items():
         file.append(name, rows)

@@ -13,7 +13,6 @@ from benchmarks.speed.generated import repeat_step
 from examples.train import FAULTS, FaultyDevice, Transformer, loss_on_a_batch
 from probe import PrecisionDebugger, seed_all
 from probe.analysis.compare import compare_runs
-from probe.analysis.rows import final_grades
 from probe.report.files import write_report
 from probe.report.html import report_page
 from tests.support.browser import start_browser
@@ -58,7 +57,7 @@ def main(folder, records):
         repeat_step(folder / f"short {run}", folder / run, records)
     result = timed("compare", lambda: compare_runs(folder / "target", folder / "golden", with_grades=True))
     print(f"{result.coverage.compared:,} records")
-    timed("write the page", lambda: report_page(result, final_grades(result)))
+    timed("write the page", lambda: report_page(result))
     page = timed("write the page and the CSV", lambda: write_report(result, folder / "out"))
     for file in sorted(page.parent.iterdir()):
         print(f"{file.suffix}: {file.stat().st_size / 1e6:.1f} MB")

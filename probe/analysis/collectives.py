@@ -23,7 +23,7 @@ _PREFIX = "Distributed."
 class CollectiveRecord:
     """One rank's part in one collective. The parts of a call have the same `key`, whatever step each falls in."""
 
-    line: tuple[Any, ...]  # the calls along one line are made in the same order by all its members
+    channel: tuple[Any, ...]  # a group, or a sender and a receiver: all its members make its calls in the same order
     sequence: int
     step: int
     rank: int
@@ -41,7 +41,7 @@ class CollectiveRecord:
 
     @property
     def key(self) -> CallKey:
-        return self.line, self.sequence
+        return self.channel, self.sequence
 
     @property
     def is_message(self) -> bool:
@@ -56,7 +56,7 @@ class CollectiveRecord:
 
 
 def collectives_of(trace: Trace) -> list[CollectiveRecord]:
-    """In the order in which they were entered. A receive from any rank that never arrived is left out."""
+    """A file's collectives as they were entered. A receive from any rank that never arrived is left out."""
     records = trace.records
     known = op_facts.table("distributed")
     ops = [op for op in np.unique(records["op"]).tolist() if trace.string(op).removeprefix(_PREFIX) in known]
@@ -78,16 +78,16 @@ def _collective(trace: Trace, index: int, later: dict[str, Any]) -> CollectiveRe
     if detail.get("sequence") is None:
         return None
     facts, group, root = op_facts.table("distributed")[op], unpacked(detail["group"]), detail.get("root")
-    pattern, line = facts.get("pattern", op), (detail.get("channel", ""), group)
+    pattern, channel = facts.get("pattern", op), (detail.get("channel", ""), group)
     if pattern in ("send", "recv"):
         group = (trace.rank, detail["peer"]) if pattern == "send" else (detail["peer"], trace.rank)
-        line = (*line, *group, detail.get("tag", 0))  # type: ignore[assignment]
+        channel = (*channel, *group, detail.get("tag", 0))  # type: ignore[assignment]
     slots = [slot for slot, value in trace.form(int(row["inputs"])).items() if isinstance(value, Layout)]
     sent = "0" if detail.get("functional") else facts.get("sends")
     sends = [at for at, slot in enumerate(slots, int(row["first_input"])) if slot.partition(".")[0] == sent]
     outputs, is_root = range(int(row["first_output"]), int(row["end"])), root == trace.rank
     return CollectiveRecord(
-        line,
+        channel,
         detail["sequence"],
         trace.step,
         trace.rank,
@@ -106,19 +106,18 @@ def _collective(trace: Trace, index: int, later: dict[str, Any]) -> CollectiveRe
 
 
 def _has_ended(trace: Trace, index: int, outputs: range) -> bool:
-    """A step that ended in good order says which collectives had not. Any other shows it only by what it lacks."""
+    """Whether a collective ended. A complete step notes those that did not; in others, the result is missing."""
     if trace.reader.status is Status.COMPLETE:
         return True
     has_result = bool((trace.tensors["summary"][outputs.start : outputs.stop] != NONE).any())
     return has_result or index < len(trace) - 1 if not outputs else has_result
 
 
-# ---- `torch.distributed.pipelining` learns its shapes by running each stage once on uninitialised memory.
-
 _DRY_RUN = re.compile(r"distributed[/\\]pipelining[/\\]\w+\.py:\d+ in _(initialize_\w*stages?|\w+_inference)$")
 
 
 def rows_of_dry_runs(flow: Dataflow) -> Array:
+    """The rows from `torch.distributed.pipelining` learning its shapes, which it does on uninitialised memory."""
     stacks = np.unique(flow.records["stack"]).tolist()
     dry = [stack for stack in stacks if any(map(_DRY_RUN.search, flow.trace.stack(stack).frames))]
     found: Array = np.append(np.isin(flow.records["stack"], dry), False)[flow.owner]

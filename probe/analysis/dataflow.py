@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from probe.store.schema import NONE
 from probe.store.trace import Trace
 
 OP, MODULE, PARAMETER_GRAD, SAVED = range(len(KINDS))
-_STRAGGLERS = 4  # records by which an op's backward record may trail that of the module around it
+_MAX_TRAILING = 4  # records by which an op's backward record may trail that of the module around it
 
 
 class Slot(NamedTuple):
+    """One tensor of a record: its name there, its layout, and its row in the table `tensors`."""
+
     name: str
     layout: Layout
     row: int
@@ -32,11 +35,16 @@ def groups(keys: Array) -> Iterator[Array]:
 
 
 class Dataflow:
-    """Arrays indexed by record or by row end in a spare element, so that NONE is a valid index."""
+    """The records and tensors of one step, and the edges between them. It does not change once it is made.
+
+    A *row* is one tensor in one slot of one record. Most arrays over records or rows have a spare element at the end,
+    which is False, 0 or NONE. Since NONE is -1, indexing with "no record" or "no row" then needs no special case.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.records = trace, trace.records
-        self.owner = np.append(trace.owners, NONE)
+        self.summaries = trace.summaries
+        self.owner = np.append(trace.owners, NONE)  # for each row, its record
         self.summary_index = np.append(trace.tensors["summary"], NONE)
         self.is_output = np.append(np.arange(len(trace.owners)) >= self.records["first_output"][trace.owners], False)
         self.is_backward = np.append(self.records["phase"] == 1, False)
@@ -44,7 +52,6 @@ class Dataflow:
         self.forward = np.append(trace.forward_of_call[self.records["call"]], NONE)  # of a backward record
         self.parent = np.append(trace.forward_of_call[self.records["parent"]], NONE)
         self.scale = np.ones(len(self.owner))  # the loss scale that has been divided out of each row
-        self.overflows_from = len(self.records)  # the first record that too large a loss scale has spoilt
         self._layouts: dict[int, list[tuple[str, Layout]]] = {}
 
     # ---- records ----
@@ -96,7 +103,7 @@ class Dataflow:
         return {slot: value for slot, value in form.items() if not isinstance(value, Layout)}
 
     def is_random(self, record: int) -> bool:
-        settings = self.trace.header.get("settings", {})
+        settings = self.trace.header.settings
         return not self.is_backward[record] and op_facts.draws_random_numbers(
             self.op(record), self.arguments(record), settings
         )
@@ -142,6 +149,10 @@ class Dataflow:
     def outputs(self, record: int) -> list[Slot]:
         return self._slots(record, "outputs", "first_output")
 
+    def all_inputs(self, record: int) -> list[Slot]:
+        """The inputs of a record and, for a backward record, those of its forward one too."""
+        return [slot for at in {record, int(self.forward[record])} - {NONE} for slot in self.inputs(at)]
+
     def slot(self, row: int) -> Slot:
         record = int(self.owner[row])
         slots = self.outputs(record) if self.is_output[row] else self.inputs(record)
@@ -149,7 +160,7 @@ class Dataflow:
 
     def summary(self, row: int) -> np.void | None:
         index = self.summary_index[row]
-        return None if index == NONE else self.trace.summaries[index]
+        return None if index == NONE else self.summaries[index]
 
     def values(self, row: int) -> Array:
         """The elements of a row that has kept them."""
@@ -158,25 +169,33 @@ class Dataflow:
             return values
         return np.divide(values, float(self.scale[row]), dtype=values.dtype if values.itemsize >= 4 else np.float32)
 
-    def divide(self, scale: Array) -> None:
-        """From now on, show each row divided by its scale. Digests and `Record`s stay as they were recorded."""
-        self.scale = np.where(self.roundoff > 0, scale, 1.0)
-        rows = np.flatnonzero((self.scale != 1) & (self.summary_index != NONE))
-        summaries = self.trace.summaries[self.summary_index[rows]]
+    def divided_by(self, scale: Array) -> Dataflow:
+        """The same step with each row divided by its loss scale. Digests and `Record`s stay as they were recorded."""
+        flow = copy.copy(self)
+        flow.scale = np.where(self.roundoff > 0, scale, 1.0)
+        rows = np.flatnonzero((flow.scale != 1) & (self.summary_index != NONE))
+        summaries = self.summaries[self.summary_index[rows]]
         for name in ("max", "min", "mean", "norm", "sketched_norm"):
-            summaries[name] /= self.scale[rows]
-        summaries["sketch"] /= self.scale[rows, None]
-        self.summary_index[rows] = len(self.trace.summaries) + np.arange(len(rows))
-        self.trace.summaries = np.concatenate([self.trace.summaries, summaries])
+            summaries[name] /= flow.scale[rows]
+        summaries["sketch"] /= flow.scale[rows, None]
+        flow.summaries, flow.summary_index = np.concatenate([self.summaries, summaries]), self.summary_index.copy()
+        flow.summary_index[rows] = len(self.summaries) + np.arange(len(rows))
+        return flow
 
     def statistic(self, name: str) -> Array:
-        """For each row; 0 where there is no summary."""
-        column: Array = np.append(self.trace.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index]
+        """One field of the summary of each row; 0 where there is no summary."""
+        column: Array = np.append(self.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index]
         return column
 
     @functools.cached_property
     def digests(self) -> Array:
         return self.statistic("digest")
+
+    @functools.cached_property
+    def lacks_sketch(self) -> Array:
+        """The rows that are known only by max, min, mean and norm."""
+        found: Array = np.append(np.isnan(self.summaries["sketch"][:, 0]), False)[self.summary_index]
+        return found
 
     @functools.cached_property
     def roundoff(self) -> Array:
@@ -196,17 +215,23 @@ class Dataflow:
 
     @functools.cached_property
     def parameter_names(self) -> set[str]:
-        """Within their modules, for those that got a gradient."""
+        """The names, within their modules, of the parameters that got a gradient."""
         forms = np.unique(self.records["outputs"][self.records["kind"] == PARAMETER_GRAD]).tolist()
         return {name for form in forms for name, _ in self.layouts(form)}
 
     def per_row(self, describe: Callable[[str, Layout], float]) -> Array:
+        """A number for each row, from its slot's name and its layout."""
         values = np.zeros(len(self.owner))
         for forms, starts in (("inputs", "first_input"), ("outputs", "first_output")):
             for members in groups(self.records[forms]):
                 described = [describe(*slot) for slot in self.layouts(int(self.records[forms][members[0]]))]
                 values[self.records[starts][members, None] + np.arange(len(described))] = described
         return values
+
+    def any_row(self, rows: Array) -> Array:
+        """For each record, without a spare, whether any of its rows is among those marked."""
+        found: Array = np.bincount(self.owner[:-1][rows[:-1]], minlength=len(self.records)) > 0
+        return found
 
     def largest(self, values: Array, *, outputs: bool) -> Array:
         """For each record, the largest of the values on one side. NaN is passed over."""
@@ -232,7 +257,7 @@ class Dataflow:
 
     @functools.cached_property
     def producer(self) -> Array:
-        """The origin, or failing that the latest earlier op output with the same bits. Gradients have only that."""
+        """For each row, its origin or else the latest earlier op output with its bits. Gradients have no origin."""
         digests, size, rows = self.digests, self.size, np.arange(len(self.owner))
         makers = np.append((self.records["kind"] <= MODULE) & ~self.has_contents, False) & ~self.hands_back
         makes, by_content = self.is_output & makers[self.owner], np.full(len(rows), NONE)
@@ -247,13 +272,17 @@ class Dataflow:
         producers: Array = np.where(self.origin != NONE, self.origin, by_content)
         return producers
 
-    def bypass(self, outputs: Array, inputs: Array) -> None:
-        """Whatever came from these outputs is taken to come from where these inputs did."""
-        producer, instead = self.producer, np.full(len(self.owner), NONE)
+    def bypassing(self, outputs: Array, inputs: Array) -> Dataflow:
+        """The same step, in which what came from these outputs comes from where these inputs did."""
+        instead = np.full(len(self.owner), NONE)
         instead[outputs] = inputs
-        rows = np.flatnonzero(instead[producer] != NONE)
-        producer[rows] = producer[instead[producer[rows]]]
-        self.origin[rows], self.has_exact_origin[rows] = NONE, False
+        is_moved = instead[self.producer] != NONE
+        flow = copy.copy(self)
+        flow.producer = np.where(is_moved, self.producer[instead[self.producer]], self.producer)
+        flow.origin, flow.has_exact_origin = np.where(is_moved, NONE, self.origin), self.has_exact_origin & ~is_moved
+        for derived in ("_uses_by_origin", "may_be_uninitialised"):  # cached, and made from the old edges
+            vars(flow).pop(derived, None)
+        return flow
 
     def gradient_terms(self, row: int) -> list[int]:
         """The rows that autograd summed into this incoming gradient: one from each use of the forward output."""
@@ -266,10 +295,10 @@ class Dataflow:
         made = int(self.origin[value]) if self.has_exact_origin[value] else value
         if value == NONE:
             return []
-        terms = []
+        limit, terms = record + _MAX_TRAILING if self.is_output[row] else record, []
         for use in self.uses(made):
             user = int(self.owner[use])
-            backward = self._latest_backward(user, record + _STRAGGLERS * bool(self.is_output[row]))
+            backward = self._latest_backward(user, limit)
             if backward != NONE and not self.has_contents[user] and not self.hands_back[backward]:
                 terms += [slot.row for slot in self.outputs(backward) if slot.name == self.slot(use).name]
         return terms
@@ -281,7 +310,7 @@ class Dataflow:
     @functools.cached_property
     def may_be_uninitialised(self) -> Array:
         """The rows that only show, or partly fill, memory that came from `empty`."""
-        return uninitialised_rows(self)
+        return _uninitialised_rows(self)
 
     @functools.cached_property
     def _uses_by_origin(self) -> tuple[Array, Array]:
@@ -307,10 +336,9 @@ class Dataflow:
         return self._latest_backward(forward, len(self.records))
 
 
-# ---- Follows memory that came from `empty`, whose contents differ from run to run and mean nothing.
-
-
-def uninitialised_rows(flow: Dataflow) -> Array:
+def _uninitialised_rows(flow: Dataflow) -> Array:
+    """Follows memory that came from `empty`, whose contents differ from run to run and mean nothing."""
+    # `fresh` rows lie in memory that is not yet wholly written. Of those, `unsure` rows show the unwritten part.
     fresh, unsure = np.zeros(len(flow.owner), bool), np.zeros(len(flow.owner), bool)
     makers = flow.ops_with("uninitialised") & ~flow.is_backward[:-1]
     made = flow.is_output & np.append(makers, False)[flow.owner] | _unexplained_destinations(flow)
@@ -336,7 +364,7 @@ def uninitialised_rows(flow: Dataflow) -> Array:
         fresh[row] = True
         is_destination = overwrites[record] and not flow.is_output[row] and not receives[record]
         unsure[row] |= is_destination or (leaves_rest[record] and is_all)
-        is_container = KINDS[flow.kind(record)] != "op" or flow.has_contents[record]
+        is_container = flow.kind(record) != OP or flow.has_contents[record]
         unsure[row] |= is_container or shows[record]
         if shows[record] and row == flow.records["first_input"][record]:
             copies = slice(flow.records["first_output"][record], flow.records["end"][record])
@@ -351,9 +379,9 @@ def uninitialised_rows(flow: Dataflow) -> Array:
 
 
 def _unexplained_destinations(flow: Dataflow) -> Array:
-    """mindstudio-probe has no record of `empty`, so what an op fills may have come from one."""
+    """In a dump without records of `empty`, the rows that an op fills, since they may have come from one."""
     rows = np.zeros(len(flow.owner), bool)
-    if "tool" in flow.trace.header:
+    if not flow.trace.header.tool.records_every_op:
         writes = flow.where_op(lambda op: op.endswith("_")) & flow.ops_with("index")
         fills = (writes | flow.ops_with("ignores_first")) & ~flow.is_backward[:-1]
         for record in np.flatnonzero(fills).tolist():

@@ -1,4 +1,4 @@
-"""Two tensors, element by element: the peer's figures of agreement, and where the error lies. In bounded memory."""
+"""Two tensors, element by element: figures of agreement, and where the error lies. In bounded memory."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,13 @@ from probe.summary.keys import extreme_limit
 _BLOCK = 1 << 18
 _BINS = 48
 _MAP_ROWS, _MAP_COLUMNS = 64, 192
-_FOR_ZERO = 2.0**-23  # the peer's divisor for the relative error of an element whose golden value is 0
+_FOR_ZERO = 2.0**-23  # mindstudio-probe's divisor for the relative error of an element whose golden value is 0
 _MOST = 0.9  # of the squared error; a part of the tensor that holds this much is where the error lies
 
 
 class Agreement(NamedTuple):
+    """The figures that mindstudio-probe's table gives for two tensors."""
+
     cosine: float
     distance: float
     largest_error: float
@@ -38,12 +40,16 @@ class Concentration(NamedTuple):
 
 
 class Histograms(NamedTuple):
+    """The values of two tensors, counted in the same bins."""
+
     edges: Array  # of the bins, which both share
     counts: tuple[Array, Array]
     left_out: tuple[int, int]  # NaN, Inf and mask values
 
 
 class ErrorMap(NamedTuple):
+    """Where in a tensor its error lies."""
+
     shape: tuple[int, ...]
     # The tensor as a matrix whose columns are its last dimension, in tiles. Each holds its largest absolute error.
     tiles: Array

@@ -1,13 +1,19 @@
-"""Sketches are linear, so sums and differences of them stand for those of their tensors."""
+"""Distances between tensors, estimated from their summaries: by their sketches, or by four statistics alone.
+
+Sketches are linear, so the sum or difference of two sketches is the sketch of that of their tensors.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from probe.analysis.dataflow import Dataflow
-from probe.dtypes import FORMATS, roundoff
+from probe.dtypes import FORMATS, MASK_FILL, has_finite_mask, roundoff
 from probe.records import SKETCH_SIZE, Array
-from probe.store.mindstudio.reader import CHECKSUMS
+
+SKETCH_RESOLUTION = 1.5e-7  # relative: sketches are summed and stored in float32
+LEAST_DIFFERENCE = SKETCH_RESOLUTION / 4  # what tensors whose bits differ are given, if their sketches do not differ
+_LANES = 16  # a float32 sum of squares is off by up to one rounding for each term that a vector lane adds
 
 
 def sketch_norms(sketches: Array) -> Array:
@@ -22,37 +28,25 @@ def sketch_norm(sketch: Array) -> float:
 
 
 def sketch_distance(ours: np.void, theirs: np.void) -> float:
-    """Between the tensors of two summaries, over the larger norm. NaN if one has no sketch."""
+    """The distance between the tensors of two summaries, over the larger norm. NaN if one has no sketch."""
     larger = max(ours["sketched_norm"], theirs["sketched_norm"])
     return sketch_norm(ours["sketch"].astype(np.float64) - theirs["sketch"]) / float(larger or 1.0)
 
 
-# ---- From max, min, mean and norm alone, as mindstudio-probe records them.
-#
-# The peer rounds mean and norm to the dtype, so a distance from them is only a lower bound.
-# norm to the tensor's own dtype, and sums them on the device; what that explains is taken off first.
-
-_MASK = -9.9e3  # as in masks.py
-_LANES = 16  # a float32 sum of squares is off by up to one rounding for each term that a vector lane adds
-
-
 class Estimate(NamedTuple):
+    """How far apart pairs of tensors are, going by max, min, mean and norm alone."""
+
     at_least: Array  # the norm of the difference; infinite if only one of the two has NaN or Inf
     shift: Array  # the largest relative change in a statistic: as a rule, about the relative distance or less
 
 
-def rows_without_sketch(flow: Dataflow) -> Array:
-    lacks: Array = np.append(np.isnan(flow.trace.summaries["sketch"][:, 0]), False)[flow.summary_index]
-    return lacks
-
-
-def has_checksums(flow: Dataflow) -> bool:
-    """Otherwise the digest of a row without a sketch is only a hash of its statistics."""
-    return any(note["kind"] == CHECKSUMS for note in flow.trace.notes)
-
-
 def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: Array) -> Estimate:
-    a, b = (flow.trace.summaries[flow.summary_index[at]] for flow, at in ((target, rows), (golden, partners)))
+    """For tensors without a sketch. Two with equal statistics may still be far apart, so this is a lower bound.
+
+    mindstudio-probe sums mean and norm on the device, and rounds them to the tensor's dtype. The difference that this
+    explains is taken off first.
+    """
+    a, b = (flow.summaries[flow.summary_index[at]] for flow, at in ((target, rows), (golden, partners)))
     size = target.size[rows]
     unit = np.maximum(target.roundoff[rows], golden.roundoff[partners])
     tiny = np.maximum(_smallest(target)[rows], _smallest(golden)[partners])
@@ -68,8 +62,8 @@ def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: A
             found: Array = np.where(unusable, 0.0, np.fmax(np.abs(a[name] - b[name]) - allowance, 0.0))
             return found
 
-        summing = roundoff("float32") * (unit > 0)
-        extreme = np.maximum(gap("max", tiny, is_masked & (a["max"] <= _MASK)), gap("min", tiny, is_masked))
+        summing = np.where(unit > 0, roundoff("float32"), 0.0)
+        extreme = np.maximum(gap("max", tiny, is_masked & (a["max"] <= MASK_FILL)), gap("min", tiny, is_masked))
         mean_allowance = 2 * unit * np.abs(a["mean"]) + 8 * summing * norm / np.sqrt(size) + tiny
         norm_allowance = (2 * unit + summing * (4 + size / _LANES)) * norm + tiny * np.sqrt(size)
         overall = np.maximum(
@@ -83,14 +77,10 @@ def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: A
 
 
 def _is_masked(summaries: Array) -> Array:
-    """In a summary with an infinity and no sketch, the extreme on that side is NaN."""
-    is_huge = (summaries["min"] <= _MASK) & (summaries["max"] < -summaries["min"] / 50)
-    masked: Array = is_huge | ((summaries["inf_count"] > 0) & ~np.isnan(summaries["max"]))
+    """Which hold a mask. Without a sketch, the extreme on the side of an infinity is NaN, which gives its sign."""
+    masked: Array = has_finite_mask(summaries) | ((summaries["inf_count"] > 0) & ~np.isnan(summaries["max"]))
     return masked
 
 
 def _smallest(flow: Dataflow) -> Array:
     return flow.per_row(lambda _, layout: FORMATS[layout.dtype].smallest if layout.dtype in FORMATS else 0.0)
-
-
-SKETCH_RESOLUTION = 1.5e-7  # relative: sketches are summed and stored in float32

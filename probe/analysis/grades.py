@@ -1,27 +1,22 @@
-"""How each record of one step and rank fared: the data behind tables and pages.
+"""How each record fared: the data behind tables and pages.
 
-A graded is a few small arrays and the readers of its files, so a worker can send it and a result can hold many.
-Names, statistics and stacks stay in the dump until they are shown.
+The grades of a file are a few small arrays and the readers of its files, so a worker can send them and a result can
+hold many. Names, statistics and stacks stay in the dump until they are shown.
 """
-
-from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
-from probe.analysis.dataflow import Dataflow
+from probe.analysis.shard_cuts import GoldenPart
 from probe.records import Array
 from probe.store.reader import StepReader
 
-if TYPE_CHECKING:
-    from probe.analysis.compare.shards.fits import Fit
-
 
 class Grade(enum.IntEnum):
-    """From harmless to grave, so that the grade of a module is the largest among its records."""
+    """How one record fared. From harmless to grave, so that a module's grade is the largest among its records."""
 
     PASSED_OVER = 0  # by `check`: a module, which is checked through its ops, or an op that the lists leave out
     IDENTICAL = 1
@@ -38,6 +33,8 @@ class Grade(enum.IntEnum):
 
 
 class Measurement(enum.IntEnum):
+    """What the distance between two tensors was measured from."""
+
     SKETCH = 0
     TENSORS = 1
     STATISTICS = 2  # all that mindstudio-probe keeps; it gives a lower bound
@@ -47,7 +44,7 @@ class Measurement(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Partners:
-    """What only a comparison has. NONE stands for no partner."""
+    """The golden's side of a compared file. NONE stands for no partner."""
 
     golden: StepReader
     record: Array  # for each record of the target, its partner
@@ -55,23 +52,21 @@ class Partners:
     row: Array  # for each tensor of the target, its partner
     row_error: Array  # ... their relative distance; NaN if they were not compared
     row_measurement: Array  # ... the `Measurement` that measured it
-    scales: tuple[
-        Array | None, Array | None
-    ]  # for each tensor of each run, the loss scale that was divided out, if any
-    parts: dict[int, Fit]  # by tensor, for the shards whose own part of the golden is known
+    scales: tuple[Array | None, Array | None]  # for each tensor of each run, the loss scale that was divided out
+    parts: dict[int, GoldenPart]  # by tensor, for the shards whose own part of the golden is known
 
 
 @dataclass(frozen=True)
 class FileGrades:
-    """Arrays over the records of the target."""
+    """How each record of one file fared. The arrays are over the records of the target."""
 
     command: Literal["compare", "check", "overflow_check"]
     target: StepReader
     grade: Array
     measure: Array  # the largest relative error among the outputs; for `overflow_check`, the largest magnitude
     limit: Array  # how much of that rounding explains, or the dtype holds
-    # Records that begin an error, by name. Those that the result names, be it in another step, are suspects.
-    candidates: dict[int, str] = field(default_factory=dict)
+    # The records at which an error first shows, with their names. One that repeats a suspect is graded as a suspect.
+    first_errors: dict[int, str] = field(default_factory=dict)
     remarks: dict[int, str] = field(default_factory=dict)
     partners: Partners | None = None
 
@@ -80,12 +75,7 @@ class FileGrades:
         return self.target.step, self.target.rank
 
 
-def _any_row(flow: Dataflow, rows: Array) -> Array:
-    """For each record, whether any of its tensors is among those marked."""
-    found: Array = np.bincount(flow.owner[:-1][rows[:-1]], minlength=len(flow.records)) > 0
-    return found
-
-
-def _narrow(values: Array) -> Array:
+def as_float32(values: Array) -> Array:
+    """Halves the size of figures that are only shown."""
     with np.errstate(over="ignore"):
         return values.astype(np.float32)

@@ -1,4 +1,4 @@
-"""One map over ranks: in this process, in several local ones, or over the workers that torchrun started.
+"""Runs an analysis over the files of a dump: in this process, in several local ones, or under torchrun.
 
 Only the first process runs a command. The others are handed a function and its items, and hand back its results, so
 all three must be picklable, and should be small. Results come in order, and only a few are in flight at a time.
@@ -10,12 +10,12 @@ import datetime
 import itertools
 import multiprocessing
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple, TypeVar
 
+from probe.analysis.result import Findings, Result
 from probe.errors import ProbeError
 from probe.progress import track
 from probe.store.dump import Dump, as_ranges
@@ -24,12 +24,12 @@ _Item = TypeVar("_Item")
 _Outcome = TypeVar("_Outcome")
 
 _IN_FLIGHT = 4  # items for each process: enough to keep it busy while a slower one holds up the order
-_MEETING = datetime.timedelta(minutes=10)
+_RENDEZVOUS = datetime.timedelta(minutes=10)
 _LONGEST_ITEM = datetime.timedelta(days=7)  # torchrun, not a timeout, ends the job when a worker dies
 
 
 class Workers:
-    """A context manager. Processes start when there is first more than one item, and serve every `map`."""
+    """A pool of local processes, as a context manager. They start with the first `map` of more than one item."""
 
     def __init__(self, jobs: int = 1) -> None:
         if type(jobs) is not int or jobs < 0:
@@ -82,7 +82,7 @@ def run_command(command: Callable[[Workers], int], jobs: int) -> int:
 
 
 class _Cluster(Workers):
-    """Rank 0 deals out a round of items at a time, works on its own share, and gathers the rest."""
+    """The processes that torchrun started. Rank 0 deals out the items in rounds, does its share, and gathers all."""
 
     def __init__(self, jobs: int) -> None:
         super().__init__(jobs)
@@ -90,7 +90,7 @@ class _Cluster(Workers):
 
         self._torch = torch.distributed
         try:
-            self._torch.init_process_group("gloo", timeout=_MEETING)
+            self._torch.init_process_group("gloo", timeout=_RENDEZVOUS)
             self._group = self._torch.new_group(timeout=_LONGEST_ITEM)
         except (RuntimeError, ValueError) as error:
             raise ProbeError(
@@ -145,46 +145,56 @@ def _share_cores(threads: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
 
-# ---- The ranks of a job that its dumps lack. No file shows them, but every file says how many there were.
+class MissingRanks(NamedTuple):
+    """The ranks of a job that have no file. Every file says how many ranks there were."""
+
+    notes: list[str]  # on all of them
+    doubts: list[str]  # on those that should be there. The user chose to do without the others.
 
 
-class Absence(NamedTuple):
-    message: str
-    is_doubt: bool  # the files should be there; otherwise the user chose to do without them
+def run_analysis(
+    analyse: Callable[[Workers, MissingRanks], Findings], dumps: Mapping[str, Dump], jobs: int | Workers
+) -> Result:
+    """The driver of all three commands. `dumps` are those that should hold every rank, each under its role."""
+    missing = _missing_ranks(dumps)
+    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
+        return analyse(workers, missing).as_result()
 
 
-def absences(**dumps: Dump) -> Iterator[Absence]:
+def _missing_ranks(dumps: Mapping[str, Dump]) -> MissingRanks:
     """What all these dumps lack. What only some of them lack shows when they are paired."""
-    lacking = [_lacking(dump) for dump in dumps.values()]
+    missing = MissingRanks([], [])
+    if not dumps:
+        return missing
+    first, *others = map(_lacking, dumps.values())
     steps_by_ranks: dict[tuple[bool, tuple[int, ...]], list[int]] = collections.defaultdict(list)
-    for step, ranks in lacking[0].items():
-        everywhere = ranks.intersection(*(other.get(step, ranks) for other in lacking[1:]))
-        lost = everywhere & set().union(*(_wanted(dump, everywhere) for dump in dumps.values()))
-        for is_doubt, absent in ((True, lost), (False, everywhere - lost)):
+    for step, ranks in first.items():
+        everywhere = ranks.intersection(*(other.get(step, ranks) for other in others))
+        lost = set[int]().union(*(_wanted(dump, everywhere) for dump in dumps.values()))
+        for is_lost, absent in ((True, lost), (False, everywhere - lost)):
             if absent:
-                steps_by_ranks[is_doubt, tuple(sorted(absent))].append(step)
+                steps_by_ranks[is_lost, tuple(sorted(absent))].append(step)
     names = " and ".join(f"the {name}" for name in dumps)
-    for (is_doubt, numbers), steps in steps_by_ranks.items():
+    for (is_lost, numbers), steps in steps_by_ranks.items():
         what = f"rank {as_ranges(numbers)} of step {as_ranges(steps)}"
-        if is_doubt:
-            yield Absence(f"{what} is missing from {names}", True)
+        if is_lost:
+            missing.notes.append(f"{what} is missing from {names}")
+            missing.doubts.append(missing.notes[-1])
         else:
-            yield Absence(f"{what} was left out of {names}, so the verdict does not speak for it", False)
+            missing.notes.append(f"{what} was left out of {names}, so the verdict does not speak for it")
+    return missing
 
 
 def _lacking(dump: Dump) -> dict[int, set[int]]:
+    """For each step, the ranks without a file."""
     present: dict[int, set[int]] = collections.defaultdict(set)
     sizes: dict[int, int] = collections.defaultdict(int)
-    for (step, rank), reader in dump._readers.items():
-        present[step].add(rank)
-        sizes[step] = max(sizes[step], reader.header.get("world_size", 1))
+    for file in dump.files():
+        present[file.step].add(file.rank)
+        sizes[file.step] = max(sizes[file.step], file.header.world_size)
     return {step: set(range(size)) - present[step] if size > 1 else set() for step, size in sizes.items()}
 
 
 def _wanted(dump: Dump, ranks: set[int]) -> set[int]:
-    """Those that the run was told to record, unless the user has picked out one file."""
-    if dump.path.is_file():
-        return set()
-    chosen = str(next(iter(dump._readers.values())).header.get("config", {}).get("rank"))  # "all", or "0, 4-6"
-    spans = [range(int(low), int(high or low) + 1) for low, high in re.findall(r"(\d+)(?:-(\d+))?", chosen)]
-    return {rank for rank in ranks if not spans or any(rank in span for span in spans)}
+    """Those of these ranks that the run was told to record, unless the user has picked out one file."""
+    return set() if dump.path.is_file() else dump.files()[0].header.chosen_ranks(ranks)

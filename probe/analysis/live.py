@@ -3,10 +3,7 @@
 import math
 from pathlib import Path
 
-import numpy as np
-
 from probe import op_facts
-from probe.analysis import estimates
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import what_it_makes
 from probe.errors import ProbeError
@@ -17,7 +14,7 @@ from probe.store.trace import Trace
 
 
 class _Limited:
-    """Keeps up to `limit` records in the whole run; -1 means all."""
+    """An inspector that keeps up to `limit` records in the whole run; -1 means all."""
 
     def __init__(self, limit: int, kind: str) -> None:
         self._left, self._kind = math.inf if limit < 0 else limit, kind
@@ -29,7 +26,8 @@ class _Limited:
         has_contents = record.kind == "op" and record._flags & Flag.CONTAINER
         is_leaf = record.opaque or (record.kind == self._kind and not has_contents)
         reason = self._reason(record, forward) if self._left > 0 and is_leaf else None
-        self._left -= reason is not None
+        if reason is not None:
+            self._left -= 1
         return reason
 
     def end_step(self) -> list[tuple[str, str]]:
@@ -40,6 +38,8 @@ class _Limited:
 
 
 class OverflowInspector(_Limited):
+    """Task `overflow_check`: keeps the records that make a NaN or an Inf."""
+
     needs_forward = True
 
     def _reason(self, record: Record, forward: Record | None) -> str | None:
@@ -47,7 +47,7 @@ class OverflowInspector(_Limited):
 
 
 class DepartureInspector(_Limited):
-    """Looks for the first outputs whose bits differ from those of the same record in an earlier dump."""
+    """`bench_path`: keeps the first outputs whose bits differ from those of the same record in an earlier dump."""
 
     needs_forward = False
 
@@ -57,16 +57,16 @@ class DepartureInspector(_Limited):
             self._golden = as_dump(golden)
         except ProbeError as error:
             raise ProbeError(f"bench_path must be an earlier dump: {error}") from None
-        first = next(iter(self._golden._readers.values()))
-        flow = Dataflow(Trace(first)) if "tool" in first.header else None
-        if flow and estimates.rows_without_sketch(flow).any() and not estimates.has_checksums(flow):
+        first = self._golden.files()[0]
+        flow = None if first.header.tool.always_sketches else Dataflow(Trace(first))
+        if flow and flow.lacks_sketch.any() and not flow.trace.has_checksums:
             raise ProbeError(f"bench_path {golden} holds no checksums. Record it with summary_mode md5.")
         self._flow: Dataflow | None = None
         self._indices: dict[str, int] = {}
         self._unknown = 0
 
     def begin_step(self, step: int, rank: int) -> bool:
-        reader = self._golden._readers.get((step, rank))
+        reader = self._golden.file(step, rank)
         self._flow, self._unknown = Dataflow(Trace(reader)) if reader else None, 0
         trace = self._flow.trace if self._flow else None
         self._indices = {op_facts.respell_operators(trace.name(at)): at for at in range(len(trace))} if trace else {}
@@ -91,7 +91,7 @@ class DepartureInspector(_Limited):
             if summary is not None and not flow.may_be_uninitialised[slot.row]:
                 same_layout = (slot.layout.dtype, slot.layout.shape) == (info.dtype, info.shape)
                 same_bits = bool(summary["digest"] == ours["digest"])
-                if np.isnan(summary["sketch"][0]):  # mindstudio-probe's
+                if flow.lacks_sketch[slot.row]:
                     same_bits = matches_checksum(info, int(summary["digest"]), is_gradient=record.phase == "backward")
                 if not same_layout or not same_bits:
                     return f"output {name} differs from bench_path's"

@@ -14,7 +14,7 @@ HALF_LIMIT = FORMATS["float16"].largest  # where a saturating NPU leaves what ov
 
 
 def what_it_makes(record: Record, forward: Record | None) -> str | None:
-    """Such as "output 0 has 3 Inf". `forward` is the forward record of a backward one."""
+    """What a record makes, such as "output 0 has 3 Inf", or None. A backward record comes with its `forward`."""
     call = forward or record
     if record.phase == "forward" and "uninitialised" in op_facts.traits(record.op):
         return None
@@ -33,8 +33,11 @@ def what_it_makes(record: Record, forward: Record | None) -> str | None:
     for slot, info in tensors_of(record.outputs):
         if info.missing or (slot in ignored_slots(record.op, outputs=True) and forward is None):
             continue
-        found = ["NaN" if info._is_coarse else f"{info.nan_count:,} NaN"] * bool(info.nan_count)
-        found += ["Inf" if info._is_coarse else f"{info.inf_count:,} Inf"] * bool(info.inf_count and not inf_is_given)
+        found = []
+        if info.nan_count:
+            found.append("NaN" if info._is_coarse else f"{info.nan_count:,} NaN")
+        if info.inf_count and not inf_is_given:
+            found.append("Inf" if info._is_coarse else f"{info.inf_count:,} Inf")
         if info.dtype == "float16" and not info.inf_count and _is_pinned(info, low_is_given, high_is_given, summaries):
             found.append(f"values pinned at the float16 limit of {HALF_LIMIT:.0f}, as a saturating device leaves them")
         if found:

@@ -1,15 +1,18 @@
-"""The result that `compare`, `check` and `overflow_check` share. Text and JSON are views of it."""
+"""The result that `compare`, `check` and `overflow_check` share: the verdict's rule, and its text and JSON."""
 
+import collections
 import dataclasses
 import enum
 import json
+import math
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TextIO
 
-from probe.analysis.grades import FileGrades
+from probe.analysis.grades import FileGrades, Grade
+from probe.analysis.rows import RecordTable
 from probe.records import PHASES
 from probe.store.trace import Trace
 from probe.text import counted, printable, strict
@@ -18,6 +21,8 @@ Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
 
 
 class Cause(str, enum.Enum):
+    """Why a suspect differs. docs/verdicts.md explains each."""
+
     COMPUTATION = "computation"
     ARGUMENT = "argument"
     INPUT_DATA = "input data"
@@ -32,7 +37,7 @@ class Cause(str, enum.Enum):
 
 
 class _AlsoByKey:
-    """So that code written against the JSON works on the objects."""
+    """Lets attributes be read as keys, so that code written against the JSON works on the objects."""
 
     def __getitem__(self, key: str) -> Any:
         if key not in vars(self):
@@ -42,6 +47,8 @@ class _AlsoByKey:
 
 @dataclass(frozen=True, repr=False)
 class Suspect(_AlsoByKey):
+    """A record that is to blame, as the user is told of it."""
+
     name: str
     op: str
     module: str
@@ -64,7 +71,7 @@ class Suspect(_AlsoByKey):
 
 @dataclass(frozen=True)
 class Coverage(_AlsoByKey):
-    """In records. For the commands that take one dump, `target_only` counts those that could not be judged."""
+    """How many records were compared. Of one dump, `target_only` counts those that could not be judged."""
 
     compared: int = 0
     target_only: int = 0
@@ -73,15 +80,15 @@ class Coverage(_AlsoByKey):
 
 @dataclass(frozen=True, repr=False)
 class Result:
+    """What `compare`, `check` or `overflow_check` found."""
+
     verdict: Verdict
     suspects: list[Suspect]  # earliest cause first; empty unless the verdict is "diverged"
     coverage: Coverage
     summary: str  # one sentence for a verdict that has no suspect
     notes: list[str] = field(default_factory=list)  # what limits the verdict
     details: Mapping[str, Any] = field(default_factory=dict)  # more keys for the JSON, particular to the command
-    # How each record fared, if the analysis was asked to with_grades; else `_again` runs it once more, and asks.
-    _graded_files: Sequence[FileGrades] | None = field(default=None, compare=False)
-    _again: "Callable[[], Result] | None" = field(default=None, compare=False)
+    graded_files: Sequence[FileGrades] = field(default=(), compare=False)  # by step, then rank; only if asked for
 
     def __repr__(self) -> str:
         finding = f"{self.suspects[0].name}: {self.suspects[0].reason}" if self.suspects else self.summary
@@ -94,9 +101,54 @@ class Result:
 
     def rows(self) -> list[dict[str, Any]]:
         """A flat dict for each record, ready for `pandas.DataFrame`. The dumps must still be there."""
-        from probe.analysis.rows import RecordTable, final_grades
+        return [row for graded in self.graded_files for row in RecordTable(graded).rows()]
 
-        return [row for graded in final_grades(self) for row in RecordTable(graded).rows()]
+
+@dataclass(frozen=True)
+class Findings:
+    """What a command hands back to `jobs.run_analysis`. The verdict follows from it by one rule for all commands."""
+
+    suspects: list[Suspect]  # earliest cause first
+    doubts: list[str]  # each rules out "agrees"
+    coverage: Coverage
+    summaries: Mapping[Verdict, str]  # the command's sentence for each verdict that it can reach
+    notes: list[str]
+    details: Mapping[str, Any] = field(default_factory=dict)
+    graded_files: Sequence[FileGrades] = ()
+    is_identical: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.suspects:
+            return "diverged"
+        if self.doubts:
+            return "inconclusive"
+        return "identical" if self.is_identical else "agrees"
+
+    def as_result(self) -> Result:
+        graded_files = _with_suspects(sorted(self.graded_files, key=lambda graded: graded.place), self.suspects)
+        summary = self.summaries[self.verdict]
+        return Result(self.verdict, self.suspects, self.coverage, summary, self.notes, self.details, list(graded_files))
+
+
+def _with_suspects(graded_files: Sequence[FileGrades], suspects: Sequence[Suspect]) -> Iterator[FileGrades]:
+    """Marks the suspects in the grades, and the records that repeat one in a later step or on another rank."""
+    by_place: dict[tuple[int, int], dict[int, Suspect]] = collections.defaultdict(dict)
+    for suspect in suspects:
+        if suspect.index is not None:
+            by_place[suspect.step, suspect.rank].setdefault(suspect.index, suspect)
+    by_name = {(rank, s.name): s for s in reversed(suspects) for rank in s.evidence.get("ranks", [s.rank])}
+    for graded in graded_files:
+        (step, rank), grade, limit, remarks = graded.place, graded.grade.copy(), graded.limit.copy(), {**graded.remarks}
+        for record, name in graded.first_errors.items():
+            if (first := by_name.get((rank, name))) is not None and first.step <= step:
+                grade[record] = Grade.SUSPECT
+                remarks[record] = f"the same fault as in step {first.step} of rank {first.rank}"
+        for record, suspect in by_place[step, rank].items():
+            grade[record], remarks[record] = Grade.SUSPECT, suspect.reason
+            if 0 < (expected := suspect.evidence.get("expected_error", 0.0)) < math.inf:
+                limit[record] = expected  # the figure that its reason gives
+        yield dataclasses.replace(graded, grade=grade, limit=limit, remarks=remarks)
 
 
 def suspect_at(trace: Trace, index: int, reason: str, cause: Cause, **more: Any) -> Suspect:
@@ -109,19 +161,22 @@ def suspect_at(trace: Trace, index: int, reason: str, cause: Cause, **more: Any)
 
 def rerun_command(trace: Trace, folder: str, *options: str, then: str = "", remark: str = "") -> str:
     """The `msprobe dump` that records this step again, with other options, and the command that follows it."""
-    remarks = [remark] * bool(remark)
-    if not (program := trace.header.get("command")):
-        script = trace.header.get("script") or "train.py"
+    header, remarks = trace.header, [remark] if remark else []
+    if not (program := header.command):
+        script = header.script or "train.py"
         program = script.split() if script.startswith("-m ") else [script]
         remarks.append("set these in the script's debugger")  # or else `msprobe dump` steps aside
-    size = trace.header.get("world_size", 1)
-    launcher = ["torchrun", "--nproc-per-node", str(size), "-m", "probe"] if size > 1 else ["msprobe"]
-    ranks = ["--rank", str(trace.rank)] * (size > 1)
-    command = shlex.join([*launcher, "dump", "-o", folder, *options, "--step", str(trace.step), *ranks, *program])
-    return command + f" && {then}" * bool(then) + f"  # {', '.join(remarks)}" * bool(remarks)
+    launcher, place = ["msprobe"], ["--step", str(trace.step)]
+    if header.is_multi_rank:
+        launcher = ["torchrun", "--nproc-per-node", str(header.world_size), "-m", "probe"]
+        place += ["--rank", str(trace.rank)]
+    command = shlex.join([*launcher, "dump", "-o", folder, *options, *place, *program])
+    if then:
+        command += f" && {then}"
+    return f"{command}  # {', '.join(remarks)}" if remarks else command
 
 
-# ---- A result as text that fits one screen, or as strict JSON.
+# ---- text and JSON ----
 
 _SCREEN = os.terminal_size((80, 24))  # where the real one is unknown
 _SPARE_ROWS = 2  # for the path of the report, and the prompt
@@ -129,7 +184,9 @@ _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "1;31", "1;32", "1;33", "36"
 _COLOURS = {"identical": _GREEN, "agrees": _GREEN, "diverged": _RED, "inconclusive": _YELLOW}
 
 
-class _Room(NamedTuple):
+class _Budget(NamedTuple):
+    """How much of a result the text may show."""
+
     described: int  # suspects
     named: int  # further suspects
     notes: int
@@ -137,32 +194,35 @@ class _Room(NamedTuple):
 
 
 # The first that fits is used. Later suspects give way before notes, which say what limits the verdict.
-_ROOMS = (
-    *(_Room(described, 3, 6, 600) for described in (3, 2, 1)),
-    *(_Room(1, 1, notes, 400) for notes in (6, 4)),
-    *(_Room(1, 0, notes, 240) for notes in (4, 3, 2, 1, 0)),
-    _Room(1, 0, 0, 160),
+_BUDGETS = (
+    *(_Budget(described, 3, 6, 600) for described in (3, 2, 1)),
+    *(_Budget(1, 1, notes, 400) for notes in (6, 4)),
+    *(_Budget(1, 0, notes, 240) for notes in (4, 3, 2, 1, 0)),
+    _Budget(1, 0, 0, 160),
 )
 
 
 class _Line(NamedTuple):
+    """One line of the text."""
+
     text: str
-    lead: str = ""  # goes before the text, in colour
+    prefix: str = ""  # goes before the text, in colour
     colour: str = ""
 
 
 def as_text(result: Result, stream: TextIO | None = None) -> str:
-    """If the stream that it is meant for is a terminal, it is fitted to that, and coloured unless NO_COLOR is set."""
+    """The verdict on one screen. For a terminal it is fitted to its size, and coloured unless NO_COLOR is set."""
     is_terminal = stream is not None and stream.isatty()
     size = os.get_terminal_size(stream.fileno()) if stream is not None and is_terminal else _SCREEN
     columns, rows = size if all(size) else _SCREEN
-    for room in _ROOMS:
-        lines = [line._replace(text=_clipped(line.text, room.characters)) for line in _lines(result, room)]
-        if sum(-(-len(line.lead + line.text) // columns) for line in lines) <= rows - _SPARE_ROWS:
+    for budget in _BUDGETS:
+        lines = [line._replace(text=_clipped(line.text, budget.characters)) for line in _lines(result, budget)]
+        if sum(-(-len(line.prefix + line.text) // columns) for line in lines) <= rows - _SPARE_ROWS:
             break
     in_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return "\n".join(
-        f"\x1b[{colour}m{lead}\x1b[0m{text}" if in_colour and colour else lead + text for text, lead, colour in lines
+        f"\x1b[{colour}m{prefix}\x1b[0m{text}" if in_colour and colour else prefix + text
+        for text, prefix, colour in lines
     )
 
 
@@ -178,29 +238,29 @@ def as_json(result: Result) -> str:
     return json.dumps(strict(content), indent=2, allow_nan=False)
 
 
-def _lines(result: Result, room: _Room) -> Iterator[_Line]:
+def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
-    for number, suspect in enumerate(result.suspects[: room.described + room.named]):
+    for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
         title = f"{suspect.name}    step {suspect.step}, rank {suspect.rank}"
         yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
-        if number < room.described:
-            yield from _describe(suspect, room)
-    if (more := len(result.suspects) - room.described - room.named) > 0:
+        if number < budget.described:
+            yield from _describe(suspect, budget)
+    if (more := len(result.suspects) - budget.described - budget.named) > 0:
         yield _Line(f"{counted(more, 'more suspect')}; --json or -o DIR lists all.")
     yield _Line(result.summary) if result.suspects else verdict
-    yield from (_Line(f" {note}", "Note:", _YELLOW) for note in result.notes[: room.notes])
-    if (more := len(result.notes) - room.notes) > 0:
+    yield from (_Line(f" {note}", "Note:", _YELLOW) for note in result.notes[: budget.notes])
+    if (more := len(result.notes) - budget.notes) > 0:
         yield _Line(f"{counted(more, 'more note')}; --json or -o DIR lists all.")
 
 
-def _describe(suspect: Suspect, room: _Room) -> Iterator[_Line]:
+def _describe(suspect: Suspect, budget: _Budget) -> Iterator[_Line]:
     if place := ", ".join(filter(None, (suspect.module, suspect.source))):
         yield _Line(f"  in {place}" + (f":  {suspect.code:.80}" if suspect.code else ""))
     yield _Line(f"  {suspect.reason}")
     if suspect.spoils:
         yield _Line(f"  it spoils {counted(suspect.spoils, 'later record')}")
     if suspect.command:
-        is_whole = len(printable(suspect.command)) < room.characters  # part of a command is of no use
+        is_whole = len(printable(suspect.command)) < budget.characters  # part of a command is of no use
         yield _Line(f" {suspect.command if is_whole else 'the command is long; --json has it'}", "  Confirm it:", _CYAN)
 
 

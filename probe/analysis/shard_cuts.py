@@ -49,6 +49,17 @@ def take(values: Array, cuts: Cuts) -> Array:
     return values
 
 
+class GoldenPart(NamedTuple):
+    """The part of a whole tensor that one rank's shard is compared with."""
+
+    cuts: Cuts
+    factor: float  # the shard times this is on the scale of the whole
+
+    def of(self, whole: Array) -> Array:
+        values = take(whole, self.cuts)
+        return values if self.factor == 1 else values.astype(np.result_type(values, float)) / self.factor
+
+
 def shape_after(shape: Sequence[int], cuts: Cuts) -> tuple[int, ...]:
     left = list(shape)
     for cut in cuts:

@@ -5,14 +5,14 @@ small error in each operand, so a single formula covers both, and cancellation i
 small against the operands may be large against the result. support_ops/error_rules.yaml assigns ops to rules.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from probe import op_facts
-from probe.dtypes import roundoff
+from probe.dtypes import is_narrow, roundoff
 
 # An output is suspect beyond this many times its expected error. Two sketch estimates, each within 25%, can
 # overstate a ratio by 1.7; the rest is for errors that are not as independent of the data as the rules assume.
@@ -25,6 +25,8 @@ SCALING_MARGIN = 2.0
 BASELINE_MARGIN = 2.0
 # What a stretch of ops that could not be compared one by one may amplify by, as an attention block does.
 UNSEEN_GAIN = 4.0
+# A relative distance that no amount of rounding explains. Independent tensors are 1.4 apart.
+UNRELATED = 0.3
 
 _FLOAT32 = roundoff("float32")
 
@@ -35,12 +37,12 @@ def rounding_noise(unit_roundoff: float) -> float:
     Rounding to nearest gives 0.42 units in the mean square, and narrow dtypes are computed in float32 and rounded
     once. In float32 and float64 themselves, library functions are off by one or two units.
     """
-    return unit_roundoff * (0.5 if unit_roundoff > _FLOAT32 else 2.0)
+    return unit_roundoff * (0.5 if is_narrow(unit_roundoff) else 2.0)
 
 
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """A floating-point tensor of both runs."""
+    """A floating-point tensor that both runs have: its statistics, and how far the two are apart."""
 
     shape: tuple[int, ...]
     size: int
@@ -74,7 +76,7 @@ class Operand:
 
     @property
     def unevenness(self) -> float:
-        """1 for bell-shaped values. Where a few dominate the norm, it says less about the error of the rest."""
+        """A factor for tensors whose norm is dominated by a few elements, and so says less about the rest. Else 1."""
         return math.sqrt(max(1.0, self.peak / (4 * self.rms))) if self.norm else 1.0
 
     @property
@@ -90,7 +92,7 @@ class Operand:
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One output of one record."""
+    """One output of one record, with all that a rule needs to know about the call."""
 
     slot: str
     output: Operand
@@ -105,6 +107,11 @@ class Case:
         return next(iter(self.operands.values()), self.output)
 
     @property
+    def sources(self) -> list[Operand]:
+        """All the tensors whose errors may reach the output."""
+        return [*self.operands.values(), self.gradient] if self.gradient else list(self.operands.values())
+
+    @property
     def result(self) -> Operand:
         return next(iter(self.results.values()), self.gradient or self.output)
 
@@ -113,14 +120,25 @@ class Case:
         return max(self.output.norm, rms * math.sqrt(self.output.size))
 
 
-Rule = Callable[[Case], float]
+@dataclass(frozen=True)
+class Rule:
+    """The tolerance of one kind of op, and the traits that the rest of `compare` asks about."""
+
+    error: Callable[[Case], float]
+    kernels: str | None = None  # "matmuls" or "convolutions", whose float32 operands a device may round, as TF32 does
+    addend_slot: str | None = None  # of a matrix product's bias
+    is_mild: bool = False  # it hardly amplifies an error
+    has_kink: bool = False  # its gradient jumps where two values tie
+    jumps: bool = False  # its value jumps, so a near tie can flip it
+    is_ill_conditioned: bool = False  # no summary bounds how much it amplifies
+    is_unknown: bool = False  # it may do any of these
 
 
 def expected_error(op: str, case: Case) -> float:
-    return math.hypot(rule_for(op)(case), case.output.noise)
+    return math.hypot(rule_for(op).error(case), case.output.noise)
 
 
-@functools.cache
+@cache
 def rule_name(op: str) -> str:
     if op.startswith("Optimizer."):
         return "optimizer"
@@ -130,7 +148,7 @@ def rule_name(op: str) -> str:
 
 
 def rule_for(op: str) -> Rule:
-    return _RULES[rule_name(op)]
+    return RULES[rule_name(op)]
 
 
 def _together(errors: Iterable[float]) -> float:
@@ -138,11 +156,12 @@ def _together(errors: Iterable[float]) -> float:
 
 
 def _passed_on(x: Operand, output: Operand, copies: float) -> float:
-    """Each element is copied or summed this many times. Scaling by a plain number keeps the relative error."""
+    """The error when each element is copied or summed this many times, or is scaled by a plain number."""
     return max(x.error * math.sqrt(max(copies, 1.0)), x.relative * output.norm)
 
 
 def _linear(case: Case) -> float:
+    """Views, copies and additions pass on the absolute errors of their inputs."""
     out = case.output
     if case.gradient:
         return _passed_on(case.gradient, out, case.gradient.size / out.size)
@@ -150,7 +169,7 @@ def _linear(case: Case) -> float:
 
 
 def _gather(case: Case) -> float:
-    """At worst every index names the same row."""
+    """Indexing copies elements, and its backward adds them up. At worst every index names the same row."""
     out, gradient = case.output, case.gradient
     if gradient is None:
         copies = (max(out.size / x.size, x.size / out.size, 4.0) for x in case.operands.values())
@@ -167,19 +186,24 @@ def _running_sum(x: Operand, terms: float) -> float:
 
 
 def _sum(case: Case, *, averaged: bool) -> float:
-    """Errors that share a sign add up in full."""
+    """Sums and means. The errors of the terms are taken to share a sign, so that they add up in full."""
     if case.gradient:
         return case.gradient.relative * case.output.norm
     x, out = case.first, case.output
     terms = max(x.size / out.size, 1.0) if averaged or x.size != out.size else max(x.shape, default=1)
-    accumulation = _FLOAT32 * math.sqrt(terms) * out.norm / 4 * (x.noise > 1e-10 * x.norm)
+    is_float64 = x.noise <= 1e-10 * x.norm  # all other dtypes are summed in float32
+    accumulation = 0.0 if is_float64 else _FLOAT32 * math.sqrt(terms) * out.norm / 4
     return max(x.error * math.sqrt(terms) / (terms if averaged else 1), x.relative * out.norm) + accumulation
 
 
 def _product(case: Case, *, terms: Callable[[list[Operand], Operand], float], added_first: bool = False) -> float:
     """A sum of K products of independent factors is sqrt(K) times their size, and so is its error."""
     named = list(case.operands.items())
-    addends = dict(named[:1] if added_first else named[2:] if terms is not _any_contraction else ())
+    addends: dict[str, Operand] = {}
+    if added_first:
+        addends = dict(named[:1])
+    elif terms is not _any_contraction:  # there, every operand is a factor
+        addends = dict(named[2:])
     factors = {slot: x for slot, x in named if slot not in addends}
     if not factors:
         return _linear(case)
@@ -219,6 +243,7 @@ def _any_contraction(factors: list[Operand], result: Operand) -> float:
 
 
 def _smooth(case: Case) -> float:
+    """Functions whose slope and curvature are at most about 1 keep the absolute error."""
     x = case.first
     if case.gradient:
         return case.gradient.error + case.gradient.norm * x.rms_error * case.gradient.unevenness
@@ -227,6 +252,7 @@ def _smooth(case: Case) -> float:
 
 
 def _kinked(case: Case, *, kinks: Callable[[Case], float]) -> float:
+    """Piecewise linear functions. `kinks` says how densely the kinks lie among the values."""
     return _linear(case) + (_crossings(case, case.gradient, kinks(case)) if case.gradient else 0.0)
 
 
@@ -241,14 +267,20 @@ def _crossings(case: Case, gradient: Operand, kinks: float = 1.0) -> float:
     return max(errors)
 
 
+def _exponent_error(x: Operand) -> float:
+    """The typical absolute error of an exponent. Rounding counts up to a size of 30, as masks are larger than that."""
+    return math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+
+
 def _exponential(case: Case) -> float:
     """An absolute error in the argument is a relative one in the result."""
     x, out = case.first, case.output
-    shift = math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+    shift = _exponent_error(x)
     return 2 * shift * out.norm * out.unevenness + (case.gradient.error * case.result.peak if case.gradient else 0.0)
 
 
 def _power(case: Case) -> float:
+    """A power of 1 or more multiplies the relative error by its exponent. A smaller one is singular at zero."""
     exponent = case.arguments.get("1")
     if not isinstance(exponent, int | float) or exponent < 1:
         return _singular(case)
@@ -264,9 +296,8 @@ def _singular(case: Case, *, harmless: int = 0) -> float:
     are numerators and addends."""
     operands, out = list(case.operands.values()), case.output
     worst = max((x.closeness_to_zero for x in operands[harmless:]), default=1.0)
-    sources = [*operands, *filter(None, [case.gradient])]
-    measured = sum(x.difference / x.norm for x in sources if x.norm)
-    relative = (worst * measured if measured else 0.0) + sum(x.noise / x.norm for x in sources if x.norm)
+    measured = sum(x.difference / x.norm for x in case.sources if x.norm)
+    relative = (worst * measured if measured else 0.0) + sum(x.noise / x.norm for x in case.sources if x.norm)
     if case.gradient:
         terms = max(case.gradient.size / out.size, 1.0)
         divided = case.gradient.rms * case.result.rms / (case.operands.get(case.slot, out).rms or 1.0)
@@ -285,13 +316,15 @@ def _root(case: Case, *, is_logarithm: bool) -> float:
 
 
 def _ill_conditioned(case: Case) -> float:
-    differs = any(x.difference for x in (*case.operands.values(), *filter(None, [case.gradient])))
+    """Solvers and the like may amplify without bound, so they are judged only on inputs that agree bit for bit."""
+    differs = any(x.difference for x in case.sources)
     return math.inf if differs else 16 * _unknown(case)
 
 
 def _softmax(case: Case) -> float:
+    """An absolute error in the logits is a relative one in the probabilities, and an absolute one in their log."""
     x, out, gradient = case.first, case.output, case.gradient
-    shift = math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+    shift = _exponent_error(x)
     if gradient is None:
         is_logarithm = out.low < 0 or out.high > 1
         return shift * (2 * math.sqrt(out.size) if is_logarithm else out.norm) + 2 * out.noise
@@ -327,6 +360,7 @@ def _normalisation(case: Case, *, per_channel: bool) -> float:
 
 
 def _attention(case: Case) -> float:
+    """The absolute error of the scores becomes a relative one in the weights, and adds to that of the values."""
     if len(case.operands) < 3:
         return _unknown(case)
     (q, k, v), bias = list(case.operands.values())[:3], list(case.operands.values())[3:]
@@ -367,7 +401,7 @@ def _optimizer(case: Case) -> float:
     before, out = case.operands.get(case.slot), case.output
     if kind != "param" or before is None:
         return 2 * _together(
-            max(x.relative * x.unevenness * out.norm, x.error * (x is before)) for x in own
+            max(x.relative * x.unevenness * out.norm, x.error if x is before else 0.0) for x in own
         ) + _unknown_state(case, name)
     rate = max((v for slot, v in case.arguments.items() if slot.endswith(".lr") and isinstance(v, float)), default=1e-2)
     drift = max((x.difference / x.norm for x in own if x is not before and x.norm), default=0.0)
@@ -383,8 +417,7 @@ def _unknown_state(case: Case, name: str) -> float:
 
 def _unknown(case: Case) -> float:
     """Any mix of the above, as a custom op, a compiled region or a module without recorded ops may be."""
-    sources = [*case.operands.values(), *filter(None, [case.gradient])]
-    relative = max((x.relative * x.unevenness for x in sources), default=0.0)
+    relative = max((x.relative * x.unevenness for x in case.sources), default=0.0)
     relative = max(relative, case.output.noise / (case.output.norm or 1.0))
     reference = case.gradient or case.first
     error = (
@@ -396,35 +429,36 @@ def _unknown(case: Case) -> float:
     return error + (_crossings(case, case.output) if case.gradient else 0.0)
 
 
-_RULES: dict[str, Rule] = {
-    "linear": _linear,
-    "gather": _gather,
-    "sum": functools.partial(_sum, averaged=False),
-    "mean": functools.partial(_sum, averaged=True),
-    "elementwise_product": functools.partial(_product, terms=_one_term),
-    "elementwise_product_added": functools.partial(_product, terms=_one_term, added_first=True),
-    "matrix_product": functools.partial(_product, terms=_inner_size),
-    "matrix_product_added": functools.partial(_product, terms=_inner_size, added_first=True),
-    "convolution": functools.partial(_product, terms=_kernel_size),
-    "contraction": functools.partial(_product, terms=_any_contraction),
-    "smooth": _smooth,
-    "rectifier": functools.partial(_kinked, kinks=lambda _: 0.25),  # the share that changes sign is the error over pi
-    "kinked": functools.partial(_kinked, kinks=lambda _: 1.0),
-    "ranking": functools.partial(_kinked, kinks=lambda case: max(case.first.shape, default=1) / 4 + 1),
-    "stepped": _linear,  # the judge tells a jump on a near tie from a fault
-    "exponential": _exponential,
-    "power": _power,
-    "quotient": functools.partial(_singular, harmless=1),
-    "quotient_added": functools.partial(_singular, harmless=2),
-    "singular": _singular,
-    "root": functools.partial(_root, is_logarithm=False),
-    "logarithm": functools.partial(_root, is_logarithm=True),
-    "ill_conditioned": _ill_conditioned,
-    "softmax": _softmax,
-    "normalisation": functools.partial(_normalisation, per_channel=False),
-    "channel_normalisation": functools.partial(_normalisation, per_channel=True),
-    "attention": _attention,
-    "loss": _loss,
-    "optimizer": _optimizer,
-    "unknown": _unknown,
+RULES = {
+    "linear": Rule(_linear, is_mild=True),
+    "gather": Rule(_gather),
+    "sum": Rule(partial(_sum, averaged=False)),
+    "mean": Rule(partial(_sum, averaged=True)),
+    "elementwise_product": Rule(partial(_product, terms=_one_term)),
+    "elementwise_product_added": Rule(partial(_product, terms=_one_term, added_first=True)),
+    "matrix_product": Rule(partial(_product, terms=_inner_size), "matmuls", addend_slot="2"),
+    "matrix_product_added": Rule(partial(_product, terms=_inner_size, added_first=True), "matmuls", addend_slot="0"),
+    "convolution": Rule(partial(_product, terms=_kernel_size), "convolutions"),
+    "contraction": Rule(partial(_product, terms=_any_contraction), "matmuls"),
+    "smooth": Rule(_smooth, is_mild=True),
+    # The share of elements that changes sign is the relative error over pi.
+    "rectifier": Rule(partial(_kinked, kinks=lambda _: 0.25), is_mild=True, has_kink=True),
+    "kinked": Rule(partial(_kinked, kinks=lambda _: 1.0), is_mild=True, has_kink=True),
+    "ranking": Rule(partial(_kinked, kinks=lambda case: max(case.first.shape, default=1) / 4 + 1), has_kink=True),
+    "stepped": Rule(_linear, jumps=True),  # compare/op_outputs.py tells a jump on a near tie from a fault
+    "exponential": Rule(_exponential),
+    "power": Rule(_power),
+    "quotient": Rule(partial(_singular, harmless=1)),
+    "quotient_added": Rule(partial(_singular, harmless=2)),
+    "singular": Rule(_singular),
+    "root": Rule(partial(_root, is_logarithm=False)),
+    "logarithm": Rule(partial(_root, is_logarithm=True)),
+    "ill_conditioned": Rule(_ill_conditioned, is_ill_conditioned=True),
+    "softmax": Rule(_softmax),
+    "normalisation": Rule(partial(_normalisation, per_channel=False)),
+    "channel_normalisation": Rule(partial(_normalisation, per_channel=True)),
+    "attention": Rule(_attention, "matmuls"),
+    "loss": Rule(_loss),
+    "optimizer": Rule(_optimizer),
+    "unknown": Rule(_unknown, "matmuls", is_unknown=True),
 }

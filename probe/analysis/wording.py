@@ -7,6 +7,10 @@ from probe.analysis.dataflow import PARAMETER_GRAD, Dataflow
 NOT_FROM_BACKWARD = "a gradient is not what the backward pass produced (check zero_grad, accumulation and all-reduce)"
 
 
+def different_random_numbers(finding: str) -> str:
+    return f"different random numbers (call seed_all in both runs, with rm_dropout=True across devices): {finding}"
+
+
 def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if 10 <= ratio < 1e7 else f"{ratio:.2g}x"
 

@@ -13,7 +13,7 @@ _COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
 
 
 class _Version(argparse.Action):
-    """Looks the release up only when asked, since that is slow."""
+    """`--version`. It looks the release up only when asked, since that is slow."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from probe.release import VERSION

@@ -7,6 +7,8 @@ from probe.errors import ProbeError
 
 
 class _Once(argparse.Action):
+    """Stores a path, and refuses a second one for the same dump."""
+
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, _: Any = None) -> None:
         if getattr(given, self.dest) is not None:
             parser.error(f"{self.dest.upper()} is given twice. Give the dumps either all by position or all by flag.")

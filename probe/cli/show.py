@@ -33,11 +33,12 @@ def add_place_options(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.report import show
-    from probe.store.dump import as_dump, chosen_traces, find
+    from probe.store.dump import as_dump, find
 
     dump = as_dump(arguments.dump)
     if arguments.pattern is None:
-        lines = show.overview(dump, next(chosen_traces(dump, arguments.step, arguments.rank)))
+        dump.require(arguments.step, arguments.rank)
+        lines = show.overview(dump, next(dump.traces(arguments.step, arguments.rank)))
     else:
         lines = show.listing(find(dump, arguments.pattern, arguments.step, arguments.rank))
     try:

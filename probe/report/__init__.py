@@ -1,1 +1,1 @@
-"""Results to text and JSON."""
+"""Results and dumps as pages, tables and files."""

@@ -1,4 +1,4 @@
-"""For a suspect whose tensors were kept: the values on both sides, and where in the tensor they differ."""
+"""Charts for a suspect whose tensors were kept: the values on both sides, and where in the tensor they differ."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,13 @@ import numpy as np
 from probe.analysis.elementwise import ErrorMap, Histograms, agreement, error_map, histograms
 from probe.analysis.result import Suspect
 from probe.analysis.rows import RecordTable, SlotPair, elements
+from probe.dtypes import NEARLY_INFINITE
 from probe.records import Array
 
 
 class CloseUp(NamedTuple):
+    """The charts of one suspect."""
+
     tensor: str  # "output.0"
     labels: tuple[str, str]  # of the two histograms
     histograms: Histograms
@@ -49,7 +52,7 @@ def _of_replay(table: RecordTable, suspect: Suspect) -> CloseUp | None:
         return None
     recorded = trace.record(suspect.index).outputs[slot].numpy()
     if recorded.shape == reference.shape and np.isfinite(judged := suspect.evidence["error"]):
-        size = np.linalg.norm(reference[np.abs(reference) < 1e30])
+        size = np.linalg.norm(reference[np.abs(reference) < NEARLY_INFINITE])
         if agreement(recorded, reference).distance < judged * size / 2:
             return None  # what failed is the result of `--device`, which is not in the dump
     return _side_by_side(f"output.{slot}", "float64", recorded, reference)

@@ -47,7 +47,7 @@ def has_tensors(graded_files: Sequence[FileGrades]) -> bool:
     readers = [
         reader for graded in graded_files if graded.partners for reader in (graded.target, graded.partners.golden)
     ]
-    return bool(readers) and all(reader.header.get("config", {}).get("task") == "tensor" for reader in readers)
+    return bool(readers) and all(reader.header.task == "tensor" for reader in readers)
 
 
 def header(with_tensors: bool) -> list[str]:
@@ -56,7 +56,7 @@ def header(with_tensors: bool) -> list[str]:
         *(_FROM_TENSORS if with_tensors else _FROM_STATISTICS),
         *(f"{run} {what}" for run in ("NPU", "Bench") for what in ("max", "min", "mean", "l2norm")),
         *("Requires_grad Consistent", "Result", "Err_message", "NPU_Stack_Info"),
-        *["Data_name"] * with_tensors,
+        *(["Data_name"] if with_tensors else []),
         *_OURS,
     ]
 
@@ -66,7 +66,7 @@ def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
     columns = zip(table, table.grades.tolist(), table.limits.tolist(), strict=True)
     with table.opened():
         for entry, grade, limit in columns:
-            trace, record = table.home(entry)
+            trace, record = table.record_of(entry)
             _, _, _, phase, _, _, _, _, _, module, stack_index, *_ = trace.records[record].item()
             stack, (our_name, their_name) = trace.stack(stack_index), table.names(entry)
             place = (*table.graded.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
@@ -89,7 +89,7 @@ def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
                     needs == golden_needs,
                     *_result(table, entry, grade, limit, pair),
                     frames,
-                    *[str(list(names))] * with_tensors,
+                    *([str(list(names))] if with_tensors else []),
                     *place,
                     *_measurement(table, pair, limit),
                     ours.nonfinite(pair.target),
@@ -99,6 +99,8 @@ def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
 
 
 class _Run:
+    """The cells that describe one run's side of a row."""
+
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
@@ -116,7 +118,7 @@ class _Run:
         return f"{record_name}.{side}.{held.slot}"
 
     def statistics(self, held: SlotValue | None) -> Sequence[Cell]:
-        """A plain value stands for all four."""
+        """Max, min, mean and norm. A plain value stands for all four."""
         if held is not None and held.row == NONE:
             return [held.value if isinstance(held.value, int | float | str) else repr(held.value)] * 4
         if held is None or self._flow.summary_index[held.row] == NONE:
@@ -124,7 +126,7 @@ class _Run:
         return list(self._statistics[held.row].tolist())
 
     def nonfinite(self, held: SlotValue | None) -> int | None:
-        """The statistics pass over them."""
+        """The number of NaN and Inf, which the statistics leave out."""
         return None if held is None or held.row == NONE else self._nonfinite[held.row] or None
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Writes the tensors of records to files of their own."""
+"""`msprobe export`: writes the tensors of records to files of their own."""
 
 import hashlib
 import os
@@ -19,6 +19,8 @@ _MAX_NAME_BYTES = 200
 
 @dataclass(frozen=True)
 class Export:
+    """The files that were written, and how many tensors had no values to write."""
+
     written: list[Path]
     without_values: int
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from probe.analysis.grades import FileGrades
 from probe.analysis.result import Result, as_json
-from probe.analysis.rows import RecordTable, final_grades
+from probe.analysis.rows import RecordTable
 from probe.errors import ProbeError
 from probe.progress import track
 from probe.report import csv_table
@@ -18,22 +18,23 @@ from probe.report.spreadsheets import Cell, write_csv, write_xlsx
 
 
 def refuse_unwritable(folder: Path) -> None:
-    """Before the work, which may be long."""
+    """Refuses a folder that cannot be written, before the work, which may be long."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise ProbeError(f"Cannot write to {folder}: {existing} is not a writable folder. Give another -o.")
 
 
 def write_report(result: Result, folder: Path, *, xlsx: bool = False) -> Path:
-    """Returns the page's path."""
+    """Writes the JSON, the page and the table. Returns the page's path."""
     with _replacing(folder / "result.json") as file:
         file.write(f"{as_json(result)}\n".encode())
-    graded_files = final_grades(result)
+    graded_files = result.graded_files
     with _replacing(page := folder / "report.html") as file:
-        file.write(report_page(result, graded_files).encode())
+        file.write(report_page(result).encode())
     if graded_files:
         stem = f"{graded_files[0].command}_result_{datetime.datetime.now():%Y%m%d%H%M%S}"
-        for suffix, write in [("csv", write_csv), *[("xlsx", write_xlsx)] * xlsx]:
+        writers = {"csv": write_csv, "xlsx": write_xlsx} if xlsx else {"csv": write_csv}
+        for suffix, write in writers.items():
             with _replacing(folder / f"{stem}.{suffix}") as file, contextlib.closing(_table(graded_files)) as rows:
                 write(file, list(map(str, next(rows, ()))), rows)
     return page

@@ -35,8 +35,8 @@ class _Card(NamedTuple):
     has_close_up: bool = False
 
 
-def report_page(result: Result, graded_files: Sequence[FileGrades]) -> str:
-    suspects = result.suspects[:_SUSPECTS]
+def report_page(result: Result) -> str:
+    graded_files, suspects = result.graded_files, result.suspects[:_SUSPECTS]
     numbers = collections.defaultdict(list)
     for number, suspect in enumerate(suspects):
         numbers[suspect.step, suspect.rank].append(number)

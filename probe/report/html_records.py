@@ -31,7 +31,7 @@ def file_data(table: RecordTable, allowance: int, with_statistics: int) -> dict[
     records = np.concatenate([flow.records for flow in flows])[rows]
 
     def distinct(column: str, describe: Callable[[Trace, int], Any]) -> dict[str, Any]:
-        keys, numbers = np.unique(records[column].astype(np.int64) * 2 + is_golden, return_inverse=True)
+        keys, numbers = np.unique(records[column].astype(np.int64) << 1 | is_golden, return_inverse=True)
         return {"values": [describe(flows[key & 1].trace, key >> 1) for key in keys.tolist()], "of": numbers.tolist()}
 
     remarks = table.graded.remarks
@@ -60,7 +60,7 @@ def figures(values: Array) -> str:
 
 
 def slot_rows(table: RecordTable, entry: Entry) -> list[list[str]]:
-    """Each has a label; the value or type and the statistics in the target; the same in the golden; and the error."""
+    """A row for each slot: its label, its value or type and its statistics in each run, and its error."""
     pairs = list(table.slots(entry))
     shown = (
         sorted(sorted(range(len(pairs)), key=lambda n: -np.nan_to_num(pairs[n].error))[:_SLOTS])
@@ -68,11 +68,13 @@ def slot_rows(table: RecordTable, entry: Entry) -> list[list[str]]:
         else range(len(pairs))
     )
     rows = [_slot_row(table, entry, pairs[n]) for n in shown]
-    return rows + [[f"{len(pairs) - _SLOTS:,} more", "", "", "", "", ""]] * (len(pairs) > _SLOTS)
+    if len(pairs) > _SLOTS:
+        rows.append([f"{len(pairs) - _SLOTS:,} more", "", "", "", "", ""])
+    return rows
 
 
 def _slot_row(table: RecordTable, entry: Entry, pair: SlotPair) -> list[str]:
-    trace, record = table.home(entry)
+    trace, record = table.record_of(entry)
     keywords = trace.detail(int(trace.records["detail"][record])).get("keywords", {}) if pair.side == "input" else {}
     label = f"{pair.side} {keywords.get(pair.either.slot, pair.either.slot)}"
     if math.isnan(pair.error):
@@ -98,7 +100,7 @@ def _held(flow: Dataflow | None, held: SlotValue | None) -> tuple[str, str]:
     if (summary := flow.summary(held.row)) is None:
         return _value(held.value), "no statistics"
     high, low, mean, norm, _, nans, infs, *_ = summary.item()
-    nonfinite = f"{nans:,} NaN, " * (nans > 0) + f"{infs:,} Inf, " * (infs > 0)
+    nonfinite = "".join(f"{count:,} {kind}, " for count, kind in ((nans, "NaN"), (infs, "Inf")) if count > 0)
     return _value(held.value), f"{nonfinite}min {low:.6g}, max {high:.6g}, mean {mean:.6g}, norm {norm:.6g}"
 
 

@@ -1,4 +1,4 @@
-"""What a dump holds, as text: an overview with its module tree, or single records."""
+"""`msprobe show`: what a dump holds, as an overview with its module tree, or as single records."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -32,15 +32,16 @@ class _Node:
 
     def lineage(self, path: str) -> "list[_Node]":
         nodes = [self]
-        for part in path.split(".") if path else ():
+        if not path:
+            return nodes
+        for part in path.split("."):
             nodes.append(nodes[-1].children.setdefault(part, _Node()))
         return nodes
 
 
 def overview(dump: Dump, trace: Trace) -> Iterator[str]:
-    config = trace.header["config"]
     yield (
-        f"{dump.path}: task {config['task']}, level {config['level']}, "
+        f"{dump.path}: task {trace.header.task}, level {trace.header.level}, "
         f"step {as_ranges(dump.steps)}, rank {as_ranges(dump.ranks)}"
     )
     backward = int(np.count_nonzero(trace.records["phase"]))
@@ -82,17 +83,20 @@ def _module_tree(trace: Trace) -> _Node:
         kind, is_backward, op, module = columns[row]
         lineage = root.lineage(trace.string(module))
         for node in lineage:
-            node.ops += KINDS[kind] == "op" and not is_backward
-            node.with_nan += row in with_nan
+            if KINDS[kind] == "op" and not is_backward:
+                node.ops += 1
+            if row in with_nan:
+                node.with_nan += 1
         if KINDS[kind] == "module":
-            lineage[-1].calls += not is_backward
+            if not is_backward:
+                lineage[-1].calls += 1
             if trace.string(op) not in lineage[-1].classes:
                 lineage[-1].classes.append(trace.string(op))
     return root
 
 
 def _records_with_nan(trace: Trace) -> set[int]:
-    """Inf is no alarm: attention masks are full of it."""
+    """The records that hold a NaN. An Inf is no alarm, since attention masks are full of them."""
     summaries = trace.tensors["summary"]
     known = summaries != NONE
     return set(trace.owners[known][trace.summaries["nan_count"][summaries[known]] > 0].tolist())

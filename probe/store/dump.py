@@ -1,4 +1,4 @@
-"""A dump folder: `step<N>/rank<R>.h5`, or what mindstudio-probe writes."""
+"""A dump folder, ours or mindstudio-probe's: its files by step and rank, and finding records by a pattern."""
 
 import fnmatch
 import itertools
@@ -40,6 +40,10 @@ class Dump:
         return sorted({rank for _, rank in self._readers})
 
     @property
+    def world_size(self) -> int:
+        return max(file.header.world_size for file in self.files())
+
+    @property
     def complete(self) -> bool:
         """Whether every step was recorded to its end."""
         return all(reader.status is Status.COMPLETE for reader in self._readers.values())
@@ -51,27 +55,42 @@ class Dump:
         for place, reader in self._readers.items():
             for note in reader.notes():
                 places.setdefault(note["message"], []).append(place)
-        return self._mixed_runs() + [f"{_describe(where)}: {message}" for message, where in places.items()]
+        return self.mixed_runs() + [f"{_describe(where)}: {message}" for message, where in places.items()]
 
     def records(self, step: int | None = None, rank: int | None = None) -> Iterator[Record]:
         """By step, then rank, then in execution order. A module's record follows those of its contents."""
-        for trace in self._traces(step, rank):
+        for trace in self.traces(step, rank):
             yield from trace
 
-    def _traces(self, step: int | None = None, rank: int | None = None) -> Iterator[Trace]:
-        for reader in self._readers.values():
-            if step in (None, reader.step) and rank in (None, reader.rank):
-                yield Trace(reader)
+    def files(self, step: int | None = None, rank: int | None = None) -> list[StepReader]:
+        """The files of this step and rank, or of all. By step, then rank."""
+        return [file for file in self._readers.values() if step in (None, file.step) and rank in (None, file.rank)]
 
-    def _mixed_runs(self) -> list[str]:
+    def file(self, step: int, rank: int) -> StepReader | None:
+        return self._readers.get((step, rank))
+
+    def traces(self, step: int | None = None, rank: int | None = None) -> Iterator[Trace]:
+        """The same files as `files`, each read when its turn comes."""
+        return map(Trace, self.files(step, rank))
+
+    def require(self, step: int | None, rank: int | None) -> None:
+        """Refuses a step or a rank that a user asked for and the dump lacks."""
+        for noun, wanted, present in (("step", step, self.steps), ("rank", rank, self.ranks)):
+            if wanted is not None and wanted not in present:
+                raise ProbeError(f"{self.path} has no {noun} {wanted}. It has {noun} {as_ranges(present)}.")
+        if not self.files(step, rank):
+            raise ProbeError(f"{self.path} has no step {step} for rank {rank}. Leave out --step or --rank.")
+
+    def mixed_runs(self) -> list[str]:
+        """A note if the files come from more than one run."""
         runs: dict[int, dict[str, list[int]]] = {}
         for (step, rank), reader in self._readers.items():
-            runs.setdefault(rank, {}).setdefault(reader.run, []).append(step)
+            runs.setdefault(rank, {}).setdefault(reader.header.run, []).append(step)
         for rank, steps_by_run in runs.items():
             if len(steps_by_run) > 1:
                 parts = "; ".join(f"step {as_ranges(steps)}" for steps in steps_by_run.values())
                 return [f"{self.path} holds several runs ({len(steps_by_run)} for rank {rank}: {parts})"]
-        sizes = sorted({reader.header.get("world_size", 1) for reader in self._readers.values()})
+        sizes = sorted({reader.header.world_size for reader in self._readers.values()})
         return [f"{self.path} holds several runs (of world size {as_ranges(sizes)})"] if len(sizes) > 1 else []
 
     def __repr__(self) -> str:
@@ -84,7 +103,7 @@ DumpSource = Dump | str | os.PathLike[str]
 def open_dump(path: "str | os.PathLike[str]") -> Dump:
     """Open a dump folder, one step's folder or one file."""
     dump = as_dump(path)
-    for message in dump._mixed_runs():
+    for message in dump.mixed_runs():
         warn(message)
     return dump
 
@@ -129,27 +148,15 @@ def _open_readers(path: Path) -> Sequence[StepReader]:
     raise ProbeError(f"{path} holds no dump (no step<N>/rank<R>.h5). {remedy}")
 
 
-# ---- Finds the records that a user means by a pattern.
-
-
-def chosen_traces(dump: Dump, step: int | None, rank: int | None) -> Iterator[Trace]:
-    """Refuses a step or a rank that the dump lacks."""
-    for noun, wanted, present in (("step", step, dump.steps), ("rank", rank, dump.ranks)):
-        if wanted is not None and wanted not in present:
-            raise ProbeError(f"{dump.path} has no {noun} {wanted}. It has {noun} {as_ranges(present)}.")
-    if step is not None and rank is not None and (step, rank) not in dump._readers:
-        raise ProbeError(f"{dump.path} has no step {step} for rank {rank}. Leave out --step or --rank.")
-    return dump._traces(step, rank)
-
-
 def find(dump: Dump, pattern: str, step: int | None = None, rank: int | None = None) -> Iterator[tuple[Trace, int]]:
     """Each matching record's trace and row. Refuses a pattern that matches nothing.
 
     A record's whole name means that record. Any other text matches the names that contain it, and all that ran in
     the module of that path. With `*`, `?` or `[`, it must cover the whole name.
     """
+    dump.require(step, rank)
     trace, found = None, False
-    for trace in chosen_traces(dump, step, rank):
+    for trace in dump.traces(step, rank):
         for row in _matching_rows(trace, pattern) or _matching_rows(trace, pattern, respelt=True):
             found = True
             yield trace, row

@@ -17,6 +17,7 @@ import xxhash
 from probe.errors import ProbeError
 from probe.records import Array
 from probe.store import codec
+from probe.store.header import Header
 from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
 
 _SIGNATURE_BYTES = 8
@@ -24,7 +25,7 @@ _READ_ATTEMPTS = 27  # 0.13 s in all
 
 
 class StepReader:
-    """The file as it was when this was made. It is held open only inside `opened`."""
+    """One step file, as it was when this object was made. The file is held open only inside `opened`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,8 +50,8 @@ class StepReader:
             self.status = Status(self._state["status"])
             if self.path.stat().st_size < self._state["file_size"]:
                 raise OSError("truncated file")
-            self.header: dict[str, Any] = json.loads(self._checked("header", file["header"][:]).tobytes())
-            self.step, self.rank, self.run = int(self.header["step"]), int(self.header["rank"]), self.header["run"]
+            self.header = Header.from_json(json.loads(self._checked("header", file["header"][:]).tobytes()))
+            self.step, self.rank = self.header.step, self.header.rank
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[h5py.File]:
@@ -79,8 +80,10 @@ class StepReader:
                 raise self._foreign() from error
             if "truncated" in str(error) or "signature" in str(error):
                 cause = "truncated"
-            else:  # HDF5 reads zeros past the end of an unfinished file, so it cannot tell which
-                cause = f"{'truncated or ' * isinstance(error, OSError | KeyError)}damaged ({error})"
+            elif isinstance(error, OSError | KeyError):  # HDF5 reads zeros past the end, so it cannot tell which
+                cause = f"truncated or damaged ({error})"
+            else:
+                cause = f"damaged ({error})"
             raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error
 
     def length(self, table: str) -> int:
@@ -93,17 +96,22 @@ class StepReader:
                 raise ValueError(f"table {name} is not as its state says")
             return self._checked(name, rows) if name in CHECKED else rows
 
+    @property
+    def has_checksums(self) -> bool:
+        """Whether each tensor without a sketch has a CRC-32 for its digest, and not just a hash of its statistics."""
+        return False
+
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
         notes = [note for note in self._stored_notes if note["message"]]
-        if fallbacks := self.header.get("fallbacks"):
+        if fallbacks := self.header.fallbacks:
             notes.append({"kind": "fallback", "message": str(fallbacks)})
         if self.status is not Status.COMPLETE:
             notes.append({"kind": "incomplete", "message": f"incomplete: {self.status.explanation}"})
         return notes
 
     def note_data(self, kind: str) -> list[Any]:
-        """What the notes of one kind say to a program. Those without a message say nothing else."""
+        """The `data` of each note of one kind. This includes the notes that have no message for a person."""
         return [note["data"] for note in self._stored_notes if note["kind"] == kind]
 
     @functools.cached_property

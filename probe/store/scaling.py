@@ -11,6 +11,8 @@ NOTE = "loss_scale"  # the kind of the note that tells a person
 
 
 class Stage(enum.Enum):
+    """What a gradient scaler is doing."""
+
     SCALED = "scaled"  # the loss is scaled, and so is any `.grad`
     BACKWARD = "backward"  # a backward pass from a scaled loss
     UNSCALING = "unscaling"  # the scaler's own ops, which divide `.grad`
@@ -21,13 +23,15 @@ class Stage(enum.Enum):
 
 
 class Mark(NamedTuple):
+    """The point in a step at which the scaler enters a stage."""
+
     record: int  # the first to which it applies; it holds until the next mark
     stage: Stage
     scale: float
 
 
 def encode(mark: Mark) -> dict[str, Any]:
-    """A scale that has decayed to zero, or grown to infinity, cannot be divided out."""
+    """A mark as the data of a note. A scale that has decayed to zero, or grown to infinity, cannot be divided out."""
     return {"record": mark.record, "stage": mark.stage.value, "scale": mark.scale if 0 < mark.scale < math.inf else 1.0}
 
 

@@ -73,6 +73,8 @@ def state_checksum(state: Array) -> int:
 
 
 class Status(enum.IntEnum):
+    """How far a step was recorded."""
+
     IN_FLIGHT = 0  # being written, or killed
     STOPPED = 1
     COMPLETE = 2

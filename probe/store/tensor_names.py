@@ -12,6 +12,8 @@ _SPELLINGS = (
 
 
 class TensorName(NamedTuple):
+    """A record, or one of its tensors."""
+
     record: str
     is_output: bool = False
     slot: str | None = None  # None: the whole record
@@ -24,7 +26,7 @@ class TensorName(NamedTuple):
         return cls(name)
 
     def slot_in(self, trace: Trace, row: int) -> str | None:
-        """mindstudio-probe names an argument by its keyword, and puts a dict of results under "0"."""
+        """The slot that it means in a record. mindstudio-probe names arguments by keyword, and a dict result "0"."""
         record, given = trace.records[row], self.slot or ""
         slots = trace.form(int(record["outputs" if self.is_output else "inputs"]))
         positions = {name: slot for slot, name in trace.detail(int(record["detail"])).get("keywords", {}).items()}

@@ -18,12 +18,16 @@ from probe.store.schema import FIRST_TICKET, NONE, Status
 
 @dataclass(frozen=True)
 class Stack:
+    """The Python frames that led to a call."""
+
     frames: tuple[str, ...] = ()  # outermost first
     source: str = ""  # "file.py:183"
     code: str = ""  # the text of that line
 
 
 class Trace:
+    """The tables of one step file, read whole."""
+
     def __init__(self, reader: StepReader) -> None:
         self.reader = reader
         self.step, self.rank, self.header = reader.step, reader.rank, reader.header
@@ -32,6 +36,7 @@ class Trace:
             self.summaries, self._blobs = reader.table("summaries"), reader.table("blobs")
             self._text, self._ends = reader.table("text").tobytes(), reader.table("strings")
             self._notes, late = reader.notes(), reader.table("late")
+        self.has_checksums = reader.has_checksums
         self._strings: dict[int, str] = {}
         self._forms: dict[int, dict[str, Any]] = {}
         self._details: dict[int, dict[str, Any]] = {NONE: {}}
@@ -115,6 +120,11 @@ class Trace:
             _detail=self.detail(detail),
         )
 
+    def forward_record(self, index: int) -> Record | None:
+        """For a backward record, the forward record of its call, if the step has it."""
+        forward = int(self.forward_of_call[self.records["call"][index]])
+        return None if forward in (NONE, index) else self.record(forward)
+
     def tensor(self, row: int, layout: Layout) -> TensorInfo:
         summary, blob, _, _ = self.tensors[row].item()
         return TensorInfo(
@@ -155,6 +165,7 @@ class Trace:
         return side
 
     def _redeem_tickets(self, late: Array) -> None:
+        """Fills in the summaries and values that reached the file after their records, from the table `late`."""
         self.tensors = self.tensors[: self.records["end"][-1] if len(self) else 0]
         for column in (self.tensors["summary"], self.tensors["blob"]):
             for _ in range(2):  # a collective's ticket may be redeemed with a device's

@@ -55,7 +55,7 @@ def leaves():
 
 
 def settings_of(folder):
-    return next(open_dump(folder)._traces()).header["settings"]
+    return next(open_dump(folder).traces()).header.settings
 
 
 def slots(recording):

@@ -100,7 +100,7 @@ def test_an_unedited_script_in_a_fresh_interpreter_beside_a_broken_torch_npu(tmp
     assert backward.inputs["2"].min == backward.inputs["2"].max == 3  # nothing from inside the op is added to it
     assert records["Torch.randn.0.forward"].inputs["device"] == "npu"
     assert any("no NPU was used" in note for note in dump.notes)
-    assert next(dump._traces()).header["settings"]["npu_fallback"] is True
+    assert next(dump.traces()).header.settings["npu_fallback"] is True
 
 
 def test_a_list_gives_the_stand_in_too_but_no_setting_does_not(tmp_path):

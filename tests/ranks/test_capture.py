@@ -28,7 +28,7 @@ def joined(side):
 
 def paired(folder):
     calls = collections.defaultdict(list)
-    for trace in open_dump(folder)._traces():
+    for trace in open_dump(folder).traces():
         for exchange in collectives_of(trace):
             calls[exchange.key].append(exchange)
     return list(calls.values())

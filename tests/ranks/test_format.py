@@ -13,7 +13,7 @@ SAMPLE = Path(__file__).parent / "version1"
 
 
 def test_its_collectives_pair_across_ranks():
-    first, second = (collectives_of(trace) for trace in open_dump(SAMPLE)._traces())
+    first, second = (collectives_of(trace) for trace in open_dump(SAMPLE).traces())
     assert [(call.op, call.is_bucket, call.is_finished) for call in first] == [
         ("all_reduce", True, True),
         ("reduce_gradients", False, True),
@@ -33,7 +33,7 @@ def test_check_verifies_its_results_and_names_the_rank_that_stayed_away():
 
 
 def test_its_marks_give_the_loss_scale():
-    for trace in open_dump(SAMPLE)._traces():
+    for trace in open_dump(SAMPLE).traces():
         marks = read_marks(trace.reader)
         assert {(Stage.BACKWARD, 8), (Stage.UNSCALING, 8)} <= {(mark.stage, mark.scale) for mark in marks}
         backward = next(mark.record for mark in marks if mark.stage is Stage.BACKWARD)

@@ -9,7 +9,6 @@ import pytest
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps
 from probe.analysis.compare import compare_runs
-from probe.analysis.rows import final_grades
 from probe.cli import main
 from probe.report import html
 from tests.report.runs import HOSTILE, SUSPECT
@@ -87,7 +86,7 @@ def visit(browser, tmp_path):  # noqa: F811
             main([*arguments, "-o", str(path.parent)])
         else:
             path.parent.mkdir()
-            path.write_text(html.report_page(result, final_grades(result)), encoding="utf-8")
+            path.write_text(html.report_page(result), encoding="utf-8")
         return Page(browser, path)
 
     yield visit

@@ -31,7 +31,7 @@ def refusal(path, capsys):
 
 
 def test_truncated(good, tmp_path, capsys):
-    with open_dump(good)._readers[0, 0].opened() as file:
+    with open_dump(good).file(0, 0).opened() as file:
         size = int(file["state"][0]["file_size"])
     for length in (0, 5, 30, 100, 1000, 3000, 5000, size // 2, size - 1):
         (tmp_path / "cut.h5").write_bytes(good.read_bytes()[:length])

@@ -34,7 +34,7 @@ def write_now(debugger):
 
 def counts(dump, step=0):
     """Checks each record of `count_up`, and says how many there are."""
-    with dump._readers[step, 0].opened():
+    with dump.file(step, 0).opened():
         records = [record for record in dump.records(step) if record.op == "Torch.full"]
         for count, record in enumerate(records):
             assert record.name == f"Torch.full.{count}.forward" and record.outputs["0"].max == count
@@ -69,7 +69,8 @@ def test_kill_at_a_random_moment(tmp_path, seed):
     finished = 1 + len(child.all_told())
     dump = open_dump(tmp_path)
     assert dump.steps in (list(range(finished)), list(range(finished + 1)))
-    for (step, _), reader in dump._readers.items():
+    for reader in dump.files():
+        step = reader.step
         if step < finished:
             h5py.File(reader.path).close()
         if step < finished or reader.status is Status.COMPLETE:

@@ -117,7 +117,7 @@ def test_threads_can_record_at_once(tmp_path):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     writer.close()
     dump = open_dump(tmp_path)
-    with dump._readers[0, 0].opened():
+    with dump.file(0, 0).opened():
         found = {record.name: record.outputs["0"].numpy().tolist() for record in dump.records()}
     assert found == {f"Torch.test.{count}.forward": [count] * (count % 50 + 1) for count in range(900)}
 

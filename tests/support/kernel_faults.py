@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe import PrecisionDebugger, open_dump
-from probe.analysis.replay import forward_record, replay
+from probe.analysis.replay import replay
 
 aten = torch.ops.aten
 
@@ -53,8 +53,8 @@ def record(folder, program, kernels=None, *, model=None, steps=1, **config):
 
 def replays(folder):
     """Each op record with its forward record, by name."""
-    (trace,) = open_dump(folder)._traces()
-    return {r.name: (r, forward_record(trace, row)) for row, r in enumerate(trace) if r.kind == "op"}
+    (trace,) = open_dump(folder).traces()
+    return {r.name: (r, trace.forward_record(row)) for row, r in enumerate(trace) if r.kind == "op"}
 
 
 def outcomes(folder, **options):

@@ -1,26 +1,34 @@
 """`msprobe check`: replays every op of one dump, and holds its ranks against each other."""
 
 import collections
-import contextlib
-import dataclasses
 import functools
 import itertools
-import os
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from probe import devices
-from probe.analysis.check.collectives import CrossRankCheck
-from probe.analysis.check.file import LISTED_PER_OP, Checked, Options, check_file
-from probe.analysis.check.live import OpFilter, ReplayCounts
-from probe.analysis.grades import FileGrades, Grade
-from probe.analysis.jobs import Workers, absences
-from probe.analysis.replay import Outcome, facts
-from probe.analysis.result import Coverage, Result, Suspect
+from probe.analysis.check.collectives import LISTED_PER_OP, CrossRankCheck
+from probe.analysis.check.live import NOTE_KIND, OpFilter, ReplayCounts, is_for_replay
+from probe.analysis.check.parts import Part, parts_of
+from probe.analysis.check.replicas import RankParameters, parameters_of
+from probe.analysis.collectives import collectives_of
+from probe.analysis.grades import FileGrades, Grade, as_float32
+from probe.analysis.jobs import MissingRanks, Workers, run_analysis
+from probe.analysis.replay import facts, replay
+from probe.analysis.replay.outcome import Outcome
+from probe.analysis.replay.shards import replay_locally
+from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
 from probe.errors import ProbeError
-from probe.store.dump import Dump, as_dump, chosen_traces
+from probe.progress import track
+from probe.store.dump import Dump, DumpSource, as_dump
+from probe.store.reader import StepReader
 from probe.store.schema import Status
+from probe.store.trace import Trace
 from probe.text import counted
 
 # With a smaller share of the computing ops checked, finding nothing says little.
@@ -29,7 +37,7 @@ _WHOLE = (Status.COMPLETE, Status.STOPPED)
 
 
 def check_dump(
-    source: "Dump | str | os.PathLike[str]",
+    source: DumpSource,
     *,
     device: str = "cpu",
     white_list: Sequence[str] = (),
@@ -40,25 +48,128 @@ def check_dump(
     with_grades: bool = False,
 ) -> Result:
     dump = as_dump(source)
-    chosen_traces(dump, step, rank)  # refuses what the dump lacks
-    readers = [
-        reader for reader in dump._readers.values() if step in (None, reader.step) and rank in (None, reader.rank)
-    ]
-    options = Options(dump.path, _usable(device), OpFilter(white_list, black_list), rank is None, with_grades)
-    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
-        survey = _Survey(dump, options, CrossRankCheck(dump, workers))
+    dump.require(step, rank)
+    options = CheckOptions(dump.path, _usable(device), OpFilter(white_list, black_list), rank is None, with_grades)
+
+    def analyse(workers: Workers, missing: MissingRanks) -> Findings:
+        readers, totals = dump.files(step, rank), _Totals(dump, options, CrossRankCheck(dump, workers))
         files = workers.map(functools.partial(check_file, options), readers, "Checking")
         for number, of_step in itertools.groupby(files, lambda file: file.reader.step):
             for file in of_step:
-                survey.add(file)
-            survey.end_step(number, is_last=number == readers[-1].step)
-    return dataclasses.replace(survey.result(), _graded_files=list(survey.graded_files.values()))
+                totals.add(file)
+            totals.end_step(number, is_last=number == readers[-1].step)
+        return totals.findings(missing)
+
+    return run_analysis(analyse, {"dump": dump} if options.joins_ranks else {}, jobs)
 
 
-class _Survey:
-    """Joins the files, which must come by step."""
+# ---- one file ----
 
-    def __init__(self, dump: Dump, options: Options, across_ranks: CrossRankCheck) -> None:
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """What the user asked for."""
+
+    path: Path
+    device: str
+    op_filter: OpFilter
+    joins_ranks: bool  # false if the user picked one rank
+    with_grades: bool
+
+
+@dataclass
+class FileCheck:
+    """What one file shows by itself. A worker sends it back, so it is small."""
+
+    reader: StepReader
+    rerun: str  # the command that records this step with its tensors
+    counts: ReplayCounts = field(default_factory=ReplayCounts)
+    failures: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by op and phase
+    suspects: list[Suspect] = field(default_factory=list)
+    replaced_notes: set[str] = field(default_factory=set)  # the live task's, which the summary replaces
+    parts: list[Part] = field(default_factory=list)
+    parameters: RankParameters | None = None
+    graded: FileGrades | None = None
+
+
+def check_file(options: CheckOptions, reader: StepReader) -> FileCheck:
+    """Replays the ops of one step of one rank. Holds the tensors of one record at a time."""
+    with reader.opened():
+        trace = Trace(reader)
+        file, outcomes = FileCheck(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
+        is_live = options.device == "cpu" and _take_live_counts(trace, file)
+        # Another device runs under this process's settings, whatever those of the recorded run were.
+        settings = trace.header.settings if options.device == "cpu" else devices.settings()
+        replay_here = functools.partial(replay, device=options.device, settings=settings)
+        for row, record in enumerate(track(trace, "Replaying", "records")):
+            if not is_for_replay(record) or not options.op_filter.admit(record):
+                continue
+            outcome = replay_locally(replay_here, record, trace.forward_record(row))
+            if options.with_grades:
+                outcomes[row] = outcome
+            if not is_live:
+                file.counts.count(record, outcome)
+            if outcome.status == "failed":
+                file.failures[record.op, record.phase] += 1
+                if file.failures[record.op, record.phase] <= LISTED_PER_OP:
+                    file.suspects.append(_suspect(options.path, trace, row, outcome))
+        if options.joins_ranks and (trace.header.is_multi_rank or facts.COLLECTIVE in file.counts.not_checked):
+            _add_rank_parts(trace, file, options.op_filter)
+        file.graded = grade_replays(trace, outcomes) if options.with_grades else None
+    return file
+
+
+def _add_rank_parts(trace: Trace, file: FileCheck, op_filter: OpFilter) -> None:
+    """Adds what is needed to hold this rank against the others."""
+    collectives = collectives_of(trace)
+    admitted = [(one, record) for one in collectives if op_filter.admit(record := trace.record(one.record))]
+    file.counts.not_checked[facts.COLLECTIVE] -= sum(is_for_replay(record) for _, record in admitted)  # counted anew
+    file.parts = parts_of(trace, [one for one, _ in admitted])
+    file.parameters = None if op_filter.white else parameters_of(trace, collectives)
+
+
+def _take_live_counts(trace: Trace, file: FileCheck) -> bool:
+    """Takes over the counts of task `acc_check`, if it ran. It keeps no tensors of the ops that passed."""
+    note = next((note for note in trace.notes if note["kind"] == NOTE_KIND), None)
+    if note is None:
+        return False
+    with trace.reader.explaining_damage():
+        file.counts.add(dict(note["data"]))  # type: ignore[arg-type]
+    file.replaced_notes = {note["message"] for note in trace.notes if note["kind"] in (NOTE_KIND, "kept")}
+    return True
+
+
+def _suspect(path: Path, trace: Trace, row: int, outcome: Outcome) -> Suspect:
+    place = ["--step", str(trace.step), "--rank", str(trace.rank)]
+    command = shlex.join(["msprobe", "export", str(path), trace.name(row), *place, "--repro", "repro"])
+    evidence = {"method": "replay", "slot": outcome.slot, "error": outcome.error, "explained": outcome.explained}
+    return suspect_at(trace, row, outcome.reason, Cause.COMPUTATION, command=command, evidence=evidence)
+
+
+def grade_replays(trace: Trace, outcomes: Mapping[int, Outcome]) -> FileGrades:
+    """`outcomes` is by record, for those that were put to a replay."""
+    grades = {"passed": Grade.AGREES, "failed": Grade.SUSPECT, "not_checked": Grade.NOT_JUDGED}
+    grade = np.full(len(trace), Grade.PASSED_OVER, np.uint8)
+    measure, limit = np.full((2, len(trace)), np.nan)
+    remarks = {}
+    for record, outcome in outcomes.items():
+        grade[record] = grades[outcome.status]
+        if outcome.status != "not_checked":
+            measure[record], limit[record] = outcome.error, outcome.explained
+        if outcome.status == "passed":  # a pass allows some times the expected error
+            limit[record] = max(outcome.error, outcome.explained)
+        if remark := outcome.remark if outcome.status == "passed" else outcome.reason:
+            remarks[record] = remark
+    return FileGrades("check", trace.reader, grade, as_float32(measure), as_float32(limit), remarks=remarks)
+
+
+# ---- all files ----
+
+
+class _Totals:
+    """What the files so far add up to. They must come by step."""
+
+    def __init__(self, dump: Dump, options: CheckOptions, across_ranks: CrossRankCheck) -> None:
         self.graded_files: dict[tuple[int, int], FileGrades] = {}
         self._dump, self._options, self._across_ranks = dump, options, across_ranks
         self._counts = ReplayCounts()
@@ -67,13 +178,12 @@ class _Survey:
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._replaced_notes: set[str] = set()
         self._rerun, self._is_cut_short = "", False
-        self._absences = list(absences(dump=dump)) if options.joins_ranks else []
 
-    def add(self, file: Checked) -> None:
+    def add(self, file: FileCheck) -> None:
         reader, self._rerun = file.reader, self._rerun or file.rerun
         self._counts.add(vars(file.counts))
         self._replaced_notes |= file.replaced_notes
-        self._is_cut_short |= reader.header.get("world_size", 1) > 1 and reader.status not in _WHOLE
+        self._is_cut_short |= reader.header.is_multi_rank and reader.status not in _WHOLE
         listed = self._failures.copy()
         for suspect in file.suspects:
             listed[suspect.op, suspect.phase] += 1
@@ -90,17 +200,21 @@ class _Survey:
             if outcome.status == "not_checked":
                 counts.not_checked[outcome.reason] += 1
                 self._unverified += 1
-            self._verified += outcome.status != "not_checked"
-            counts.remarks.update(filter(None, [outcome.remark]))
+            else:
+                self._verified += 1
+            if outcome.remark:
+                counts.remarks[outcome.remark] += 1
             if (graded := self.graded_files.get((part.collective.step, part.rank))) is not None:
-                _enter(graded, part.collective.record, outcome)
-        counts.not_checked = +counts.not_checked
+                _grade_collective(graded, part.collective.record, outcome)
+        counts.not_checked = +counts.not_checked  # drops the reasons whose count has fallen to zero
 
-    def result(self) -> Result:
+    def findings(self, missing: MissingRanks) -> Findings:
         counts, across_ranks = self._counts, self._across_ranks
         coverage = Coverage(counts.checked + self._verified, counts.not_checked.total())
-        done = f"{counts.checked:,} of {counted(coverage.compared + coverage.target_only, 'op record')} replayed in float64"
-        done += "" if self._options.device == "cpu" else f" and on {self._options.device}"
+        total = counted(coverage.compared + coverage.target_only, "op record")
+        done = f"{counts.checked:,} of {total} replayed in float64"
+        if self._options.device != "cpu":
+            done += f" and on {self._options.device}"
         failed = self._failures.total() + across_ranks.failed
         details = {
             "failed": failed,
@@ -114,21 +228,24 @@ class _Survey:
         found = sorted(
             self._suspects + across_ranks.suspects, key=lambda entry: (entry[1].step, entry[0], entry[1].rank)
         )
-        suspects, notes = [suspect for _, suspect in found], list(self._notes())
-        if suspects:
-            summary = f"{done}; {failed:,} failed." if failed else f"{done}."
-            return Result("diverged", suspects, coverage, summary, notes, details)
-        if self._is_cut_short or any(absence.is_doubt for absence in self._absences):
-            summary = f"{done}. Nothing was found, but some ranks are missing or incomplete; the notes say which."
-            return Result("inconclusive", [], coverage, summary, notes, details)
-        if (remedy := self._why_inconclusive()) is None:
-            return Result("agrees", [], coverage, f"{done}; rounding explains every difference.", notes, details)
-        saw_numbers = self._verified or across_ranks.replicas.compared or not self._unverified
-        if compared and saw_numbers and not counts.checked and not counts.failed:  # all that statistics can show
-            return Result("agrees", [], coverage, f"{done}; the ranks agree. {remedy}", notes, details)
-        return Result("inconclusive", [], coverage, f"{done}. {remedy}", notes, details)
+        doubts, agreement = [], "rounding explains every difference."
+        if self._is_cut_short or missing.doubts:
+            doubts.append("Nothing was found, but some ranks are missing or incomplete; the notes say which.")
+        if (remedy := self._why_too_little_was_replayed()) is not None:
+            saw_numbers = self._verified or across_ranks.replicas.compared or not self._unverified
+            if compared and saw_numbers and not counts.checked and not counts.failed:  # all that statistics can show
+                agreement = f"the ranks agree. {remedy}"
+            else:
+                doubts.append(remedy)
+        summaries: dict[Verdict, str] = {
+            "diverged": f"{done}; {failed:,} failed." if failed else f"{done}.",
+            "inconclusive": f"{done}. {next(iter(doubts), '')}",
+            "agrees": f"{done}; {agreement}",
+        }
+        suspects, notes = [suspect for _, suspect in found], [*missing.notes, *self._notes()]
+        return Findings(suspects, doubts, coverage, summaries, notes, details, list(self.graded_files.values()))
 
-    def _why_inconclusive(self) -> str | None:
+    def _why_too_little_was_replayed(self) -> str | None:
         counts, is_filtered = self._counts, self._options.op_filter.white or self._options.op_filter.black
         if counts.failed and not is_filtered:
             return f"{counted(counts.failed, 'op')} failed as the program ran, but not from this dump: {self._rerun}"
@@ -139,17 +256,16 @@ class _Survey:
         if counts.not_checked:
             return "Too few of the ops that compute could be checked; the notes say why."
         if is_filtered:
-            return "The white and black op_filter leave no op. `msprobe show DUMP '*'` op_filter the names."
+            return "The white and black lists leave no op. `msprobe show DUMP '*'` lists the names."
         return f"This dump holds no op. Record at level mix or L1, with white_list and list wide enough: {self._rerun}"
 
     def _notes(self) -> Iterator[str]:
-        yield from (absence.message for absence in self._absences)
         for note in self._dump.notes:
             if note.partition(": ")[2] not in self._replaced_notes:
                 yield note
         for (op, phase), count in self._failures.most_common():
             if count > 1:
-                listed = f"; the first {LISTED_PER_OP} are listed" * (count > LISTED_PER_OP)
+                listed = f"; the first {LISTED_PER_OP} are listed" if count > LISTED_PER_OP else ""
                 yield f"{op} failed in {count:,} {phase} calls{listed}"
         for reason, count in self._counts.not_checked.most_common():
             yield f"{count:,} not checked: {reason}"
@@ -157,7 +273,7 @@ class _Survey:
             yield f"{count:,} {remark}"
 
 
-def _enter(graded: FileGrades, record: int, outcome: Outcome) -> None:
+def _grade_collective(graded: FileGrades, record: int, outcome: Outcome) -> None:
     graded.remarks[record] = outcome.remark or outcome.reason
     if outcome.status != "not_checked":
         graded.grade[record] = Grade.AGREES if outcome.status == "passed" else Grade.SUSPECT

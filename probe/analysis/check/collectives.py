@@ -1,4 +1,4 @@
-"""The half of `check` that needs all ranks: pairs their collectives, a step at a time, and compares their replicas."""
+"""The half of `check` that needs all ranks: pairs their collectives, and verifies what each gave its ranks."""
 
 import collections
 import dataclasses
@@ -21,11 +21,13 @@ from probe.dtypes import FORMATS, roundoff
 from probe.records import Array, Layout
 from probe.store.dump import Dump, as_ranges
 
-_LISTED_PER_OP = 50
+LISTED_PER_OP = 50  # one faulty kernel fails on every call; beyond this many, its failures are only counted
 _MISFIT = Outcome("not_checked", "it is a collective that the ranks entered in different ways")
 
 
 class CrossRankCheck:
+    """Is given each file's parts, a step at a time. Pairs them across ranks, and looks for hangs and wrong results."""
+
     def __init__(self, dump: Dump, workers: Workers) -> None:
         self.suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
         self.replicas = Replicas()
@@ -38,12 +40,13 @@ class CrossRankCheck:
 
     def add(self, parts: Sequence[Part], parameters: RankParameters | None) -> None:
         self._hangs.follow(parts)
-        self._parameters += filter(None, [parameters])
+        if parameters is not None:
+            self._parameters.append(parameters)
         for part in parts:
             self._open[part.collective.key].append(part)
 
     def end_step(self, step: int, *, is_last: bool) -> Iterator[tuple[Part, Outcome]]:
-        """A call that lacks a rank stays open for one more step, in which that rank may have made it."""
+        """Judges the step's calls. One that lacks a rank stays open for one more step, in which that may make it."""
         calls = []
         for key, parts in list(self._open.items()):
             group = parts[0].collective.group
@@ -51,7 +54,8 @@ class CrossRankCheck:
                 del self._open[key]
                 calls.append(call := sorted(parts, key=lambda part: group.index(part.rank)))
                 self._hangs.add(key, call)
-                self.paired += len(call) > 1
+                if len(call) > 1:
+                    self.paired += 1
         yield from self._verify(calls)
         self.suspects += self.replicas.suspects(self._parameters)
         self._parameters = []
@@ -73,21 +77,21 @@ class CrossRankCheck:
             yield from judged
 
     def _report(self, failures: list[tuple[Part, Outcome]]) -> None:
-        """Once for the call, on the rank that fared worst."""
+        """Adds one suspect for a call, on the rank that fared worst."""
         part, outcome = max(failures, key=lambda failure: failure[1].error)
         self.failed += 1
         self._failures[part.collective.op] += 1
-        if self._failures[part.collective.op] > _LISTED_PER_OP:
+        if self._failures[part.collective.op] > LISTED_PER_OP:
             return
         ranks = sorted(failed.rank for failed, _ in failures)
-        reason = outcome.reason + f" (on rank {as_ranges(ranks)})" * (len(ranks) > 1)
+        reason = f"{outcome.reason} (on rank {as_ranges(ranks)})" if len(ranks) > 1 else outcome.reason
         command = shlex.join(["msprobe", "show", str(self._dump.path), part.place.name, "--step", str(part.place.step)])
         evidence = {"method": "collective", "ranks": ranks, "error": outcome.error, "explained": outcome.explained}
         suspect = dataclasses.replace(part.place, reason=reason, command=command, evidence=evidence)
         self.suspects.append((part.collective.record, suspect))
 
 
-# ---- Verifies what a collective gave each rank, from what all ranks gave it.
+# ---- what a collective gave each rank, against what all ranks gave it ----
 
 Outcomes = dict[int, Outcome]  # by rank
 
@@ -119,7 +123,7 @@ def reads_values(parts: Sequence[Part]) -> bool:
 
 
 def verify(parts: Sequence[Part]) -> Outcomes:
-    """For the ranks that received something. The parts must fit each other, and be in the group's order."""
+    """An outcome for each rank that received something. The parts must match, and be in the group's order."""
     collective, receivers = parts[0].collective, [part for part in parts if part.collective.receives]
     senders = [part for part in parts if part.collective.sends]
     outcomes = {part.rank: _LACKS_RESULT for part in receivers}
@@ -187,7 +191,9 @@ def _moved_totals(senders: list[Part], receivers: list[Part]) -> Outcomes:
     if not gathers and len(receivers) < len(senders):
         return {part.rank: _LACKS_RESULT for part in receivers}
     sent, outcomes = _totals([part.sent for part in senders]), Outcomes()
-    for sharing in [[part] for part in receivers] if gathers else [receivers]:
+    # After a gather each rank holds all that was sent. Otherwise the receivers hold it between them.
+    holders = [[part] for part in receivers] if gathers else [receivers]
+    for sharing in holders:
         got = _totals([part.received for part in sharing])
         noise = _SUMMARY_NOISE * sent["norm"] * np.array([1, math.sqrt(sent["size"])])
         is_right = all(got[name] == sent[name] for name in ("max", "min", "odd"))
@@ -290,7 +296,9 @@ def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot
     if not is_linear or not _stays_ordinary(sent, dtype) or (is_cut and len(got) < count):
         return dict.fromkeys(got, _NEEDS_VALUES)
     divisor = count if collective.reduce == "avg" else 1
-    roundings = min(count - 1, 2 * math.sqrt(count)) + (divisor > 1)  # they are independent, so add in squares
+    roundings = min(count - 1, 2 * math.sqrt(count))  # they are independent, so add in squares
+    if divisor > 1:
+        roundings += 1
     allowed = (_SKETCH_SPREAD * roundings * roundoff(dtype) + _SUMMARY_NOISE) * sent["norm"].sum() / divisor
     allowed += count * math.sqrt(size) * (FORMATS[dtype].smallest if dtype in FORMATS else 0) + 2.0**-120
     if is_cut:  # each rank's piece has moved to the start of its tensor, so its sketch is another

@@ -11,14 +11,17 @@ from probe.analysis.check.parts import REDUCTIONS, Part
 from probe.analysis.collectives import CallKey
 from probe.analysis.result import Cause, Suspect
 from probe.store.dump import Dump, as_ranges
+from probe.store.reader import StepReader
 from probe.store.schema import Status
 
-Parts = Sequence[Part]  # in the group's order
+Parts = Sequence[Part]  # those of one call, in the group's order
 Channel = tuple[Any, ...]
 
 
 @dataclass
 class _Mismatch:
+    """A call at which the ranks of a group cease to agree."""
+
     witness: Part  # of a rank that did what was meant
     at_fault: list[int]
     suspect: Suspect
@@ -31,7 +34,10 @@ def parts_match(call: Parts) -> bool:
 
 
 class HangFinder:
-    """Is shown every call once, and keeps only those that look wrong."""
+    """Is given every call once, and keeps only those that look wrong.
+
+    A part's *site* is the place in the program that made the call, and its *signature* is what all ranks must agree on.
+    """
 
     def __init__(self, dump: Dump) -> None:
         self._dump = dump
@@ -42,11 +48,11 @@ class HangFinder:
         self._last_site: dict[int, Hashable] = {}
 
     def follow(self, parts: Sequence[Part]) -> None:
-        """One file's parts. Steps must come in order."""
+        """Learns from one file's parts which site follows which. Steps must come in order."""
         for part in parts:
             collective = part.collective
-            self._latest[collective.line, part.rank] = max(
-                collective.sequence, self._latest.get((collective.line, part.rank), 0)
+            self._latest[collective.channel, part.rank] = max(
+                collective.sequence, self._latest.get((collective.channel, part.rank), 0)
             )
             self._successors.add((self._last_site.get(part.rank), part.site))
             self._last_site[part.rank] = part.site
@@ -60,7 +66,7 @@ class HangFinder:
             self._usual[call[0].site] = _signature(call[0])
 
     def suspects(self) -> Iterator[tuple[int, Suspect]]:
-        """With the position in its step of each. After the first break along a line, no call there means much."""
+        """The first mismatch on each channel, with its position in its step. Later calls there mean little."""
         mismatches = list(filter(None, map(self._first_mismatch, self._odd.values())))
         # A rank that is stuck in another collective is only late for this one.
         stuck = {
@@ -90,7 +96,7 @@ class HangFinder:
         return hard
 
     def _shift(self, call: Parts, following: Parts) -> _Mismatch | None:
-        """A rank that leaves out one call makes its next where the others make this one."""
+        """Finds a rank that left out one call, and so makes its next one where the others make this one."""
         sites = _classes(call, _site)
         shifts = [
             (ahead, behind)
@@ -145,28 +151,26 @@ class HangFinder:
         verb = "failed in it" if witness.collective.has_raised else "never saw it end"
         reason = f"rank {as_ranges(sorted(absent))} never entered this collective, so {_ranks(waiting)} {verb}"
         suspect = dataclasses.replace(_blame(witness, reason), rank=absent[0], index=None)
-        last = self._dump._readers.get((witness.collective.step, absent[0]))
+        last = self._dump.file(witness.collective.step, absent[0])
         if last is not None and last.status is Status.COMPLETE:
             suspect = dataclasses.replace(suspect, reason=f"{reason}; rank {absent[0]} went on to the end of the step")
         return _Mismatch(witness, absent, suspect, is_absence=True)
 
     def _never_entered(self, rank: int, witness: Part) -> bool:
-        """Only where its files would have shown it."""
-        collective, readers = witness.collective, self._dump._readers
-        if self._latest.get((collective.line, rank), -1) > collective.sequence:
+        """Whether a rank is known not to have made a call. That needs files that would have shown it."""
+        collective = witness.collective
+        if self._latest.get((collective.channel, rank), -1) > collective.sequence:
             return False
-        reader = readers.get((collective.step, rank))
+        reader = self._dump.file(collective.step, rank)
         if not _is_stuck(witness):  # it may only have been left for the next step to wait for
             return reader is not None and not _is_message(witness) and _shows_all(reader, witness.reader)
-        reader = reader or readers.get((collective.step - 1, rank))
+        reader = reader or self._dump.file(collective.step - 1, rank)
         return reader is not None and _shows_all(reader, witness.reader)
 
 
-def _shows_all(reader: Any, witness: Any) -> bool:
-    """Whether it recorded at least what the witness did."""
-    ours, theirs = (file.header.get("config", {}) for file in (reader, witness))
-    same = all(ours.get(key) == theirs.get(key) for key in ("level", "list", "scope", "step", "drop_ops", "data_mode"))
-    return same and reader.status < Status.OVER_BUDGET
+def _shows_all(reader: StepReader, witness: StepReader) -> bool:
+    """Whether a file would have recorded every call that the witness's file did."""
+    return reader.header.selects_like(witness.header) and reader.status < Status.OVER_BUDGET
 
 
 def _is_stuck(part: Part) -> bool:
@@ -188,7 +192,7 @@ def _is_further(part: Part, other: Part) -> bool:
 
 
 def _classes(call: Parts, describe: Callable[[Part], Hashable]) -> list[Parts]:
-    """The largest first."""
+    """Groups the parts that are described alike, the largest group first."""
     classes: dict[Hashable, list[Part]] = collections.defaultdict(list)
     for part in call:
         classes[describe(part)].append(part)
@@ -239,9 +243,9 @@ def _misfit_splits(call: Parts) -> _Mismatch | None:
 
 def _skipped(ahead: Parts, behind: Parts) -> _Mismatch:
     went_to = ahead[0].place
-    where = f" of step {went_to.step}" * (went_to.step != _step(behind[0])) + f" at {went_to.source}" * bool(
-        went_to.source
-    )
+    where = f" of step {went_to.step}" if went_to.step != _step(behind[0]) else ""
+    if went_to.source:
+        where += f" at {went_to.source}"
     reason = (
         f"{_ranks(ahead)} skipped this collective: {_ranks(behind)} entered it as {_describe(behind[0])}, and was "
         f"paired with {went_to.name}{where}, {_describe(ahead[0])}"
@@ -261,6 +265,8 @@ def _ranks(parts: Parts) -> str:
 
 def _describe(part: Part) -> str:
     collective, layouts = part.collective, part.sent.layouts or part.received.layouts
-    tensors = [f"{layout.dtype}{list(layout.shape)}" for layout in layouts[:3]] + ["..."] * (len(layouts) > 3)
+    tensors = [f"{layout.dtype}{list(layout.shape)}" for layout in layouts[:3]]
+    if len(layouts) > 3:
+        tensors.append("...")
     details = [*tensors, collective.reduce, None if collective.root is None else f"root {collective.root}"]
     return f"{collective.op}({', '.join(filter(None, details))})"

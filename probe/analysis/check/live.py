@@ -1,4 +1,4 @@
-"""Which records are put to a replay, and the count of how they fared."""
+"""Task `acc_check`, and what it shares with `check`: which records are replayed, and how they fared."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ NOTE_KIND = "acc_check"  # of the note in which the live task leaves its counts
 
 @dataclass(frozen=True)
 class OpFilter:
-    """A name is an op ("gelu", "Functional.gelu"), a call ("Functional.gelu.3") or a module's path."""
+    """The white and black lists. A name is an op ("Functional.gelu" or "gelu"), a call or a module's path."""
 
     white: Sequence[str] = ()
     black: Sequence[str] = ()
@@ -28,6 +28,8 @@ class OpFilter:
 
 @dataclass
 class ReplayCounts:
+    """How the replayed records fared. Task `acc_check` stores these fields in the dump, under these names."""
+
     checked: int = 0
     failed: int = 0
     computing: int = 0  # records whose result is arithmetic on their inputs: no views, random numbers or collectives
@@ -38,23 +40,27 @@ class ReplayCounts:
     def count(self, record: Record, outcome: Outcome) -> None:
         is_checked = outcome.status != "not_checked"
         computes = not facts.only_moves_data(record.op) and outcome.reason not in facts.NOTHING_TO_RECOMPUTE
-        self.checked += is_checked
-        self.failed += outcome.status == "failed"
-        self.computing += computes
-        self.computing_checked += computes and is_checked
-        if not is_checked:
+        if computes:
+            self.computing += 1
+        if computes and is_checked:
+            self.computing_checked += 1
+        if outcome.status == "failed":
+            self.failed += 1
+        if is_checked:
+            self.checked += 1
+        else:
             self.not_checked[outcome.reason] += 1
         if outcome.remark:
             self.remarks[outcome.remark] += 1
 
     def add(self, other: Mapping[str, Any]) -> None:
-        """`other` is the `vars` of a counts."""
+        """Adds other counts, given as their `vars`."""
         for name, total in vars(self).items():
             setattr(self, name, total + type(total)(other[name]))
 
 
 def is_for_replay(record: Record) -> bool:
-    """A module or an optimizer's step is checked through the ops inside it, unless those went unseen."""
+    """Whether a record counts as an op to replay. Modules and optimizers are checked through the ops inside them."""
     if record.opaque:
         return True
     if record.kind != "op" or not (record.error or record._flags & Flag.NO_OUTPUTS or any(tensors_of(record.outputs))):
@@ -71,10 +77,9 @@ def _is_named(record: Record, name: str) -> bool:
     )
 
 
-# ---- Task `acc_check`: replays each op as the program runs, and keeps the tensors of those that fail.
-
-
 class AccuracyInspector:
+    """Task `acc_check`: replays each op as the program runs, and keeps the tensors of those that fail."""
+
     needs_forward = True
 
     def __init__(self, op_filter: OpFilter, read_settings: Callable[[], Mapping[str, Any]]) -> None:

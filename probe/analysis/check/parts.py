@@ -28,7 +28,7 @@ class Payload(NamedTuple):
     blobs: Array | None  # rows of that table, if all values were kept
 
     def values(self, reader: StepReader, index: int) -> Array:
-        """Flat."""
+        """The elements of one of the tensors, flattened."""
         assert self.blobs is not None
         data, layout = reader.blob(self.blobs[index]), self.layouts[index]
         with reader.explaining_damage():
@@ -37,6 +37,8 @@ class Payload(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """One rank's part in one collective, with the summaries of what it sent and received."""
+
     collective: CollectiveRecord
     reader: StepReader
     place: Suspect  # with no reason yet
@@ -69,8 +71,8 @@ def _part(trace: Trace, collective: CollectiveRecord) -> Part:
     sent, received = (
         _payload(trace, layouts, int(record["first_input"]), rows) for rows in (collective.sends, collective.receives)
     )
-    is_functional = bool(trace.detail(int(record["detail"])).get("functional"))
-    splits = {role: inputs.get(slots[is_functional]) for role, slots in _SPLIT_SLOTS.items()}
+    is_functional = trace.detail(int(record["detail"])).get("functional")
+    splits = {role: inputs.get(slots[1] if is_functional else slots[0]) for role, slots in _SPLIT_SLOTS.items()}
     sizes = (
         _sizes(collective, sent, splits["sent"], is_sent=True),
         _sizes(collective, received, splits["received"], is_sent=False),
@@ -102,7 +104,7 @@ def is_flat(collective: CollectiveRecord) -> bool:
 
 
 def _sizes(collective: CollectiveRecord, side: Payload, splits: Any, *, is_sent: bool) -> list[int]:
-    """In elements. Pieces go by tensor and then by rank."""
+    """The number of elements in each piece that is sent or received, by tensor and then by rank."""
     count = len(collective.group)
     if not is_flat(collective) or collective.pattern in REDUCTIONS or (is_sent and collective.pattern == "all_gather"):
         return [layout.size for layout in side.layouts]

@@ -35,6 +35,8 @@ _FINDINGS = {
 
 
 class _Snapshot(NamedTuple):
+    """A parameter or its gradient at one moment of a step."""
+
     digest: int
     record: int
     row: int
@@ -44,6 +46,8 @@ class _Snapshot(NamedTuple):
 
 @dataclass(slots=True)
 class _Parameter:
+    """What one rank's step shows of one parameter."""
+
     snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # by moment
     local_gradients: tuple[int, ...] = ()
     group: Sequence[int] | None = None  # over which DDP averaged it
@@ -52,7 +56,7 @@ class _Parameter:
 
 @dataclass
 class RankParameters:
-    """Of one file."""
+    """The parameters that one file shows, by name."""
 
     reader: StepReader
     parameters: dict[str, _Parameter]
@@ -78,7 +82,9 @@ def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> Rank
                     if (role := slot.partition(".")[0]) in moments:
                         see(slot.partition(".")[2], moments[role], record, row, layout)
     for collective in collectives:
-        for slot, layout, row in flow.outputs(collective.record) if collective.op == "reduce_gradients" else ():
+        if collective.op != "reduce_gradients":
+            continue
+        for slot, layout, row in flow.outputs(collective.record):
             see(name := slot.partition(".")[2], _REDUCED, collective.record, row, layout)
             parameters[name].group = collective.group
     for record in np.flatnonzero(flow.records["kind"] == PARAMETER_GRAD).tolist():
@@ -108,7 +114,7 @@ def _shard(layout: Layout) -> Hashable:
 
 
 class Replicas:
-    """Is shown the steps in order."""
+    """Learns which ranks should hold each parameter alike, and compares them. It is given the steps in order."""
 
     def __init__(self) -> None:
         self.compared: set[str] = set()
@@ -117,7 +123,7 @@ class Replicas:
         self._reported: set[str] = set()
 
     def suspects(self, files: Sequence[RankParameters]) -> Iterator[tuple[int, Suspect]]:
-        """For one step, with the position of each."""
+        """The suspects of one step, each with its position in it."""
         self._learn_groups(files)
         groups: dict[tuple[str, Hashable], list[RankParameters]] = collections.defaultdict(list)
         for file in files:
@@ -188,7 +194,7 @@ class Replicas:
                     classes[snapshots[moment].digest].append(file)
             if len(classes) > 1:
                 first = holders[0]
-                earlier = {_START: self._last.get((name, first.reader.rank))}.get(moment)
+                earlier = self._last.get((name, first.reader.rank)) if moment == _START else None
                 if moment == _APPLIED and _REDUCED in first.parameters[name].snapshots:
                     earlier = first.parameters[name].snapshots[_REDUCED].digest
                 # In a tie, the ranks on which nothing has touched it are in the right.
@@ -210,8 +216,10 @@ def _suspect(
         distance = estimates.sketch_distance(ours, theirs)
     reason = (
         f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank "
-        f"{as_ranges([file.reader.rank for file in usual])}{f' (by {distance:.0e})' * bool(0 < distance < np.inf)}"
+        f"{as_ranges([file.reader.rank for file in usual])}"
     )
+    if 0 < distance < np.inf:
+        reason += f" (by {distance:.0e})"
     if moment == _APPLIED:
         reason += (
             "; it was changed after DDP's all-reduce" if _REDUCED in parameter.snapshots else "; was it all-reduced?"

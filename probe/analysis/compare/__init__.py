@@ -1,29 +1,188 @@
-"""`compare_dumps`: pairs two runs file by file, and takes their ranks through one step after another."""
+"""`compare`: finds where the run under test (the target) parts from the trusted one (the golden).
+
+Each pair of files, one step of one rank, goes through `compare_file`. Every stage returns new values, and changes none
+of its inputs:
+
+    pair      which record and which tensor goes with which        -> TensorPairs
+    measure   how far each tensor is from its partner               -> Distances
+    expect    how far rounding and its inputs allow it to be        -> Expectations
+    blame     which records make an error, and which inherit one    -> Blame
+    conclude  what is kept of the file, and then one verdict        -> FileResult, Findings
+
+Files can be compared in parallel. `_compare_step` then follows errors from rank to rank, and `_compare_steps` carries
+what one step has shown into the next.
+"""
 
 import collections
-import contextlib
-import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from probe.analysis.compare.across_ranks import Contagion
-from probe.analysis.compare.align import is_sharded, pair_files, world_size
+from probe.analysis.collectives import CollectiveRecord, collectives_of
+from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio
+from probe.analysis.compare.align import FilePairs, TensorPairs, align_records, is_sharded, pair_files, pair_tensors
+from probe.analysis.compare.blame import blame_by_bits, blame_by_error
+from probe.analysis.compare.blame_by_statistics import blame_by_statistics
+from probe.analysis.compare.coverage import FileCoverage, coverage_of
+from probe.analysis.compare.distances import Distances, baseline_errors, measure_distances
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.file_result import FileResult, result_of
 from probe.analysis.compare.renames import MappingSource, NameMapping
-from probe.analysis.compare.shards.assemble import assemble
+from probe.analysis.compare.shards import explain, pipelines
+from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces, measure_shards
+from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
-from probe.analysis.compare.state import History
-from probe.analysis.compare.step import Assignment, Judgement, Options, compare_file, pieces_of
-from probe.analysis.compare.verdict import Conclusion
+from probe.analysis.compare.state import Blame, FromOtherRanks, History
+from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.jobs import Workers, absences
-from probe.analysis.result import Result, Suspect
+from probe.analysis.jobs import MissingRanks, Workers, run_analysis
+from probe.analysis.result import Findings, Result
 from probe.errors import ProbeError, suggest
 from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
 from probe.store.trace import Trace
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    """What the user asked for."""
+
+    names: NameMapping = field(default_factory=NameMapping)
+    bitwise: bool = False
+    replay: bool = True
+    with_grades: bool = False
+    shard_mapping: ShardMapping | None = None  # None unless a job of several ranks is compared with one process
+
+
+@dataclass(frozen=True)
+class FileTask:
+    """One pair of files, and what is known from outside them. It is sent to a worker, so it is small."""
+
+    options: CompareOptions
+    target: StepReader
+    golden: StepReader
+    baseline: StepReader | None = None
+    history: History = field(default_factory=History)
+    from_other_ranks: FromOtherRanks = field(default_factory=FromOtherRanks)
+    fits: Fits | None = None  # how far this rank's shards are from the golden's whole tensors
+    is_stage: bool = False  # this rank is a stage of a pipeline, and the golden is one process
+
+
+# ---- one pair of files ----
+
+
+def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
+    options, target, golden = task.options, Trace(task.target), Trace(task.golden)
+    calls = collectives_of(target)
+
+    pairs = pair(target, golden, options.names, sets_overflows_aside=not options.bitwise)
+    distances = measure(pairs, calls, task.fits)
+    expect = Expectations(distances)
+    found = blame(expect, calls, task)
+    result = result_of(expect, calls, found, bitwise=options.bitwise, with_grades=options.with_grades)
+    return coverage_of(expect, calls, found), result
+
+
+def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_aside: bool) -> TensorPairs:
+    records = align_records(Dataflow(target), Dataflow(golden), names)
+    records = mindstudio.without_incomparable_records(records)
+    if sets_overflows_aside:
+        records = loss_scale.without_overflows(records)
+    return loss_scale.divided_out(pair_tensors(records))
+
+
+def measure(pairs: TensorPairs, calls: Sequence[CollectiveRecord] = (), fits: Fits | None = None) -> Distances:
+    distances = measure_distances(pairs) if fits is None else measure_shards(pairs, fits)
+    distances = mindstudio.without_accumulated_gradients(distances)
+    return collectives.without_unwritten_buffers(distances, calls)
+
+
+def blame(expect: Expectations, calls: Sequence[CollectiveRecord], task: FileTask) -> Blame:
+    """The way of blaming is chosen here, once: by bits, by four statistics, or by measured errors."""
+    options, distances = task.options, expect.distances
+    context = collectives.context_for_blame(expect, calls, task.history, task.from_other_ranks)
+    if options.bitwise:
+        mindstudio.require_bits(distances)
+        return blame_by_bits(expect, context)
+    if distances.is_coarse.any():
+        return blame_by_statistics(expect, context)
+    baseline = None
+    if task.baseline is not None:
+        pairs = pair(Trace(task.baseline), distances.golden.trace, options.names, sets_overflows_aside=False)
+        baseline = baseline_errors(distances, measure(pairs))
+    found = blame_by_error(expect, context, baseline, replay=options.replay)
+    if distances.is_sharded:
+        found = explain.in_terms_of_shards(found, distances, replay=options.replay)
+    if task.is_stage or pipelines.golden_is_stage(distances):
+        found = pipelines.limited_to_a_stage(found, distances)
+    return found
+
+
+# ---- all ranks and steps ----
+
+
+def _compare_step(tasks: dict[int, FileTask], workers: Workers, *, after_fault: bool) -> StepResult:
+    """`tasks` is by rank. Each rank is judged alone, and again if what happened on another may change its findings."""
+    first = next(iter(tasks.values()))
+    options, step, assembly = first.options, first.target.step, None
+    if options.shard_mapping is not None:
+        pieces = list(workers.map(_list_pieces, list(tasks.values()), f"Assembling step {step}:"))
+        assembly = assemble(Dataflow(Trace(first.golden)), pieces, options.shard_mapping)
+        tasks = {rank: replace(t, fits=assembly.fits[rank], is_stage=assembly.is_pipeline) for rank, t in tasks.items()}
+    alone = list(workers.map(compare_file, list(tasks.values()), f"Comparing step {step}:"))
+    results = {result.file.rank: result for _, result in alone}
+
+    def compared_again(changed: list[FileTask]) -> dict[int, FileResult]:
+        return {result.file.rank: result for _, result in workers.map(compare_file, changed, "Following errors:")}
+
+    flipped = {
+        rank: replace(tasks[rank], history=replace(tasks[rank].history, has_flipped=True))
+        for rank in across_ranks.reached_by_flips(results)
+    }
+    tasks, results = tasks | flipped, results | compared_again(list(flipped.values()))
+
+    paths = across_ranks.ErrorPaths(results, bitwise=options.bitwise, after_fault=after_fault)
+    informed = [replace(tasks[rank], from_other_ranks=news) for rank, news in paths.news().items()]
+    results = results | compared_again(informed)
+    coverages = [coverage for coverage, _ in alone]
+    return StepResult(assembly, coverages, results, list(paths.suspects_in_order(results)), paths.reached)
+
+
+def _list_pieces(task: FileTask) -> Pieces:
+    assert task.options.shard_mapping is not None
+    pairs = pair(Trace(task.target), Trace(task.golden), task.options.names, sets_overflows_aside=True)
+    return list_pieces(pairs, task.options.shard_mapping)
+
+
+def _compare_steps(
+    files: FilePairs, golden: Dump, baseline: Dump | None, options: CompareOptions, workers: Workers
+) -> Iterator[StepResult]:
+    baselines = {} if baseline is None else {theirs.path: ours for ours, theirs in pair_files(baseline, golden).files}
+    histories: dict[int, History] = collections.defaultdict(History)
+    after_fault = False
+    for _, of_step in itertools.groupby(files.files, lambda both: both[0].step):
+        tasks = {}
+        for ours, theirs in of_step:
+            if baseline is not None and theirs.path not in baselines:
+                raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
+            tasks[ours.rank] = FileTask(options, ours, theirs, baselines.get(theirs.path), histories[ours.rank])
+        step = _compare_step(tasks, workers, after_fault=after_fault)
+        after_fault |= bool(step.suspects)
+        histories.update(across_ranks.next_histories(step.results, after_fault=after_fault))
+        yield step
+
+
+def _compare(
+    target: Dump, golden: Dump, baseline: Dump | None, options: CompareOptions, workers: Workers, missing: MissingRanks
+) -> Findings:
+    files = pair_files(target, golden, one_for_all=options.shard_mapping is not None)
+    steps = _compare_steps(files, golden, baseline, options, workers)
+    return conclude(target, golden, files, missing, steps, bitwise=options.bitwise)
+
+
+# ---- the entry points ----
 
 
 def compare_dumps(
@@ -61,9 +220,9 @@ def compare_runs(
     shard_mapping: MappingSource = None,
     replay: bool = True,
     jobs: int | Workers = 1,
-    with_grades: bool = False,
+    with_grades: bool = True,
 ) -> Result:
-    """`compare_dumps` for the command, which brings its workers and may want each record's fate for a report."""
+    """`compare_dumps` for the command, which brings its workers, and needs no grades unless it writes a report."""
     if bitwise and baseline is not None:
         raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
     ours, theirs, known_good = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
@@ -75,133 +234,6 @@ def compare_runs(
         )
     if known_good is not None and is_sharded(known_good, theirs):
         raise ProbeError("Against a golden of one process, the baseline must be of one process too. Record such a run.")
-    options = Options(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
-    return _compare(ours, theirs, known_good, options, jobs)
-
-
-def _compare(target: Dump, golden: Dump, baseline: Dump | None, options: Options, jobs: int | Workers) -> Result:
-    conclusion = Conclusion(bitwise=options.bitwise)
-    pairing = pair_files(target, golden, one_for_all=options.shard_mapping is not None)
-    conclusion.notes += [*target._mixed_runs(), *golden._mixed_runs()]
-    conclusion.add_unpaired(pairing)
-    jobs_compared = {"target": target} if options.shard_mapping else {"target": target, "golden": golden}
-    sizes = world_size(target), world_size(golden)
-    if sizes[1] not in (1, sizes[0]):
-        remedy = "shards are put together only against a golden of one process"
-        conclusion.notes.append(f"the target is a job of {sizes[0]} and the golden of {sizes[1]} ranks; {remedy}")
-    for absence in absences(**jobs_compared):
-        (conclusion.doubt if absence.is_doubt else conclusion.notes.append)(absence.message)
-    baselines = None if baseline is None else {g.path: b for b, g in pair_files(baseline, golden).files}
-    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
-        comparison = JobComparison(options, baselines, workers, conclusion)
-        for _, files in itertools.groupby(pairing.files, lambda pair: pair[0].step):
-            comparison.add_step(list(files))
-    again = functools.partial(_compare, target, golden, baseline, dataclasses.replace(options, with_grades=True), jobs)
-    return dataclasses.replace(
-        conclusion.result(), _graded_files=conclusion.graded_files if options.with_grades else None, _again=again
-    )
-
-
-# ---- Takes all the ranks of two runs through one step after another.
-
-
-class JobComparison:
-    def __init__(
-        self, options: Options, baselines: dict[Path, StepReader] | None, workers: Workers, conclusion: Conclusion
-    ) -> None:
-        self._options, self._baselines, self._workers, self._conclusion = options, baselines, workers, conclusion
-        self._histories: dict[int, History] = collections.defaultdict(History)
-        self._has_diverged = False
-
-    def add_step(self, files: list[tuple[StepReader, StepReader]]) -> None:
-        step, conclusion = files[0][0].step, self._conclusion
-        assignments = [self._assignment(ours, theirs) for ours, theirs in files]
-        if self._options.shard_mapping is not None:
-            lists = list(self._workers.map(pieces_of, assignments, f"Assembling step {step}:"))
-            assembly = assemble(Dataflow(Trace(files[0][1])), lists, self._options.shard_mapping)
-            conclusion.add_assembly(assembly)
-            assignments = [
-                dataclasses.replace(one, fits=assembly.fits[one.target.rank], is_stage=assembly.is_pipeline)
-                for one in assignments
-            ]
-
-        judgements: dict[int, Judgement] = {}
-        outcomes = self._workers.map(compare_file, assignments, f"Comparing step {step}:")
-        for (extent, judgement), (ours, _) in zip(outcomes, files, strict=True):
-            conclusion.add_extent(ours, extent, has_flipped=judgement.history.flipped)
-            judgements[ours.rank] = judgement
-        if any(judgement.flips for judgement in judgements.values()):
-            assignments = [_after_flip(one, judgements[one.target.rank]) for one in assignments]
-            self._revise(
-                [one for one in assignments if one.history is not self._histories[one.target.rank]], judgements
-            )
-        contagion = Contagion(judgements, bitwise=self._options.bitwise, after_fault=self._has_diverged)
-        self._revise(self._with_tidings(assignments, judgements, contagion), judgements)
-
-        suspects = list(_in_order(judgements, contagion))
-        conclusion.suspects += suspects[: not self._has_diverged] if self._options.bitwise else suspects
-        self._has_diverged |= bool(suspects)
-        for ours, _ in files:
-            conclusion.add_remarks(ours, judgements[ours.rank], contagion.reached.get(ours.rank))
-        self._remember(judgements, is_one_job=files[0][0].header.get("world_size", 1) > 1)
-
-    def _assignment(self, ours: StepReader, theirs: StepReader) -> Assignment:
-        baseline = None if self._baselines is None else self._baselines.get(theirs.path)
-        if self._baselines is not None and baseline is None:
-            raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
-        return Assignment(self._options, ours, theirs, baseline, self._histories[ours.rank])
-
-    def _with_tidings(
-        self, assignments: list[Assignment], judgements: dict[int, Judgement], contagion: Contagion
-    ) -> list[Assignment]:
-        """Only the ranks whose findings the news may change, which in a healthy job is none."""
-        again = []
-        for assignment in assignments:
-            tidings, found = contagion.tidings(assignment.target.rank), judgements[assignment.target.rank]
-            is_stale = False
-            if tidings.reached is not None and not assignment.history.diverged:
-                is_stale = self._options.with_grades or any(at >= tidings.reached for at, _ in found.suspects)
-            if tidings.accusations or is_stale:
-                again.append(dataclasses.replace(assignment, tidings=tidings))
-        return again
-
-    def _revise(self, again: list[Assignment], judgements: dict[int, Judgement]) -> None:
-        outcomes = self._workers.map(compare_file, again, "Following errors:")
-        for (_, judgement), assignment in zip(outcomes, again, strict=True):
-            judgements[assignment.target.rank] = judgement
-
-    def _remember(self, judgements: dict[int, Judgement], *, is_one_job: bool) -> None:
-        """By the next step, the weights have carried to every rank whatever happened on one."""
-        histories = [judgement.history for judgement in judgements.values()]
-        noise, flipped = max(history.noise for history in histories), any(history.flipped for history in histories)
-        diverged = self._has_diverged or any(history.diverged for history in histories)
-        for rank, judgement in judgements.items():
-            together = dataclasses.replace(judgement.history, noise=noise, flipped=flipped, diverged=diverged)
-            self._histories[rank] = together if is_one_job else judgement.history
-
-
-def _after_flip(assignment: Assignment, found: Judgement) -> Assignment:
-    """A near tie on one rank may change what another is sent, as when tokens are routed to experts."""
-    jolts = (p.used_at for p in found.collective_errors if p.received and p.received.is_discontinuous)
-    if found.flips or not found.suspects or min(at for at, _ in found.suspects) < min(jolts, default=found.length):
-        return assignment
-    return dataclasses.replace(assignment, history=dataclasses.replace(assignment.history, flipped=True))
-
-
-def _in_order(judgements: dict[int, Judgement], contagion: Contagion) -> Iterator[Suspect]:
-    """First those that no error from another rank came before. The first of a rank answers for all that it reached."""
-    spoils: collections.Counter[int] = collections.Counter()
-    for rank, record in contagion.followed.items():
-        spoils[contagion.source(rank)] += judgements[rank].count_unblamed(record)
-    timed = [
-        ((at >= contagion.reached.get(rank, found.length), found.time(at)), suspect)
-        for rank, found in judgements.items()
-        for at, suspect in found.suspects
-    ]
-    for _, alike in itertools.groupby(sorted(timed, key=lambda entry: entry[0]), lambda entry: entry[0]):
-        suspects = [suspect for _, suspect in alike]
-        # An error in what the ranks were measured by together shows on all, unless a replay tells them apart.
-        kept = [suspect for suspect in suspects if not suspect.evidence.get("pooled")] or suspects
-        spoiled = sum(spoils.pop(s.rank, 0) + (s.spoils or 0) for s in suspects) - sum(s.spoils or 0 for s in kept[1:])
-        yield dataclasses.replace(kept[0], spoils=spoiled)
-        yield from kept[1:]
+    options = CompareOptions(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
+    with_all_ranks = {"target": ours} if splits else {"target": ours, "golden": theirs}
+    return run_analysis(functools.partial(_compare, ours, theirs, known_good, options), with_all_ranks, jobs)

@@ -8,45 +8,102 @@ Whatever a rank does from there on is downstream of a fault.
 import collections
 import dataclasses
 import heapq
+import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
-from probe.analysis.compare.collectives import CollectiveErrors, accusations, out_of_step, unheard_senders
-from probe.analysis.compare.state import Tidings, WrongResult
-from probe.analysis.compare.step import Judgement
-from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT
+from probe.analysis.compare.collectives import CollectiveErrors, wrong_result
+from probe.analysis.compare.file_result import FileResult
+from probe.analysis.compare.state import FromOtherRanks, History, WrongResult
+from probe.analysis.result import Suspect
+from probe.analysis.tolerances import MARGIN_AFTER_FAULT
 
 
-class Contagion:
-    def __init__(self, judgements: Mapping[int, Judgement], *, bitwise: bool, after_fault: bool) -> None:
-        self._judgements = judgements
+def reached_by_flips(results: Mapping[int, FileResult]) -> Iterator[int]:
+    """The ranks whose suspects may only follow from a flip on another rank, as when tokens are routed to experts."""
+    if not any(result.flips for result in results.values()):
+        return
+    for rank, result in results.items():
+        jumps = (c.used_at for c in result.collective_errors if c.received and c.received.is_discontinuous)
+        first_jump = min(jumps, default=result.length)
+        if not result.flips and result.suspects and min(at for at, _ in result.suspects) >= first_jump:
+            yield rank
+
+
+def next_histories(results: Mapping[int, FileResult], *, after_fault: bool) -> dict[int, History]:
+    """By the next step, the weights of a job have carried to every rank whatever happened on one."""
+    histories = {rank: result.history for rank, result in results.items()}
+    if not next(iter(results.values())).file.header.is_multi_rank:
+        return histories
+    noise = max(history.noise for history in histories.values())
+    flipped = any(history.has_flipped for history in histories.values())
+    diverged = after_fault or any(history.has_diverged for history in histories.values())
+    return {
+        rank: dataclasses.replace(history, noise=noise, has_flipped=flipped, has_diverged=diverged)
+        for rank, history in histories.items()
+    }
+
+
+class ErrorPaths:
+    """The collectives of one step that give a wrong result, and the record at which an error reaches each rank."""
+
+    def __init__(self, results: Mapping[int, FileResult], *, bitwise: bool, after_fault: bool) -> None:
+        self._results = results
         self._calls: dict[Hashable, list[CollectiveErrors]] = collections.defaultdict(list)
-        for judgement in judgements.values():
-            for errors in judgement.collective_errors:
+        for result in results.values():
+            for errors in result.collective_errors:
                 self._calls[errors.collective.key].append(errors)
         self.reached: dict[int, int] = {}  # for each rank that an error arrives at, the record
         self._reached_from: dict[int, int] = {}
         self._spoiled: set[Hashable] = set()  # the calls that were given an error
         # For each rank with an error of its own making, the first record that has it.
-        self._onsets = {rank: min(at for at, _ in one.suspects) for rank, one in judgements.items() if one.suspects}
+        self._onsets = {rank: min(at for at, _ in one.suspects) for rank, one in results.items() if one.suspects}
 
-        accused = {key: one for key, parts in self._calls.items() if (one := _accuse(parts, bitwise))}
-        accused = {key: one for key, one in accused.items() if not after_fault or _is_grave(one)}
-        for key, wrong in accused.items():
+        wrong_calls = {key: one for key, parts in self._calls.items() if (one := wrong_result(parts, bitwise=bitwise))}
+        wrong_calls = {key: one for key, one in wrong_calls.items() if not after_fault or _is_grave(one)}
+        for key, wrong in wrong_calls.items():
             self._begin_at(key, wrong)
         self._spread_by_collectives()
-        self.followed = dict(self.reached)  # where it is seen to arrive, and not only taken to
-        if self._onsets and any(judgement.is_entangled for judgement in judgements.values()):
+        self._followed = dict(self.reached)  # where collectives show it to arrive, and not just the time
+        if self._onsets and any(result.has_unseen_links for result in results.values()):
             self._spread_by_time()
-        self._accusations: dict[int, list[WrongResult]] = collections.defaultdict(list)
-        for key, wrong in accused.items():
+        self._wrong_results: dict[int, list[WrongResult]] = collections.defaultdict(list)
+        for key, wrong in wrong_calls.items():
             if key not in self._spoiled or _is_grave(wrong):
-                self._accusations[wrong.ranks[0]].append(wrong)
+                self._wrong_results[wrong.ranks[0]].append(wrong)
 
-    def tidings(self, rank: int) -> Tidings:
-        return Tidings(self.reached.get(rank), tuple(self._accusations.get(rank, ())))
+    def news(self) -> dict[int, FromOtherRanks]:
+        """What to tell the ranks whose findings it may change. In a healthy job there are none."""
+        found = {}
+        for rank, result in self._results.items():
+            reached, wrong_results = self.reached.get(rank), tuple(self._wrong_results.get(rank, ()))
+            is_new = reached is not None and not result.had_diverged
+            if wrong_results or (is_new and any(at >= self.reached[rank] for at, _ in result.suspects)):
+                found[rank] = FromOtherRanks(reached, wrong_results)
+        return found
 
-    def source(self, rank: int) -> int:
+    def suspects_in_order(self, results: Mapping[int, FileResult]) -> Iterator[Suspect]:
+        """The suspects of all ranks by time, beginning with those that no error from another rank came before.
+
+        What an error spoils on other ranks is counted for the first suspect of the rank where it began.
+        """
+        spoils: collections.Counter[int] = collections.Counter()
+        for rank, record in self._followed.items():
+            spoils[self._source(rank)] += results[rank].count_unblamed(record)
+        timed = [
+            ((at >= self.reached.get(rank, result.length), result.time(at)), suspect)
+            for rank, result in results.items()
+            for at, suspect in result.suspects
+        ]
+        for _, alike in itertools.groupby(sorted(timed, key=lambda entry: entry[0]), lambda entry: entry[0]):
+            suspects = [suspect for _, suspect in alike]
+            # An error in what the ranks were measured by together shows on all, unless a replay tells them apart.
+            first, *rest = [suspect for suspect in suspects if not suspect.evidence.get("pooled")] or suspects
+            spoiled = sum(spoils.pop(s.rank, 0) + (s.spoils or 0) for s in suspects) - sum(s.spoils or 0 for s in rest)
+            yield dataclasses.replace(first, spoils=spoiled)
+            yield from rest
+
+    def _source(self, rank: int) -> int:
         """The rank on which the first error that this one received began."""
         return self._origin(self._reached_from[rank])
 
@@ -68,11 +125,10 @@ class Contagion:
     def _spread_by_collectives(self) -> None:
         """Each call is spoiled at most once, so this takes time in proportion to their number."""
         unsent = {
-            rank: [p for p in one.collective_errors if p.sent and p.sent.error]
-            for rank, one in self._judgements.items()
+            rank: [p for p in one.collective_errors if p.sent and p.sent.error] for rank, one in self._results.items()
         }
         starts = [*self._onsets.items(), *self.reached.items()]
-        todo = sorted((self._judgements[rank].time(record), rank, record) for rank, record in starts)
+        todo = sorted((self._results[rank].time(record), rank, record) for rank, record in starts)
         while todo:
             _, rank, start = heapq.heappop(todo)
             while unsent[rank] and unsent[rank][-1].collective.record >= start:
@@ -82,14 +138,14 @@ class Contagion:
                 for part in self._calls[key]:
                     other = part.collective.rank
                     if part.received and part.received.error and self._reach(other, part.used_at, rank):
-                        heapq.heappush(todo, (self._judgements[other].time(part.used_at), other, part.used_at))
+                        heapq.heappush(todo, (self._results[other].time(part.used_at), other, part.used_at))
 
     def _spread_by_time(self) -> None:
         """Without records of collectives, or where ranks are measured together, only time tells what came first."""
-        time, first = min((self._judgements[rank].time(at), rank) for rank, at in self._onsets.items())
-        for rank, judgement in self._judgements.items():
-            if rank != first or judgement.clock is not None:
-                self._reach(rank, judgement.record_after(time), first)
+        time, first = min((self._results[rank].time(at), rank) for rank, at in self._onsets.items())
+        for rank, result in self._results.items():
+            if rank != first or result.clock is not None:
+                self._reach(rank, result.record_after(time), first)
 
     def _reach(self, rank: int, record: int, sender: int) -> bool:
         precedes_its_cause = self._origin(sender) == rank and record <= self._onsets.get(rank, -1)
@@ -99,18 +155,6 @@ class Contagion:
         return True
 
 
-def _accuse(parts: list[CollectiveErrors], bitwise: bool) -> WrongResult | None:
-    """The first of the ranks with a wrong result speaks for all."""
-    found = accusations(parts)
-    ranks = sorted(rank for rank, one in found.items() if (not one.input_error if bitwise else one.excess > MARGIN))
-    if not ranks:
-        return None
-    ahead = out_of_step(parts)
-    ranks.sort(key=lambda rank: rank not in ahead)
-    first = dataclasses.replace(found[ranks[0]], ranks=tuple(ranks), ahead=ahead.get(ranks[0], 0))
-    return dataclasses.replace(first, excess=math.inf if bitwise else first.excess, unheard=unheard_senders(parts))
-
-
 def _is_grave(wrong: WrongResult) -> bool:
-    """Enough to be a second cause."""
-    return wrong.excess > MARGIN_AFTER_FAULT and not wrong.unheard
+    """Whether it is wrong enough to be a second cause."""
+    return wrong.excess > MARGIN_AFTER_FAULT and not wrong.uncompared

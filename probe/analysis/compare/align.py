@@ -1,58 +1,154 @@
-"""Pairs the records of two traces. Knows nothing about tolerances.
-
-Forward calls form a tree. Its levels are aligned from the top down, after dissolving the modules that only one
-run has. Each backward record then follows its forward one, and a recomputed call follows the call that it repeats.
-"""
+"""The pair stage: which file, record and tensor of the golden goes with which of the target."""
 
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probe import op_facts
 from probe.analysis import estimates
-from probe.analysis.compare.mindstudio import is_peers, unpair_incomparable
 from probe.analysis.compare.renames import NameMapping, without_wrappers
 from probe.analysis.compare.sequences import Aligner
-from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
-from probe.records import Array, Flag
+from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow, Slot, groups
+from probe.analysis.tolerances import UNRELATED
+from probe.dtypes import FORMATS
+from probe.records import Array, Flag, Layout
 from probe.store.dump import Dump
+from probe.store.header import Tool
 from probe.store.reader import StepReader
 from probe.store.schema import NONE
 from probe.store.tensor_names import TensorName
 
-_UNRELATED = 0.3  # a relative distance; independent tensors are 1.4 apart
+# ---- files ----
+
+_FINGERPRINT_ROWS = 8  # how many of a step's first tensors tell which step it is
 
 
-@dataclass
+class FilePairs(NamedTuple):
+    """Which step and rank of the golden goes with which of the target."""
+
+    files: list[tuple[StepReader, StepReader]]
+    target_only: list[StepReader]
+    golden_only: list[StepReader]
+
+
+def is_sharded(job: Dump, whole: Dump) -> bool:
+    """Whether one run had several ranks and the other was a single process."""
+    has_sketches = all(file.header.tool.always_sketches for dump in (job, whole) for file in dump.files())
+    return has_sketches and job.world_size > 1 and whole.world_size == len(whole.ranks) == 1
+
+
+def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> FilePairs:
+    """With `one_for_all`, the golden's only rank goes with every rank of the target."""
+    ranks = {rank: rank for rank in target.ranks}
+    if one_for_all or len(target.ranks) == len(golden.ranks) == 1:
+        ranks = dict.fromkeys(ranks, golden.ranks[0])
+    steps = _pair_steps(target, golden)
+    pairing = FilePairs([], [], [])
+    for reader in target.files():
+        if (partner := golden.file(steps.get(reader.step, -1), ranks[reader.rank])) is None:
+            pairing.target_only.append(reader)
+        else:
+            pairing.files.append((reader, partner))
+    paired = {id(partner) for _, partner in pairing.files}
+    pairing.golden_only.extend(reader for reader in golden.files() if id(reader) not in paired)
+    return pairing
+
+
+def _pair_steps(target: Dump, golden: Dump) -> dict[int, int]:
+    """By number, unless the numbers differ and the steps begin more alike when taken in order."""
+    in_order, shared = dict(zip(target.steps, golden.steps, strict=False)), sorted({*target.steps} & {*golden.steps})
+    if not shared:
+        return in_order
+    by_number = {step: step for step in shared}
+    if target.steps[0] == golden.steps[0]:
+        return by_number
+    shifted = _step_distance(target.files(target.steps[0])[0], golden.files(golden.steps[0])[0])
+    unshifted = _step_distance(target.files(shared[0])[0], golden.files(shared[0])[0])
+    return in_order if shifted < unshifted / 10 else by_number
+
+
+def _step_distance(ours: StepReader, theirs: StepReader) -> float:
+    """The distance between the first tensors that two steps read, which are their data and weights."""
+    a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
+    if len(a) != len(b):
+        return math.inf
+    return sum(map(estimates.sketch_distance, a, b))
+
+
+# ---- records ----
+
+_Named = dict[int, list[tuple[TensorName, TensorName]]]
+
+
+class SetAside(NamedTuple):
+    """The records that were unpaired because a loss scale overflowed, or a step was skipped."""
+
+    records: int = 0
+    first: int | None = None  # the target's first record that its own loss scale has spoilt
+    notes: Sequence[str] = ()
+    doubts: Sequence[str] = ()  # only one run overflowed or skipped the step
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Alignment:
+    """Which record of the golden goes with each of the target. Its arrays are read-only, as are its subclasses'."""
+
+    target: Dataflow
+    golden: Dataflow
     golden_of: Array  # for each target record, and a spare; NONE if it has no partner
     kinds: tuple[Array, Array]  # for each record of each run: equal numbers mean the same op in the same place
-    slot_pairs: dict[int, list[tuple[TensorName, TensorName]]] = field(default_factory=dict)  # from a mapping
-    unknown_names: list[str] = field(default_factory=list)
+    named_tensors: Mapping[int, list[tuple[TensorName, TensorName]]]  # by record, those that the user's mapping pairs
+    unknown_names: Sequence[str]  # what that mapping names, and this step lacks
+    set_aside: SetAside
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    @property
+    def tools(self) -> tuple[Tool, Tool]:
+        """The programs that wrote the target and the golden."""
+        return self.target.trace.header.tool, self.golden.trace.header.tool
 
 
-def align(target: Dataflow, golden: Dataflow, mapping: NameMapping) -> Alignment:
+def align_records(target: Dataflow, golden: Dataflow, mapping: NameMapping) -> Alignment:
+    """Forward calls form a tree, whose levels are aligned from the top down.
+
+    A module that only one run has is first dissolved into its parent. Each backward record then follows its forward
+    one, and a recomputed call follows the call that it repeats.
+    """
     numbers: dict[Hashable, int] = {}
     ours, theirs = _Tree(target, mapping.golden_path), _Tree(golden, without_wrappers)
     ours.number_calls(theirs, numbers)
     theirs.number_calls(ours, numbers)
-    alignment = Alignment(np.full(len(target.records) + 1, NONE), (ours.kinds, theirs.kinds))
+    golden_of = np.full(len(target.records) + 1, NONE)
     if np.array_equal(ours.kinds, theirs.kinds) and not mapping.tensors:
-        alignment.golden_of[:-1] = np.arange(len(ours.kinds))
+        golden_of[:-1] = np.arange(len(ours.kinds))
+        named, unknown = _Named(), list[str]()
     else:
-        _pair_calls(ours, theirs, alignment.golden_of)
-        _pair_by_name(target, golden, mapping, alignment)
-        _pair_followers(ours, theirs, alignment.golden_of)
-    unpair_incomparable(target, golden, alignment.golden_of)
-    return alignment
+        _pair_calls(ours, theirs, golden_of)
+        named, unknown = _pair_by_name(target, golden, mapping, golden_of)
+        _pair_followers(ours, theirs, golden_of)
+    return Alignment(
+        target=target,
+        golden=golden,
+        golden_of=golden_of,
+        kinds=(ours.kinds, theirs.kinds),
+        named_tensors=named,
+        unknown_names=unknown,
+        set_aside=SetAside(),
+    )
 
 
 class _Tree:
+    """The forward calls of one run, nested as they were made."""
+
     def __init__(self, flow: Dataflow, rename: Callable[[str], str]) -> None:
         self.flow, self.records = flow, flow.records
         self.paths = {index: rename(flow.trace.string(index)) for index in np.unique(self.records["module"]).tolist()}
@@ -62,10 +158,11 @@ class _Tree:
         self.is_call = (self.records["phase"] == 0) & ~self.is_recomputed
         self.has_backward = np.isin(self.records["call"], self.records["call"][self.records["phase"] == 1])
         self.kinds = np.zeros(0, np.int64)
-        # Without its construct.json, a dump of mindstudio-probe's does not say which call made which.
-        self.is_flat = is_peers(flow) and bool((self.records["parent"][self.records["phase"] == 0] == NONE).all())
+        has_no_parents = bool((self.records["parent"][self.records["phase"] == 0] == NONE).all())
+        self.is_flat = has_no_parents and not flow.trace.header.tool.always_nests  # it does not say what called what
 
     def number_calls(self, other: "_Tree", numbers: dict[Hashable, int]) -> None:
+        """Fills in `kinds`. `numbers` is shared by both runs, and gives each op in each module its number."""
         records = self.records
         state = records["kind"] | records["phase"] << 2 | self.flow.flagged(Flag.DURING_BACKWARD).astype(np.uint8) << 3
         packed = records["op"].astype(np.int64) << 36 | records["module"].astype(np.int64) << 4 | state
@@ -82,7 +179,7 @@ class _Tree:
         self.kinds = np.array(kinds, np.int64)[inverse]
 
     def children(self, other: "_Tree") -> dict[int, list[int]]:
-        """Under NONE stand the outermost calls."""
+        """For each call, those that it made and that the other run also has. The outermost stand under NONE."""
         parents, calls = self.flow.parent, np.flatnonzero(self.is_call)
         kept = np.append(np.isin(self.kinds, other.kinds[other.is_call]) & self.is_call, True)
         modules = calls[(self.records["kind"][calls] == MODULE) & (parents[calls] != NONE)]
@@ -122,9 +219,9 @@ class _Tree:
     @functools.cached_property
     def fingerprints(self) -> list[int]:
         """Some signs of the sketch of each record's first output, which rounding seldom turns."""
-        signs = np.packbits(self.flow.trace.summaries["sketch"][:, :32] > 0, axis=1).view(np.uint32)
+        signs = np.packbits(self.flow.summaries["sketch"][:, :32] > 0, axis=1).view(np.uint32)
         made = self.flow.summary_index[self.records["first_output"]]
-        return list((np.append(signs, 0)[made].astype(np.int64) * 2 + self.has_backward).tolist())
+        return list((np.append(signs, 0)[made].astype(np.int64) << 1 | self.has_backward).tolist())
 
     def code(self, record: int) -> str:
         return self.flow.trace.stack(int(self.records["stack"][record])).code
@@ -154,21 +251,23 @@ def _pair_siblings(ours: _Tree, theirs: _Tree, left: list[int], right: list[int]
 
 
 def _score(ours: _Tree, theirs: _Tree, a: int, b: int) -> float:
-    """Alike in what they made, where they were written and whether they were differentiated."""
+    """How alike two calls are: in their tensors, their line of source, and whether they were differentiated."""
     same_code = ours.code(a) == theirs.code(b)
     is_op = ours.flow.kind(a) == OP and not ours.flow.has_contents[a]
     made = _distance(ours.flow, theirs.flow, a, b, outputs=True)
-    if is_op and made > _UNRELATED and not same_code:
+    if is_op and made > UNRELATED and not same_code:
         return 0.0
     given = _distance(ours.flow, theirs.flow, a, b, outputs=False)
-    likeness = sum(min(1.0, 0.7 - 0.1 * math.log10(d + 1e-9)) for d in (made, given) if d <= _UNRELATED)
-    score = 0.5 + likeness + 0.5 * same_code + 0.5 * (ours.flow.op(a) == theirs.flow.op(b))
-    score += 0.5 * (ours.has_backward[a] == theirs.has_backward[b])
+    likeness = sum(min(1.0, 0.7 - 0.1 * math.log10(d + 1e-9)) for d in (made, given) if d <= UNRELATED)
+    score = 0.5 + likeness
+    for is_same in (same_code, ours.flow.op(a) == theirs.flow.op(b), ours.has_backward[a] == theirs.has_backward[b]):
+        if is_same:
+            score += 0.5
     return float(score * (0.8 if ours.flow.traits(a) & {"view", "cast"} else 1.0))
 
 
 def _distance(target: Dataflow, golden: Dataflow, a: int, b: int, *, outputs: bool) -> float:
-    """Between the first tensors of one side."""
+    """The distance between the first inputs, or the first outputs, of two records."""
     ours, theirs = (target.outputs(a), golden.outputs(b)) if outputs else (target.inputs(a), golden.inputs(b))
     if not ours or not theirs:
         return 0.0 if len(ours) == len(theirs) else math.inf
@@ -184,7 +283,7 @@ def _distance(target: Dataflow, golden: Dataflow, a: int, b: int, *, outputs: bo
 
 
 def _pair_followers(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
-    """Recomputed calls, backward records and parameter gradients."""
+    """Pairs recomputed calls, backward records and parameter gradients, by the calls that they belong to."""
     our_originals, their_originals = ours.originals(), theirs.originals()
     their_repeats = {original: repeat for repeat, original in their_originals.items()}
     for repeat, original in our_originals.items():
@@ -212,82 +311,105 @@ def _backward_keys(tree: _Tree, golden_call: Callable[[int], int]) -> Iterable[t
             yield record, (partner, of_parameters)
 
 
-def _pair_by_name(target: Dataflow, golden: Dataflow, mapping: NameMapping, alignment: Alignment) -> None:
+def _pair_by_name(
+    target: Dataflow, golden: Dataflow, mapping: NameMapping, golden_of: Array
+) -> tuple[_Named, list[str]]:
+    """Pairs the records that the mapping names. Returns the tensors that it names, and the names that are unknown."""
+    named, unknown = _Named(), list[str]()
     if not mapping.tensors:
-        return
+        return named, unknown
     ours, theirs = (
         {op_facts.respell_operators(flow.trace.name(i)): i for i in range(len(flow.records))}
         for flow in (target, golden)
     )
     for our_name, their_name in mapping.tensors:
         if our_name.record not in ours or their_name.record not in theirs:
-            alignment.unknown_names.append(their_name.record if our_name.record in ours else our_name.record)
+            unknown.append(their_name.record if our_name.record in ours else our_name.record)
             continue
         record, partner = ours[our_name.record], theirs[their_name.record]
-        alignment.golden_of[alignment.golden_of == partner] = NONE
-        alignment.golden_of[record] = partner
+        golden_of[golden_of == partner] = NONE
+        golden_of[record] = partner
         if our_name.slot is not None and their_name.slot is not None:
-            alignment.slot_pairs.setdefault(record, []).append((our_name, their_name))
+            named.setdefault(record, []).append((our_name, their_name))
+    return named, unknown
 
 
-# ---- Which step and rank of the golden goes with which of the target.
-
-_FINGERPRINT_ROWS = 8
+# ---- tensors ----
 
 
-class Pairing(NamedTuple):
-    files: list[tuple[StepReader, StepReader]]
-    target_only: list[StepReader]
-    golden_only: list[StepReader]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TensorPairs(Alignment):
+    """Which tensor of the golden goes with each of the target. The new arrays are over the target's rows."""
+
+    partner: Array  # the golden's row, or NONE
+    same_shape: Array
+    same_dtype: Array
+    is_ignored: Array  # its elements mean nothing, as in a buffer that is only written to
+
+    def golden_statistic(self, name: str) -> Array:
+        """For each row of the target, one field of its partner's summary."""
+        column: Array = self.golden.statistic(name)[self.partner]
+        return column
 
 
-def world_size(dump: Dump) -> int:
-    return max(int(reader.header.get("world_size", 1)) for reader in dump._readers.values())
+def pair_tensors(records: Alignment) -> TensorPairs:
+    """Pairs the slots of paired records, and then the tensors that the user's mapping names."""
+    target, golden, unknown_names = records.target, records.golden, list(records.unknown_names)
+    partner, is_ignored = np.full(len(target.owner), NONE), np.zeros(len(target.owner), bool)
+    same_shape, same_dtype = np.ones((2, len(partner)), bool)
 
+    def join(rows: Any, partners: Any, ours: Layout, theirs: Layout) -> None:
+        partner[rows] = partners
+        same_shape[rows] = squeezed(ours.value_shape) == squeezed(theirs.value_shape) or not ours.size + theirs.size
+        same_dtype[rows] = ours.value_dtype == theirs.value_dtype
+        dtypes = {ours.value_dtype, theirs.value_dtype}
+        if "bool" in dtypes and dtypes & FORMATS.keys():  # one mask, spelt in two ways
+            is_ignored[rows] = True
 
-def is_sharded(job: Dump, whole: Dump) -> bool:
-    """Whether one run had several ranks and the other was a single process."""
-    has_sketches = not any(reader.header.get("tool") for dump in (job, whole) for reader in dump._readers.values())
-    return has_sketches and world_size(job) > 1 and world_size(whole) == len(whole.ranks) == 1
-
-
-def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> Pairing:
-    ranks = {rank: rank for rank in target.ranks}
-    if one_for_all or len(target.ranks) == len(golden.ranks) == 1:
-        ranks = dict.fromkeys(ranks, golden.ranks[0])
-    steps = _pair_steps(target, golden)
-    pairing = Pairing([], [], [])
-    for (step, rank), reader in target._readers.items():
-        if (partner := golden._readers.get((steps.get(step, -1), ranks[rank]))) is None:
-            pairing.target_only.append(reader)
-        else:
-            pairing.files.append((reader, partner))
-    paired = {id(partner) for _, partner in pairing.files}
-    pairing.golden_only.extend(reader for reader in golden._readers.values() if id(reader) not in paired)
-    return pairing
-
-
-def _pair_steps(target: Dump, golden: Dump) -> dict[int, int]:
-    """By number, unless the numbers differ and the steps begin more alike when taken in order."""
-    in_order, shared = dict(zip(target.steps, golden.steps, strict=False)), sorted({*target.steps} & {*golden.steps})
-    if not shared:
-        return in_order
-    by_number = {step: step for step in shared}
-    if target.steps[0] == golden.steps[0]:
-        return by_number
-    shifted = _step_distance(_first(target, target.steps[0]), _first(golden, golden.steps[0]))
-    return (
-        in_order if shifted < _step_distance(_first(target, shared[0]), _first(golden, shared[0])) / 10 else by_number
+    paired = np.flatnonzero(records.golden_of != NONE)
+    a, b = target.records[paired], golden.records[records.golden_of[paired]]
+    for form, start in (("inputs", "first_input"), ("outputs", "first_output")):
+        _, forms = np.unique(a[form].astype(np.int64) << 32 | b[form], return_inverse=True)
+        for members in groups((forms << 32 | a["op"]) * 2 + a["phase"]):  # records whose slots pair in the same way
+            first = members[0]
+            left, right = target.layouts(int(a[form][first])), golden.layouts(int(b[form][first]))
+            is_forward_op = a["kind"][first] == OP and not a["phase"][first]
+            ignored = op_facts.ignored_slots(target.op(paired[first]), form == "outputs") if is_forward_op else set()
+            for offset, (name, _) in enumerate(left):
+                if name in ignored or name.partition(".")[0] in ignored:
+                    is_ignored[a[start][members] + offset] = True
+            for i, j in _pair_slots(left, right):
+                join(a[start][members] + i, b[start][members] + j, left[i][1], right[j][1])
+    for record, names in records.named_tensors.items():
+        for our_name, their_name in names:
+            ours = _find_slot(target, record, our_name)
+            theirs = _find_slot(golden, int(records.golden_of[record]), their_name)
+            if ours and theirs:
+                join(ours.row, theirs.row, ours.layout, theirs.layout)
+            else:
+                missing = their_name if ours else our_name
+                unknown_names.append(f"slot {missing.slot} of {missing.record}")
+    inherited: dict[str, Any] = vars(records) | {"unknown_names": unknown_names}
+    return TensorPairs(
+        **inherited, partner=partner, same_shape=same_shape, same_dtype=same_dtype, is_ignored=is_ignored
     )
 
 
-def _first(dump: Dump, step: int) -> StepReader:
-    return next(reader for (number, _), reader in dump._readers.items() if number == step)
+def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:
+    slots = flow.outputs(record) if name.is_output else flow.inputs(record)
+    wanted = name.slot_in(flow.trace, record)
+    return next((slot for slot in slots if slot.name == wanted), None)
 
 
-def _step_distance(ours: StepReader, theirs: StepReader) -> float:
-    """Between the first tensors that two steps read, which are their data and weights."""
-    a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
-    if len(a) != len(b):
-        return math.inf
-    return sum(map(estimates.sketch_distance, a, b))
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _pair_slots(left: list[tuple[str, Layout]], right: list[tuple[str, Layout]]) -> list[tuple[int, int]]:
+    """Pairs slots by name. What is left pairs by shape, in order: a module's argument may be "0" here and "x" there."""
+    free = {without_wrappers(name): j for j, (name, _) in enumerate(right)}
+    pairs = {i: free.pop(key) for i, (name, _) in enumerate(left) if (key := without_wrappers(name)) in free}
+    for i, (_, layout) in enumerate(left):
+        if i not in pairs and (key := next((k for k, j in free.items() if right[j][1].shape == layout.shape), "")):
+            pairs[i] = free.pop(key)
+    return list(pairs.items())

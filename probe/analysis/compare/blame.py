@@ -1,18 +1,20 @@
-"""Walks one step in execution order, and separates the records that make an error from those that inherit one."""
+"""The blame stage: separates the records that make an error from those that inherit one."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from probe.analysis import wording
+from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.evidence import ReplayReview
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.op_inputs import OpInputs
 from probe.analysis.compare.op_outputs import OpOutputs, lossy_angles
-from probe.analysis.compare.state import Briefing, Candidate, History
+from probe.analysis.compare.state import Blame, Candidate, Context, Flip, History, Upstream, first_cause_only
 from probe.analysis.dataflow import Slot
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
@@ -20,97 +22,100 @@ from probe.records import Array, Flag
 from probe.store.schema import NONE
 
 _MAX_CANDIDATES = 200
+_SEPARATE_SOURCES = 3  # more differing weights or inputs than this have one cause, such as another seed
+_NOTABLE_DRIFT = 1e-5  # of the weights in the first compared step; less is not worth a note
+
+_Examine = Callable[[int, Upstream], Candidate | Flip | None]
 
 
-class Judge:
-    def __init__(
-        self, expectations: Expectations, history: History, baseline: Array | None, briefing: Briefing, *, replay: bool
-    ) -> None:
-        self._expectations, self._history, self._target, self._briefing = (
-            expectations,
-            history,
-            expectations.target,
-            briefing,
-        )
-        self._outputs, self._inputs = (
-            OpOutputs(expectations, history, baseline),
-            OpInputs(expectations, history, baseline),
-        )
-        self._review = ReplayReview(expectations) if replay else None
-        self.candidates: list[Candidate] = []
-        self.harmless_overflows: list[int] = []
+def blame_by_error(expect: Expectations, context: Context, baseline: Array | None, *, replay: bool) -> Blame:
+    """The usual way. `baseline` is, for each row, the relative error that a healthy run has there."""
+    with np.errstate(all="ignore"):  # an infinite error or a norm of zero is an answer here
+        return _Walk(expect, context, baseline, ReplayReview(expect) if replay else None).run()
+
+
+class _Walk:
+    """One pass over a step, in execution order. All that changes on the way is kept here.
+
+    `OpInputs` and `OpOutputs` say whether one tensor is further off than expected. A record with such a tensor is a
+    candidate. Every other record inherits the blame of the producer of its worst input.
+    """
+
+    def __init__(self, expect: Expectations, context: Context, baseline: Array | None, review: ReplayReview | None):
+        self._expect, self._target, self._context, self._review = expect, expect.target, context, review
+        self._unproduced = DataAndWeights(expect, context.history)
+        self._inputs, self._outputs = OpInputs(expect, self._unproduced, baseline), OpOutputs(expect, baseline)
+        self._has_flipped, self._has_diverged = context.history.has_flipped, context.history.has_diverged
+        self._candidates: list[Candidate] = []
+        self._flips: list[int] = []
+        self._harmless_overflows: list[int] = []
+        self._blamed_for = [NONE] * (len(self._target.records) + 1)  # an index into the candidates, for each record
         self._latest_blamed = NONE
-        self.flips = self._outputs.flips
-        self.blamed_for = [NONE] * (
-            len(self._target.records) + 1
-        )  # each record's candidate, or the one that it inherits
 
-    @property
-    def drift(self) -> float:
-        return self._inputs.sources.drift
-
-    def run(self) -> None:
-        rows_by_record: dict[int, list[tuple[bool, int]]] = collections.defaultdict(list)
-        for is_input, rows in ((True, self._inputs.rows_to_examine()), (False, self._outputs.rows_to_examine())):
-            rows = rows[~self._briefing.exempt[rows]]
-            for record, row in zip(self._target.owner[rows].tolist(), rows.tolist(), strict=True):
-                rows_by_record[record].append((is_input, row))
+    def run(self) -> Blame:
+        target, context = self._target, self._context
+        rows_by_record: dict[int, list[tuple[_Examine, int]]] = collections.defaultdict(list)
+        for side in (self._inputs, self._outputs):
+            rows = side.rows_to_examine()
+            rows = rows[~context.exempt[rows]]
+            for record, row in zip(target.owner[rows].tolist(), rows.tolist(), strict=True):
+                rows_by_record[record].append((side.examine, row))
         optimizers = list(self._differing_optimizers())
-        plain = (
-            *self._exceptions(),
-            *lossy_angles(self._expectations),
-            *self._inputs.sources.frozen_weights(),
-            *optimizers,
-        )
-        known = {candidate.record: candidate for candidate in plain}
-        for candidate in optimizers:  # the settings are the cause, and not each op that applies them
-            for record in [candidate.record, *np.flatnonzero(self._target.parent == candidate.record).tolist()]:
+        for optimizer in optimizers:  # the settings are the cause, and not each op that applies them
+            for record in [optimizer.record, *np.flatnonzero(target.parent == optimizer.record).tolist()]:
                 rows_by_record.pop(record, None)
-        hidden = set(self._review.noisy_ops()) if self._review else set()
-        told, reached, done = (
-            {candidate.record: candidate for candidate in self._briefing.candidates},
-            self._briefing.reached,
-            0,
-        )
-        for record in sorted({*rows_by_record, *known, *hidden, *told}):
-            self._spread(done, record + 1)
-            done = record + 1
-            self._history.diverged |= reached is not None and record >= reached
-            if record in told:
-                self._add(told[record], record)
-            elif len(self.candidates) < _MAX_CANDIDATES:
-                self._examine(record, rows_by_record.get(record, []), known.get(record), record in hidden)
-        self._spread(done, len(self._target.records))
-        self._finish()
+        # These faults are found without a tolerance.
+        evident = (*self._exceptions(), *lossy_angles(self._expect), *self._unproduced.frozen_weights(), *optimizers)
+        known = {candidate.record: candidate for candidate in evident}
+        noisy = set(self._review.noisy_ops()) if self._review else set()
+        from_other_ranks = {candidate.record: candidate for candidate in context.candidates}
 
-    def _examine(self, record: int, rows: list[tuple[bool, int]], known: Candidate | None, may_hide: bool) -> None:
+        done = 0
+        for record in sorted({*rows_by_record, *known, *noisy, *from_other_ranks}):
+            self._inherit(done, record + 1)
+            done = record + 1
+            if context.reached is not None and record >= context.reached:
+                self._has_diverged = True
+            if record in from_other_ranks:
+                self._add(from_other_ranks[record], record)
+            elif len(self._candidates) < _MAX_CANDIDATES:
+                self._examine(record, rows_by_record.get(record, []), known.get(record), record in noisy)
+        self._inherit(done, len(target.records))
+        return self._finish()
+
+    def _examine(self, record: int, rows: list[tuple[_Examine, int]], known: Candidate | None, is_noisy: bool) -> None:
         forward = int(self._target.forward[record])
-        if forward != record and any(candidate.record == forward for candidate in self.candidates):
+        if forward != record and any(candidate.record == forward for candidate in self._candidates):
             return  # the backward pass of an op that computes something else is no second cause
-        after_fault = self.blamed_for[record] != NONE or self._history.diverged
-        for is_input, row in rows:
-            if self._briefing.shared[row] and self._history.diverged:
+        after_fault = self._blamed_for[record] != NONE or self._has_diverged
+        for examine, row in rows:
+            if self._context.shared[row] and self._has_diverged:
                 continue
-            candidate = (self._inputs if is_input else self._outputs).examine(row, after_fault=after_fault)
-            if candidate is not None and candidate.cause is Cause.OVERFLOW and self._is_absorbed(row):
-                self.harmless_overflows.append(record)
+            found = examine(row, Upstream(after_fault, self._has_flipped, self._has_diverged))
+            if isinstance(found, Flip):
+                self._has_flipped = True
+                if found.is_reported and self._flips[-1:] != [record]:
+                    self._flips.append(record)
+                continue
+            if found is not None and found.cause is Cause.OVERFLOW and self._is_absorbed(row):
+                self._harmless_overflows.append(record)
                 return
-            if candidate is not None and self._review is not None:
-                candidate = self._review.review(candidate)
-            if candidate is not None:
-                self._add(candidate, record)
+            if found is not None and self._review is not None:
+                found = self._review.review(found)
+            if found is not None:
+                self._add(found, record)
                 return
         if known is not None and (not after_fault or known.cause is Cause.EXCEPTION):
             self._add(known, record)
-        elif not after_fault and (may_hide or self.flips[-1:] == [record]):
-            candidate = self._review.search(record) if self._review else None
-            if candidate is not None:
-                self._add(candidate, record)
+        elif not after_fault and (is_noisy or self._flips[-1:] == [record]):
+            hidden = self._review.search(record) if self._review else None
+            if hidden is not None:
+                self._add(hidden, record)
 
     def _is_absorbed(self, row: int) -> bool:
         """Whether an overflow leaves no trace, as when the cube inside GELU overflows and tanh gives 1 all the same."""
-        target, expectations, d = self._target, self._expectations, self._expectations.distances
-        limit = MARGIN * UNSEEN_GAIN * (expectations.input_error[target.owner[row]] + expectations.floor[row])
+        target, expect, d = self._target, self._expect, self._expect.distances
+        limit = MARGIN * UNSEEN_GAIN * (expect.input_error[target.owner[row]] + expect.floor[row])
         infinite, results = [row], []
         for current in infinite:
             users = {int(target.owner[use]) for use in target.uses(current)}
@@ -122,40 +127,39 @@ class Judge:
         return bool(results) and bool((d.relative[results] <= limit).all())
 
     def _add(self, candidate: Candidate, shown_by: int) -> None:
-        candidate.shown_by = shown_by
-        if self.flips[-1:] == [candidate.record]:
-            self.flips.pop()
+        if self._flips[-1:] == [candidate.record]:
+            self._flips.pop()
         same = (
             n
-            for n, old in enumerate(self.candidates)
-            if old.record == candidate.record or self._encloses(old, candidate)
+            for n, old in enumerate(self._candidates)
+            if old.record == candidate.record or self._is_same_fault(old, candidate)
         )
-        number = next(same, len(self.candidates))
-        if number == len(self.candidates):
-            self.candidates.append(candidate)
+        number = next(same, len(self._candidates))
+        if number == len(self._candidates):
+            self._candidates.append(replace(candidate, shown_by=shown_by))
         self._latest_blamed = shown_by
-        self.blamed_for[candidate.record] = self.blamed_for[shown_by] = number
+        self._blamed_for[candidate.record] = self._blamed_for[shown_by] = number
 
-    def _encloses(self, outer: Candidate, inner: Candidate) -> bool:
-        """Or repeats it for the next parameter of an optimizer."""
+    def _is_same_fault(self, outer: Candidate, inner: Candidate) -> bool:
+        """Whether two candidates are one: the second lies inside the first, or repeats it for another parameter."""
         target, (a, b) = self._target, (outer.record, inner.record)
         if target.in_optimizer(b) and (target.parent[a], target.op(a)) == (target.parent[b], target.op(b)):
             return True
         return outer.cause is Cause.COMPUTATION and target.is_inside(b, a)
 
-    def _spread(self, start: int, stop: int) -> None:
-        """A record inherits the blame of the producer of its worst input."""
-        if not self.candidates:
+    def _inherit(self, start: int, stop: int) -> None:
+        """Gives each of these records the blame of the producer of its worst input."""
+        if not self._candidates:
             return
-        target, blamed, d = self._target, self.blamed_for, self._expectations.distances
+        target, blamed, d = self._target, self._blamed_for, self._expect.distances
         records = target.records[start:stop]
         if not len(records):
             return
         first_row, end_row = int(records["first_input"][0]), int(records["end"][-1])
         producers = target.owner[target.producer[first_row:end_row]].tolist()
-        # An input that was not compared is a poor witness, and one within its own rounding is none.
+        # An input that was not compared counts, but for less than any that differs.
         errors = np.nan_to_num(d.relative[first_row:end_row], nan=1e-30, posinf=np.inf).tolist()
-        limits = (3 * self._expectations.floor[first_row:end_row]).tolist()
+        limits = (3 * self._expect.floor[first_row:end_row]).tolist()
         spans = zip(
             (records["first_input"] - first_row).tolist(),
             (records["end"] - first_row).tolist(),
@@ -178,7 +182,7 @@ class Judge:
             self._latest_blamed = latest if blame == NONE else record
 
     def _exceptions(self) -> Iterator[Candidate]:
-        target, golden, partners = self._target, self._expectations.golden, self._expectations.golden_of
+        target, golden, partners = self._target, self._expect.golden, self._expect.golden_of
         ours, theirs = target.flagged(Flag.RAISED), np.append(golden.flagged(Flag.RAISED), False)[partners[:-1]]
         for record in np.flatnonzero((ours != theirs) & (partners[:-1] != NONE))[:1].tolist():
             flow, at, run = (target, record, "target") if ours[record] else (golden, int(partners[record]), "golden")
@@ -187,43 +191,69 @@ class Judge:
             )
 
     def _differing_optimizers(self) -> Iterator[Candidate]:
-        """Noise can hide even a tenfold learning rate in Adam's first steps, but no setting is without effect."""
-        for record in np.flatnonzero(
-            self._target.optimizer_steps & (self._expectations.golden_of[:-1] != NONE)
-        ).tolist():
-            differences = self._expectations.differing_arguments(record)
+        """Steps with other numeric settings. These always count, since noise can hide even a tenfold learning rate."""
+        for record in np.flatnonzero(self._target.optimizer_steps & (self._expect.golden_of[:-1] != NONE)).tolist():
+            differences = self._expect.differing_arguments(record)
             numeric = {name: pair for name, pair in differences.items() if _differ_in_value(*pair)}
-            if numeric and self._expectations.output_error[record] > 0:
+            if numeric and self._expect.output_error[record] > 0:
                 yield Candidate(record, Cause.ARGUMENT, wording.differing_arguments(numeric), NONE)
 
-    def _finish(self) -> None:
-        target, d, history = self._target, self._expectations.distances, self._history
-        blamed = np.array(self.blamed_for)
-        counts = np.bincount(
-            blamed[(blamed != NONE) & (self._expectations.output_error > 0)], minlength=len(self.candidates)
-        )
-        for candidate, count in zip(self.candidates, counts.tolist(), strict=True):
-            candidate.spoils = max(count - int(self._expectations.output_error[candidate.record] > 0), 0)
+    def _finish(self) -> Blame:
+        target, expect, d, before = self._target, self._expect, self._expect.distances, self._context.history
+        blamed_for, differs = np.array(self._blamed_for), expect.output_error > 0
+        counts = np.bincount(blamed_for[(blamed_for != NONE) & differs], minlength=len(self._candidates))
+        candidates = [
+            replace(candidate, spoils=max(count - 1, 0) if differs[candidate.record] else count)
+            for candidate, count in zip(self._candidates, counts.tolist(), strict=True)
+        ]
         forward = d.relative[~target.is_backward[target.owner] & np.isfinite(d.relative) & (d.roundoff > 0)]
-        self._inputs.sources.remember_weights()
-        history.steps += 1
-        history.noise = max(history.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0)
-        history.diverged |= bool(self.candidates)
-        history.differing = np.unique(target.digests[d.relative > 0])
+        history = History(
+            steps=before.steps + 1,
+            noise=max(before.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0),
+            has_flipped=self._has_flipped,
+            has_diverged=self._has_diverged or bool(candidates),
+            differing=np.unique(target.digests[d.relative > 0]),
+            weights=self._unproduced.weight_digests(),
+            accumulated=self._unproduced.accumulated_errors(),
+        )
+        notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
+        if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and not before.steps and target.trace.step:
+            notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
+        return Blame(self._context, _merge_common_causes(candidates), blamed_for, history, self._flips, notes)
+
+
+def _merge_common_causes(candidates: list[Candidate]) -> list[Candidate]:
+    """Many differing weights, inputs or random draws are reported as the first of them."""
+    for cause in (Cause.WEIGHTS, Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
+        alike = [candidate for candidate in candidates if candidate.cause is cause]
+        if len(alike) > (1 if cause is Cause.RANDOM_NUMBERS else _SEPARATE_SOURCES):
+            first, *rest = alike
+            spoils = first.spoils + sum(candidate.spoils + 1 for candidate in rest)
+            merged = replace(first, reason=f"{first.reason}; so do at least {len(rest):,} more", spoils=spoils)
+            candidates = [merged if c is first else c for c in candidates if c is first or c.cause is not cause]
+    return candidates
 
 
 def _differ_in_value(ours: Any, theirs: Any) -> bool:
-    """Switches such as `foreach` only choose the ops."""
+    """Whether two settings are different numbers. Switches such as `foreach` only choose the ops."""
     numbers = [np.array(value) for value in (ours, theirs)]
     comparable = numbers[0].shape == numbers[1].shape and all(array.dtype.kind in "if" for array in numbers)
     return comparable and not np.allclose(numbers[0], numbers[1], rtol=1e-6, atol=0)
 
 
-# ---- The first bit that differs, for chasing nondeterminism.
+# ---- bit for bit ----
 
 
-def first_bit_difference(expectations: Expectations, exempt: Array) -> Candidate | None:
-    target, d = expectations.target, expectations.distances
+def blame_by_bits(expect: Expectations, context: Context) -> Blame:
+    """The first output with a bit that differs, for chasing nondeterminism."""
+    own = None if context.history.has_diverged else _first_bit_difference(expect, context.exempt)
+    if own is not None and context.reached is not None and own.record >= context.reached:
+        own = None
+    return first_cause_only(context, own, context.history, len(expect.target.records))
+
+
+def _first_bit_difference(expect: Expectations, exempt: Array) -> Candidate | None:
+    target, d = expect.target, expect.distances
     differs = ~d.same_bits & ~np.isnan(d.error)
     spoiled = differs & target.is_output
     # A module's gradient can be recorded a moment before that of the op that made it.
@@ -232,24 +262,23 @@ def first_bit_difference(expectations: Expectations, exempt: Array) -> Candidate
         return None
     row, record = int(rows[0]), int(target.owner[rows[0]])
     size = difference(d, row) if d.relative[row] else "differs in its bits or its dtype"
-    inputs = [slot for slot in (*expectations.forward_inputs(record), *target.inputs(record)) if differs[slot.row]]
-    cause, given = (
-        _blame_input(expectations, inputs[0])
-        if inputs
-        else (_blame_op(expectations, record), "inputs agree bit for bit")
-    )
+    inputs = [slot for slot in (*expect.forward_inputs(record), *target.inputs(record)) if differs[slot.row]]
+    if inputs:
+        cause, given = _blame_input(expect, inputs[0])
+    else:
+        cause, given = _blame_op(expect, record), "inputs agree bit for bit"
     reason = f"{given}; {wording.tensor_name(target, row)} {size}"
     return Candidate(record, cause, reason, row, spoils=len(np.unique(target.owner[spoiled])) - 1)
 
 
-def _blame_op(expectations: Expectations, record: int) -> Cause:
-    if expectations.differing_arguments(record):
+def _blame_op(expect: Expectations, record: int) -> Cause:
+    if expect.differing_arguments(record):
         return Cause.ARGUMENT
-    return Cause.RANDOM_NUMBERS if expectations.target.is_random(record) else Cause.COMPUTATION
+    return Cause.RANDOM_NUMBERS if expect.target.is_random(record) else Cause.COMPUTATION
 
 
-def _blame_input(expectations: Expectations, slot: Slot) -> tuple[Cause, str]:
-    target, differs = expectations.target, f"{wording.tensor_name(expectations.target, slot.row)} already differs"
+def _blame_input(expect: Expectations, slot: Slot) -> tuple[Cause, str]:
+    target, differs = expect.target, f"{wording.tensor_name(expect.target, slot.row)} already differs"
     if target.is_backward[target.owner[slot.row]]:
         return Cause.COMPUTATION, f"{differs}, from autograd's sum of gradients that do not"
     if target.producer[slot.row] != NONE:

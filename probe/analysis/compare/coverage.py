@@ -1,21 +1,28 @@
-"""How much of two runs was really compared, and what was not."""
+"""How much of two runs was really compared, what was not, and which of their settings differ."""
 
 import collections
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from probe.analysis import wording
-from probe.analysis.compare.align import Alignment
+from probe.analysis.collectives import CollectiveRecord
+from probe.analysis.compare import mindstudio
+from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.loss_scale import Scaling
+from probe.analysis.compare.shards.fits import Join
+from probe.analysis.compare.state import Blame
 from probe.analysis.compare.unmatched_ops import first_unread_op
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.result import Coverage
-from probe.dtypes import roundoff
+from probe.dtypes import is_narrow, roundoff
 from probe.records import Array, Flag
-from probe.store.schema import NONE
+from probe.store import scaling
+from probe.store.reader import StepReader
+from probe.store.schema import NONE, Status
 
 _NAMES_KEPT = 1000
 _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a whole training step
@@ -23,6 +30,8 @@ _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a
 
 @dataclass
 class CoverageCounts:
+    """Counts of records, for one file or summed over many. Each pair of values is for the target and the golden."""
+
     compared: int = 0
     unreadable: int = 0  # paired, but with a tensor that one run has no summary of
     with_lone_tensors: int = 0  # paired, but with a tensor that only one run has
@@ -87,48 +96,48 @@ class CoverageCounts:
             self._totals[side] += other._totals[side]
 
     @classmethod
-    def of(cls, expectations: Expectations, alignment: Alignment, unassembled: Array | None = None) -> "CoverageCounts":
-        """`unassembled` marks the rows of shards that could not be put together."""
-        counts = cls()
-        counts._add_file(expectations, alignment, unassembled)
+    def of(cls, d: Distances) -> "CoverageCounts":
+        counts = cls(set_aside=d.set_aside.records)
+        counts._add_file(d)
         return counts
 
-    def _add_file(self, expectations: Expectations, alignment: Alignment, unassembled: Array | None) -> None:
-        target, golden, d = expectations.target, expectations.golden, expectations.distances
-        paired, known = alignment.golden_of != NONE, ~np.isnan(d.error)
+    def _add_file(self, d: Distances) -> None:
+        target, golden = d.target, d.golden
+        paired, known = d.golden_of != NONE, ~np.isnan(d.error)
         meaningful = (d.partner != NONE) & ~d.is_ignored
 
         def any_row(rows: Array) -> Array:
-            return np.bincount(target.owner[:-1][rows[:-1]], minlength=len(paired)) > 0
+            return np.append(target.any_row(rows), False)
 
         # A meta tensor has no elements to miss.
         has_elements = target.per_row(lambda _, layout: layout.device != "meta") > 0
         unreadable = any_row(meaningful & ~known & has_elements)
         misshapen = any_row(meaningful & ~d.same_shape & target.is_output)
         one_sided = any_row(~d.is_ignored) & ~any_row(d.partner != NONE)
-        compared = paired & ~unreadable & ~misshapen & ~one_sided
-        if unassembled is not None:
-            compared &= ~any_row(unassembled & target.is_output)
+        unassembled = any_row((d.join == Join.NONE) & target.is_output)
+        compared = paired & ~unreadable & ~misshapen & ~one_sided & ~unassembled
         golden_compared = np.zeros(len(golden.records) + 1, bool)
-        golden_compared[alignment.golden_of[compared]] = True
+        golden_compared[d.golden_of[compared]] = True
         self.compared += int(compared.sum())
         self.unreadable += int((paired & unreadable).sum())
         self.all_bits_equal &= bool(d.same_bits[known].all())
         sizes = [flow.records["end"] - flow.records["first_input"] for flow in (target, golden)]
         partnered = np.bincount(target.owner[d.partner != NONE], minlength=len(paired))[paired]
-        lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][alignment.golden_of[paired]])
+        lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][d.golden_of[paired]])
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
-        has_partner = np.isin(np.arange(len(golden.records) + 1), alignment.golden_of)
+        has_partner = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
         ends = {"target": first_unread_op(target, paired), "golden": first_unread_op(golden, has_partner)}
         self._unread_ops = {run: where for run, where in ends.items() if where}
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
-            self._add_side(side, flow, done, alignment.kinds[side], across_tools=d.is_across_tools)
+            self._add_side(
+                side, flow, done, d.kinds[side], excuses_views=len({tool.records_every_op for tool in d.tools}) > 1
+            )
 
-    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, *, across_tools: bool) -> None:
+    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, *, excuses_views: bool) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
-        if across_tools:  # mindstudio-probe leaves these out
+        if excuses_views:  # only one of the two tools records them
             covered[:-1] |= flow.ops_with("view", "index", "cast")
         for phase in (0, 1):
             in_phase = np.append(flow.records["phase"] == phase, False)
@@ -150,12 +159,52 @@ class CoverageCounts:
         )
 
 
-# ---- Where the settings of two runs differ.
+@dataclass(frozen=True)
+class FileCoverage:
+    """What was compared of one pair of files, and what limits that."""
+
+    file: StepReader  # the target's
+    counts: CoverageCounts
+    settings: dict[str, dict[str, Any]]  # those that differ
+    unknown_names: set[str]  # what the mappings name, and this file lacks
+    typical_error: float
+    should_stay_close: bool  # nothing is narrower than float32, and no choice has flipped
+    is_coarse: bool  # some tensors are known only by max, min, mean and norm
+    was_cut_short: bool
+    notes: list[str]
+    doubts: list[str]  # each rules out "agrees"
 
 
-def differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
+def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: Blame) -> FileCoverage:
+    target, golden, d = expect.target, expect.golden, expect.distances
+    notes, doubts = [], [*d.doubts, *mindstudio.empty_dumps(d)]
+    if any(call.has_raised or (target.trace.lost_its_end and not call.is_finished) for call in calls):
+        notes.append("a collective of the target never ended; `msprobe check` on the target tells why")
+    for run, trace in (("target", target.trace), ("golden", golden.trace)):
+        notes += [f"{run}: {note['message']}" for note in trace.notes if note["kind"] != scaling.NOTE]
+        if trace.lost_its_end:
+            where = f" on rank {trace.rank}" if trace.header.is_multi_rank else ""
+            doubts.append(f"step {trace.step} of the {run} is incomplete{where}")
+        if trace.has_probe_errors:
+            doubts.append(f"the probe failed to record part of the {run}")
+    errors = expect.output_error[~target.is_backward & (expect.output_error > 0) & np.isfinite(expect.output_error)]
+    return FileCoverage(
+        file=target.trace.reader,
+        counts=CoverageCounts.of(d),
+        settings=_differing_settings(target, golden),
+        unknown_names=set(d.unknown_names),
+        typical_error=float(np.median(errors)) if errors.size else 0.0,
+        should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.has_flipped,
+        is_coarse=bool(d.is_coarse.any()),
+        was_cut_short=any(flow.trace.reader.status is not Status.COMPLETE for flow in (target, golden)),
+        notes=[*notes, *d.set_aside.notes],
+        doubts=[*doubts, *d.set_aside.doubts],
+    )
+
+
+def _differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
     ours, theirs = _settings(target), _settings(golden)
-    if target.trace.header.get("tool") != golden.trace.header.get("tool"):  # the other tool records no settings
+    if target.trace.header.tool.records_settings != golden.trace.header.tool.records_settings:
         ours, theirs = ({"dtypes": settings["dtypes"]} for settings in (ours, theirs))
     return {
         name: {"target": ours.get(name), "golden": theirs.get(name)}
@@ -173,17 +222,15 @@ def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
 
 
 def _settings(flow: Dataflow) -> dict[str, Any]:
-    """Devices, dtypes and autocast can change within a step, so they come from its records."""
-    trace, scaling = flow.trace, Scaling(flow)
-    records = flow.records[~scaling.own_records[:-1]] if scaling.marks else flow.records
+    """Those of the header, with the devices, dtypes and autocast that the records show."""
+    trace, scaler = flow.trace, Scaling(flow)
+    records = flow.records[~scaler.own_records[:-1]] if scaler.marks else flow.records
     layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
     autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
     observed: dict[str, set[Any]] = {
         "device": {layout.device.partition(":")[0] for layout in layouts},
         "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
         "autocast": autocast - {None},
-        "loss_scale": {f"{scale:.9g}" for scale in scaling.scales},
+        "loss_scale": {f"{scale:.9g}" for scale in scaler.scales},
     }
-    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(
-        trace.header.get("settings", {})
-    )
+    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(trace.header.settings)

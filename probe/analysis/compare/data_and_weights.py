@@ -10,37 +10,32 @@ import numpy as np
 from probe.analysis import wording
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.state import Candidate, History
+from probe.analysis.compare.state import Candidate, Flip, History, Upstream
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD
 from probe.analysis.result import Cause
-from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.analysis.tolerances import MARGIN, UNRELATED, UNSEEN_GAIN
 from probe.records import Array
 from probe.store.schema import NONE
 
-_UNRELATED = 0.3  # a relative error that no amount of rounding excuses
 _UNRECORDED_DEPTH = 16  # how many roundings may have gone into an input of a dump that begins mid-model
 
 
 class DataAndWeights:
-    def __init__(self, expectations: Expectations, history: History) -> None:
-        self._expectations, self._history, self._target, self._distances = (
-            expectations,
-            history,
-            expectations.target,
-            expectations.distances,
-        )
-        target, config = self._target, expectations.target.trace.header.get("config", {})
+    """Examines a tensor that no recorded op produced. Each distinct tensor is examined once."""
+
+    def __init__(self, expect: Expectations, history: History) -> None:
+        self._expect, self._history, self._distances = expect, history, expect.distances
+        self._target = target = expect.target
         self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
         self._records_ops = bool((target.records["kind"] == OP).any())
-        self._is_partial = bool(config.get("list") or config.get("scope") or config.get("level") == "debug")
-        self._misses_ops = self._is_partial or config.get("risk_level", "ALL") != "ALL" or bool(config.get("drop_ops"))
-        self._judged = set(history.differing.tolist())  # digests; the last step has answered for its own
+        self._is_partial, self._misses_ops = target.trace.header.is_partial, target.trace.header.leaves_out_ops
+        self._judged = set(history.differing.tolist())  # digests; those of the last step were judged there
         self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
 
-    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
+    def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, history = self._target, self._history
         digest, record = int(target.digests[row]), int(target.owner[row])
-        if digest in self._judged or history.diverged:
+        if digest in self._judged or upstream.has_diverged:
             return None
         self._judged.add(digest)
         may_be_gradient = not target.in_backward[record] and self._may_be_gradient(row)
@@ -48,11 +43,11 @@ class DataAndWeights:
         is_untouched = not is_gradient and target.origin[row] == NONE
         if self.is_gathered[row] or (is_untouched and self._is_weight(row)):
             return self._examine_weight(row)
-        if history.flipped or (after_fault and is_gradient):
+        if upstream.has_flipped or (upstream.after_fault and is_gradient):
             return None
         is_own_work = target.is_output[row] and target.kind(record) != PARAMETER_GRAD
-        container = record if is_own_work else self._expectations.paired_container(record)
-        noise = max(history.noise, self._expectations.noise_before(row, with_gradients=is_gradient))
+        container = record if is_own_work else self._expect.paired_container(record)
+        noise = max(history.noise, self._expect.noise_before(row, with_gradients=is_gradient))
         if may_be_gradient:
             return self._examine_accumulation(row, noise)
         if is_untouched and (container == NONE or digest in self._passed_in):
@@ -75,9 +70,9 @@ class DataAndWeights:
         return float(own + self._history.accumulated.get(shape, 0.0))
 
     def _examine_data(self, row: int, noise: float) -> Candidate | None:
-        """It may still have been made from earlier results, through NumPy or Python."""
+        """Input data. It may have been made from earlier results through NumPy or Python, and then has their noise."""
         target, d = self._target, self._distances
-        expected = min(max(self._floor(row), noise), _UNRELATED / MARGIN) if d.roundoff[row] else 0.0
+        expected = min(max(self._floor(row), noise), UNRELATED / MARGIN) if d.roundoff[row] else 0.0
         if d.relative[row] <= MARGIN * expected:
             return None
         heading = "it went wrong before the recorded part" if self._is_partial else "different input data"
@@ -86,17 +81,17 @@ class DataAndWeights:
             int(target.owner[row]), Cause.INPUT_DATA, f"{heading}: {what}, and no recorded op produced it", row
         )
 
-    def _examine_unseen_work(self, row: int, container: int, noise: float) -> Candidate | None:
+    def _examine_unseen_work(self, row: int, container: int, noise: float) -> Candidate | Flip | None:
+        """The result of ops that were not recorded. It may be some times further off than what came before."""
         target, d, record = self._target, self._distances, int(self._target.owner[row])
         if container != NONE:
-            noise = max(noise, self._expectations.error_entering(container, row))
+            noise = max(noise, self._expect.error_entering(container, row))
         if noise and not (d.roundoff[row] and d.same_shape[row]):
-            self._history.flipped = True  # indices or counts, which an unseen near tie may have changed
-            return None
-        expected = UNSEEN_GAIN * (noise + self._floor(row)) + math.sqrt(noise) * target.in_backward[record]
-        if target.kind(record) == PARAMETER_GRAD and d.norm[row]:
-            # A bias gradient that is zero in theory is all noise, on the scale of the weight's beside it.
-            expected *= max(d.norm[slot.row] for slot in target.outputs(record)) / d.norm[row]
+            return Flip(is_reported=False)  # indices or counts, which an unseen near tie may have changed
+        expected = UNSEEN_GAIN * (noise + self._floor(row))
+        if target.in_backward[record]:  # the gradient of an unseen kink jumps
+            expected += math.sqrt(noise)
+        expected *= self._expect.bias_allowance(row)
         if d.relative[row] <= MARGIN * expected:
             return None
         what = f"{wording.tensor_name(target, row)} of {target.trace.name(record)} {difference(d, row)}"
@@ -109,15 +104,13 @@ class DataAndWeights:
 
     def _examine_weight(self, row: int) -> Candidate | None:
         """Weights must start equal, up to their dtypes. Training then lets them drift apart by rounding."""
-        target, expectations = self._target, self._expectations
+        target, expect = self._target, self._expect
         relative, layout, typical = self._distances.relative[row], target.slot(row).layout, self._typical_drift
         is_parameter = layout.requires_grad or target.digests[row] in self._parameters
         # A buffer may have been computed on the device, or be no buffer but the result of an op that went unseen.
-        expected = (
-            expectations.floor[row]
-            if is_parameter
-            else 2 * expectations.floor[row] + UNSEEN_GAIN * expectations.noise_before(row)
-        )
+        expected = expect.floor[row]
+        if not is_parameter:
+            expected = 2 * expected + UNSEEN_GAIN * expect.noise_before(row)
         if relative <= MARGIN * expected:
             return None
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
@@ -136,18 +129,18 @@ class DataAndWeights:
 
     def _may_have_drifted(self, row: int) -> bool:
         target, history, typical = self._target, self._history, self._typical_drift
-        is_later_step = history.steps or min(target.trace.step, self._expectations.golden.trace.step) > 0
+        is_later_step = history.steps or min(target.trace.step, self._expect.golden.trace.step) > 0
         was_trained = is_later_step or target.owner[row] > self._first_backward
-        return bool(was_trained and (typical or history.noise) and typical < _UNRELATED)
+        return bool(was_trained and (typical or history.noise) and typical < UNRELATED)
 
     def _may_be_cut(self, row: int) -> bool:
         """Whether the last step's optimizer may have seen another part of it, so that digests say nothing."""
-        partner, golden = self._distances.partner[row], self._expectations.golden
+        partner, golden = self._distances.partner[row], self._expect.golden
         return bool(self.is_gathered[row] or golden.origin[partner] != NONE)
 
     def _only_run_that_changed(self, row: int) -> str | None:
-        """Since the last compared step began or, if both runs recorded their updates, since those."""
-        digests = self._target.digests[row], self._expectations.golden.digests[self._distances.partner[row]]
+        """The run, if just one, whose weight is no longer what the last compared step read or left."""
+        digests = self._target.digests[row], self._expect.golden.digests[self._distances.partner[row]]
         for known in self._history.weights:
             ours, theirs = (digest in run for digest, run in zip(digests, known, strict=True))
             if ours != theirs and all(run.size for run in known):
@@ -156,7 +149,7 @@ class DataAndWeights:
 
     def frozen_weights(self) -> Iterator[Candidate]:
         """The first parameter that only one run trains."""
-        target, golden, partner = self._target, self._expectations.golden, self._distances.partner
+        target, golden, partner = self._target, self._expect.golden, self._distances.partner
         if not (target.is_backward.any() and golden.is_backward.any()):
             return
         rows = self._module_inputs[partner[self._module_inputs] != NONE]
@@ -168,16 +161,21 @@ class DataAndWeights:
                 yield Candidate(int(target.owner[row]), Cause.WEIGHTS, reason, NONE)
                 return
 
-    def remember_weights(self) -> None:
-        flows = self._target, self._expectations.golden
+    def weight_digests(self) -> list[list[Array]]:
+        """For `History`: each run's weights as they were read, and as they were updated."""
+        flows = self._target, self._expect.golden
         read = [flow.digests[flow.requires_grad & (flow.origin == NONE) & ~flow.is_output] for flow in flows]
         updated = [flow.digests[flow.is_output & np.append(flow.optimizer_steps, False)[flow.owner]] for flow in flows]
-        self._history.weights = [read, updated]
-        shapes = () if self._target.optimizer_steps.any() else self._gradients_by_shape
-        self._history.accumulated = {shape: self._summed_error(shape, len(self._target.owner)) for shape in shapes}
+        return [read, updated]
+
+    def accumulated_errors(self) -> dict[tuple[int, ...], float]:
+        """For `History`: by shape, the error that `.grad` carries into the next step if this one made no update."""
+        if self._target.optimizer_steps.any():
+            return {}
+        return {shape: self._summed_error(shape, len(self._target.owner)) for shape in self._gradients_by_shape}
 
     def _floor(self, row: int) -> float:
-        return float(self._expectations.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
+        return float(self._expect.floor[row] * (_UNRECORDED_DEPTH if self._is_partial else 1))
 
     def _is_weight(self, row: int) -> bool:
         target = self._target
@@ -187,13 +185,12 @@ class DataAndWeights:
         if digest in self._passed_in or target.kind(record) != OP or target.records["parent"][record] == NONE:
             return False
         is_second_operand = row != target.records["first_input"][record] and self._distances.roundoff[row]
-        is_inside_module = (
-            target.parent[record] != NONE or is_second_operand
-        )  # the latter where modules have no records
+        # Where modules have no records, only the operand's position tells.
+        is_inside_module = target.parent[record] != NONE or is_second_operand
         return bool(is_inside_module and not self._misses_ops)
 
     def _may_be_gradient(self, row: int) -> bool:
-        """Accumulation and DDP change `.grad` without any op."""
+        """Whether it may be a parameter's `.grad`, which accumulation and DDP change without any op."""
         target, layout = self._target, self._target.slot(row).layout
         is_known = target.digests[row] in self._parameters or target.digests[row] in self._passed_in
         looks_like_one = not layout.requires_grad and layout.shape in self._gradients_by_shape
@@ -211,20 +208,21 @@ class DataAndWeights:
 
     @functools.cached_property
     def _module_inputs(self) -> Array:
-        """The rows that no recorded op produced."""
+        """The inputs of modules that no recorded op produced."""
         target = self._target
         is_call = np.append(target.records["kind"] == MODULE, False) & ~target.is_backward
         return np.flatnonzero(is_call[target.owner] & ~target.is_output & (target.origin == NONE))
 
     @functools.cached_property
     def _parameters(self) -> set[int]:
-        """Their digests. A frozen one has no gradient to show its name, but the usual names give most away."""
+        """The digests of the parameters. A frozen one has no gradient to show its name, so the usual names count."""
         names = self._target.parameter_names | {"weight", "bias"}
         is_parameter = self._target.per_row(lambda slot, _: slot.rpartition(".")[2] in names)
         return set(self._target.digests[self._module_inputs[is_parameter[self._module_inputs] > 0]].tolist())
 
     @functools.cached_property
     def _passed_in(self) -> set[int]:
+        """The digests of what the program gave to its outermost modules."""
         target, rows = self._target, self._module_inputs
         return set(target.digests[rows[target.parent[target.owner[rows]] == NONE]].tolist()) - self._parameters
 

@@ -1,4 +1,4 @@
-"""The figures behind a candidate, and the command that takes it further."""
+"""Backs a candidate up: confirms it by a replay, and gives it its figures and the command to run next."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import numpy as np
 
 from probe.analysis.compare.distances import Distances, comparable_blocks
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
-from probe.dtypes import roundoff
+from probe.dtypes import is_narrow
 from probe.store.schema import NONE
 
 if TYPE_CHECKING:
-    from probe.analysis.replay import Outcome
+    from probe.analysis.replay.outcome import Outcome
 
 
-def as_suspect(candidate: Candidate, expectations: Expectations) -> Suspect:
-    target, d, partner = expectations.target, expectations.distances, int(expectations.golden_of[candidate.record])
-    evidence: dict[str, Any] = {"golden_name": None if partner == NONE else expectations.golden.trace.name(partner)}
+def as_suspect(candidate: Candidate, expect: Expectations) -> Suspect:
+    target, d, partner = expect.target, expect.distances, int(expect.golden_of[candidate.record])
+    evidence: dict[str, Any] = {"golden_name": None if partner == NONE else expect.golden.trace.name(partner)}
     reason = candidate.reason
-    if candidate.row != NONE and expectations.is_compared(candidate.row):
+    if candidate.row != NONE and expect.is_compared(candidate.row):
         side = "output" if target.is_output[candidate.row] else "input"
         evidence |= {
             "method": "tensors" if d.is_exact[candidate.row] else "sketch",
@@ -36,7 +37,7 @@ def as_suspect(candidate: Candidate, expectations: Expectations) -> Suspect:
     if "cosine" in evidence:
         worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
         reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
-    command = _next_command(candidate, expectations)
+    command = _next_command(candidate, expect)
     return suspect_at(
         target.trace,
         candidate.record,
@@ -44,11 +45,12 @@ def as_suspect(candidate: Candidate, expectations: Expectations) -> Suspect:
         candidate.cause,
         spoils=candidate.spoils,
         command=command,
-        evidence=evidence | candidate.evidence,
+        evidence={**evidence, **candidate.evidence},
     )
 
 
 def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
+    """The cosine and the worst element, without masks. `elementwise.agreement` keeps them, as mindstudio-probe does."""
     values = distances.values(row)
     if values is None or not values[0].size or values[0].dtype.kind == "c":
         return {}
@@ -68,8 +70,8 @@ def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
     }
 
 
-def _next_command(candidate: Candidate, expectations: Expectations) -> str:
-    target, record = expectations.target, candidate.record
+def _next_command(candidate: Candidate, expect: Expectations) -> str:
+    target, record = expect.target, candidate.record
     trace, name = target.trace, target.trace.name(record)
     file = str(trace.reader.path)
     if candidate.cause is Cause.RANDOM_NUMBERS:
@@ -80,9 +82,8 @@ def _next_command(candidate: Candidate, expectations: Expectations) -> str:
         return shlex.join(["msprobe", "show", file, name])
     if "collective" in target.traits(record):  # it takes the files of all its ranks
         return shlex.join(["msprobe", "check", str(trace.reader.path.parent)])
-    if (
-        target.has_contents[record] and expectations.is_transparent[record] and candidate.ops
-    ):  # other ops, not a wrong one
+    # A module that runs other ops than the golden's has no single wrong one to replay.
+    if target.has_contents[record] and expect.is_transparent[record] and candidate.ops:
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
     has_values = candidate.row != NONE and trace.tensors["blob"][candidate.row] != NONE
     if has_values and target.kind(record) == OP and not target.has_contents[record]:
@@ -90,34 +91,37 @@ def _next_command(candidate: Candidate, expectations: Expectations) -> str:
     # A backward record needs its forward one, and a module brings the ops inside it.
     stem = trace.string(int(target.records["stem"][record]))
     wanted = stem if target.kind(record) >= MODULE else f"{stem}.{target.records['count'][record]}."
-    eager = ["--force-eager"] * trace.record(record).opaque
+    eager = ["--force-eager"] if trace.record(record).opaque else []
     return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager, then="msprobe check confirm")
 
 
-# ---- Puts the judge's candidates to the test of a float64 replay, where the dumps hold tensors.
+# ---- replay ----
 
 _CONCEALING_ERROR = 1e-5  # inherited error under which the tolerances are already as sharp as a replay
 
 
 class ReplayReview:
-    def __init__(self, expectations: Expectations) -> None:
-        self._expectations, self._target, self._golden = expectations, expectations.target, expectations.golden
+    """Puts candidates to the test of a float64 replay, where the dumps hold tensors."""
+
+    def __init__(self, expect: Expectations) -> None:
+        self._expect, self._target, self._golden = expect, expect.target, expect.golden
 
     def noisy_ops(self) -> list[int]:
         """The ops whose low-precision noise, or lack of a partner, could hide a fault from the tolerances."""
-        expectations, target = self._expectations, self._target
-        if not (target.trace.tensors["blob"] != NONE).any() or expectations.roundoff.max() <= roundoff("float32"):
+        expect, target = self._expect, self._target
+        if not (target.trace.tensors["blob"] != NONE).any() or not is_narrow(expect.roundoff.max()):
             return []
-        noisy = (expectations.input_error > _CONCEALING_ERROR) | (expectations.roundoff > roundoff("float32"))
-        differs = (expectations.output_error > 0) | (expectations.golden_of == NONE)
+        noisy = (expect.input_error > _CONCEALING_ERROR) | is_narrow(expect.roundoff)
+        differs = (expect.output_error > 0) | (expect.golden_of == NONE)
         computes = (target.records["kind"] == OP) & ~target.has_contents & ~target.ops_with("view")
-        return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: target.overflows_from]).tolist())
+        return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: expect.distances.set_aside.first]).tolist())
 
     def search(self, record: int) -> Candidate | None:
+        """Replays an op that its tolerance has passed, in case noise has hidden a fault."""
         outcome = _replay(self._target, record)
         if outcome is None or outcome.status != "failed":
             return None
-        theirs = _replay(self._golden, int(self._expectations.golden_of[record]))
+        theirs = _replay(self._golden, int(self._expect.golden_of[record]))
         if theirs is not None and theirs.status == "failed" and outcome.error <= 2 * theirs.error:
             return None  # both runs have it, so it is not why they differ
         row = next((slot.row for slot in self._target.outputs(record) if slot.name == outcome.slot), NONE)
@@ -137,23 +141,24 @@ class ReplayReview:
                 return _confirmed(
                     dataclasses.replace(candidate, record=record), f"replay confirms it: {outcome.reason}"
                 )
-        partner = int(self._expectations.golden_of[candidate.record])
-        if candidate.ops != [candidate.record] or self._target.owner[candidate.row] != candidate.record:
+        partner = int(self._expect.golden_of[candidate.record])
+        if list(candidate.ops) != [candidate.record] or self._target.owner[candidate.row] != candidate.record:
             return candidate
-        is_term = self._expectations.distances.is_term
-        if not is_term[candidate.row] and any(is_term[slot.row] for slot in self._target.inputs(candidate.record)):
+        join = self._expect.distances.join
+        inputs = [slot.row for slot in self._target.inputs(candidate.record)]
+        if join[candidate.row] != Join.SUM and (join[inputs] == Join.SUM).any():
             return candidate  # the op may be right, but it was given a term where the golden's was given the sum
         theirs = _replay(self._golden, partner)
         if theirs is not None and theirs.status == "failed":
             return _confirmed(candidate, f"replay finds the fault in the golden: {theirs.reason}")
         both_right = all(outcome is not None and outcome.status == "passed" for outcome in (*outcomes, theirs))
         # Two right answers to inputs that agree bit for bit differ only where the op leaves a choice open.
-        return None if both_right and self._expectations.input_error[candidate.record] else candidate
+        return None if both_right and self._expect.input_error[candidate.record] else candidate
 
 
 def _confirmed(candidate: Candidate, sentence: str) -> Candidate:
     return dataclasses.replace(
-        candidate, reason=f"{candidate.reason}; {sentence}", evidence=candidate.evidence | {"method": "replay"}
+        candidate, reason=f"{candidate.reason}; {sentence}", evidence={**candidate.evidence, "method": "replay"}
     )
 
 
@@ -165,7 +170,6 @@ def _replay(flow: Dataflow, record: int) -> Outcome | None:
         return None
     from probe.analysis.replay import replay  # imports torch
 
-    trace, forward = flow.trace, int(flow.forward[record])
+    trace = flow.trace
     with trace.reader.opened():
-        earlier = trace.record(forward) if forward not in (record, NONE) else None
-        return replay(trace.record(record), earlier, settings=trace.header.get("settings", {}))
+        return replay(trace.record(record), trace.forward_record(record), settings=trace.header.settings)

@@ -1,4 +1,4 @@
-"""A pair of records in the terms of the tolerance rules, and the errors around each record as arrays."""
+"""The expect stage: how far off each tensor may be. It feeds measured errors to the rules of `tolerances.py`."""
 
 import functools
 import math
@@ -11,24 +11,26 @@ from probe import devices, op_facts
 from probe.analysis import tolerances
 from probe.analysis.compare import loss_scale
 from probe.analysis.compare.distances import Distances
-from probe.analysis.dataflow import MODULE, Dataflow, Slot
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow, Slot
 from probe.analysis.estimates import SKETCH_RESOLUTION
-from probe.analysis.tolerances import Case, Operand, rounding_noise
-from probe.dtypes import FORMATS, roundoff
+from probe.analysis.tolerances import Case, Operand, Rule, rounding_noise
+from probe.dtypes import FORMATS, is_narrow, roundoff
 from probe.records import Array, Flag, Layout
 from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
-_USES_MATMUL = {"matrix_product", "matrix_product_added", "convolution", "contraction", "attention", "unknown"}
 _RECENT_ROWS = 128
 _OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
 class Expectations:
+    """The errors around each record as arrays, and the error to expect in any one output, worked out on demand."""
+
     def __init__(self, distances: Distances) -> None:
         self.distances = d = distances
         self.target, self.golden, self.golden_of = distances.target, distances.golden, distances.golden_of
         target = self.target
+        # For each record: the largest relative error on each side, and the roundoff of its coarsest dtype.
         self.output_error = target.largest(d.relative, outputs=True)
         self.input_error = target.largest(d.relative, outputs=False)
         self.roundoff = np.maximum(target.largest(d.roundoff, outputs=True), target.largest(d.roundoff, outputs=False))
@@ -36,8 +38,8 @@ class Expectations:
         for mine in (self.input_error, self.roundoff):  # a gradient also depends on the forward inputs
             mine[backward] = np.maximum(mine[backward], mine[target.forward[backward]])
         # For each row, the relative error that storing it and summarising it give.
-        self.floor = np.where(d.roundoff > roundoff("float32"), 0.5, 2.0) * d.roundoff
-        self.floor += SKETCH_RESOLUTION * (~d.is_exact & (d.roundoff > 0))
+        self.floor = np.where(is_narrow(d.roundoff), 0.5, 2.0) * d.roundoff
+        self.floor += np.where(~d.is_exact & (d.roundoff > 0), SKETCH_RESOLUTION, 0.0)
         self._scale = loss_scale.against_underflow(target, self.golden, d.partner)
         underflow = np.maximum(target.per_row(_underflow), self.golden.per_row(_underflow)[d.partner]) / self._scale
         self.floor += np.divide(underflow, d.norm, out=np.zeros_like(underflow), where=d.norm > 0)
@@ -51,7 +53,7 @@ class Expectations:
         # An optimizer's step has a rule of its own, for when the two runs take it with different ops.
         unpaired = (self.golden_of == NONE) & np.append(target.optimizer_steps, False)[target.parent]
         enclosing[target.parent[unpaired]] = False
-        # These only pass on what the calls inside them did, and those are compared one by one.
+        # The records that only pass on what the calls inside them did, since those are compared one by one.
         self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
 
     def is_compared(self, row: int) -> bool:
@@ -76,7 +78,7 @@ class Expectations:
         return np.flatnonzero(measured & ~target.is_backward[target.owner]), np.flatnonzero(measured)
 
     def error_entering(self, container: int, row: int) -> float:
-        """The largest in the inputs of a call, whose record follows its contents. `row` itself may be among them."""
+        """The largest relative error in the inputs of an enclosing call, leaving out the tensor of `row` itself."""
         target, d = self.target, self.distances
         rows = [slot.row for slot in (*target.inputs(container), *self.forward_inputs(container))]
         others = (r for r in rows if d.roundoff[r] and target.digests[r] != target.digests[row])
@@ -94,13 +96,13 @@ class Expectations:
         return self.target.arguments(record), self.golden.arguments(int(self.golden_of[record]))
 
     def differing_arguments(self, record: int) -> dict[str, tuple[Any, Any]]:
-        """By keyword where one was used. Devices, dtypes and objects say nothing about the numbers."""
+        """The plain arguments that differ, by keyword if one was used. Devices, dtypes and objects do not count."""
         ours, theirs = self.arguments(record)
         keywords: dict[str, str] = {}
         for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
             keywords |= flow.trace.detail(int(flow.records["detail"][at])).get("keywords", {})
         pairs = {slot: (ours.get(slot), theirs.get(slot)) for slot in ours | theirs}
-        if self.distances.is_across_tools:  # only ours records the defaults that a function fills in
+        if len({tool.records_defaults for tool in self.distances.tools}) > 1:
             pairs = {slot: pair for slot, pair in pairs.items() if slot in ours and slot in theirs}
         return {
             keywords.get(slot, slot): pair
@@ -146,17 +148,28 @@ class Expectations:
         d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size
         assert summary is not None
         norm = float(d.norm[slot.row])
-        underflow = FORMATS[dtype].smallest / self._scale[slot.row] * math.sqrt(size) / 2 * (norm > 0)
+        underflow = FORMATS[dtype].smallest / self._scale[slot.row] * math.sqrt(size) / 2 if norm > 0 else 0.0
         noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
         high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
         mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
         return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise, underflow)
+
+    def bias_allowance(self, row: int) -> float:
+        """A factor on the expected error of a parameter's gradient; 1 for other rows.
+
+        A bias's gradient may be zero in theory. It is then all noise, on the scale of the weight's gradient beside it.
+        """
+        record, norm = int(self.target.owner[row]), self.distances.norm
+        if self.target.kind(record) != PARAMETER_GRAD or not norm[row]:
+            return 1.0
+        return float(max(norm[slot.row] for slot in self.target.outputs(record)) / norm[row])
 
     def _operands(self, slots: Iterable[Slot], dtype: str) -> dict[str, Operand]:
         usable = (s for s in slots if self.distances.roundoff[s.row] and s.layout.size and self.is_compared(s.row))
         return {slot.name: self.operand(slot, dtype) for slot in usable}
 
     def _depth(self, record: int) -> int:
+        """How many ops a record may stand for."""
         depth = 1
         for flow, at in ((self.target, record), (self.golden, int(self.golden_of[record]))):
             forward = flow.forward[at]
@@ -174,24 +187,22 @@ def _underflow(_: str, layout: Layout) -> float:
 
 def _inner_formats(flow: Dataflow, record: int) -> list[str]:
     """What autocast, TF32 and HF32 may have used inside a call whose tensors are all float32."""
-    rule, slots = tolerances.rule_name(flow.op(record)), flow.inputs(record)
-    if rule not in _USES_MATMUL:
+    rule, slots = tolerances.rule_for(flow.op(record)), flow.inputs(record)
+    if rule.kernels is None:
         return []
-    formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule == "unknown" else []
+    formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule.is_unknown else []
     layout = next((slot.layout for slot in slots if slot.layout.value_dtype in FORMATS), None)
     if layout is not None and layout.value_dtype == "float32":
-        lowered = devices.named(layout.device).operand_formats(flow.trace.header.get("settings", {}))
+        lowered = devices.named(layout.device).operand_formats(flow.trace.header.settings)
         formats += [lowered.get(kind) for kind in _kernel_kinds(flow, record, rule)]
     return list(filter(None, formats))
 
 
-def _kernel_kinds(flow: Dataflow, record: int, rule: str) -> tuple[str, ...]:
-    """Those that a call may launch. Convolutions are lowered by default, so few ops are given their allowance."""
+def _kernel_kinds(flow: Dataflow, record: int, rule: Rule) -> tuple[str, ...]:
+    """The kinds of kernel that a call may launch. Convolutions use TF32 by default, so few ops get that allowance."""
     op = flow.op(record)
-    if rule == "convolution":
-        return ("convolutions",)
-    if rule != "unknown":
-        return ("matmuls",)
+    if rule.kernels is not None and not rule.is_unknown:
+        return (rule.kernels,)
     if op_facts.is_recurrent(op):
         return ("matmuls", "recurrent")
     if flow.kind(record) == MODULE or op_facts.is_custom(op) or "conv" in op:
@@ -200,7 +211,7 @@ def _kernel_kinds(flow: Dataflow, record: int, rule: str) -> tuple[str, ...]:
 
 
 def _as_list(value: Any) -> Any:
-    """So that a tuple equals a list, and NaN equals NaN."""
+    """A form of an argument in which a tuple equals a list, and NaN equals NaN."""
     if isinstance(value, list | tuple):
         return [_as_list(item) for item in value]
     return "nan" if isinstance(value, float) and math.isnan(value) else value

@@ -1,69 +1,135 @@
-"""Makes the graded of one file from what each command found in it. Runs only when a report or rows are wanted."""
+"""Grades each record of a comparison, for `rows()` and the report.
 
-from __future__ import annotations
+A file is graded when it is compared. Only the whole comparison tells which candidates hold, so `with_limits` then
+brings the grades into line with the verdict.
+"""
 
-from collections.abc import Sequence
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.shards.assemble import ShardDistances
-from probe.analysis.compare.shards.fits import Fit, Join
+from probe.analysis.compare.shards.fits import Join
+from probe.analysis.compare.state import Blame
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.grades import FileGrades, Grade, Measurement, Partners, _any_row, _narrow
+from probe.analysis.grades import FileGrades, Grade, Measurement, Partners, as_float32
+from probe.analysis.result import Findings
+from probe.analysis.tolerances import MARGIN
 from probe.records import Array
 from probe.store.schema import NONE
+from probe.store.trace import Trace
+
+_TYPICAL = 0.9  # the quantile of accepted errors that counts as the level reached
+_MOST_UNJUDGED = 1000  # without a verdict, an error of more roundings than this is not shown as explained
 
 
-def grade_comparison(expectations: Expectations, blamed_for: Sequence[int] = ()) -> FileGrades:
-    """`blamed_for` is the judge's: for each record, the candidate whose error it carries, or NONE.
-
-    The grades and limits are provisional, since only the whole result tells which candidates hold. See `grading`.
-    """
-    target, d, count = expectations.target, expectations.distances, len(expectations.target.records)
+def grade_comparison(expect: Expectations, blame: Blame | None) -> FileGrades:
+    """Without `blame`, no record is shown to inherit an error. For now, each limit is the record's own rounding."""
+    target, d, count = expect.target, expect.distances, len(expect.target.records)
     is_known, is_paired = ~np.isnan(d.error), (d.partner != NONE) & ~d.is_ignored
     grade = np.full(count, Grade.IDENTICAL, np.uint8)
-    grade[_any_row(target, is_known & ~d.same_bits)] = Grade.AGREES
-    grade[_any_row(target, is_paired & ~is_known)] = Grade.NOT_JUDGED
-    grade[_any_row(target, ~d.is_ignored) & ~_any_row(target, is_known)] = Grade.NOT_JUDGED
-    blamed = np.array(blamed_for[:count] if len(blamed_for) else np.full(count, NONE), np.int64)
+    grade[target.any_row(is_known & ~d.same_bits)] = Grade.AGREES
+    grade[target.any_row(is_paired & ~is_known)] = Grade.NOT_JUDGED
+    grade[target.any_row(~d.is_ignored) & ~target.any_row(is_known)] = Grade.NOT_JUDGED
+    blamed = np.full(count, NONE) if blame is None else _blamed_for(target, blame)
     grade[(blamed != NONE) & (grade == Grade.AGREES)] = Grade.INHERITS
     firsts = np.unique(blamed, return_index=True)[1]
-    candidates = {record: target.trace.name(record) for record in firsts[blamed[firsts] != NONE].tolist()}
-    grade[expectations.golden_of[:count] == NONE] = Grade.TARGET_ONLY
+    first_errors = {record: target.trace.name(record) for record in firsts[blamed[firsts] != NONE].tolist()}
+    grade[d.golden_of[:count] == NONE] = Grade.TARGET_ONLY
     # A record without outputs, such as the backward of a model whose input needs no gradient, goes by its inputs.
-    has_side = [_any_row(target, is_known & (target.is_output == side)) for side in (True, False)]
-    measure = np.select(has_side, [expectations.output_error[:count], expectations.input_error[:count]], np.nan)
-    if isinstance(d, ShardDistances):  # its inputs do not vouch for an output that could not be put together
-        is_unassembled = _any_row(target, (d.join == Join.NONE) & target.is_output) & ~has_side[0]
-        grade[is_unassembled & (grade != Grade.TARGET_ONLY)], measure[is_unassembled] = Grade.NOT_JUDGED, np.nan
-    floors = np.where(is_known, expectations.floor, 0.0)
+    has_side = [target.any_row(is_known & (target.is_output == side)) for side in (True, False)]
+    measure = np.select(has_side, [expect.output_error[:count], expect.input_error[:count]], np.nan)
+    # But its inputs say nothing about an output whose shards could not be put together.
+    is_unassembled = target.any_row((d.join == Join.NONE) & target.is_output) & ~has_side[0]
+    grade[is_unassembled & (grade != Grade.TARGET_ONLY)], measure[is_unassembled] = Grade.NOT_JUDGED, np.nan
+    floors = np.where(is_known, expect.floor, 0.0)
     floor = np.select(has_side, [target.largest(floors, outputs=side)[:count] for side in (True, False)])
-    shards = {row: fit for row, fit in d.fits.items() if _is_shard(fit)} if isinstance(d, ShardDistances) else {}
-    measurement = np.select(
-        [d.same_bits, d.is_coarse, d.is_exact],
-        [Measurement.DIGEST, Measurement.STATISTICS, Measurement.TENSORS],
-        Measurement.SKETCH,
-    )
+    shards = {row: fit for row, fit in (d.fits or {}).items() if not fit.is_whole_copy}
+    kinds = [Measurement.DIGEST, Measurement.STATISTICS, Measurement.TENSORS]
+    measurement = np.select([d.same_bits, d.is_coarse, d.is_exact], kinds, Measurement.SKETCH)
     measurement[list(shards)] = Measurement.SHARDS
     partners = Partners(
-        expectations.golden.trace.reader,
-        expectations.golden_of[:count].astype(np.int32),
-        _narrow(expectations.input_error[:count]),
+        d.golden.trace.reader,
+        d.golden_of[:count].astype(np.int32),
+        as_float32(expect.input_error[:count]),
         d.partner[:-1].astype(np.int32),
-        _narrow(d.relative[:-1]),
+        as_float32(d.relative[:-1]),
         measurement[:-1].astype(np.uint8),
-        (_scales(target), _scales(expectations.golden)),
-        {row: fit for row, fit in shards.items() if fit.join is Join.OWN},
+        (_scales(target), _scales(d.golden)),
+        {row: fit.golden_part for row, fit in shards.items() if fit.join is Join.OWN},
     )
-    return FileGrades(
-        "compare", target.trace.reader, grade, _narrow(measure), _narrow(floor), candidates, partners=partners
-    )
+    figures = as_float32(measure), as_float32(floor)
+    return FileGrades("compare", target.trace.reader, grade, *figures, first_errors, partners=partners)
 
 
-def _is_shard(fit: Fit) -> bool:
-    return fit.join is not Join.OWN or bool(fit.cuts) or fit.factor != 1
+def _blamed_for(target: Dataflow, blame: Blame) -> Array:
+    """In a job, all that follows another rank's error or an earlier step's fault inherits it."""
+    blamed, context = blame.blamed_for[:-1].copy(), blame.context
+    start = 0 if context.history.has_diverged and target.trace.header.is_multi_rank else context.reached
+    if start is not None:
+        blamed[start:] = np.maximum(blamed[start:], 0)
+    return blamed
 
 
 def _scales(flow: Dataflow) -> Array | None:
     return flow.scale if (flow.scale != 1).any() else None
+
+
+def inheriting_from(graded: FileGrades, start: int) -> FileGrades:
+    """The grades of a rank that was compared before it was known that another's error reaches it at this record."""
+    if start >= len(graded.grade):
+        return graded
+    grade = graded.grade.copy()
+    grade[start:][grade[start:] == Grade.AGREES] = Grade.INHERITS
+    return replace(graded, grade=grade, first_errors=graded.first_errors or {start: Trace(graded.target).name(start)})
+
+
+def with_limits(graded_files: Sequence[FileGrades], findings: Findings) -> list[FileGrades]:
+    """Says how much error rounding explains in each record. The files must come by step.
+
+    Until something goes wrong every error has been accepted, so an op is allowed what its inputs' errors and its own
+    rounding give. From then on the inputs are no measure of rounding, and the level reached before stands for them.
+    """
+    if not graded_files:
+        return []
+    last_step, last_share = min(_ends_of_rounding(graded_files, findings), default=(math.inf, 0.0))
+    noise: dict[int, float] = collections.defaultdict(float)  # the level that each rank has reached
+    finished = []
+    for graded in graded_files:
+        assert graded.partners is not None
+        (step, rank), error, floor, grade = graded.place, graded.measure, graded.limit, graded.grade.copy()
+        accepted = np.full(len(grade), step <= last_step)
+        if step == last_step:
+            accepted[round(last_share * len(grade)) :] = False
+        if findings.verdict != "diverged":  # the candidates did not hold
+            grade[grade == Grade.INHERITS] = Grade.AGREES
+        accepted &= grade != Grade.INHERITS
+        if findings.verdict == "inconclusive":
+            accepted &= error <= _MOST_UNJUDGED * floor
+        grade[accepted & np.isinf(error)] = Grade.NOT_JUDGED  # such as a mask whose fill is infinite in one dtype only
+        accepted &= np.isfinite(error)
+        if (rounded := error[accepted & (error > 0)]).size:
+            noise[rank] = max(noise[rank], float(np.quantile(rounded, _TYPICAL)))
+        # An op's rule may allow more than this, as for a long sum.
+        allowed = np.maximum(MARGIN * (np.nan_to_num(graded.partners.input_error, posinf=0) + floor), error)
+        limit = np.where(accepted, allowed, MARGIN * (noise[rank] + floor))
+        limit[np.isnan(error)] = np.nan
+        is_beyond = error > limit
+        grade[(grade == Grade.INHERITS) & ~is_beyond] = Grade.AGREES
+        grade[(grade == Grade.AGREES) & is_beyond] = Grade.DIFFERS
+        finished.append(replace(graded, grade=grade, limit=limit))
+    return finished
+
+
+def _ends_of_rounding(graded_files: Sequence[FileGrades], findings: Findings) -> Iterator[tuple[float, float]]:
+    """Where the runs cease to differ by rounding alone: each as a step, and the share of it gone by."""
+    by_place = {graded.place: graded for graded in graded_files}
+    for suspect in findings.suspects:
+        if suspect.index is not None and (graded := by_place.get((suspect.step, suspect.rank))):
+            yield suspect.step, suspect.index / len(graded.grade)
+    if flip := min(findings.details["flips"], key=lambda flip: flip["step"], default=None):
+        trace = Trace(by_place[flip["step"], flip["rank"]].target)
+        yield trace.step, next((i for i in range(len(trace)) if trace.name(i) == flip["name"]), 0) / len(trace)

@@ -6,12 +6,12 @@ they do with them is not known, so each of their tensors gets the power of the s
 """
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import numpy as np
 
 from probe import op_facts
-from probe.analysis.compare.align import Alignment
+from probe.analysis.compare.align import Alignment, SetAside, TensorPairs
 from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.dtypes import FORMATS
 from probe.records import Array, Flag
@@ -45,7 +45,7 @@ class Scaling:
 
     @functools.cached_property
     def own_gradients(self) -> Array:
-        """The rows of those that hold gradients: the list that the unscaling kernel takes and changes."""
+        """The rows of the scaler's ops that hold gradients: the list that the unscaling kernel takes and changes."""
         flow = self.flow
         listed = flow.per_row(lambda slot, _: slot.removeprefix("mutated.").startswith("0.")) > 0
         found: Array = (np.append(flow.where_op(op_facts.is_foreach), False) & self.own_records)[flow.owner] & listed
@@ -68,11 +68,11 @@ class Scaling:
     @functools.cached_property
     def _may_be_scaled(self) -> Array:
         flow = self.flow
-        is_loose = np.append((flow.records["parent"] == NONE) & (flow.records["kind"] != MODULE), False)
-        is_loose &= ~np.append(flow.optimizer_steps, False)
+        is_outermost = np.append((flow.records["parent"] == NONE) & (flow.records["kind"] != MODULE), False)
+        is_outermost &= ~np.append(flow.optimizer_steps, False)
         is_recomputed = np.append(flow.flagged(Flag.RECOMPUTED), False)
         calls = self._during(Stage.BACKWARD, Stage.SCALED) & flow.in_backward & ~is_recomputed  # DDP ends late
-        calls |= (self._during(Stage.SCALED) & is_loose) | self._during(Stage.FUSED)
+        calls |= (self._during(Stage.SCALED) & is_outermost) | self._during(Stage.FUSED)
         found: Array = calls[flow.forward]  # with their backward records, as in a gradient penalty
         return found
 
@@ -81,23 +81,23 @@ class Scaling:
         return found
 
 
-def divide_out(target: Dataflow, golden: Dataflow, partner: Array) -> Array:
-    """Rescales both runs, unless their scales are the same. Returns the target's rows that cannot be compared."""
-    ours, theirs = Scaling(target), Scaling(golden)
+def divided_out(pairs: TensorPairs) -> TensorPairs:
+    """The same pairs with both runs rescaled, unless their scales are the same."""
+    ours, theirs, partner = Scaling(pairs.target), Scaling(pairs.golden), pairs.partner
     if not ours.marks and not theirs.marks:
-        return np.zeros(len(partner), bool)
+        return pairs
     paired = partner != NONE
-    _bridge_unscaling(ours, paired)
-    _bridge_unscaling(theirs, np.isin(np.arange(len(golden.owner)), partner[paired]))
+    target = _bypassing_unscaling(ours, paired)
+    golden = _bypassing_unscaling(theirs, np.isin(np.arange(len(pairs.golden.owner)), partner[paired]))
     if ours.scales == theirs.scales and len(ours.scales) == 1:
-        return np.zeros(len(partner), bool)
+        return replace(pairs, target=target, golden=golden)
     our_powers, their_powers = np.zeros(len(target.owner)), np.zeros(len(golden.owner))
     rows = np.flatnonzero(paired & ((ours.possible != 1) | (theirs.possible[partner] != 1)))
     our_powers[rows] = their_powers[partner[rows]] = _best_powers(ours, theirs, rows, partner[rows])
-    target.divide(ours.known * ours.possible**our_powers)
-    golden.divide(theirs.known * theirs.possible**their_powers)
-    incomparable: Array = paired & (_depends_on_scale(ours) | _depends_on_scale(theirs)[partner])
-    return incomparable
+    target = target.divided_by(ours.known * ours.possible**our_powers)
+    golden = golden.divided_by(theirs.known * theirs.possible**their_powers)
+    incomparable = paired & (_depends_on_scale(ours, target) | _depends_on_scale(theirs, golden)[partner])
+    return replace(pairs, target=target, golden=golden, is_ignored=pairs.is_ignored | incomparable)
 
 
 def against_underflow(target: Dataflow, golden: Dataflow, partner: Array) -> Array:
@@ -120,69 +120,64 @@ def _best_powers(ours: Scaling, theirs: Scaling, rows: Array, partners: Array) -
     return powers
 
 
-def _depends_on_scale(run: Scaling) -> Array:
+def _depends_on_scale(run: Scaling, flow: Dataflow) -> Array:
     """The scaler's own numbers, and gradients that the scale made so large that their sketches leave them out."""
-    flow = run.flow
     is_bookkeeping = run.own_records[flow.owner] & ~run.own_gradients
     is_finite = flow.statistic("nan_count") + flow.statistic("inf_count") == 0
     found: Array = is_bookkeeping | ((flow.scale != 1) & (flow.statistic("extreme_count") > 0) & is_finite)
     return found
 
 
-def _bridge_unscaling(run: Scaling, paired: Array) -> None:
-    """Where only one run unscales, its gradients are taken to come straight from where those of the other do."""
+def _bypassing_unscaling(run: Scaling, paired: Array) -> Dataflow:
+    """Takes unscaling ops that have no partner out of the graph, so that gradients have the same producers in both."""
     flow, made = run.flow, np.flatnonzero(run.own_gradients & run.flow.is_output & ~paired)
     given = []
     for record in np.unique(flow.owner[made]).tolist():
         inputs = {f"mutated.{slot.name}": slot.row for slot in flow.inputs(record)}
         given += [inputs.get(slot.name, NONE) for slot in flow.outputs(record) if run.own_gradients[slot.row]]
-    if len(given) == len(made) > 0:
-        flow.bypass(made, np.array(given))
+    return flow.bypassing(made, np.array(given)) if len(given) == len(made) > 0 else flow
 
 
-# ---- Tells an overflow that the loss scale explains, which is how a scaler finds its scale, from one that is a fault.
+# ---- overflows that the loss scale explains ----
 
 _HIDDEN_GROWTH = 8  # how much larger than any of its gradients the partial results inside an op may be
 
 
-@dataclass
-class Skips:
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # only one run overflowed or skipped the step
-    set_aside: int = 0  # records that would have had a partner otherwise
+def without_overflows(records: Alignment) -> Alignment:
+    """Unpairs the records from an overflow of the scaled gradients to the end of the step.
 
-
-def set_aside_overflows(target: Dataflow, golden: Dataflow, alignment: Alignment) -> Skips:
-    """Unpairs the records from such an overflow to the end of the step."""
-    ours, theirs, golden_of, skips = Scaling(target), Scaling(golden), alignment.golden_of, Skips()
+    That is how a scaler finds its scale, so it is no fault, as long as the scale is large enough to explain it.
+    """
+    target, golden, golden_of = records.target, records.golden, records.golden_of.copy()
+    ours, theirs = Scaling(target), Scaling(golden)
     if not ours.marks and not theirs.marks:
-        return skips
-    paired, target_of = np.flatnonzero(golden_of != NONE), np.full(len(golden.parent), NONE)
+        return records
+    paired, target_of, first = np.flatnonzero(golden_of != NONE), np.full(len(golden.parent), NONE), None
     target_of[golden_of[paired]] = paired
     our_row, their_row = _explained_overflow(ours, theirs, golden_of), _explained_overflow(theirs, ours, target_of)
     if NONE in (our_row, their_row) or target.digests[our_row] != golden.digests[their_row]:
         if our_row != NONE:
-            target.overflows_from = int(target.owner[our_row])
-            golden_of[target.overflows_from :] = NONE
+            first = int(target.owner[our_row])
+            golden_of[first:] = NONE
         if their_row != NONE:
             golden_of[golden_of >= golden.owner[their_row]] = NONE
-    skips.set_aside = int((golden_of[paired] == NONE).sum())
+    count = int((golden_of[paired] == NONE).sum())
 
-    skipped, overflowed = [], []
+    skipped, overflowed, notes, doubts = [], [], [], []
     for name, run, row, other in (("target", ours, our_row, golden), ("golden", theirs, their_row, target)):
         if row != NONE:
             overflowed.append(name)
             where, scale = run.flow.trace.name(run.flow.owner[row]), run.known[row]
-            skips.notes.append(f"the {name}'s loss scale of {scale:.9g} is too large, so {where} overflows")
+            notes.append(f"the {name}'s loss scale of {scale:.9g} is too large, so {where} overflows")
         if run.was_skipped:
             skipped.append(name)
-            skips.set_aside += int(np.append(other.optimizer_steps, False)[other.parent].sum())
+            count += int(np.append(other.optimizer_steps, False)[other.parent].sum())
     if len(alone := skipped or overflowed) == 1:
         did = "skipped" if skipped else "overflowed in"
-        skips.doubts.append(f"only the {alone[0]} {did} step {target.trace.step}, so the runs part there")
+        doubts.append(f"only the {alone[0]} {did} step {target.trace.step}, so the runs part there")
         advice = "start both from a loss scale that is low enough" if overflowed else "try `msprobe overflow_check`"
-        skips.notes.append(f"only the {alone[0]} {did} this step, so the weights differ from here on; {advice}")
-    return skips
+        notes.append(f"only the {alone[0]} {did} this step, so the weights differ from here on; {advice}")
+    return replace(records, golden_of=golden_of, set_aside=SetAside(count, first, notes, doubts))
 
 
 def _explained_overflow(run: Scaling, other: Scaling, partners: Array) -> int:
@@ -207,7 +202,7 @@ def _explained_overflow(run: Scaling, other: Scaling, partners: Array) -> int:
 
 
 def _overflows(flow: Dataflow) -> Array:
-    """Some NPUs saturate instead."""
+    """The rows with NaN or Inf, or with float16's largest value, at which some NPUs saturate instead."""
     half, peaks = FORMATS["float16"], np.maximum(flow.statistic("max"), -flow.statistic("min"))
     saturates = (flow.roundoff == half.roundoff) & (peaks == half.largest)
     found: Array = saturates | (flow.statistic("nan_count") + flow.statistic("inf_count") > 0)

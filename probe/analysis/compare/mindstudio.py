@@ -1,72 +1,74 @@
-"""What a dump of mindstudio-probe's holds under the same name as ours, but with another meaning."""
+"""What a dump of mindstudio-probe holds under the same name as ours, but with another meaning."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from probe.analysis import estimates
+from probe.analysis.compare.align import Alignment
+from probe.analysis.compare.distances import Distances
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.errors import ProbeError
 from probe.records import Array, Flag
-from probe.store.mindstudio.reader import TOOL
+from probe.store.header import MINDSTUDIO
 from probe.store.schema import NONE
 
-_APART = 0.1  # a relative distance
+_APART = 0.1  # gradients of parameters that are typically further apart than this are not the same quantity
 
 
-def is_peers(flow: Dataflow) -> bool:
-    return bool(flow.trace.header.get("tool") == TOOL)
-
-
-def doubts(target: Dataflow, golden: Dataflow, accumulated: Array) -> list[str]:
-    """Each rules out "agrees"."""
-    found = [f"{TOOL}'s parameter gradients seem to include earlier steps', and were not compared"] * bool(
-        accumulated.size
-    )
-    for run, flow in (("target", target), ("golden", golden)):
-        if is_peers(flow) and not len(flow.trace.tensors):
-            found.append(f"the {run} holds no tensor")
-    return found
-
-
-def require_bits(target: Dataflow, golden: Dataflow) -> None:
-    flows = target, golden
-    if any(estimates.rows_without_sketch(flow).any() for flow in flows) and not all(
-        map(estimates.has_checksums, flows)
-    ):
-        raise ProbeError(
-            f"{TOOL}'s statistics are too weak for a bitwise comparison. Record its runs with task tensor, "
-            "or both with summary_mode md5."
-        )
-
-
-def unpair_incomparable(target: Dataflow, golden: Dataflow, golden_of: Array) -> None:
-    """What they would have shown comes to light in the next record that can be compared."""
-    if not is_peers(target) and not is_peers(golden):
-        return
+def without_incomparable_records(records: Alignment) -> Alignment:
+    """Unpairs the records that mean something else in its dumps. Their errors show in the next that can be compared."""
+    target, golden, golden_of = records.target, records.golden, records.golden_of
+    if MINDSTUDIO not in records.tools:
+        return records
 
     def in_either(ours: Array, theirs: Array) -> Array:
         found: Array = np.append(ours, False) | np.append(theirs, False)[golden_of]
         return found
 
     incomparable = in_either(target.flagged(Flag.UNRELIABLE), golden.flagged(Flag.UNRELIABLE))
-    if is_peers(target) and is_peers(golden):  # wrong in the same way is still the same
+    if records.tools == (MINDSTUDIO, MINDSTUDIO):  # wrong in the same way is still the same
         incomparable &= _contents(target) != _contents(golden)[golden_of]
     else:
         incomparable |= in_either(*map(_differs_in_meaning, (target, golden)))
-    golden_of[incomparable] = NONE
+    return replace(records, golden_of=np.where(incomparable, NONE, golden_of))
 
 
-def accumulated_gradients(target: Dataflow, golden: Dataflow, relative: Array) -> Array:
-    """It records `.grad`, and we each pass's share. Without a `zero_grad` in between, all of them differ."""
-    if is_peers(target) == is_peers(golden) or not max(target.trace.step, golden.trace.step):
-        return np.zeros(0, np.int64)
-    rows = np.flatnonzero(np.append(target.records["kind"] == PARAMETER_GRAD, False)[target.owner] & (relative >= 0))
-    others = relative[target.is_backward[target.owner] & ~target.is_output & (relative >= 0)]
-    is_likely = rows.size and others.size and np.median(relative[rows]) > max(_APART, 4 * np.median(others))
-    return rows if is_likely else rows[:0]
+def without_accumulated_gradients(d: Distances) -> Distances:
+    """Leaves out the parameters' gradients if they seem to include those of earlier steps.
+
+    mindstudio-probe records `.grad`, and we record each pass's share of it. Without a `zero_grad`, all of them differ.
+    """
+    target = d.target
+    if d.tools.count(MINDSTUDIO) != 1 or not max(target.trace.step, d.golden.trace.step):
+        return d
+    rows = np.append(target.records["kind"] == PARAMETER_GRAD, False)[target.owner] & (d.shift >= 0)
+    others = d.shift[target.is_backward[target.owner] & ~target.is_output & (d.shift >= 0)]
+    if not (rows.any() and others.size and np.median(d.shift[rows]) > max(_APART, 4 * np.median(others))):
+        return d
+    doubt = f"{MINDSTUDIO.name}'s parameter gradients seem to include earlier steps', and were not compared"
+    return replace(d.ignoring(rows), shift=np.where(rows, np.nan, d.shift), doubts=(*d.doubts, doubt))
+
+
+def empty_dumps(records: Alignment) -> list[str]:
+    """A doubt for each of its dumps that holds only names, as its task `structure` writes them."""
+    return [
+        f"the {run} holds no tensor"
+        for run, flow in (("target", records.target), ("golden", records.golden))
+        if flow.trace.header.tool == MINDSTUDIO and not len(flow.trace.tensors)
+    ]
+
+
+def require_bits(records: Alignment) -> None:
+    flows = records.target, records.golden
+    if any(flow.lacks_sketch.any() for flow in flows) and not all(flow.trace.has_checksums for flow in flows):
+        raise ProbeError(
+            f"{MINDSTUDIO.name}'s statistics are too weak for a bitwise comparison. Record its runs with task tensor, "
+            "or both with summary_mode md5."
+        )
 
 
 def _differs_in_meaning(flow: Dataflow) -> Array:
-    """It tells apart the gradients of one tensor in several slots, and of one inside and outside a module."""
+    """The backward records in which mindstudio-probe splits a gradient by slot or by module, and we do not."""
     kinds = flow.records["kind"]
     is_shared = np.append(flow.flagged(Flag.SHARED_INPUT), False)
     splits = flow.is_backward & (is_shared | is_shared[flow.forward])
@@ -78,7 +80,7 @@ def _differs_in_meaning(flow: Dataflow) -> Array:
 
 
 def _also_uses_its_result(flow: Dataflow, module: int) -> bool:
-    """As T5's attention does with its position bias, which it either is given or makes."""
+    """Whether a module both returns a tensor and uses it, as T5's attention does with its position bias."""
     given = {flow.digests[slot.row] for slot in flow.inputs(module) if slot.layout.requires_grad}
     for slot in flow.outputs(module):
         digest, origin = flow.digests[slot.row], int(flow.origin[slot.row])

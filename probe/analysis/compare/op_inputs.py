@@ -1,7 +1,7 @@
-"""Is a tensor further off where it is used than where it was produced?
+"""Asks whether a tensor is further off where it is used than where it was produced.
 
-This finds what no pair of ops shows. Here: a tensor that was changed on the way. In gaps.py: faults in ops that
-only one run has. In sources.py: different data or weights.
+That finds what no pair of ops shows. A tensor that was changed on the way is explained here. Ops that only one run has
+are judged in unmatched_ops.py, and different data or weights in data_and_weights.py.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from probe.analysis import wording
 from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.state import Candidate, History
+from probe.analysis.compare.state import Candidate, Flip, Upstream
 from probe.analysis.compare.unmatched_ops import UnmatchedOps
 from probe.analysis.dataflow import MODULE, Dataflow
 from probe.analysis.result import Cause
@@ -21,10 +21,12 @@ from probe.store.schema import NONE
 
 
 class OpInputs:
-    def __init__(self, expectations: Expectations, history: History, baseline: Array | None) -> None:
-        self._expectations, self._baseline = expectations, baseline
-        self._target, self._golden, self._distances = expectations.target, expectations.golden, expectations.distances
-        self._unmatched, self.sources = UnmatchedOps(expectations, history), DataAndWeights(expectations, history)
+    """Examines the tensors that records read, and hands each to the part that can explain it."""
+
+    def __init__(self, expect: Expectations, unproduced: DataAndWeights, baseline: Array | None) -> None:
+        self._expect, self._baseline = expect, baseline
+        self._target, self._golden, self._distances = expect.target, expect.golden, expect.distances
+        self._unmatched, self._unproduced = UnmatchedOps(expect), unproduced
         partner = self._distances.partner
         self._changed = _was_changed(self._target), _was_changed(self._golden)[partner]
         self._both_traced = self._target.has_exact_origin & self._golden.has_exact_origin[partner]
@@ -32,40 +34,40 @@ class OpInputs:
 
     def rows_to_examine(self) -> Array:
         """The rows that are worth a closer look."""
-        target, expectations, d = self._target, self._expectations, self._distances
-        passes_on = (expectations.is_transparent | np.append(target.records["kind"] > MODULE, False))[target.owner]
+        target, expect, d = self._target, self._expect, self._distances
+        passes_on = (expect.is_transparent | np.append(target.records["kind"] > MODULE, False))[target.owner]
         is_unproduced = ~target.is_backward[target.owner] & (target.producer == NONE)
         arrives = np.where(passes_on, target.is_output | is_unproduced, ~target.is_output)
         arrives &= ~target.hands_back[target.owner]  # the real producer's record has the same gradient
-        explained = d.relative <= 3 * (d.relative[target.producer] + expectations.floor)
+        explained = d.relative <= 3 * (d.relative[target.producer] + expect.floor)
         changed_in_one_run = (self._changed[0] != self._changed[1]) & self._both_traced
         # An input that leaves its op's result as it was has done no harm.
-        matters = passes_on | (expectations.output_error[target.owner] > 0)
+        matters = passes_on | (expect.output_error[target.owner] > 0)
         return np.flatnonzero(arrives & matters & (d.relative > 0) & (~explained | changed_in_one_run))
 
-    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
+    def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target = self._target
         if self._baseline is not None and self._distances.relative[row] <= BASELINE_MARGIN * self._baseline[row]:
             return None
         if self._only_masks_differ(row):
             return None
-        if self.sources.is_gathered[row] and not self._expectations.is_compared(target.producer[row]):
-            return self.sources.examine(row, after_fault=after_fault)
+        if self._unproduced.is_gathered[row] and not self._expect.is_compared(target.producer[row]):
+            return self._unproduced.examine(row, upstream)
         if self._changed[0][row] or self._changed[1][row]:
             return self._examine_change(row)
-        upstream = target.sources(row)
+        sources = target.sources(row)
         is_partly_written = target.origin[row] != NONE and not target.has_exact_origin[row]
-        is_traced = upstream and not is_partly_written and not target.may_be_uninitialised[upstream].any()
-        if is_traced and (target.producer[row] != NONE or self._unmatched.adds_up(row, upstream)):
-            return self._unmatched.examine(row, upstream, after_fault=after_fault)
-        return self.sources.examine(row, after_fault=after_fault)
+        is_traced = sources and not is_partly_written and not target.may_be_uninitialised[sources].any()
+        if is_traced and (target.producer[row] != NONE or self._unmatched.adds_up(row, sources)):
+            return self._unmatched.examine(row, sources, upstream)
+        return self._unproduced.examine(row, upstream)
 
     def _examine_change(self, row: int) -> Candidate | None:
         target, golden, d = self._target, self._golden, self._distances
         ours, theirs, origin = self._changed[0][row], self._changed[1][row], int(target.origin[row])
-        before = d.relative[origin] if self._expectations.is_compared(origin) else self._expectations.noise_before(row)
+        before = d.relative[origin] if self._expect.is_compared(origin) else self._expect.noise_before(row)
         is_proven = ours != theirs and self._both_traced[row]
-        if not is_proven and not d.relative[row] > MARGIN * UNSEEN_GAIN * (before + self._expectations.floor[row]):
+        if not is_proven and not d.relative[row] > MARGIN * UNSEEN_GAIN * (before + self._expect.floor[row]):
             return None  # an op that neither run can see, such as a C++ extension
         if origin in self._reported_changes:
             return None
@@ -94,6 +96,7 @@ class OpInputs:
 
 
 def _was_changed(flow: Dataflow) -> Array:
+    """The rows whose bits are not those that the last writer of their memory left."""
     known = (flow.summary_index != NONE) & (flow.summary_index[flow.origin] != NONE)
     # An op's output has an origin when it was changed in place, which is no secret.
     is_op_result = flow.is_output & ~np.append(flow.has_contents, False)[flow.owner]

@@ -1,7 +1,8 @@
-"""Is an op's output further off than its inputs and its dtypes explain, and if so, why?"""
+"""Asks whether an op's output is further off than its inputs and its dtypes explain, and if so, why."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,9 @@ from probe import dtypes
 from probe.analysis import tolerances, wording
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.state import Candidate, History
+from probe.analysis.compare.state import Candidate, Flip, Upstream
 from probe.analysis.dataflow import MODULE, Dataflow, Slot
 from probe.analysis.result import Cause
-from probe.analysis.wording import times
-from probe.dtypes import roundoff
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -28,70 +27,62 @@ Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the 
 
 
 class OpOutputs:
-    def __init__(self, expectations: Expectations, history: History, baseline: Array | None) -> None:
-        """`baseline` is, for each row, the relative error that a healthy run has there."""
-        self._expectations, self._history, self._baseline = expectations, history, baseline
-        self._target, self._distances = expectations.target, expectations.distances
-        self.flips: list[int] = []
+    """Examines the outputs of the ops that both runs have."""
+
+    def __init__(self, expect: Expectations, baseline: Array | None) -> None:
+        self._expect, self._baseline = expect, baseline
+        self._target, self._distances = expect.target, expect.distances
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
         # What may have reached an argument through `.item()`, up to each row.
         self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
 
     def rows_to_examine(self) -> Array:
         """The output rows that are worth a closer look."""
-        target, expectations, d = self._target, self._expectations, self._distances
+        target, expect, d = self._target, self._expect, self._distances
         owner = target.owner
-        judged = np.append(target.records["kind"] <= MODULE, False) & ~expectations.is_transparent
+        judged = np.append(target.records["kind"] <= MODULE, False) & ~expect.is_transparent
         judged[:-1] &= ~target.flagged(Flag.NO_INPUTS)
         stepped = (d.roundoff == 0) | np.append(target.where_op(_is_stepped), False)[owner]
-        limit = np.where(stepped, 0.0, _SCREEN * (expectations.input_error[owner] + expectations.floor))
+        limit = np.where(stepped, 0.0, _SCREEN * (expect.input_error[owner] + expect.floor))
         return np.flatnonzero(target.is_output & judged[owner] & (d.relative > limit))
 
-    def examine(self, row: int, *, after_fault: bool) -> Candidate | None:
-        target, expectations, d = self._target, self._expectations, self._distances
+    def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
+        target, expect, d = self._target, self._expect, self._distances
         record, output = int(target.owner[row]), target.slot(row)
-        inputs = expectations.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
-        if any(expectations.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
+        inputs = expect.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
+        if any(expect.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
             return None
-        arguments = expectations.differing_arguments(record)
-        if self._history.flipped and (arguments or "data_source" in target.traits(record)):
+        arguments = expect.differing_arguments(record)
+        if upstream.has_flipped and (arguments or "data_source" in target.traits(record)):
             return None  # a flipped choice may have reached it through Python
         if math.isinf(d.error[row]):
             return self._examine_mismatch(row, inputs, arguments)
         is_stepped = not d.roundoff[row] or _is_stepped(target.op(record))
         if is_stepped and not self._is_random(record) and self._is_flip(record, output, inputs, arguments):
-            self._note_flip(record, after_fault)
-            return None
-        expected = expectations.expected_error(record, output) if d.roundoff[row] else 0.0
+            return Flip(is_reported=not upstream.after_fault)
+        expected = expect.expected_error(record, output) if d.roundoff[row] else 0.0
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
-        if not self._exceeds(row, inputs, excess, after_fault) or self._fills_a_mask(row, arguments):
+        if not self._exceeds(row, inputs, excess, upstream.after_fault) or self._fills_a_mask(row, arguments):
             return None
         candidate = self._candidate(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
-        candidate.evidence = {
-            "input_error": float(expectations.input_error[record]),
-            "expected_error": float(expected / d.norm[row]),
-        }
-        return candidate
+        evidence = {"input_error": float(expect.input_error[record]), "expected_error": float(expected / d.norm[row])}
+        return replace(candidate, evidence=evidence)
 
     def _measurement(self, row: int, excess: float, *, has_inputs: bool) -> str:
         record = int(self._target.owner[row])
-        incoming, dtype = self._expectations.input_error[record], self._expectations.dtype(record)
+        incoming, dtype = self._expect.input_error[record], self._expect.dtype(record)
         text = f"{wording.tensor_name(self._target, row)} {difference(self._distances, row)}"
         if math.isfinite(excess):
-            is_noisy = incoming > 8 * self._expectations.floor[row]
+            is_noisy = incoming > 8 * self._expect.floor[row]
             causes = f"that and {dtype} rounding explain" if is_noisy else f"{dtype} rounding explains"
             text += f", {wording.times(excess)} what {causes}"
         if not incoming:
             return f"inputs agree bit for bit; {text}" if has_inputs else text
         return f"inputs {'agree' if incoming < 0.05 else 'differ'} ({incoming:.0e}); {text}"
 
-    def _note_flip(self, record: int, after_fault: bool) -> None:
-        self._history.flipped = True
-        if not after_fault and self.flips[-1:] != [record]:
-            self.flips.append(record)
-
     def _exceeds(self, row: int, inputs: list[Slot], excess: float, after_fault: bool) -> bool:
+        """Whether an error that is `excess` times the expected one is beyond the margin that applies to it."""
         margin = tolerances.MARGIN_AFTER_FAULT if after_fault else tolerances.MARGIN
         if not after_fault and excess > tolerances.SCALING_MARGIN and self._is_scaled(row, inputs):
             margin = tolerances.SCALING_MARGIN
@@ -109,21 +100,18 @@ class OpOutputs:
         assert summary is not None
         elements_that_count = (d.norm[row] / max(summary["max"], -summary["min"])) ** 2
         stretch = abs(d.stretch[row])
-        is_new = (
-            sum(abs(d.stretch[slot.row]) for slot in inputs if self._expectations.is_compared(slot.row)) < stretch / 8
-        )
-        is_narrow = d.roundoff[row] > roundoff("float32")  # in float32, a reduction's rounding scales all alike
+        is_new = sum(abs(d.stretch[slot.row]) for slot in inputs if self._expect.is_compared(slot.row)) < stretch / 8
+        is_narrow = dtypes.is_narrow(d.roundoff[row])  # in float32, a reduction's rounding scales all alike
         return bool(is_narrow and elements_that_count >= 64 and stretch > 0.75 * d.relative[row] and is_new)
 
-    def _examine_mismatch(self, row: int, inputs: list[Slot], arguments: Differences) -> Candidate | None:
+    def _examine_mismatch(self, row: int, inputs: list[Slot], arguments: Differences) -> Candidate | Flip | None:
         """The output has another shape, or another number of NaN, Inf or mask values."""
-        target, golden, d = self._target, self._expectations.golden, self._distances
+        target, golden, d = self._target, self._expect.golden, self._distances
         record = int(target.owner[row])
         measurement = self._measurement(row, math.inf, has_inputs=bool(inputs))
         if not d.same_shape[row]:
-            if self._expectations.input_error[record] and not arguments and "counts_values" in target.traits(record):
-                self._note_flip(record, after_fault=False)
-                return None
+            if self._expect.input_error[record] and not arguments and "counts_values" in target.traits(record):
+                return Flip(is_reported=True)
             return self._candidate(row, arguments, measurement)
         ours, theirs = target.summary(row), golden.summary(int(d.partner[row]))
         assert ours is not None and theirs is not None
@@ -135,7 +123,7 @@ class OpOutputs:
             return None  # a mask's fill is infinite in one dtype and finite in another
         candidate = self._candidate(row, arguments, measurement)
         if candidate.cause is Cause.COMPUTATION and (not is_mask or ours["nan_count"] != theirs["nan_count"]):
-            candidate.cause = Cause.OVERFLOW
+            return replace(candidate, cause=Cause.OVERFLOW)
         return candidate
 
     def _candidate(self, row: int, arguments: Differences, measurement: str) -> Candidate:
@@ -145,34 +133,31 @@ class OpOutputs:
         if arguments:
             return Candidate(record, Cause.ARGUMENT, f"{wording.differing_arguments(arguments)}; {measurement}", row)
         if self._is_random(record) and self._distances.relative[row] > _OTHER_DRAW:
-            advice = "call seed_all in both runs, with rm_dropout=True across devices"
-            return Candidate(record, Cause.RANDOM_NUMBERS, f"different random numbers ({advice}): {measurement}", row)
+            return Candidate(record, Cause.RANDOM_NUMBERS, wording.different_random_numbers(measurement), row)
         return Candidate(record, Cause.COMPUTATION, measurement, row, [record])
 
     def _is_random(self, record: int) -> bool:
-        return self._target.is_random(record) or self._expectations.golden.is_random(
-            int(self._expectations.golden_of[record])
-        )
+        return self._target.is_random(record) or self._expect.golden.is_random(int(self._expect.golden_of[record]))
 
     def _is_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> bool:
         """Whether near ties explain how many elements of a discrete result changed."""
-        expectations, d, size = self._expectations, self._distances, output.layout.size
+        expect, d, size = self._expect, self._distances, output.layout.size
         floats = [slot for slot in inputs if d.roundoff[slot.row]]
         inherited = self._inherited_from_python(output.row, arguments)
         if not floats or (arguments and not inherited):
             return False
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
-        if (
-            d.relative[values] > tolerances.MARGIN * (expectations.input_error[record] + expectations.floor[values])
-        ).any():
+        if (d.relative[values] > tolerances.MARGIN * (expect.input_error[record] + expect.floor[values])).any():
             return False  # `topk` and `sort` show by their values whether they chose equal elements
-        # Those two may also break an exact tie either way.
+        # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.
         moved = inherited + max(
-            d.relative[s.row] + expectations.floor[s.row] * (values != [] or not d.same_bits[s.row]) for s in floats
+            d.relative[s.row] + expect.floor[s.row] if values or not d.same_bits[s.row] else d.relative[s.row]
+            for s in floats
         )
         if not moved:
             return False
-        chosen_from, result = (expectations.operand(slot, "float64") for slot in (floats[0], output))
+        # The squared error over that of one changed choice counts the changes. Near ties allow a share of them.
+        chosen_from, result = (expect.operand(slot, "float64") for slot in (floats[0], output))
         step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
         rivals = (
             output.layout.shape[-1] if output.layout.shape and (values or "argsort" in self._target.op(record)) else 1
@@ -181,13 +166,9 @@ class OpOutputs:
         return bool(d.error[output.row] ** 2 / step <= _FEW_FLIPS + _TIE_DENSITY * moved * crowding * rivals * size)
 
     def _has_unknown_inputs(self, record: int) -> bool:
-        """An input that either run failed to read may differ in any way."""
-        d, target, forward = self._distances, self._target, int(self._target.forward[record])
-        slots = [slot for at in {record, forward} - {NONE} for slot in target.inputs(at)]
-        return any(
-            not self._expectations.is_compared(s.row) and d.partner[s.row] != NONE and not d.is_ignored[s.row]
-            for s in slots
-        )
+        """Whether either run failed to read an input, which may then differ in any way."""
+        d, rows = self._distances, [slot.row for slot in self._target.all_inputs(record)]
+        return bool((np.isnan(d.error[rows]) & (d.partner[rows] != NONE) & ~d.is_ignored[rows]).any())
 
     def _inherited_from_python(self, row: int, arguments: Differences) -> float:
         """The relative error that an earlier scalar result may have passed on through `.item()`."""
@@ -197,42 +178,44 @@ class OpOutputs:
         return float(gap) if gap <= tolerances.MARGIN * self._scalar_error[row] else 0.0
 
     def _fills_a_mask(self, row: int, arguments: Differences) -> bool:
-        """With another fill or dtype in each run. The softmax after it shows whether that mattered."""
-        sides = self._expectations.arguments(int(self._target.owner[row]))
+        """Whether both runs fill a mask, with other values or dtypes. The softmax after it shows if that mattered."""
+        sides = self._expect.arguments(int(self._target.owner[row]))
         both_fill = all(dtypes.has_mask_argument(side.values()) for side in sides)
         return both_fill and (bool(arguments) or not self._distances.same_dtype[row])
 
 
 def _is_stepped(op: str) -> bool:
-    return tolerances.rule_name(op) == "stepped"
+    return tolerances.rule_for(op).jumps
 
 
-# ---- The one place where a narrower dtype is a fault in itself: the angles of rotary and sinusoidal embeddings.
-#
-# Rounding an angle of 500 to bfloat16 moves it by up to a radian. Every op on the way is right for its dtype, so
-# no tolerance catches it.
+# ---- rounded angles ----
 
 _REACH = 8  # records between the rounding and the sine
 _HARMFUL = 10.0  # times the rounding error, in a run that is narrow throughout and so has that error anyway
 
 
-def lossy_angles(expectations: Expectations) -> Iterator[Candidate]:
-    target, golden, d = expectations.target, expectations.golden, expectations.distances
-    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (expectations.golden_of[:-1] != NONE)
-    is_narrow = target.roundoff > roundoff("float32")
+def lossy_angles(expect: Expectations) -> Iterator[Candidate]:
+    """The ops that round the angles of rotary or sinusoidal embeddings, where the golden does not.
+
+    This is the one place where a narrower dtype is a fault in itself. Rounding an angle of 500 to bfloat16 moves it by
+    up to a radian. Every op on the way is right for its dtype, so no tolerance catches it.
+    """
+    target, golden, d = expect.target, expect.golden, expect.distances
+    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (expect.golden_of[:-1] != NONE)
+    is_narrow = dtypes.is_narrow(target.roundoff)
     if not periodic.any() or not is_narrow.any():
         return
     limit = _HARMFUL if is_narrow.sum() > (target.roundoff > 0).sum() / 10 else 1.0
     for record in np.flatnonzero(periodic).tolist():
         culprit = _first_narrowing(target, record)
-        if culprit == NONE or _first_narrowing(golden, int(expectations.golden_of[record])) != NONE:
+        if culprit == NONE or _first_narrowing(golden, int(expect.golden_of[record])) != NONE:
             continue
         narrow, row = target.outputs(culprit)[0], int(target.records["first_output"][record])
         excess = float(d.relative[row] / target.roundoff[narrow.row])
         if excess > limit:
             reason = (
                 f"it rounds angles to {narrow.layout.dtype}, which the golden does not; {target.trace.name(record)} "
-                f"then differs by {d.relative[row]:.0e}, {times(excess)} that dtype's rounding"
+                f"then differs by {d.relative[row]:.0e}, {wording.times(excess)} that dtype's rounding"
             )
             yield Candidate(culprit, Cause.COMPUTATION, reason, row)
 
@@ -250,6 +233,6 @@ def _first_narrowing(flow: Dataflow, record: int) -> int:
         for at in frontier:
             made = max((flow.roundoff[slot.row] for slot in flow.outputs(at)), default=0.0)
             given = max((flow.roundoff[slot.row] for slot in flow.inputs(at)), default=0.0)
-            if made > roundoff("float32") and (made > given or not flow.traits(at) & {"view", "index", "cast"}):
+            if dtypes.is_narrow(made) and (made > given or not flow.traits(at) & {"view", "index", "cast"}):
                 found.append(at)
     return min(found, default=NONE)

@@ -21,6 +21,8 @@ def without_wrappers(path: str) -> str:
 
 
 class NameMapping:
+    """The user's two mappings: of modules, and of records or tensors."""
+
     def __init__(self, modules: MappingSource = None, tensors: MappingSource = None) -> None:
         self._paths: dict[str, str] = {}
         self._parts: dict[str, str] = {}
@@ -30,7 +32,7 @@ class NameMapping:
         self.tensors = [(_tensor_name(target), _tensor_name(golden)) for target, golden in _entries(tensors).items()]
 
     def golden_path(self, path: str) -> str:
-        """A whole name wins over a part of one, and renames all that lies under it."""
+        """A module's path as the golden spells it. A whole name wins over a part, and renames all under it."""
         for candidate in (path, without_wrappers(path)):
             for old in sorted(filter(None, self._paths), key=len, reverse=True):
                 if f"{candidate}.".startswith(f"{old}."):

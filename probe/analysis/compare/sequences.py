@@ -15,7 +15,11 @@ _RARE = 8
 
 @dataclass(frozen=True)
 class Aligner:
-    """Only items with equal keys pair. Long stretches are cut at anchors, or failing that walked through a window."""
+    """Aligns two sequences, in which only items with equal keys may pair.
+
+    A short stretch is aligned exactly. A long one is first cut at anchors, which are pairs that are sure to be right.
+    If it has none, it is aligned a window at a time.
+    """
 
     keys: tuple[Sequence[Hashable], Sequence[Hashable]]
     score: Callable[[int, int], float]  # of two positions with equal keys; 0 or less forbids the pair
@@ -41,7 +45,7 @@ class Aligner:
         return sorted(pairs)
 
     def _exact(self, a: range, b: range) -> Pairs:
-        """Ties go to the later items, since warm-up calls come first."""
+        """The alignment with the best total score. Ties go to the later items, since warm-up calls come first."""
         left, right = self.keys
         totals = [[0.0] * (len(b) + 1) for _ in range(len(a) + 1)]
         paired: set[tuple[int, int]] = set()
@@ -65,12 +69,13 @@ class Aligner:
         return pairs[::-1]
 
     def _rare_keys(self, a: range, b: range) -> Pairs:
-        candidates = []
+        anchors = []
         for ours, theirs in self._places(a, b, lambda side, at: self.keys[side][at]):
             if max(len(ours), len(theirs)) <= _RARE:
                 best, i, j = max((self.score(i, j), i, j) for i in ours for j in theirs)
-                candidates += [(i, j)] * (best > 0)
-        return _longest_increasing(sorted(candidates))
+                if best > 0:
+                    anchors.append((i, j))
+        return _longest_increasing(sorted(anchors))
 
     def _same_content(self, a: range, b: range) -> Pairs:
         places = self._places(a, b, lambda side, at: (self.keys[side][at], self.fingerprint(side, at)))
@@ -86,7 +91,7 @@ class Aligner:
         return [(ours, found[1][key]) for key, ours in found[0].items() if key in found[1]]
 
     def _windowed(self, a: range, b: range) -> Pairs:
-        """For one loop body many times over, with contents that have parted."""
+        """For a stretch without anchors, such as one loop body many times over, on values that have parted."""
         (left, right), pairs = self.keys, []
         i, j = a.start, b.start
         while i < a.stop and j < b.stop:

@@ -1,26 +1,57 @@
-"""What the judge finds in one step, what it hears from other ranks, and what it carries to the next."""
+"""What goes into blaming one file, what comes out of it, and what one step carries into the next."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probe.analysis.result import Cause
 from probe.records import Array
+from probe.store.schema import NONE
 
 
-@dataclass
+@dataclass(frozen=True)
 class Candidate:
-    """A record that makes an error, before it is put into words for a user."""
+    """A record that seems to make an error. It becomes a `Suspect` once it has its evidence and its next command."""
 
     record: int
     cause: Cause
     reason: str
-    row: int  # the tensor that shows it
-    ops: list[int] = field(default_factory=list)  # the records that a replay could confirm it by
-    evidence: dict[str, Any] = field(default_factory=dict)
+    row: int  # the tensor that shows it, or NONE
+    ops: Sequence[int] = ()  # the records that a replay could confirm it by
+    evidence: Mapping[str, Any] = field(default_factory=dict)
     spoils: int = 0
-    shown_by: int = 0  # the record at which the error came to light, which a gap's candidate precedes or encloses
+    shown_by: int = 0  # the record at which the error came to light; later, if the op to blame has no partner
+
+
+class Flip(NamedTuple):
+    """A discrete choice that came out differently on a near tie. It is no fault, but anything may follow from it."""
+
+    is_reported: bool
+
+
+class Upstream(NamedTuple):
+    """What has happened before the record that is being examined."""
+
+    after_fault: bool  # an error that has been blamed reaches it
+    has_flipped: bool
+    has_diverged: bool  # a fault in an earlier step or on another rank may have reached any tensor
+
+
+@dataclass(frozen=True)
+class History:
+    """What the steps compared so far have shown about one rank."""
+
+    steps: int = 0
+    noise: float = 0.0  # the level of relative error that forward tensors have reached
+    has_flipped: bool = False
+    has_diverged: bool = False
+    # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
+    differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    weights: Sequence[Sequence[Array]] = ()
+    # By shape, the error in the gradients of steps that were only micro-batches, and ended without an update.
+    accumulated: Mapping[tuple[int, ...], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -28,41 +59,51 @@ class WrongResult:
     """A collective whose result is further off than the inputs of all its ranks explain."""
 
     record: int
-    excess: float
+    excess: float  # its error over the expected one
     input_error: float  # the largest on any rank
     ranks: tuple[int, ...] = ()  # those with such a result
-    unheard: tuple[int, ...] = ()  # ranks whose inputs were not compared
+    uncompared: tuple[int, ...] = ()  # the ranks whose inputs were not compared
     ahead: int = 0  # by how many calls its first rank has run ahead of the others, going by the golden
 
 
 @dataclass(frozen=True)
-class Tidings:
-    """What the other ranks tell about this one, in one step."""
+class FromOtherRanks:
+    """What the other ranks of a step show about this one."""
 
     reached: int | None = None  # the record at which an error from elsewhere arrives
-    accusations: tuple[WrongResult, ...] = ()
+    wrong_results: tuple[WrongResult, ...] = ()
 
 
 @dataclass(frozen=True)
-class Briefing:
-    """What the judge of one rank must know about the others."""
+class Context:
+    """What blaming one file must know about earlier steps and other ranks."""
 
-    exempt: Array  # rows that are not judged here, and only explain others
-    shared: Array  # rows that another rank's error can reach by a way that this rank's records do not show
-    reached: int | None = None
-    candidates: tuple[Candidate, ...] = ()
+    history: History
+    exempt: Array  # the rows that are not judged here, and only explain others
+    shared: Array  # the rows that another rank's error can reach by a way that this rank's records do not show
+    reached: int | None  # the record at which such an error arrives
+    candidates: tuple[Candidate, ...]  # collectives that were found wrong by looking at all their ranks
 
 
-@dataclass
-class History:
-    """Of one rank, over the steps compared so far."""
+@dataclass(frozen=True)
+class Blame:
+    """What any of the three ways of blaming finds in one file."""
 
-    steps: int = 0
-    noise: float = 0.0  # the largest relative error in a forward tensor
-    flipped: bool = False
-    diverged: bool = False
-    # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
-    differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
-    weights: list[list[Array]] = field(default_factory=list)
-    # By shape, the error in the gradients of steps that were only micro-batches, and ended without an update.
-    accumulated: dict[tuple[int, ...], float] = field(default_factory=dict)
+    context: Context
+    candidates: Sequence[Candidate]
+    blamed_for: Array  # for each record and a spare, a number for the error that it makes or inherits, or NONE
+    history: History  # for the next step
+    flips: Sequence[int] = ()  # records
+    notes: Sequence[str] = ()
+    doubts: Sequence[str] = ()  # each rules out "agrees"
+
+
+def first_cause_only(context: Context, own: Candidate | None, history: History, records: int) -> Blame:
+    """For the ways of blaming that cannot tell a second cause from the effects of the first."""
+    candidates = [*context.candidates] if own is None else [own, *context.candidates]
+    blamed_for = np.full(records + 1, NONE)
+    if not candidates:
+        return Blame(context, [], blamed_for, history)
+    first = min(candidates, key=lambda candidate: candidate.record)
+    blamed_for[first.record :] = 0
+    return Blame(context, [replace(first, shown_by=first.record)], blamed_for, replace(history, has_diverged=True))

@@ -9,8 +9,7 @@ from probe import op_facts
 from probe.analysis import estimates, tolerances, wording
 from probe.analysis.compare.distances import difference, scaling_hint
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.mindstudio import is_peers
-from probe.analysis.compare.state import Candidate, History
+from probe.analysis.compare.state import Candidate, Upstream
 from probe.analysis.dataflow import OP, Dataflow
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, MARGIN_AFTER_FAULT, UNSEEN_GAIN, rounding_noise
@@ -18,7 +17,6 @@ from probe.records import Array
 from probe.store.schema import NONE
 
 _MAX_RECORDS = 512
-_PREDICTABLE_RULES = {"linear", "smooth", "rectifier", "kinked"}  # these hardly amplify an error
 
 
 @dataclass
@@ -47,9 +45,10 @@ class _Stretch:
 
     def _enter(self, output: int) -> list[int]:
         flow, record = self.flow, int(self.flow.owner[output])
-        inputs = [slot.row for at in {record, int(flow.forward[record])} - {NONE} for slot in flow.inputs(at)]
+        inputs = [slot.row for slot in flow.all_inputs(record)]
         takes_floats, op = bool(flow.roundoff[inputs].any()), flow.op(record)
-        jumps = not flow.roundoff[output] or tolerances.rule_name(op) in ("stepped", "ill_conditioned")
+        rule = tolerances.rule_for(op)
+        jumps = not flow.roundoff[output] or rule.jumps or rule.is_ill_conditioned
         self.may_jump |= takes_floats and jumps
         self.roundoff = max(self.roundoff, flow.roundoff[[output, *inputs]].max())
         if record not in self.records:
@@ -64,62 +63,62 @@ class _Stretch:
 
 
 class UnmatchedOps:
-    def __init__(self, expectations: Expectations, history: History) -> None:
-        self._expectations, self._history = expectations, history
-        self._target, self._golden, self._distances = expectations.target, expectations.golden, expectations.distances
+    """Examines a tensor whose producer has no partner, or which is a sum of gradients."""
+
+    def __init__(self, expect: Expectations) -> None:
+        self._expect = expect
+        self._target, self._golden, self._distances = expect.target, expect.golden, expect.distances
         self._is_compared = ~np.isnan(self._distances.error)
         self._golden_is_compared = np.zeros(len(self._golden.owner), bool)
         self._golden_is_compared[self._distances.partner[self._is_compared]] = True
 
     def adds_up(self, row: int, terms: list[int]) -> bool:
         """Whether these are all the terms of a gradient. Sketches are linear, so either run can show that."""
-        return _is_sum(self._target, row, terms, 8 * self._expectations.floor[row]) or self._adds_up_in_golden(
-            row, terms
-        )
+        return _is_sum(self._target, row, terms, 8 * self._expect.floor[row]) or self._adds_up_in_golden(row, terms)
 
     def _adds_up_in_golden(self, row: int, terms: list[int]) -> bool:
-        tolerance, partner = 8 * self._expectations.floor[row], int(self._distances.partner[row])
+        tolerance, partner = 8 * self._expect.floor[row], int(self._distances.partner[row])
         theirs = self._golden.gradient_terms(partner)
         return len(theirs) == len(terms) and _is_sum(self._golden, partner, theirs, tolerance)
 
-    def examine(self, row: int, sources: list[int], *, after_fault: bool) -> Candidate | None:
-        target, expectations, d = self._target, self._expectations, self._distances
-        record, margin = int(target.owner[row]), MARGIN_AFTER_FAULT if after_fault else MARGIN
-        direct = float((d.error[sources] + expectations.floor[sources] * d.norm[sources]).sum())
+    def examine(self, row: int, sources: list[int], upstream: Upstream) -> Candidate | None:
+        target, expect, d = self._target, self._expect, self._distances
+        record, margin = int(target.owner[row]), MARGIN_AFTER_FAULT if upstream.after_fault else MARGIN
+        direct = float((d.error[sources] + expect.floor[sources] * d.norm[sources]).sum())
         if d.error[row] <= margin * direct:  # the common case: a sum of gradients, all of them compared
             return None
         ours = _Stretch.walk(target, sources, self._is_compared)
         theirs = _Stretch.walk(self._golden, self._golden.sources(int(d.partner[row])), self._golden_is_compared)
         computes = bool(ours.computing or theirs.computing)
-        container = expectations.paired_container((ours.computing or ours.records or [record])[0])
+        container = expect.paired_container((ours.computing or ours.records or [record])[0])
         if theirs.computing and not ours.computing:  # the target lacks ops, so the golden knows where they belong
             container = self._container_of_golden(theirs.computing[0])
-        if any(map(expectations.is_discontinuous, ours.reached)) or (self._history.flipped and not computes):
+        if any(map(expect.is_discontinuous, ours.reached)) or (upstream.has_flipped and not computes):
             return None
         if any(stretch.flow.in_optimizer(at) for stretch in (ours, theirs) for at in stretch.computing):
             return None  # the step is judged as a whole
 
-        upstream = float(d.relative[ours.reached].max(initial=0.0))
+        incoming = float(d.relative[ours.reached].max(initial=0.0))
         if computes and container != NONE:  # its weights, say, may be compared nowhere else
-            upstream = max(upstream, expectations.error_entering(container, row))
-        if upstream and (ours.may_jump or theirs.may_jump):
+            incoming = max(incoming, expect.error_entering(container, row))
+        if incoming and (ours.may_jump or theirs.may_jump):
             return None
-        expected = self._expected_error(row, ours, theirs, upstream)
+        expected = self._expected_error(row, ours, theirs, incoming)
         excess = float(d.error[row] / expected) if expected else math.inf
         # Swapped operands, say, leave the result of the op that reads them alone.
-        is_harmless = not target.is_output[row] and expectations.output_error[record] * d.norm[row] <= margin * expected
+        is_harmless = not target.is_output[row] and expect.output_error[record] * d.norm[row] <= margin * expected
         if not excess > margin or (is_harmless and d.relative[row] > 0.5):
             return None
         size = difference(d, row)
         if math.isfinite(excess):
-            size += f", {wording.times(excess)} what the inputs' error ({upstream:.0e}) and rounding explain"
+            size += f", {wording.times(excess)} what the inputs' error ({incoming:.0e}) and rounding explain"
         if computes:
             return self._blame_ops(row, container, ours, theirs, size)
         name = wording.tensor_name(target, row)
         if target.is_backward[target.owner[sources[0]]] and not target.in_backward[record]:
             return Candidate(record, Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {name} {size}", row)
         if len(sources) > 1:
-            if after_fault and not self._adds_up_in_golden(row, sources):
+            if upstream.after_fault and not self._adds_up_in_golden(row, sources):
                 return None  # there a term went through a custom backward, which has been blamed
             return Candidate(
                 record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row
@@ -128,25 +127,23 @@ class UnmatchedOps:
 
     def _container_of_golden(self, record: int) -> int:
         golden, outer = self._golden, int(self._golden.parent[record])
-        while outer != NONE and not (partners := np.flatnonzero(self._expectations.golden_of == outer)).size:
+        while outer != NONE and not (partners := np.flatnonzero(self._expect.golden_of == outer)).size:
             outer = int(golden.parent[outer])
         if outer == NONE:
             return NONE
         backward = self._target.backward_of(int(partners[0])) if golden.in_backward[record] else NONE
         return int(partners[0]) if backward == NONE else backward
 
-    def _expected_error(self, row: int, ours: _Stretch, theirs: _Stretch, upstream: float) -> float:
+    def _expected_error(self, row: int, ours: _Stretch, theirs: _Stretch, incoming: float) -> float:
         target, d = self._target, self._distances
-        noise = rounding_noise(max(d.roundoff[row], ours.roundoff, theirs.roundoff)) + self._expectations.floor[row]
-        expected = (upstream + noise) * d.norm[row]
-        rules = {
-            tolerances.rule_name(stretch.flow.op(record)) for stretch in (ours, theirs) for record in stretch.computing
-        }
+        noise = rounding_noise(max(d.roundoff[row], ours.roundoff, theirs.roundoff)) + self._expect.floor[row]
+        expected = (incoming + noise) * d.norm[row]
+        rules = [tolerances.rule_for(side.flow.op(record)) for side in (ours, theirs) for record in side.computing]
         is_backward = target.is_backward[target.owner[row]]
         passed_on = [r for r in ours.reached if target.is_backward[target.owner[r]] == is_backward]
-        if is_backward and rules & {"rectifier", "kinked", "ranking"}:
-            expected += math.sqrt(upstream) * d.norm[row]
-        if rules <= _PREDICTABLE_RULES:
+        if is_backward and any(rule.has_kink for rule in rules):
+            expected += math.sqrt(incoming) * d.norm[row]
+        if all(rule.is_mild for rule in rules):
             return float(max(expected, (d.error[passed_on] + noise * d.norm[passed_on]).sum()))
         if is_backward and d.norm[row]:  # a gradient far smaller than the one it came from has lost digits
             largest = (d.norm[passed_on] / np.sqrt(np.maximum(target.size[passed_on], 1))).max(initial=0.0)
@@ -172,7 +169,7 @@ class UnmatchedOps:
         if (collective := self._unscaled_collective(ours)) != NONE:
             blamed, size = collective, size + scaling_hint(self._distances, collective, row)
         reason = f"the target runs {ours.ops()} where the golden runs {theirs.ops()}{hint}; the result {size}"
-        if cause is Cause.COMPUTATION and (is_peers(target) or is_peers(self._golden)):
+        if cause is Cause.COMPUTATION and not all(tool.records_every_op for tool in self._distances.tools):
             ops = (ours if ours.computing else theirs).ops()
             reason = f"the two dumps do not both have a usable record of {ops}, but the result {size}"
         return Candidate(blamed, cause, reason, row, sorted(ours.computing))
@@ -182,19 +179,17 @@ def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> boo
     rows = [row, *terms]
     if (flow.summary_index[rows] == NONE).any() or (flow.size[rows] != flow.size[row]).any():
         return False
-    summaries = flow.trace.summaries[flow.summary_index[rows]]
+    summaries = flow.summaries[flow.summary_index[rows]]
     rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
     return bool(estimates.sketch_norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())
 
 
-# ---- Ops that only one run applies to a result, and after which nothing is compared.
-#
-# A stretch of ops that one run lacks is judged where the runs meet again. After `model(x) * 2` they never do. It may be
-# the fault or a figure for a log, and the records cannot tell which, so the user is told.
-
-
 def first_unread_op(flow: Dataflow, is_paired: Array) -> str | None:
-    """Its name and place. `is_paired` has an element for each record, and a spare."""
+    """The name and line of the first op that only this run applies to a result, and after which nothing is compared.
+
+    Unmatched ops are judged where the runs meet again. After `model(x) * 2` they never do. It may be the fault or a
+    figure for a log, and the records cannot tell which, so the user is told.
+    """
     is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
     is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False)
     is_lone[flow.forward[flow.is_backward]] = False  # the gradients show what it did
@@ -210,7 +205,7 @@ def first_unread_op(flow: Dataflow, is_paired: Array) -> str | None:
             continue
         if not flow.traits(record) & {"view", "cast", "index"} and flow.digests[made[0]] not in flow.digests[given]:
             source = flow.trace.stack(int(flow.records["stack"][record])).source
-            return flow.trace.name(record) + f" at {source}" * bool(source)
+            return f"{flow.trace.name(record)} at {source}" if source else flow.trace.name(record)
         is_result[record] = True  # it only hands the result on
     return None
 

@@ -1,27 +1,58 @@
-"""Sums up what the comparisons of single files found, into one verdict."""
+"""The conclude stage: sums up what was found in all the files, for one verdict."""
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from probe import op_facts
 from probe.analysis import wording
-from probe.analysis.compare.align import Pairing
-from probe.analysis.compare.coverage import CoverageCounts, describe_settings
+from probe.analysis.compare.align import FilePairs
+from probe.analysis.compare.coverage import CoverageCounts, FileCoverage, describe_settings
+from probe.analysis.compare.file_result import FLIPS_KEPT, FileResult
+from probe.analysis.compare.grades import inheriting_from, with_limits
 from probe.analysis.compare.shards import pipelines
 from probe.analysis.compare.shards.assemble import Assembly
 from probe.analysis.compare.shards.fits import Join
-from probe.analysis.compare.step import FLIPS_KEPT, Extent, Judgement
 from probe.analysis.grades import FileGrades
-from probe.analysis.result import Cause, Result, Suspect, Verdict
-from probe.store.dump import as_ranges
+from probe.analysis.jobs import MissingRanks
+from probe.analysis.result import Cause, Findings, Suspect, Verdict
+from probe.store.dump import Dump, as_ranges
 from probe.store.reader import StepReader
 
 _PARTED = 0.05  # a typical error that float32 rounding reaches only through chaos
 
 
-class Conclusion:
+class StepResult(NamedTuple):
+    """All the ranks of one step."""
+
+    assembly: Assembly | None  # against a golden of one process
+    coverages: list[FileCoverage]
+    results: Mapping[int, FileResult]  # by rank
+    suspects: list[Suspect]  # earliest cause first
+    reached: Mapping[int, int]  # for each rank that another's error arrives at, the record
+
+
+def conclude(
+    target: Dump, golden: Dump, files: FilePairs, missing: MissingRanks, steps: Iterable[StepResult], *, bitwise: bool
+) -> Findings:
+    """Takes the steps one at a time, so that only sums are held of those before."""
+    totals = _Totals(bitwise=bitwise)
+    totals.notes += [*target.mixed_runs(), *golden.mixed_runs()]
+    totals.add_unpaired(files)
+    if golden.world_size not in (1, target.world_size):
+        sizes = f"the target is a job of {target.world_size} and the golden of {golden.world_size} ranks"
+        totals.notes.append(f"{sizes}; shards are put together only against a golden of one process")
+    totals.notes += missing.notes
+    totals.doubts += missing.doubts
+    for step in steps:
+        totals.add_step(step)
+    return totals.findings()
+
+
+class _Totals:
+    """What the steps so far add up to."""
+
     def __init__(self, *, bitwise: bool) -> None:
         self._bitwise = bitwise
         self.notes: list[str] = []
@@ -38,98 +69,109 @@ class Conclusion:
         self._was_cut_short = self._is_coarse = False
         self._typical_error = 0.0
 
-    def add_extent(self, file: StepReader, extent: Extent, *, has_flipped: bool) -> None:
-        self.counts.add(extent.counts)
-        self._settings = extent.settings | self._settings
+    def add_step(self, step: StepResult) -> None:
+        if step.assembly is not None:
+            self._add_assembly(step.assembly)
+        for coverage in step.coverages:
+            self._add_coverage(coverage)
+        for rank, result in step.results.items():
+            self._add_result(result, step.reached.get(rank))
+        if not self._bitwise:
+            self.suspects += step.suspects
+        elif not self.suspects:  # after the first differing bit, all others follow
+            self.suspects = step.suspects[:1]
+
+    def _add_coverage(self, coverage: FileCoverage) -> None:
+        file = coverage.file
+        self.counts.add(coverage.counts)
+        self._settings = coverage.settings | self._settings
         known = self._unknown_names
-        self._unknown_names = extent.unknown_names if known is None else known & extent.unknown_names
-        self._was_cut_short |= extent.was_cut_short
-        self._is_coarse |= extent.is_coarse
-        self._typical_error = max(self._typical_error, extent.typical_error)
-        self._note_file(file, extent.notes)
-        self.doubts += extent.doubts
-        if extent.is_precise and not has_flipped and self._typical_error > _PARTED:
+        self._unknown_names = coverage.unknown_names if known is None else known & coverage.unknown_names
+        self._was_cut_short |= coverage.was_cut_short
+        self._is_coarse |= coverage.is_coarse
+        self._typical_error = max(self._typical_error, coverage.typical_error)
+        self._note_file(file, coverage.notes)
+        self.doubts += coverage.doubts
+        if coverage.should_stay_close and self._typical_error > _PARTED:
             self.doubts.append(f"the runs have parted by step {file.step} (typical error {self._typical_error:.0e})")
 
-    def add_remarks(self, file: StepReader, judgement: Judgement, reached: int | None) -> None:
-        flips = [flip for record, flip in judgement.flips if reached is None or record < reached]
+    def _add_result(self, result: FileResult, reached: int | None) -> None:
+        flips = [flip for record, flip in result.flips if reached is None or record < reached]
         self._flips += flips[: FLIPS_KEPT - len(self._flips)]
-        self._note_file(file, judgement.notes)
-        self.doubts += judgement.doubts
-        if judgement.graded is not None:
-            self.graded_files.append(judgement.graded)
+        self._note_file(result.file, result.notes)
+        self.doubts += result.doubts
+        if result.graded is not None:
+            inherits = reached is not None and not self._bitwise
+            self.graded_files.append(inheriting_from(result.graded, reached or 0) if inherits else result.graded)
 
-    def add_assembly(self, assembly: Assembly) -> None:
+    def _add_assembly(self, assembly: Assembly) -> None:
         self._joins.update(fit.join for fit in next(iter(assembly.fits.values())).values())
         known, unused = self._unused_patterns, assembly.unused_patterns
         self._unused_patterns = unused if known is None else known & unused
         if assembly.is_pipeline and pipelines.DOUBT not in self.doubts:
-            self.doubt(pipelines.DOUBT)
+            self._add_doubt(pipelines.DOUBT)
         if assembly.first_gap is not None:
             self.doubts.append(f"the totals of {assembly.first_gap} differ, and statistics of shards cannot tell why")
 
-    def add_unpaired(self, pairing: Pairing) -> None:
+    def add_unpaired(self, pairing: FilePairs) -> None:
         for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):
             paired_ranks = {pair[side].rank for pair in pairing.files}
             paired_steps = {pair[side].step for pair in pairing.files}
             for reader in readers:
                 self.counts.add_unpaired_file(side, reader.length("records"))
             if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
-                self.doubt(f"only the {run} has rank {as_ranges(ranks)}")
+                self._add_doubt(f"only the {run} has rank {as_ranges(ranks)}")
             left = [reader for reader in readers if reader.rank in paired_ranks]
             if steps := sorted({reader.step for reader in left} - paired_steps):
                 self.notes.append(f"only the {run} has step {as_ranges(steps)}, which was not compared")
             for step in sorted({reader.step for reader in left} & paired_steps):
                 ranks = [reader.rank for reader in left if reader.step == step]
-                self.doubt(f"only the {run} has rank {as_ranges(ranks)} of step {step}")
+                self._add_doubt(f"only the {run} has rank {as_ranges(ranks)} of step {step}")
         if len(pairing.target_only) > len(pairing.files):
             self.doubts.append("most steps of the target have no partner")
 
-    def doubt(self, message: str) -> None:
-        """One that also limits a verdict of "diverged", and so is a note too."""
+    def _add_doubt(self, message: str) -> None:
+        """Adds a doubt that also limits a verdict of "diverged", and so is a note too."""
         self.doubts.append(message)
         self.notes.append(message)
 
-    def result(self) -> Result:
-        counts, suspects = self.counts, _without_repeats(self.suspects)
+    def findings(self) -> Findings:
+        counts, doubts, suspects = self.counts, list(self.doubts), _without_repeats(self.suspects)
         if not counts.are_related and not self._bitwise:  # only an op that fails on equal inputs means anything then
             suspects = [s for s in suspects if s.cause is Cause.COMPUTATION and "input_error" in s.evidence]
         if counts.unreadable:
-            self.doubts.insert(0, f"{counts.unreadable:,} paired records have a tensor without a summary")
+            doubts.insert(0, f"{counts.unreadable:,} paired records have a tensor without a summary")
         elif not counts.is_enough and not (counts.set_aside and self.doubts) and pipelines.DOUBT not in self.doubts:
-            self.doubts.insert(0, "too little of the two runs could be paired")
+            doubts.insert(0, "too little of the two runs could be paired")
         if self._was_cut_short and any(counts.unmatched_counts):
-            self.doubts.append("a step was cut short")
-        verdict, finding = self._verdict(suspects)
-        total = counts.compared + counts.unmatched_counts[0]
+            doubts.append("a step was cut short")
         details = {
             "settings": self._settings,
             "flips": self._flips,
             "unmatched": dict(zip(("target", "golden"), counts.unmatched, strict=True)),
         }
-        summary = f"{finding}{counts.compared:,} of {total:,} records compared."
-        if verdict == "agrees":
-            summary = " ".join([summary, *counts.warnings()])
-        return Result(verdict, suspects, counts.coverage, summary, self._all_notes(), details)
+        compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
+        summaries: dict[Verdict, str] = {
+            "diverged": compared,
+            "inconclusive": f"No fault was found, but {next(iter(doubts), '')}; {compared}",
+            "identical": f"Every tensor is equal bit for bit; {compared}",
+            "agrees": " ".join([f"{self._agreement()}; {compared}", *counts.warnings()]),
+        }
+        is_identical = counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors
+        found = Findings(suspects, doubts, counts.coverage, summaries, self._all_notes(), details, (), is_identical)
+        return dataclasses.replace(found, graded_files=with_limits(self.graded_files, found))
 
     def _note_file(self, file: StepReader, messages: Iterable[str]) -> None:
         for message in messages:
             self._file_notes[message].append(f"step {file.step} of rank {file.rank}")
 
-    def _verdict(self, suspects: list[Suspect]) -> tuple[Verdict, str]:
-        counts = self.counts
-        if suspects:
-            return "diverged", ""
-        if self.doubts:
-            return "inconclusive", f"No fault was found, but {self.doubts[0]}; "
-        if self._is_coarse and not counts.all_bits_equal:
-            return "agrees", "Only max, min, mean and norm agree, which is too weak to rule out a small fault; "
-        if counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors:
-            return "identical", "Every tensor is equal bit for bit; "
-        if counts.all_bits_equal:
-            return "agrees", "Every paired tensor is equal bit for bit; "
-        typical = f" (typical error {self._typical_error:.0e})" * bool(self._typical_error)
-        return "agrees", f"No op differs by more than rounding explains{typical}; "
+    def _agreement(self) -> str:
+        if self.counts.all_bits_equal:
+            return "Every paired tensor is equal bit for bit"
+        if self._is_coarse:
+            return "Only max, min, mean and norm agree, which is too weak to rule out a small fault"
+        typical = f" (typical error {self._typical_error:.0e})" if self._typical_error else ""
+        return f"No op differs by more than rounding explains{typical}"
 
     def _assembly_notes(self) -> Iterator[str]:
         of_all = f"of {self._joins.total():,} tensors"
@@ -160,7 +202,7 @@ class Conclusion:
 
 
 def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
-    """A fault that recurs in every step, or on several ranks, or in a loop of collectives, is one cause."""
+    """Merges the suspects of a fault that recurs in every step, on several ranks, or in a loop of collectives."""
     alike: dict[tuple[str, str], list[Suspect]] = collections.defaultdict(list)
     for suspect in suspects:
         is_collective = suspect.source and "collective" in op_facts.traits(suspect.op)

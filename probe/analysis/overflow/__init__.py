@@ -1,12 +1,8 @@
 """`overflow_check`: finds the op that first made a NaN or an Inf, and follows it to where it did harm."""
 
-from __future__ import annotations
-
-import contextlib
-import dataclasses
 import functools
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,14 +10,14 @@ import numpy as np
 from probe.analysis import wording
 from probe.analysis.collectives import CallKey, collectives_of
 from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
-from probe.analysis.grades import FileGrades, Grade, _any_row
-from probe.analysis.jobs import Workers, absences
+from probe.analysis.grades import FileGrades, Grade
+from probe.analysis.jobs import MissingRanks, Workers, run_analysis
 from probe.analysis.overflow.across_ranks import FileOnsets, Onset, OnsetChains
 from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled
-from probe.analysis.result import Cause, Coverage, Result, Suspect, rerun_command, suspect_at
+from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
 from probe.dtypes import FORMATS
 from probe.records import Flag
-from probe.store.dump import DumpSource, as_dump
+from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
 from probe.store.schema import NONE
 from probe.store.trace import Trace
@@ -29,7 +25,7 @@ from probe.store.trace import Trace
 
 @dataclass
 class _Examined:
-    """One file."""
+    """What one file shows by itself."""
 
     found: FileOnsets
     judged: int
@@ -40,44 +36,46 @@ class _Examined:
 
 def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, with_grades: bool = False) -> Result:
     dump = as_dump(source)
-    with contextlib.nullcontext(jobs) if isinstance(jobs, Workers) else Workers(jobs) as workers:
+    return run_analysis(functools.partial(_analyse, dump, with_grades), {"dump": dump}, jobs)
 
-        def examine(places: list[tuple[int, int]], masks: Collection[CallKey]) -> dict[tuple[int, int], _Examined]:
-            work = functools.partial(_examine, masks, with_grades)
-            return dict(zip(places, workers.map(work, [dump._readers[at] for at in places], "Examining"), strict=True))
 
-        files = examine(list(dump._readers), ())
+def _analyse(dump: Dump, with_grades: bool, workers: Workers, missing: MissingRanks) -> Findings:
+    def examine(readers: list[StepReader], masks: Collection[CallKey]) -> dict[tuple[int, int], _Examined]:
+        examined = workers.map(functools.partial(_examine, masks, with_grades), readers, "Examining")
+        return {(reader.step, reader.rank): file for reader, file in zip(readers, examined, strict=True)}
+
+    files = examine(dump.files(), ())
+    chains = OnsetChains([file.found for file in files.values()])
+    if masks := chains.shared_masks():  # what their receivers made of them must be judged again
+        files |= examine([r for r in dump.files() if files[r.step, r.rank].found.has_arrival_among(masks)], masks)
         chains = OnsetChains([file.found for file in files.values()])
-        if masks := chains.shared_masks():  # what their receivers made of them must be judged again
-            files |= examine([at for at, file in files.items() if file.found.has_arrival_among(masks)], masks)
-            chains = OnsetChains([file.found for file in files.values()])
-    notes, suspects, absent = list(dump.notes), list[Suspect](), list(absences(dump=dump))
-    for onsets, suspect in chains.chains():
+    notes, suspects = list(dump.notes), list[Suspect]()
+    for (first, *arrivals), suspect in chains.chains():
         if suspect.cause is not Cause.OVERFLOW and any(earlier.step < suspect.step for earlier in suspects):
             continue  # weights that an earlier step has ruined
-        if all(onset.is_handled for onset in onsets):
+        if all(onset.is_handled for onset in (first, *arrivals)):
             notes.append(f"{suspect.name} makes NaN or Inf, which later ops remove")
             continue
         suspects.append(suspect)
-        for onset in onsets:
+        for onset in (first, *arrivals):
             if (graded := files[onset.place].graded) is not None:
-                graded.grade[onset.reached + [onset.record] * (onset is not onsets[0])] = Grade.INHERITS
-    notes = [absence.message for absence in absent] + list(dict.fromkeys(notes))
-    result = _result(list(files.values()), suspects, notes, any(absence.is_doubt for absence in absent))
+                graded.grade[onset.reached if onset is first else [onset.record, *onset.reached]] = Grade.INHERITS
+
+    judged, unjudged = sum(file.judged for file in files.values()), sum(file.unjudged for file in files.values())
+    doubts = []
+    if missing.doubts or not all(file.is_whole for file in files.values()):
+        doubts.append("the dump is incomplete")
+    if judged <= unjudged:
+        doubts.append("too few tensors have a summary")
+    examined = f"{judged:,} of {judged + unjudged:,} records examined."
+    summaries: dict[Verdict, str] = {
+        "diverged": examined,
+        "inconclusive": f"No NaN or Inf was found, but {next(iter(doubts), '')}; {examined}",
+        "agrees": f"No op made a NaN or an Inf, or saturated; {examined}",
+    }
+    notes = [*missing.notes, *dict.fromkeys(notes)]
     graded_files = [file.graded for file in files.values() if file.graded is not None]
-    return dataclasses.replace(result, _graded_files=graded_files)
-
-
-def _result(files: list[_Examined], suspects: list[Suspect], notes: list[str], lacks_ranks: bool) -> Result:
-    judged, unjudged = sum(file.judged for file in files), sum(file.unjudged for file in files)
-    coverage, counted = Coverage(judged, unjudged), f"{judged:,} of {judged + unjudged:,} records examined."
-    if suspects:
-        return Result("diverged", suspects, coverage, counted, notes)
-    is_whole = not lacks_ranks and all(file.is_whole for file in files)
-    if not is_whole or judged <= unjudged:
-        why = "too few tensors have a summary" if is_whole else "the dump is incomplete"
-        return Result("inconclusive", [], coverage, f"No NaN or Inf was found, but {why}; {counted}", notes)
-    return Result("agrees", [], coverage, f"No op made a NaN or an Inf, or saturated; {counted}", notes)
+    return Findings(suspects, doubts, Coverage(judged, unjudged), summaries, notes, graded_files=graded_files)
 
 
 def _examine(shared_masks: Collection[CallKey], with_grades: bool, reader: StepReader) -> _Examined:
@@ -94,7 +92,7 @@ def _examine(shared_masks: Collection[CallKey], with_grades: bool, reader: StepR
         [collective.key for collective in collectives if collective.sends],
     )
     is_whole = not (trace.lost_its_end or trace.has_probe_errors)
-    graded = grade_overflows(flow, ()) if with_grades else None
+    graded = _grade(flow) if with_grades else None
     return _Examined(found, len(trace) - len(blind), len(blind), is_whole, graded)
 
 
@@ -115,6 +113,7 @@ def _as_onset(flow: Dataflow, origin: Origin) -> Onset:
 
 
 def _harm(flow: Dataflow, origin: Origin) -> list[str]:
+    """What becomes of it, as the ends of sentences."""
     trace = flow.trace
     gradients = [record for record in origin.reached if flow.kind(record) == PARAMETER_GRAD]
     forward = [record for record in origin.reached if not flow.is_backward[record] and flow.kind(record) == OP]
@@ -137,18 +136,17 @@ def _command(trace: Trace, origin: Origin) -> str:
     return shlex.join(["msprobe", verb, str(trace.reader.path), trace.name(origin.record)])
 
 
-def grade_overflows(flow: Dataflow, reached: Iterable[int]) -> FileGrades:
-    """`reached` are the records whose outputs a suspect's NaN or Inf has spoilt."""
+def _grade(flow: Dataflow) -> FileGrades:
+    """Each record's largest magnitude, against what its dtype holds. Those that inherit are marked later."""
     count, is_known = len(flow.records), (flow.summary_index != NONE) & ~flow.may_be_uninitialised
     holds = flow.per_row(lambda _, layout: FORMATS[layout.dtype].largest if layout.dtype in FORMATS else 0.0)
     is_measured = is_known & (holds > 0)
     is_nonfinite = flow.statistic("nan_count") + flow.statistic("inf_count") > 0
     magnitude = np.where(is_nonfinite, np.inf, np.maximum(flow.statistic("max"), -flow.statistic("min")))
     measure = flow.largest(np.where(is_measured, magnitude, 0.0), outputs=True)[:count]
-    measure[~_any_row(flow, is_measured & flow.is_output)] = np.nan
+    measure[~flow.any_row(is_measured & flow.is_output)] = np.nan
     grade = np.where(np.isinf(measure), Grade.DIFFERS, Grade.AGREES).astype(np.uint8)
-    grade[_any_row(flow, (flow.summary_index == NONE) & (flow.size > 0)) | flow.flagged(Flag.NO_OUTPUTS)] = (
+    grade[flow.any_row((flow.summary_index == NONE) & (flow.size > 0)) | flow.flagged(Flag.NO_OUTPUTS)] = (
         Grade.NOT_JUDGED
     )
-    grade[list(reached)] = Grade.INHERITS
     return FileGrades("overflow_check", flow.trace.reader, grade, measure, flow.largest(holds, outputs=True)[:count])

@@ -30,18 +30,20 @@ class Onset:
 
 @dataclass
 class FileOnsets:
-    """Of one file."""
+    """The onsets of one file, and the collectives through which they may have left it."""
 
     rank: int
     onsets: list[Onset]
     sent: dict[CallKey, Onset | None]  # for each collective that was given NaN or Inf; None for a mask's
-    contributed: list[CallKey]
+    contributed: list[CallKey]  # all the collectives to which it gave data
 
     def has_arrival_among(self, keys: Collection[CallKey]) -> bool:
         return any(onset.arrival and onset.arrival.key in keys for onset in self.onsets)
 
 
 class OnsetChains:
+    """Links each onset that a collective brought to the one on another rank that caused it."""
+
     def __init__(self, files: Sequence[FileOnsets]) -> None:
         self._onsets = sorted((o for file in files for o in file.onsets), key=lambda o: (o.place[0], o.position))
         self._sent: dict[CallKey, list[Onset | None]] = collections.defaultdict(list)

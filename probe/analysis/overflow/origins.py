@@ -19,6 +19,8 @@ _FSDP_FOLDER = "/torch/distributed/fsdp/"
 
 @dataclass
 class Origin:
+    """A record at which NaN or Inf begins, and what it has spoilt so far."""
+
     record: int
     cause: Cause
     reason: str
@@ -29,6 +31,8 @@ class Origin:
 
 
 class OriginSearch:
+    """One pass over the records that hold NaN, Inf or saturated values, in execution order."""
+
     def __init__(
         self, flow: Dataflow, collectives: Sequence[CollectiveRecord], shared_masks: Collection[CallKey]
     ) -> None:
@@ -70,10 +74,12 @@ class OriginSearch:
             [row for row in rows if self._is_nonfinite[row]] for rows in (collective.sends, collective.receives)
         )
         origin = next(filter(None, map(self._inherited, sends)), None)
-        for row in sends if origin is None and not collective.is_bucket else ():
-            is_unproduced = flow.digests[row] not in self._masks and collective.reduce in ("sum", "avg")
-            if origin is None and (self._has_nan[row] or is_unproduced):
-                origin = self._add(record, *self._describe_unproduced(row))
+        if origin is None and not collective.is_bucket:
+            for row in sends:
+                is_summed = flow.digests[row] not in self._masks and collective.reduce in ("sum", "avg")
+                if self._has_nan[row] or is_summed:
+                    origin = self._add(record, *self._describe_unproduced(row))
+                    break
         if sends:
             self.sent[collective.key] = origin
         if origin is None and collective.op == "reduce_gradients":
@@ -158,7 +164,7 @@ class OriginSearch:
         return self._add(record, Cause.OVERFLOW, f"{made}; {given}{reach}")
 
     def _fills_buffers(self, record: int) -> bool:
-        """FSDP views and fills memory that it has just taken back, which may hold anything."""
+        """Whether FSDP made the call. It views and fills memory that it has just taken back, and may hold anything."""
         frames = self._flow.trace.stack(int(self._flow.records["stack"][record])).frames
         return any(_FSDP_FOLDER in frame.replace("\\", "/") for frame in frames[-2:])  # the last may be torch.ops
 
@@ -176,12 +182,12 @@ class OriginSearch:
 
 
 def is_handled(flow: Dataflow, origin: Origin) -> bool:
-    """As in `where(x > 0, x.log(), 0)`, or a mask made as the logarithm of zeros and ones."""
+    """Whether the program removes it itself, as `where(x > 0, x.log(), 0)` does, or makes a mask of it."""
     absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
     escapes = any(
         flow.is_backward[at] or (flow.kind(at) == MODULE and flow.parent[at] == NONE) for at in origin.reached
     )
     is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
     is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
-    is_removed |= is_exact and "tool" in flow.trace.header  # mindstudio-probe may have left out the op that did it
+    is_removed |= is_exact and not flow.trace.header.tool.records_every_op  # the op that did it may have no record
     return is_removed and not escapes and origin.first_nan in (NONE, origin.record)

@@ -23,13 +23,7 @@ from probe.analysis.replay.outcome import NotReplayable, Outcome
 from probe.analysis.replay.rounding import Float64, Noisy
 from probe.errors import ProbeError
 from probe.records import Array, Flag, Record, TensorInfo, tensors_of
-from probe.store.schema import NONE
 from probe.store.trace import Trace
-
-__all__ = ["Outcome", "replay"]
-
-
-# ---- Replays one record: decides whether it can be, and holds its results against each interpretation of the call.
 
 _OBSTACLES = {
     Flag.OPAQUE: "it was compiled or scripted",
@@ -58,14 +52,8 @@ def replay(
         return Outcome("not_checked", f"replaying it raised {type(error).__name__}: {first_line:.120}")
 
 
-def forward_record(trace: Trace, row: int) -> Record | None:
-    """For a backward record, the forward record of its call, if the step has it."""
-    forward = int(trace.forward_of_call[trace.records["call"][row]])
-    return None if forward in (NONE, row) else trace.record(forward)
-
-
 def forward_to_replay(record: Record, forward: Record | None) -> Record:
-    """Raises NotReplayable for all that speaks against a replay before a tensor is read."""
+    """The forward record of a call. Raises NotReplayable if it is clear without reading a tensor that it is not."""
     forward = record if record.phase == "forward" else forward
     for flags, reason in _OBSTACLES.items():
         if (record._flags | (forward._flags if forward else 0)) & flags:
@@ -86,7 +74,7 @@ def forward_to_replay(record: Record, forward: Record | None) -> Record:
 
 
 class Replay:
-    """Use it under `isolated`."""
+    """The replay of one record. Use it under `isolated`."""
 
     def __init__(
         self, record: Record, forward: Record, device: str = "cpu", settings: Mapping[str, Any] = _NO_SETTINGS
@@ -102,13 +90,13 @@ class Replay:
         self._precision = precision_of(forward, settings, place.partition(":")[0])
 
     def outcome(self) -> Outcome:
-        if self._follows_mask and not self._is_backward and (failure := allowances.wrong_rate(self._forward)):
+        if self._follows_mask and not self._is_backward and (failure := allowances.wrong_dropout_rate(self._forward)):
             return failure
         failures = []
         for interpretation in self.interpretations():
             outcome = self._judge(interpretation)
             if outcome.status != "failed":
-                return dataclasses.replace(outcome, remark=allowances.REMARK) if self._follows_mask else outcome
+                return dataclasses.replace(outcome, remark=allowances.DROPOUT_REMARK) if self._follows_mask else outcome
             failures.append(outcome)
         if self._is_backward and self._device == "cpu" and not self._record.name.endswith("backward"):
             raise NotReplayable("a repeated backward pass may bring it gradients of gradients, which are not recorded")
@@ -183,9 +171,8 @@ class Replay:
     @functools.cached_property
     def _is_spoiled(self) -> bool:
         """Whether the op was given NaN or Inf. Among forward values, -Inf is a mask and does not count."""
-        traits = op_facts.traits(self._forward.op)
-        unread = {slot for slot, trait in (("0", "ignores_first"), ("1", "ignores_second")) if trait in traits}
-        given = {slot: value for slot, value in self._forward.inputs.items() if slot not in {*unread, "out"}}
+        unread = op_facts.ignored_slots(self._forward.op, outputs=False)
+        given = {slot: value for slot, value in self._forward.inputs.items() if slot not in unread}
         if not self._is_backward:
             return any(map(_holds_more_than_masks, _infos(given)))
         return any(map(_holds_more_than_masks, _infos(given, self._forward.outputs))) or any(
@@ -208,15 +195,12 @@ def _holds_more_than_masks(info: TensorInfo) -> bool:
     return not info.has_values or int((info.load() == -math.inf).sum()) < info.inf_count
 
 
-# ---- What one output of a record should have been, for showing beside what it was.
-
-
 def float64_result(trace: Trace, row: int, slot: str) -> Array | None:
-    """Of the interpretation that lies nearest to the recorded values. None if the record cannot be replayed."""
+    """What one output should have been, by the interpretation nearest to it. None if it cannot be replayed."""
     record = trace.record(row)
 
     def results() -> list[Array]:
-        work = Replay(record, forward_to_replay(record, forward_record(trace, row)))
+        work = Replay(record, forward_to_replay(record, trace.forward_record(row)))
         return [work.exact(interpretation)[0][slot].numpy(force=True) for interpretation in work.interpretations()]
 
     def distance(exact: Array) -> float:
@@ -231,7 +215,7 @@ def float64_result(trace: Trace, row: int, slot: str) -> Array | None:
         return min(candidates, key=distance)
 
 
-# ---- Runs a replay where nothing of the caller's can reach it.
+# ---- isolation ----
 #
 # Modes, autocast, inference mode, checkpoint hooks and a running backward pass all belong to a thread. A thread of
 # our own has none of them, including a dispatch mode that stands for a faulty kernel.
@@ -241,6 +225,7 @@ _Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 
 
 def isolated(work: Callable[[], T]) -> T:
+    """Runs a replay on a thread that nothing of the caller's can reach."""
     future: Future[T] = Future()
     _jobs_of(os.getpid()).put((work, future))
     return future.result()

@@ -1,4 +1,4 @@
-"""The ways in which a correct kernel may read a call. An op passes if it agrees with any one of them."""
+"""The other answers that are also correct: under autocast, among tied elements, and with dropout's own mask."""
 
 import dataclasses
 import math
@@ -17,6 +17,8 @@ from probe.records import Flag, Record, tensors_of
 
 
 class Interpretation(NamedTuple):
+    """One way in which a correct kernel may read a call. An op passes if it agrees with any one of them."""
+
     call: Invocation
     precision: Precision | None  # None: the call keeps its recorded dtypes, and must be exact
 
@@ -41,7 +43,7 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
 def interpretations(
     call: Invocation, record: Record, forward: Record, precision: Precision
 ) -> Iterator[Interpretation]:
-    """In float64, the likeliest first."""
+    """The interpretations of a call, each in float64, the likeliest first."""
     autocast = forward._detail.get("autocast")
     for shared in _sharings(call, record):
         as_given = [shared]
@@ -101,7 +103,7 @@ def _in_float64(call: Invocation) -> Invocation:
     return dataclasses.replace(call, values=values, gradients=gradients)
 
 
-# ---- An op that picks elements may pick any of several equal ones. This restates its results so that ties do not show.
+# ---- ties: an op that picks elements may pick any of several equal ones ----
 
 
 def without_ties(op: str, call: Invocation, found: Tensors, exact: Tensors) -> Tensors | None:
@@ -148,7 +150,7 @@ def _pick_equals(
 
 
 def _in_order_of(exact: Tensors, found: Tensors, dim: int) -> Tensors:
-    """For a top-k that was not asked to sort."""
+    """Puts the results of a top-k that was not asked to sort into the order of the exact ones."""
     rank = exact["0"].argsort(dim=dim, stable=True).argsort(dim)
     order = found["0"].argsort(dim=dim, stable=True).gather(dim, rank)
     return {slot: tensor.gather(dim, order) for slot, tensor in found.items()}
@@ -167,9 +169,9 @@ def _regrouped(source: torch.Tensor, found: torch.Tensor, exact: torch.Tensor) -
     return (exact + (totals(found.double() - exact)[group] * share).view_as(exact)).to(found.dtype)
 
 
-# ---- Dropout cannot be drawn again, but its output shows the mask that it drew, and the rest is arithmetic.
+# ---- dropout: it cannot be drawn again, but its output shows its mask, and the rest is arithmetic ----
 
-REMARK = "drew random numbers, which are not checked: dropout is held only to its own mask, scale and rate"
+DROPOUT_REMARK = "drew random numbers, which are not checked: dropout is held only to its own mask, scale and rate"
 _RATE_LIMIT = 7.0  # standard deviations
 
 
@@ -186,7 +188,7 @@ def reference_with_mask(record: Record, forward: Record) -> Function:
     return lambda tensor, *_, **__: tensor * (kept.double() / (1 - rate))
 
 
-def wrong_rate(forward: Record) -> Outcome | None:
+def wrong_dropout_rate(forward: Record) -> Outcome | None:
     if not facts.section("dropouts")[op_facts.base_name(forward.op)]:
         return None
     visible, rate = load(forward.inputs["0"]) != 0, forward.inputs.get("1", 0.5)

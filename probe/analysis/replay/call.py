@@ -1,4 +1,7 @@
-"""Finds the function behind a recorded op. A name in a dump is only ever a key into the shipped lists."""
+"""Turns a record back into a function and its arguments, and runs it forward or backward.
+
+A name in a dump is only ever a key into the shipped lists of ops.
+"""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -30,8 +33,9 @@ def path_of(op: str) -> str:
     if reason := facts.refusal(op):
         raise NotReplayable(reason)
     prefix, _, name = op.partition(".")
-    is_property = prefix == "Tensor" and name in op_facts.table("operators")["properties"]
-    return _NAMESPACES[prefix] + name + ".__get__" * is_property
+    if prefix == "Tensor" and name in op_facts.table("operators")["properties"]:
+        name += ".__get__"
+    return _NAMESPACES[prefix] + name
 
 
 def kernel_of(op: str) -> Function:
@@ -76,7 +80,7 @@ def _cast_to(dtype: str | None) -> Function:
     return lambda tensor, *_, **__: tensor.to(widened(dtype_named(dtype)))
 
 
-# ---- Puts a recorded call together again from its slots, and runs it forward or backward.
+# ---- its arguments ----
 
 Tensors = dict[str, torch.Tensor]
 

@@ -1,4 +1,4 @@
-"""Holds one output against its float64 value, and against the spread of the trials with rounding noise."""
+"""The limits of `check`: how far an output may be from float64, and the trials with rounding noise that set them."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import torch
 from probe.analysis.replay.call import Tensors
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.replay.rounding import KERNEL_ERROR, rounding_bound
-from probe.dtypes import FORMATS, roundoff
+from probe.dtypes import FORMATS, MASK_FILL, roundoff
 
 # A tensor's error may be this many times the explained one. One rounding of one value can reach sqrt(3) times
 # the root mean square of all roundings.
@@ -20,12 +20,12 @@ SMALL_SAMPLE_MARGIN = 4.0
 # element goes beyond it with a probability of 3e-11 (Student's t).
 ELEMENT_LIMIT = 16.0
 TRIALS = 16
-# Attention masks reach from -10,000 down. They are judged apart, or their rounding would drown all else.
-_MASK_BELOW = -9900.0
 _SPOILED = "its inputs hold NaN or Inf already"
 
 
 class OutputCheck:
+    """One output, held against its float64 value and against the spread of the trials with rounding noise."""
+
     def __init__(
         self, slot: str, label: str, found: torch.Tensor, exact: torch.Tensor, *, via: str | None, spoiled: bool
     ) -> None:
@@ -49,7 +49,7 @@ class OutputCheck:
         if tuple(result.shape) != self._shapes[1]:
             return
         squares = (_flat(result, True) - self._exact).nan_to_num_(0.0, 0.0, 0.0).square_()
-        is_mask = self._exact < _MASK_BELOW
+        is_mask = self._exact < MASK_FILL
         for index, part in enumerate((squares.masked_fill(is_mask, 0), squares[is_mask])):
             self._largest[index] = max(self._largest[index], float(part.sum()))
         self._squares = squares if self._squares is None else self._squares.add_(squares)
@@ -102,7 +102,7 @@ class OutputCheck:
         usable = self._found.isfinite() & self._exact.isfinite()
         if not usable.any() and self._spoiled:
             return Outcome("not_checked", _SPOILED, self._slot)
-        is_mask = self._exact < _MASK_BELOW
+        is_mask = self._exact < MASK_FILL  # judged apart, since the rounding of masks would drown all else
         outcome = self._judge_part(usable & ~is_mask, self._largest[0])
         if outcome.status == "passed" and is_mask.any():
             masks = self._judge_part(usable & is_mask & ~self._saturated_masks(), self._largest[1])
@@ -152,7 +152,7 @@ class OutputCheck:
 
     def _describe(self, wrong: torch.Tensor, errors: torch.Tensor | None = None) -> str:
         flat = int((wrong.byte() if errors is None else errors.where(wrong, 0.0)).argmax())
-        shape = self._shapes[0] + (2,) * self._is_complex
+        shape = (*self._shapes[0], 2) if self._is_complex else self._shapes[0]
         index = [int(axis) for axis in torch.unravel_index(torch.tensor(flat), shape)] if shape else []
         count = int(wrong.sum())
         return (
@@ -185,7 +185,7 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.inf if part else 0.0
 
 
-# ---- Adds trials with rounding noise to a float64 result, until each output's verdict is clear.
+# ---- trials ----
 
 # After so many trials the outputs are judged, and one that is this many times off fails without further trials.
 _REVIEWS = {0: math.inf, 1: math.inf, 4: 100.0, TRIALS: 0.0}
@@ -193,8 +193,9 @@ _SEVERITY = ("not_checked", "passed", "failed")
 
 
 def worst_outcome(checks: Mapping[str, OutputCheck], trial: Callable[[int], Tensors] | None) -> Outcome:
-    """`trial` runs the op with the noise of one seed. It is None for an op that must be exact.
+    """Adds trials with rounding noise until each output's outcome is clear, and returns the worst.
 
+    `trial` runs the op with the noise of one seed. It is None for an op that must be exact.
     Trials can only explain more, so most outputs of a healthy op pass before the first.
     """
     outcomes: dict[str, Outcome] = {}

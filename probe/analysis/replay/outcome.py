@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one record fared in a replay, or one rank's result in a collective."""
+
     status: Literal["passed", "failed", "not_checked"]
     reason: str  # a sentence with the figures, or why the op was not checked
     slot: str | None = None  # the output that fared worst

@@ -9,14 +9,14 @@ import math
 import os
 import shlex
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from probe import devices, op_facts
-from probe.analysis.replay import Replay, allowances, facts, forward_record, forward_to_replay, isolated, replay
+from probe.analysis.replay import Replay, allowances, facts, forward_to_replay, isolated, replay
 from probe.analysis.replay.call import Invocation, dtype_named, load, path_of
 from probe.analysis.replay.outcome import NotReplayable
 from probe.errors import ProbeError
@@ -63,8 +63,9 @@ def laid_out(tensor, stride):
 def run(data, device):
     is_backward = data["gradients"] is not None
     leaves = {slot: tensor.to(device) for slot, tensor in data["inputs"].items()}
-    for slot in data["float64"] if is_backward else ():
-        leaves[slot].requires_grad_()
+    if is_backward:
+        for slot in data["float64"]:
+            leaves[slot].requires_grad_()
     x = {slot: laid_out(tensor, data["strides"][slot]) for slot, tensor in leaves.items()}
     x.update({slot: x[other] for slot, other in data["aliases"].items()})
     if AUTOCAST is None:
@@ -77,8 +78,9 @@ def run(data, device):
         if slot.startswith("mutated."):
             return x[slot.removeprefix("mutated.")]
         found = result
-        for index in () if torch.is_tensor(result) else slot.split("."):
-            found = found[int(index)]
+        if not torch.is_tensor(result):
+            for index in slot.split("."):
+                found = found[int(index)]
         return found
 
     if not is_backward:
@@ -151,7 +153,7 @@ def write_repro(matches: Iterable[tuple[Trace, int]], folder: Path, *, overwrite
     if not overwrite and (clash := next((path for path in paths if os.path.lexists(path)), None)):
         raise ProbeError(f"{clash} exists already. Give another folder, or add --overwrite.")
     try:
-        script, data = _reproducer(record, forward_record(trace, row), trace.header.get("settings", {}))
+        script, data = _reproducer(record, trace.forward_record(row), trace.header.settings)
     except NotReplayable as error:
         raise ProbeError(
             f"{record.name} cannot be reproduced: {error}. Name an op that `msprobe check` replays, "
@@ -172,14 +174,14 @@ def write_repro(matches: Iterable[tuple[Trace, int]], folder: Path, *, overwrite
 def _most_telling(matches: Iterable[tuple[Trace, int]]) -> tuple[Trace, int]:
     best: dict[str, tuple[Trace, int]] = {}
     for trace, row in matches:
-        status = replay(trace.record(row), forward_record(trace, row), settings=trace.header.get("settings", {})).status
+        status = replay(trace.record(row), trace.forward_record(row), settings=trace.header.settings).status
         if status == "failed":
             return trace, row
         best.setdefault(status, (trace, row))
     return best.get("passed") or best["not_checked"]
 
 
-def _reproducer(record: Record, forward: Record | None, settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _reproducer(record: Record, forward: Record | None, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     forward = forward_to_replay(record, forward)
     outcome = replay(record, forward, settings=settings)
     if outcome.status == "not_checked":
@@ -249,8 +251,10 @@ def _literal(value: Any) -> str:
             return f"complex({_literal(value.real)}, {_literal(value.imag)})"
         case list():
             return f"[{', '.join(map(_literal, value))}]"
+        case tuple() if len(value) == 1:
+            return f"({_literal(value[0])},)"
         case tuple():
-            return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+            return f"({', '.join(map(_literal, value))})"
         case slice():
             return f"slice{_literal((value.start, value.stop, value.step))}"
         case _ if value is None or value is ... or type(value) in (bool, int, float, str):

@@ -18,7 +18,7 @@ from probe import torch_internals
 from probe.analysis.replay import facts
 from probe.analysis.replay.call import dtype_named, widened
 from probe.analysis.replay.outcome import NotReplayable
-from probe.dtypes import FORMATS, Format
+from probe.dtypes import FORMATS, NEARLY_INFINITE, Format
 
 # In roundoffs. Vendors' exp, erf and tanh are specified to within 2 to 4 units in the last place.
 KERNEL_ERROR = 4.0
@@ -27,8 +27,6 @@ KERNEL_ERROR = 4.0
 _CHAIN_ERROR = 0.37
 # In a shorter chain, even errors that all go one way stay near that estimate.
 _LONG_CHAIN = 16
-# A value this large stands for infinity, and absorbs what is added to it in any precision.
-_MASK_MAGNITUDE = 1e30
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -40,6 +38,8 @@ _LONGEST_CHAIN = 2**16
 
 @dataclass(frozen=True)
 class Kernel:
+    """How a correct version of one ATen kernel may round."""
+
     names: tuple[str, ...]  # of its arguments
     written: frozenset[str]
     is_random: bool
@@ -130,6 +130,8 @@ _COUNTERS: dict[str, Callable[[Arguments, torch.Tensor], int]] = {
 
 @dataclass(frozen=True)
 class Precision:
+    """The formats in which an op computes."""
+
     dtype: str  # of the values between kernels
     operands: Mapping[str, str] = field(default_factory=dict)  # "matmuls" or "convolutions" to a format such as TF32
 
@@ -167,7 +169,7 @@ class Float64(torch_internals.TorchDispatchMode):
 
 
 class Noisy(Float64):
-    """One trial. The last rounding of each result is left out, since its size is known."""
+    """One trial with rounding noise. The last rounding of a result is left out, since its size is known."""
 
     def __init__(self, precision: Precision, seed: int) -> None:
         super().__init__()
@@ -186,11 +188,12 @@ class Noisy(Float64):
         before = _each(torch.clone, arguments) if kernel.sums_in_dtype else {}
         size = self._error_size(kernel, arguments)
         result = self._disturbed(kernel, call, arguments, size)
-        for position, output in enumerate(torch_internals.leaves(result) if before else ()):
-            if _is_float(output) and (terms := kernel.terms_in_dtype(before, position, output)) > 1:
+        for position, output in enumerate(torch_internals.leaves(result)):
+            if before and _is_float(output) and (terms := kernel.terms_in_dtype(before, position, output)) > 1:
                 long_sum = math.hypot(size, _CHAIN_ERROR * math.sqrt(terms) * self._format.roundoff)
                 rough = torch_internals.leaves(self._disturbed(kernel, call, _each(torch.clone, before), long_sum))
-                underflow = self._noise(output, math.sqrt(terms) * self._format.smallest / 2) * (output != 0)
+                underflow = self._noise(output, math.sqrt(terms) * self._format.smallest / 2)
+                underflow = underflow.where(output != 0, 0.0)
                 output.copy_(rough[position] + underflow + self._absorbed(call, before, position, terms))
         self._mark([result, [arguments.get(name) for name in kernel.written]])
         return result
@@ -247,13 +250,13 @@ class Noisy(Float64):
             # As with real rounding, equal values get equal errors, which add up instead of averaging out.
             bits = parts.view(torch.int64)
             share = (bits ^ (bits >> 32)).mul_(self._salt).double().mul_(2.0**-63)
-            parts.add_(share.mul_(rounding_bound(parts, self._format)).masked_fill_(parts.abs() > _MASK_MAGNITUDE, 0))
+            parts.add_(share.mul_(rounding_bound(parts, self._format)).masked_fill_(parts.abs() > NEARLY_INFINITE, 0))
             return tensor
 
         return _each(rounded, value)
 
     def _shake(self, tensor: torch.Tensor, size: float) -> None:
-        tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > _MASK_MAGNITUDE, 0).add_(1))
+        tensor.mul_(self._noise(tensor, size).masked_fill_(tensor.abs() > NEARLY_INFINITE, 0).add_(1))
 
     def _noise(self, like: torch.Tensor, size: float) -> torch.Tensor:
         return torch.from_numpy(self._generator.uniform(-size, size, like.numel())).view(like.shape)
@@ -279,7 +282,7 @@ def _call(function: Any, positional: int, arguments: Mapping[str, Any]) -> Any:
 
 
 def _has_equal_terms(kernel: Kernel, arguments: Mapping[str, Any]) -> bool:
-    """As in the gradient of a mean. A product's terms are equal only if both factors' are."""
+    """Whether a sum's terms are all equal, as in the gradient of a mean. In a product, both factors' must be."""
 
     def is_uniform(tensor: torch.Tensor) -> bool:
         magnitudes = tensor.abs()

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from probe import op_facts
-from probe.analysis.replay import Outcome
+from probe.analysis.replay.outcome import Outcome
 from probe.records import Record, tensors_of
-
-Replay = Callable[[Record, Record | None], Outcome]
 
 _MAY_COMMUNICATE = Outcome("not_checked", "it works on sharded tensors, and may have used other ranks' shards")
 
 
-def replay_locally(replay: Replay, record: Record, forward: Record | None) -> Outcome:
+def replay_locally(
+    replay: Callable[[Record, Record | None], Outcome], record: Record, forward: Record | None
+) -> Outcome:
     shardings = _shardings(record, forward)
     if not any(shardings.values()):
         return replay(record, forward)
@@ -36,7 +36,7 @@ def _shardings(record: Record, forward: Record | None) -> dict[str, Any]:
 
 
 def as_local(record: Record) -> Record:
-    """Its shards as plain tensors."""
+    """The same record, with its shards as plain tensors."""
 
     def local(side: Mapping[str, Any]) -> dict[str, Any]:
         infos = {slot: copy.copy(info) for slot, info in tensors_of(side)}

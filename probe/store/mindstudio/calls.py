@@ -1,4 +1,4 @@
-"""Turns the nested JSON of a call's arguments and results into slots."""
+"""Reads the JSON files of one process and step into records that are named, nested and linked as ours are."""
 
 import dataclasses
 import functools
@@ -18,6 +18,8 @@ UNRECORDED = Symbol("<not recorded>")
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor as the JSON describes it."""
+
     layout: Layout
     facts: Mapping[str, Any]  # its JSON: statistics, checksum and file name
     is_transposed: bool = False  # against its file
@@ -118,7 +120,7 @@ def _plain(value: Any) -> Any:
             return UNRECORDED
 
 
-# ---- Reads `stack.json`, which lists each distinct stack once, innermost frame first.
+# ---- stacks ----
 
 _FRAME = re.compile(r"File (.*?), line (\d+), in (.*?),\s*(.*)", re.DOTALL)
 _LIBRARY = re.compile(r"(^|[/\\])(torch|torch_npu|msprobe)[/\\]")
@@ -126,6 +128,8 @@ _LIBRARY = re.compile(r"(^|[/\\])(torch|torch_npu|msprobe)[/\\]")
 
 @dataclass(frozen=True)
 class CallStack:
+    """One stack of `stack.json`, which lists each distinct stack once."""
+
     frames: tuple[tuple[str, int, str, str], ...]  # file, line, function and code; outermost first
 
     @functools.cached_property
@@ -158,7 +162,7 @@ def stacks_by_name(content: Mapping[str, Any]) -> dict[str, CallStack]:
     return stacks
 
 
-# ---- Reads the JSON files of one process and step into calls that are named, nested and linked as ours are.
+# ---- records ----
 
 DATA_FILES = ("dump.json", "debug.json")
 
@@ -174,6 +178,8 @@ _NARROW = ("bfloat16", "float16")
 
 @dataclass
 class JsonRecord:
+    """One record of `dump.json`, in our terms."""
+
     name: str
     kind: str
     stem: str  # as the dump spells it: "Tensor.__add__" ...
@@ -244,7 +250,8 @@ def _read_forward(entry: JsonRecord, content: Any, stack: CallStack | None) -> N
         return
     positional, keywords = content.get("input_args", []), content.get("input_kwargs") or {}
     entry.outputs = flatten_result(content.get("output"))
-    entry.flags |= Flag.NO_INPUTS * ("input_args" not in content)
+    if "input_args" not in content:
+        entry.flags |= Flag.NO_INPUTS
     if "output" not in content:
         entry.flags |= Flag.UNFINISHED if entry.flags & Flag.RECOMPUTED else Flag.NO_OUTPUTS
     if entry.kind == "module":
@@ -298,7 +305,10 @@ def _read_backward(entry: JsonRecord, content: Any, forward: JsonRecord | None) 
         entry.inputs = entry.outputs = dict(tensors_in(flatten_result(content)))
         return
     arriving, leaving = content.get("input") or [], content.get("output") or []
-    entry.flags |= Flag.NO_INPUTS * ("input" not in content) | Flag.NO_OUTPUTS * ("output" not in content)
+    if "input" not in content:
+        entry.flags |= Flag.NO_INPUTS
+    if "output" not in content:
+        entry.flags |= Flag.NO_OUTPUTS
     sides = None
     if forward is not None:
         entry.op, entry.module, entry.parent = forward.op, forward.module, forward.parent
@@ -308,7 +318,8 @@ def _read_backward(entry: JsonRecord, content: Any, forward: JsonRecord | None) 
         else:
             sides = by_shape(arriving, forward.outputs), by_shape(leaving, forward.inputs)
     entry.inputs, entry.outputs = sides or (as_listed(arriving), as_listed(leaving))
-    entry.flags |= Flag.UNRELIABLE * (sides is None and entry.kind == "op")
+    if sides is None and entry.kind == "op":
+        entry.flags |= Flag.UNRELIABLE
 
 
 def _detach_from_earlier_calls(entries: list[JsonRecord]) -> None:
@@ -323,9 +334,9 @@ def _detach_from_earlier_calls(entries: list[JsonRecord]) -> None:
         entry.parent = parents.get(entry.call, entry.parent)
 
 
-# ---- Gives the gradients of a backward record the slots of their forward tensors, where that can be done.
+# ---- gradients ----
 #
-# support_ops/peer_gradients.yaml says for which ops it can.
+# They are given the slots of their forward tensors. support_ops/peer_gradients.yaml says for which ops that works.
 
 
 def as_listed(gradients: Any) -> Slots:

@@ -1,4 +1,4 @@
-"""One process's folder of one step, as a `StepReader`. Opening it reads only the two ends of one file."""
+"""Finds mindstudio-probe's `step<N>/rank<R>/` and `step<N>/proc<pid>/` folders, and opens each as a `StepReader`."""
 
 import collections
 import contextlib
@@ -13,21 +13,21 @@ import numpy as np
 
 from probe.errors import ProbeError
 from probe.records import Array
+from probe.store.header import MINDSTUDIO, Header
 from probe.store.mindstudio.calls import DATA_FILES, read_entries, stacks_by_name
 from probe.store.mindstudio.tables import Tables, TensorFile
 from probe.store.reader import StepReader
 from probe.store.schema import Status
-
-TOOL = "mindstudio-probe"  # the header's "tool", which our own files lack
-CHECKSUMS = "checksums"  # the kind of note by which a dump without values vouches for its digests
 
 _END_BYTES = 4096
 _REMEDY = "Copy it again, or record the step again."
 
 
 class MindstudioReader(StepReader):
+    """One process's folder of one step. Opening it reads only the two ends of one file."""
+
     def __init__(self, path: Path, step: int, rank: int, world_size: int) -> None:
-        self.path, self.step, self.rank, self.run = path, step, rank, path.resolve().name
+        self.path, self.step, self.rank = path, step, rank
         self._data_files = [path / name for name in DATA_FILES if (path / name).exists()]
         self._tensor_files: list[TensorFile] | None = None
         self._notes: list[dict[str, str]] = []
@@ -38,10 +38,8 @@ class MindstudioReader(StepReader):
             raise ProbeError(f"{path} is a dump of {head['framework']}. Give one of a PyTorch program.")
         # The file is written empty at first, and filled when recording stops.
         self.status = Status.IN_FLIGHT if self.is_empty and head["task"] != "structure" else Status.COMPLETE
-        # Whatever its risk_level was, it leaves out ops that we record.
-        config = {"task": head["task"], "level": head.get("level", "mix"), "risk_level": "FOCUS"}
-        self.header = {"step": step, "rank": rank, "world_size": world_size, "run": self.run}
-        self.header |= {"tool": TOOL, "config": config, "settings": {}}
+        config = {"task": head["task"], "level": head.get("level", "mix")}
+        self.header = Header(step, rank, path.resolve().name, world_size, config=config, tool=MINDSTUDIO)
 
     def _read_ends(self, path: Path) -> tuple[dict[str, str], bool]:
         with self._explaining(path), path.open("rb") as file:
@@ -53,7 +51,9 @@ class MindstudioReader(StepReader):
             if "task" not in head:  # another program may have rewritten it with its keys in another order
                 head = {key: value for key, value in json.loads(path.read_bytes()).items() if isinstance(value, str)}
         if "task" not in head:
-            raise ProbeError(f"{path} is not a dump of {TOOL}: it names no task. Give the folder that it wrote.")
+            raise ProbeError(
+                f"{path} is not a dump of {MINDSTUDIO.name}: it names no task. Give the folder that it wrote."
+            )
         return head, re.search(r'"data"\s*:\s*\{\s*\}', start) is not None
 
     @contextlib.contextmanager
@@ -73,11 +73,20 @@ class MindstudioReader(StepReader):
         self._tensor_files, self._notes = tables.files, list(_notes(tables))
         return tables.by_name[name]
 
+    @property
+    def has_checksums(self) -> bool:
+        return any(note["kind"] == "checksums" for note in self.notes())
+
     def notes(self) -> list[dict[str, str]]:
         """What is amiss with its tensors is known only once they have been read."""
         if self.status is Status.COMPLETE:
             return list(self._notes)
-        return [{"kind": "incomplete", "message": f"incomplete: {TOOL} wrote no record, and may have been killed"}]
+        return [
+            {
+                "kind": "incomplete",
+                "message": f"incomplete: {MINDSTUDIO.name} wrote no record, and may have been killed",
+            }
+        ]
 
     def blob(self, row: np.void) -> Array:
         files = _convert(self).files if self._tensor_files is None else self._tensor_files
@@ -88,7 +97,7 @@ class MindstudioReader(StepReader):
         for path in self._data_files:
             with self._explaining(path):
                 data |= self._json(path)["data"].items()
-        if self.header["config"]["task"] == "structure":
+        if self.header.task == "structure":
             data |= {name: {} for name in self._json(self.path / "construct.json")}
         return data
 
@@ -118,16 +127,17 @@ def _convert(reader: MindstudioReader) -> Tables:
 
 def _notes(tables: Tables) -> Iterator[dict[str, str]]:
     if tables.failures:
-        more = f" Nor could {len(tables.failures) - 1:,} more be loaded." * (len(tables.failures) > 1)
+        more = f" Nor could {len(tables.failures) - 1:,} more be loaded." if len(tables.failures) > 1 else ""
         yield {"kind": "error", "message": f"{tables.failures[0]}{more}".removesuffix(".")}
     if tables.coarse and tables.coarse == tables.with_crc:
-        yield {"kind": CHECKSUMS, "message": f"{TOOL} kept only a checksum, max, min, mean and norm of a tensor"}
+        yield {
+            "kind": "checksums",
+            "message": f"{MINDSTUDIO.name} kept only a checksum, max, min, mean and norm of a tensor",
+        }
     elif tables.coarse:
         kept = "only max, min, mean and norm of a tensor, which are weak evidence and do not count NaN or Inf"
-        yield {"kind": "statistics", "message": f"{TOOL} kept {kept}"}
+        yield {"kind": "statistics", "message": f"{MINDSTUDIO.name} kept {kept}"}
 
-
-# ---- Finds `step<N>/rank<R>/` and `step<N>/proc<pid>/`, wherever they have been moved to.
 
 _PROCESS = re.compile(r"rank(\d*)|proc\d+")
 

@@ -1,4 +1,4 @@
-"""Lays entries out as the tables of a step file."""
+"""Lays mindstudio-probe's records out as the tables of one of our step files."""
 
 import dataclasses
 import json
@@ -24,6 +24,8 @@ from probe.summary.keys import extreme_limit
 
 
 class TensorFile(NamedTuple):
+    """The `.pt` file that holds one tensor."""
+
     name: str
     layout: Layout
     is_transposed: bool
@@ -33,6 +35,8 @@ class TensorFile(NamedTuple):
 
 
 class Tables:
+    """The tables of one process and step. Making them loads every kept tensor once, to summarise it."""
+
     def __init__(self, folder: Path, entries: list[JsonRecord]) -> None:
         self._folder = folder
         self.files: list[TensorFile] = []  # a blob's offset is an index into these
@@ -107,12 +111,14 @@ class Tables:
             else:
                 key = (int(np.frombuffer(summary, SUMMARY)["digest"][0]), layout.dtype, layout.size)
                 blob = self._blobs.setdefault(key, len(self.files))
-                self.files += [file] * (blob == len(self.files))
+                if blob == len(self.files):
+                    self.files.append(file)
                 return summary, blob
         if not layout.size:
             return full_summary(np.zeros(0, np.uint8), layout), NONE
         self.coarse += 1
-        self.with_crc += crc_of(tensor.facts) is not None
+        if crc_of(tensor.facts) is not None:
+            self.with_crc += 1
         return coarse_summary(tensor.facts, layout), blob
 
     def _origin(self, entry: JsonRecord, summary: np.void, size: int, *, is_result: bool) -> tuple[int, bool]:
@@ -129,7 +135,7 @@ class Tables:
         return NONE, False
 
 
-# ---- A tensor's values, from its `.pt` file, or else what its four statistics can fill of a summary.
+# ---- one tensor: its values, or else what its four statistics can fill of a summary ----
 
 _STATISTICS = ("Max", "Min", "Mean", "Norm")
 

@@ -97,7 +97,7 @@ def test_two_runs_in_one_folder_are_refused(copied):
 
 
 def test_a_reader_travels_to_another_process_without_its_tables(theirs):
-    (reader,) = open_dump(theirs("healthy", "tensor"))._readers.values()
+    (reader,) = open_dump(theirs("healthy", "tensor")).files()
     sent = pickle.dumps(reader)
     assert len(sent) < 2000 and len(Trace(pickle.loads(sent))) == len(Trace(reader))
 

@@ -112,8 +112,8 @@ def edited_run(tmp_path):
                 write(edit)
             with debugger.record():
                 torch.ones(2).exp()
-        readers = open_dump(tmp_path / "dump")._readers.values()
-        return {reader.step: reader.header["config"]["task"] for reader in readers}
+        readers = open_dump(tmp_path / "dump").files()
+        return {reader.step: reader.header.task for reader in readers}
 
     return run
 

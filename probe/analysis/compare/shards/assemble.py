@@ -1,23 +1,23 @@
-"""What one rank holds of the golden's tensors. Summaries only, so its size does not depend on theirs."""
+"""Joins what the ranks hold of each tensor of the golden, and turns that into each rank's distances."""
 
 import collections
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from probe.analysis.compare.align import Alignment
-from probe.analysis.compare.distances import Distances
+from probe.analysis.compare.align import TensorPairs
+from probe.analysis.compare.distances import Distances, measure_distances
 from probe.analysis.compare.renames import without_wrappers
-from probe.analysis.compare.shards.fits import Fit, Join
+from probe.analysis.compare.shards.fits import Fit, Fits, Join
 from probe.analysis.compare.shards.pipelines import may_be_stage
 from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.shards.search import Parts, SplitSearch, Whole
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.estimates import SKETCH_RESOLUTION
-from probe.analysis.shard_cuts import take
 from probe.analysis.tolerances import MARGIN
 from probe.dtypes import roundoff
 from probe.records import Array, Layout
@@ -26,7 +26,7 @@ from probe.store.schema import NONE
 
 @dataclass
 class Pieces:
-    """Parallel over the rows of the target that have a partner."""
+    """What one rank holds of the golden's tensors: summaries only, for each of its rows that has a partner."""
 
     rank: int
     world_size: int
@@ -40,7 +40,8 @@ class Pieces:
     may_be_stage: bool  # of a pipeline
 
 
-def list_pieces(distances: Distances, shard_mapping: ShardMapping) -> Pieces:
+def list_pieces(pairs: TensorPairs, shard_mapping: ShardMapping) -> Pieces:
+    distances = measure_distances(pairs, may_load=np.zeros(len(pairs.partner), bool))  # for what it leaves out
     target, golden, partner = distances.target, distances.golden, distances.partner
     is_known = (target.summary_index != NONE) & (golden.summary_index[partner] != NONE) & ~distances.is_ignored
     rows = np.flatnonzero(is_known)
@@ -50,10 +51,10 @@ def list_pieces(distances: Distances, shard_mapping: ShardMapping) -> Pieces:
     )
     return Pieces(
         target.trace.rank,
-        target.trace.header.get("world_size", 1),
+        target.trace.header.world_size,
         rows,
         partner[rows],
-        target.trace.summaries[target.summary_index[rows]],
+        target.summaries[target.summary_index[rows]],
         [target.slot(row).layout for row in rows.tolist()],
         _patterns(distances, rows.tolist(), shard_mapping),
         (has_other_operands[target.owner] & target.is_output)[rows],
@@ -63,7 +64,7 @@ def list_pieces(distances: Distances, shard_mapping: ShardMapping) -> Pieces:
 
 
 def _patterns(distances: Distances, rows: list[int], shard_mapping: ShardMapping) -> list[str | None]:
-    """A tensor that is declared under one name is declared wherever else both runs show the same bits."""
+    """For each row, its pattern in the shard mapping. That of one name holds wherever the same bits show again."""
     if not shard_mapping.placements:
         return [None] * len(rows)
     target, golden, partners = distances.target, distances.golden, distances.partner[rows]
@@ -77,21 +78,26 @@ def _patterns(distances: Distances, rows: list[int], shard_mapping: ShardMapping
 
 
 def _names(flow: Dataflow, row: int) -> Iterator[str]:
+    """All the names by which a shard mapping may mean a row."""
     record, slot = int(flow.owner[row]), flow.slot(row).name
     side, kind = "output" if flow.is_output[row] else "input", flow.kind(record)
     if flow.optimizer_steps[record]:  # its state, such as a count of steps, need not lie as the parameter does
-        yield from [without_wrappers(slot.partition(".")[2])] * slot.startswith(("param.", "grad."))
+        if slot.startswith(("param.", "grad.")):
+            yield without_wrappers(slot.partition(".")[2])
         return
     yield f"{flow.trace.name(record)}.{side}.{slot}"
     if kind == MODULE and not flow.is_backward[record]:
-        tails = [f"{side}.{slot}", *([side] if slot == "0" else [slot] * (side == "input"))]
+        tails = [f"{side}.{slot}"]
+        if slot == "0":
+            tails.append(side)
+        elif side == "input":
+            tails.append(slot)
         for path in dict.fromkeys((flow.module(record), without_wrappers(flow.module(record)))):
             yield from (f"{path}.{tail}".lstrip(".") for tail in tails)
 
 
-# ---- Joins the ranks' lists of pieces, and tells each rank how far off its pieces are. Holds one tensor at a time.
+# ---- all ranks together ----
 
-Fits = dict[int, Fit]  # by row of one rank
 _Holders = list[tuple[Pieces, int]]  # each rank's list, and the position in it
 
 _TOTALS_RESOLUTION = 4 * SKETCH_RESOLUTION  # means and norms are summed in float32 too, on each rank
@@ -100,10 +106,11 @@ _MANY = 256
 
 
 def assemble(golden: Dataflow, lists: list[Pieces], shard_mapping: ShardMapping) -> "Assembly":
+    """Joins the ranks' lists of pieces, to tell each rank how far off its own are. Holds one tensor at a time."""
     scale = np.ones(len(golden.owner))
     for pieces in lists:
         scale[pieces.partners] = pieces.golden_scale
-    golden.divide(scale)
+    golden = golden.divided_by(scale)
     assembly = Assembly(golden, lists, shard_mapping)
     with golden.trace.reader.opened(), np.errstate(all="ignore"):
         for rows in _by_record(golden, lists):
@@ -112,7 +119,7 @@ def assemble(golden: Dataflow, lists: list[Pieces], shard_mapping: ShardMapping)
 
 
 def _by_record(golden: Dataflow, lists: list[Pieces]) -> Iterator[dict[int, _Holders]]:
-    """A recomputed call shares its partner with the call that it repeats, and comes as a record of its own."""
+    """For each record of the golden, who holds each of its rows. A recomputed call comes as a record of its own."""
     records: dict[tuple[int, int], dict[int, _Holders]] = collections.defaultdict(dict)
     for pieces in lists:
         repeats: collections.Counter[int] = collections.Counter()
@@ -124,6 +131,8 @@ def _by_record(golden: Dataflow, lists: list[Pieces]) -> Iterator[dict[int, _Hol
 
 
 class Assembly:
+    """The `fits` of all ranks in one step. The golden's records are added in order."""
+
     def __init__(self, golden: Dataflow, lists: list[Pieces], shard_mapping: ShardMapping) -> None:
         self._golden, self._shard_mapping = golden, shard_mapping
         fused = [placement.blocks for placement in shard_mapping.placements.values()]
@@ -199,7 +208,10 @@ class Assembly:
         )
 
     def _adjust_totals(self, row: int, holders: _Holders, fits: list[Fit], incoming: float) -> list[Fit]:
-        """Totals can accuse only by their lower bound, but must excuse what follows by the error that is likely."""
+        """Max, min, mean and norm give only a lower bound on the error, so a tensor is flagged by that bound.
+
+        One that is not flagged passes the larger, likely error on, so that later ops are not blamed for it.
+        """
         fit, golden = fits[0], self._golden
         if fit.join is not Join.TOTALS:
             return fits
@@ -213,8 +225,9 @@ class Assembly:
         if self.first_gap is None and is_notable and is_exact_so_far:
             self.first_gap = self._whole(row).name
         if not unit:
-            return [fit._replace(relative=fit.relative * (fit.relative > floor))] * len(fits)
-        if (is_new or golden.is_output[row]) and fit.relative > max(floor, incoming * golden.is_output[row]):
+            return [fit._replace(relative=0.0 if fit.relative <= floor else fit.relative)] * len(fits)
+        limit = max(floor, incoming) if golden.is_output[row] else floor
+        if (is_new or golden.is_output[row]) and fit.relative > limit:
             return fits
         return [fit._replace(relative=max(fit.likely, floor), stretch=0.0, is_exempt=True)] * len(fits)
 
@@ -243,60 +256,45 @@ def _raised_to(relative: float, fit: Fit) -> Fit:
     return fit._replace(relative=relative, is_exempt=True) if fit.relative < relative / 2 else fit
 
 
-# ---- The distances of one rank from a golden that holds every tensor whole.
+# ---- one rank again ----
 
 
-class ShardDistances(Distances):
-    """Errors and norms are in the rank's own terms, so that the tolerance rules apply as they are."""
+def measure_shards(pairs: TensorPairs, fits: Fits) -> Distances:
+    """One rank's distances from its fits. Errors and norms are on the rank's own scale, so the rules apply as ever."""
+    target, golden = pairs.target, pairs.golden
+    is_plain = np.zeros(len(target.owner), bool)  # a whole copy needs nothing from other ranks
+    is_plain[[row for row, fit in fits.items() if fit.is_whole_copy and not fit.is_exempt]] = True
+    d = measure_distances(pairs, may_load=is_plain)
 
-    def __init__(self, target: Dataflow, golden: Dataflow, alignment: Alignment, fits: Fits) -> None:
-        """Without `fits` it only pairs the rows."""
-        self.fits = fits
-        # Whole copies need nothing from other ranks, and are measured as ever.
-        self._is_plain = np.zeros(len(target.owner), bool)
-        self._is_plain[[row for row, fit in fits.items() if _is_plain(fit)]] = True
-        super().__init__(target, golden, alignment)
-        self.join = np.full(len(target.owner), Join.OWN, np.uint8)
-        self.is_exempt = np.zeros(len(target.owner), bool)
-        self.join[list(fits)] = [fit.join for fit in fits.values()]
-        self.is_exempt[list(fits)] = [fit.is_exempt for fit in fits.values()]
-        self.is_term = self.join == Join.SUM
-        self._take({row: fit for row, fit in fits.items() if not _is_plain(fit)})
-        self._leave_out(self.join == Join.NONE)
+    def updated(column: Array, at: Sequence[int], values: Any) -> Array:
+        column = column.copy()
+        column[at] = values
+        return column
 
-    def values(self, row: int) -> tuple[Array, Array] | None:
-        fit, partner = self.fits.get(row), int(self.partner[row])
-        if fit is None or fit.join is not Join.OWN:
-            return None
-        if NONE in (self.target.trace.tensors["blob"][row], self.golden.trace.tensors["blob"][partner]):
-            return None
-        theirs = take(self.golden.values(partner), fit.cuts)
-        return self.target.values(row), theirs if fit.factor == 1 else theirs.astype(np.float64) / fit.factor
+    rows = [row for row in fits if not is_plain[row]]
+    relative, stretch = np.array([(fits[row].relative, fits[row].stretch) for row in rows]).reshape(-1, 2).T
+    # The larger of the two norms. A piece of zeros has none of its own to go by, and gets its share of the golden's.
+    ours = target.statistic("sketched_norm")[rows]
+    share = d.norm[rows] * np.sqrt(target.size[rows] / np.maximum(golden.size[d.partner[rows]], 1))
+    norm = np.where((ours > 0) & (stretch > -0.999), ours / np.clip(1 + stretch, 1e-3, 1), share)
+    with np.errstate(invalid="ignore"):
+        error = np.where(np.isinf(relative), np.inf, relative * norm)
 
-    def _measure_exactly(self, rows: Array, error: Array) -> None:
-        super()._measure_exactly(rows[self._is_plain[rows]], error)
-
-    def _take(self, fits: Fits) -> None:
-        rows = np.array(list(fits), int)
-        relative, stretch = np.array([(fit.relative, fit.stretch) for fit in fits.values()]).reshape(-1, 2).T
-        ours = self.target.statistic("sketched_norm")[rows]
-        # The larger of the two norms. A piece of zeros has none of its own to go by.
-        share = self.norm[rows] * np.sqrt(self.target.size[rows] / np.maximum(self.golden.size[self.partner[rows]], 1))
-        self.norm[rows] = np.where((ours > 0) & (stretch > -0.999), ours / np.clip(1 + stretch, 1e-3, 1), share)
-        self.relative[rows], self.stretch[rows], self.same_shape[rows] = relative, stretch, True
-        with np.errstate(invalid="ignore"):
-            self.error[rows] = np.where(np.isinf(relative), np.inf, relative * self.norm[rows])
-        self.same_bits[rows] = [fit.same_bits for fit in fits.values()]
-
-    def _leave_out(self, rows: Array) -> None:
-        """An op cannot be judged without its inputs."""
-        target = self.target
-        self.partner[rows], self.error[rows], self.relative[rows] = NONE, np.nan, np.nan
-        is_blind = np.zeros(len(target.records) + 1, bool)
-        is_blind[target.owner[rows & ~target.is_output]] = True
-        is_blind[NONE] = False
-        self.is_exempt |= (is_blind | is_blind[target.forward])[target.owner] & target.is_output
-
-
-def _is_plain(fit: Fit) -> bool:
-    return fit.join is Join.OWN and not fit.cuts and fit.factor == 1 and not fit.is_exempt
+    join = updated(d.join, list(fits), [fit.join for fit in fits.values()])
+    is_left_out = join == Join.NONE
+    lacks_an_input = np.append(target.any_row(is_left_out & ~target.is_output), False)  # so the op cannot be judged
+    is_exempt = updated(d.is_exempt, list(fits), [fit.is_exempt for fit in fits.values()])
+    is_exempt |= (lacks_an_input | lacks_an_input[target.forward])[target.owner] & target.is_output
+    return replace(
+        d,
+        partner=np.where(is_left_out, NONE, d.partner),
+        error=np.where(is_left_out, np.nan, updated(d.error, rows, error)),
+        relative=np.where(is_left_out, np.nan, updated(d.relative, rows, relative)),
+        norm=updated(d.norm, rows, norm),
+        stretch=updated(d.stretch, rows, stretch),
+        same_shape=updated(d.same_shape, rows, True),
+        same_bits=updated(d.same_bits, rows, [fits[row].same_bits for row in rows]),
+        fits=fits,
+        join=join,
+        is_exempt=is_exempt,
+    )

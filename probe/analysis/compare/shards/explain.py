@@ -1,21 +1,18 @@
 """Words a suspect for a sharded job: a sum that was never reduced, or what cannot be told of the rank."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from probe.analysis import wording
-from probe.analysis.compare.distances import difference, scaling_hint
-from probe.analysis.compare.shards.assemble import ShardDistances
+from probe.analysis.compare.distances import Distances, difference, scaling_hint
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.shards.placements import locate
-from probe.analysis.compare.state import Candidate
+from probe.analysis.compare.state import Blame, Candidate
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause
-from probe.analysis.tolerances import rule_name
+from probe.analysis.tolerances import rule_for
 from probe.records import Record, TensorInfo
 from probe.store.schema import NONE
 
@@ -23,11 +20,12 @@ _FAR = 0.1  # a term is at least this far from its sum
 _REACH = 256  # rows that a search upstream looks at
 
 
-def restated(candidates: list[Candidate], d: ShardDistances, *, replay: bool) -> list[Candidate]:
-    return [_restated(candidate, d, replay) for candidate in candidates] or list(_unreduced_result(d))
+def in_terms_of_shards(blame: Blame, d: Distances, *, replay: bool) -> Blame:
+    candidates = [_restated(candidate, d, replay) for candidate in blame.candidates]
+    return dataclasses.replace(blame, candidates=candidates or list(_unreduced_result(d)))
 
 
-def _restated(candidate: Candidate, d: ShardDistances, replay: bool) -> Candidate:
+def _restated(candidate: Candidate, d: Distances, replay: bool) -> Candidate:
     if candidate.row == NONE or candidate.evidence.get("method") == "replay":
         return candidate
     target, join = d.target, Join(d.join[candidate.row])
@@ -36,34 +34,25 @@ def _restated(candidate: Candidate, d: ShardDistances, replay: bool) -> Candidat
         return dataclasses.replace(
             _missing_reduction(d, term, consequence, candidate.shown_by), spoils=candidate.spoils
         )
-    if (
-        replay
-        and join is Join.SUM
-        and candidate.ops == [candidate.record]
-        and (how := failure_of_term(target, candidate.record))
-    ):
+    may_replay = replay and join is Join.SUM and list(candidate.ops) == [candidate.record]
+    if may_replay and (how := _failure_of_term(target, candidate.record)):
         reason = f"{candidate.reason}; replay finds it on this rank: {how}"
-        return dataclasses.replace(candidate, reason=reason, evidence=candidate.evidence | {"method": "replay"})
+        return dataclasses.replace(candidate, reason=reason, evidence={**candidate.evidence, "method": "replay"})
     reason, evidence = candidate.reason + scaling_hint(d, candidate.record, candidate.row), dict(candidate.evidence)
     if join is not Join.OWN and candidate.cause is not Cause.ARGUMENT:
         evidence |= {"method": "sketch of the sum" if join is Join.SUM else "totals", "pooled": True}
     elif len(candidate.ops) > 1 and any("collective" in target.traits(op) for op in candidate.ops):
         evidence["pooled"] = True
-    inputs = [
-        slot.row
-        for at in {candidate.record, int(target.forward[candidate.record])} - {NONE}
-        for slot in target.inputs(at)
-    ]
+    inputs = [slot.row for slot in target.all_inputs(candidate.record)]
     if candidate.cause is Cause.COMPUTATION and (d.join[inputs] == Join.TOTALS).any():
         reason += "; its inputs were compared only by their totals, so the fault may lie before it"
     return dataclasses.replace(candidate, reason=reason, evidence=evidence)
 
 
-def _unreduced_result(d: ShardDistances) -> Iterator[Candidate]:
-    """A model whose last op leaves a partial sum has no later op to go wrong."""
+def _unreduced_result(d: Distances) -> Iterator[Candidate]:
+    """A partial sum that the model returns as it is. No later op goes wrong with it, so nothing else finds it."""
     target, records = d.target, d.target.records
-    config = target.trace.header.get("config", {})
-    if not (records["kind"] == OP).any() or config.get("list") or config.get("scope"):
+    if not (records["kind"] == OP).any() or target.trace.header.selects_by_name:
         return  # its all-reduce may just not have been recorded
     is_root = (records["kind"] <= MODULE) & (records["parent"] == NONE) & ~target.in_backward[:-1]
     is_root[: np.flatnonzero(target.ops_with("collective") & ~target.in_backward[:-1]).max(initial=0)] = False
@@ -74,13 +63,13 @@ def _unreduced_result(d: ShardDistances) -> Iterator[Candidate]:
             return
 
 
-def _missing_reduction(d: ShardDistances, term: int, consequence: str, shown_by: int) -> Candidate:
+def _missing_reduction(d: Distances, term: int, consequence: str, shown_by: int) -> Candidate:
     what = f"{wording.tensor_name(d.target, term)} is only this rank's term of a sum over ranks"
     reason = f"a missing all-reduce: {what}, and is used unreduced; {consequence}"
     return Candidate(int(d.target.owner[term]), Cause.COMPUTATION, reason, NONE, shown_by=shown_by)
 
 
-def _unreduced_term(d: ShardDistances, candidate: Candidate) -> int:
+def _unreduced_term(d: Distances, candidate: Candidate) -> int:
     """The partial sum that went into a wrong row without passing through a collective."""
     target = d.target
     behind = list(_upstream(d, candidate.row))
@@ -97,19 +86,19 @@ def _unreduced_term(d: ShardDistances, candidate: Candidate) -> int:
     return next(shaped, NONE)
 
 
-def _has_two_shards(d: ShardDistances, record: int) -> bool:
+def _has_two_shards(d: Distances, record: int) -> bool:
     slots = d.target.inputs(record)
     return sum(d.target.size[slot.row] < d.golden.size[d.partner[slot.row]] for slot in slots) > 1
 
 
-def _first_term(d: ShardDistances, row: int) -> int:
+def _first_term(d: Distances, row: int) -> int:
     """Linear ops hand a term on, so go back to the one that made it."""
     while (earlier := next((at for at in _upstream(d, row) if at < row and _is_term(d, at)), NONE)) != NONE:
         row = earlier
     return row
 
 
-def _upstream(d: ShardDistances, row: int) -> Iterator[int]:
+def _upstream(d: Distances, row: int) -> Iterator[int]:
     """The rows behind one, as far as the nearest that were compared."""
     target, todo = d.target, [row]
     for at in todo:
@@ -122,25 +111,21 @@ def _upstream(d: ShardDistances, row: int) -> Iterator[int]:
             todo += [source for source in before if source not in todo]
 
 
-def _is_term(d: ShardDistances, row: int) -> bool:
-    return row in d.fits and d.fits[row].is_unreduced and d.fits[row].relative < _FAR
+def _is_term(d: Distances, row: int) -> bool:
+    fit = (d.fits or {}).get(row)
+    return fit is not None and fit.is_unreduced and fit.relative < _FAR
 
 
-# ---- Tells which rank's term of a DTensor's partial sum is wrong, by replaying the product on that rank's own shards.
-
-_ADDEND_SLOTS = {"matrix_product": "2", "matrix_product_added": "0"}
-
-
-def failure_of_term(flow: Dataflow, record: int) -> str | None:
-    """How the replay fails, if it can be made and does."""
-    forward, addend = int(flow.forward[record]), _ADDEND_SLOTS.get(rule_name(flow.op(record)))
+def _failure_of_term(flow: Dataflow, record: int) -> str | None:
+    """Replays a DTensor's matrix product on this rank's own shards. If this rank's term is wrong, says how."""
+    forward, addend = int(flow.forward[record]), rule_for(flow.op(record)).addend_slot
     if forward == NONE or addend is None or flow.content_counts[forward]:  # the latter has moved its operands first
         return None
     slots = [*flow.inputs(forward), *flow.outputs(forward)]
     if not all(slot.layout.sharding and flow.trace.tensors["blob"][slot.row] != NONE for slot in slots):
         return None
-    from probe.analysis.replay import replay
-    from probe.analysis.replay.shards import as_local  # these import torch
+    from probe.analysis.replay import replay  # imports torch
+    from probe.analysis.replay.shards import as_local
 
     # Each term gets an equal share of a replicated bias.
     bias, result = next((slot for slot in slots[:-1] if slot.name == addend), slots[-1]), slots[-1]
@@ -150,7 +135,7 @@ def failure_of_term(flow: Dataflow, record: int) -> str | None:
     share = ours.weight / theirs.weight if forward == record else 1.0
     with flow.trace.reader.opened():
         earlier = None if forward == record else as_local(flow.trace.record(forward))
-        settings = flow.trace.header.get("settings", {})
+        settings = flow.trace.header.settings
         outcome = replay(_with_share(as_local(flow.trace.record(record)), addend, share), earlier, settings=settings)
     return outcome.reason if outcome.status == "failed" else None
 

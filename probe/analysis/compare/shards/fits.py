@@ -8,19 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from probe.analysis import estimates
-from probe.analysis.estimates import SKETCH_RESOLUTION
-from probe.analysis.shard_cuts import Cuts
+from probe.analysis.estimates import LEAST_DIFFERENCE, SKETCH_RESOLUTION
+from probe.analysis.shard_cuts import Cuts, GoldenPart
 from probe.records import Array
 
 
 class Join(enum.IntEnum):
+    """How a rank's piece is compared with the golden's whole tensor."""
+
     OWN = 0  # this rank's elements against the same elements of the golden
     SUM = 1  # the sum over the ranks that hold these elements: sketches are linear
     TOTALS = 2  # max, min, mean and norm over all ranks, which bound the error from below
-    NONE = 3
+    NONE = 3  # it could not be put together, and is not compared
 
 
 class Fit(NamedTuple):
+    """How far one rank's piece is from the golden, and how that was measured."""
+
     join: Join
     relative: float = math.nan  # the error
     stretch: float = 0.0  # the part of it that is a change of norm
@@ -31,6 +35,17 @@ class Fit(NamedTuple):
     is_unreduced: bool = False  # a partial sum that no DTensor keeps track of, so the program must reduce it
     is_exempt: bool = False  # its error is shown elsewhere, so it only serves to explain others
 
+    @property
+    def golden_part(self) -> GoldenPart:
+        return GoldenPart(self.cuts, self.factor)
+
+    @property
+    def is_whole_copy(self) -> bool:
+        return self.join is Join.OWN and not self.cuts and self.factor == 1
+
+
+Fits = dict[int, Fit]  # by row of one rank
+
 
 def fit_own(piece: np.void, whole: np.void, factor: float, *, same_dtype: bool) -> Fit:
     if piece["digest"] == whole["digest"] and factor == 1 and same_dtype:
@@ -40,12 +55,12 @@ def fit_own(piece: np.void, whole: np.void, factor: float, *, same_dtype: bool) 
     ours, theirs = factor * float(piece["sketched_norm"]), float(whole["sketched_norm"])
     norm = max(ours, theirs, 1e-300)
     relative = estimates.sketch_norm(factor * piece["sketch"].astype(np.float64) - whole["sketch"]) / norm
-    floor = SKETCH_RESOLUTION / 4 * bool(ours or theirs)  # bits that differ are never no difference
+    floor = LEAST_DIFFERENCE if ours or theirs else 0.0  # bits that differ are never no difference
     return Fit(Join.OWN, max(relative, floor), (ours - theirs) / norm, factor=factor)
 
 
 def fit_sum(pieces: Array, whole: np.void, factor: float, roundoff: float) -> Fit:
-    """The error is relative to the terms, where they cancel."""
+    """The sum of the pieces against the whole. Where they cancel, the error is relative to the terms."""
     if any(map(any, map(_special_values, pieces))) != any(_special_values(whole)):
         return Fit(Join.SUM, math.inf, factor=factor)
     error = estimates.sketch_norm(factor * pieces["sketch"].sum(axis=0, dtype=np.float64) - whole["sketch"])
@@ -57,7 +72,7 @@ def fit_sum(pieces: Array, whole: np.void, factor: float, roundoff: float) -> Fi
 
 
 def fit_totals(pieces: Array, sizes: Sequence[int], whole: np.void, size: int, factor: float) -> Fit:
-    """`pieces` cover the whole a number of times over."""
+    """Max, min, mean and norm of all pieces against the whole's. The pieces may cover it several times over."""
     copies = sum(sizes) / size
     if [sum(counts) / copies for counts in zip(*map(_special_values, pieces), strict=True)] != list(
         _special_values(whole)

@@ -19,13 +19,15 @@ _USAGE = "Write shard(DIM), shard(DIM, blocks=3), shard(DIM, blocks=[64, 16, 16]
 
 
 class Placement(NamedTuple):
+    """How a tensor lies along one axis of a mesh of ranks."""
+
     kind: Literal["shard", "replicate", "sum", "avg"]
     dim: int = 0
     blocks: Blocks = 1
 
 
 class Location(NamedTuple):
-    """Of a DTensor's local part."""
+    """Where a DTensor's local part lies in the whole."""
 
     cuts: Cuts
     is_partial: bool
@@ -33,7 +35,7 @@ class Location(NamedTuple):
 
 
 def locate(sharding: Mapping[str, Any]) -> Location | None:
-    """None for placements whose parts are not simply cut or added, such as a partial maximum or a masked sum."""
+    """This rank's location. None if the parts are not simply cut or added, as with a partial maximum."""
     placements = [_parse(text) for text in sharding["placements"]]
     cuts, is_partial, weight = [], False, 1.0
     if len(sharding["coordinate"]) != len(placements):  # this rank is not in the mesh

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe.analysis.compare.distances import squeezed
+from probe.analysis.compare.align import squeezed
 from probe.analysis.compare.shards.fits import Fit, Join, fit_own, fit_sum, fit_totals
 from probe.analysis.compare.shards.placements import Placement, Split, divisors, locate, possible_splits
 from probe.analysis.estimates import SKETCH_RESOLUTION
 from probe.analysis.shard_cuts import Blocks, Cuts, shape_after, take
+from probe.analysis.tolerances import UNRELATED
 from probe.dtypes import roundoff
 from probe.errors import ProbeError
 from probe.records import SUMMARY, Array, Layout
@@ -25,7 +26,6 @@ from probe.summary import host
 
 _MOST_LAYOUTS = 64  # tried for one tensor
 _CLOSE = 16  # roundings, within which a layout is surely the right one
-_UNRELATED = 0.3
 
 
 class Whole(NamedTuple):
@@ -41,13 +41,13 @@ class Whole(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """What the ranks hold of it."""
+    """What the ranks hold of one tensor of the golden."""
 
     ranks: list[int]
     layouts: list[Layout]
     summaries: Array
     declared: Placement | None
-    has_other_operands: bool
+    has_other_operands: bool  # it is the output of an op that has other operands in the golden, such as a bias
 
 
 Splits = tuple[Split, ...]
@@ -56,7 +56,7 @@ _Fitter = Callable[[Splits], list[Fit]]
 
 @dataclass
 class SplitSearch:
-    """Learns the job's habits as it goes through a step in order."""
+    """Fits the tensors of one step, in order. It remembers which splits have fitted, and tries those first."""
 
     world_size: int
     fused: list[Blocks]  # from the shard mapping
@@ -110,7 +110,7 @@ class SplitSearch:
                     options.append(list(possible_splits(dim, length, held, self.world_size, self.fused)))
         layouts: Iterator[Splits] = filter(_are_independent, itertools.product(*options))
         if declared is not None and declared.kind == "shard" and not parts.layouts[0].sharding:
-            wanted = (declared.dim + len(shape) * (declared.dim < 0), declared.blocks)
+            wanted = (declared.dim + len(shape) if declared.dim < 0 else declared.dim, declared.blocks)
             allowed = [splits for splits in layouts if wanted in ((split.dim, split.blocks) for split in splits)]
             if not allowed:
                 raise ProbeError(
@@ -127,12 +127,15 @@ class SplitSearch:
         tried = []
         for splits in sorted(layouts, key=lambda splits: splits != usual):
             tried.append((splits, fit(splits)))
-            if _worst(tried[-1][1]) <= max(_close(whole, parts), min(4 * usual_error, _UNRELATED) * (splits == usual)):
+            limit = _close(whole, parts)
+            if splits == usual:
+                limit = max(limit, min(4 * usual_error, UNRELATED))
+            if _worst(tried[-1][1]) <= limit:
                 self._last_fitting[key] = (splits, usual_error)
                 return tried[-1][1]
         # A layout that is right for some ranks beats one that is slightly less wrong for all.
-        splits, fits = min(tried, key=lambda one: sum(min(f.relative, _UNRELATED) for f in one[1]))
-        if _worst(fits) < _UNRELATED:
+        splits, fits = min(tried, key=lambda one: sum(min(f.relative, UNRELATED) for f in one[1]))
+        if _worst(fits) < UNRELATED:
             self._last_fitting[key] = (splits, _worst(fits))
         return fits
 
@@ -166,7 +169,7 @@ class SplitSearch:
             if is_whole or _worst(own) <= _close(whole, parts):
                 return own
         if len(parts.ranks) < self.world_size:
-            may_be_term = is_partial or _worst(own) > _UNRELATED / 10
+            may_be_term = is_partial or _worst(own) > UNRELATED / 10
             return [Fit(Join.NONE)] * count if may_be_term else own
         weights = {location.weight} if location else {1.0, distinct / count}
         if whole.is_backward and self._gradient_factor:
@@ -178,7 +181,8 @@ class SplitSearch:
         unit = max(roundoff(layout.value_dtype), roundoff(whole.layout.value_dtype))
         best = min((fit_sum(summaries, reference, f, unit) for f in sorted(factors)), key=lambda fit: fit.relative)
         # Copies of which some are wrong have a mean that is less wrong. Terms are all far from their sum.
-        if not is_partial and not best.relative < min(*(fit.relative for fit in own), 1.0) / (1 + (layout.size > 1)):
+        gain = 2 if layout.size > 1 else 1
+        if not is_partial and not best.relative < min(*(fit.relative for fit in own), 1.0) / gain:
             return own
         is_unreduced = location is None and layout.size > 1 and (batch_parts == 1 or is_cut)
         return [best._replace(is_unreduced=is_unreduced)] * count
@@ -219,7 +223,7 @@ def _summarise(values: Array) -> np.void:
 
 def _close(whole: Whole, parts: Parts) -> float:
     unit = max(roundoff(whole.layout.value_dtype), roundoff(parts.layouts[0].value_dtype))
-    return min(_CLOSE * (unit + SKETCH_RESOLUTION), _UNRELATED / 10)
+    return min(_CLOSE * (unit + SKETCH_RESOLUTION), UNRELATED / 10)
 
 
 def _worst(fits: list[Fit]) -> float:
