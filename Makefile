@@ -9,7 +9,7 @@ C_SOURCES := $(shell find probe -name '*.[ch]')
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-ops test-mindspore test-mmcv test-oldest test-newest faults bench setup
+.PHONY: test demo lint test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults bench bench-gpu setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -24,6 +24,9 @@ lint: setup
 
 test-ops: setup
 	PROBE_ALL_OPS=1 $(BIN)/python -m pytest -n 2 tests/capture/test_op_db.py
+
+test-gpu: setup
+	PROBE_NEEDS_GPU=1 $(BIN)/python -m pytest tests/gpu
 
 test-mindspore: .venv-mindspore/.installed
 	.venv-mindspore/bin/python -m pytest tests/monitor/test_mindspore.py
@@ -41,6 +44,9 @@ bench: setup .venv-peer/.installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peer
 	$(BIN)/python -m benchmarks.speed.breakdown llama
 	$(BIN)/python -m benchmarks.ranks
+
+bench-gpu: setup .venv-peer/.installed
+	$(BIN)/python -m benchmarks.gpu --peer .venv-peer
 
 setup: .venv/.installed
 

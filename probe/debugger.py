@@ -220,9 +220,9 @@ class PrecisionDebugger:
     def _end_step(self, status: Status = Status.COMPLETE) -> None:
         self._detach()
         self._optimizer_hook.clear()
-        self._run.end_step(status)
         self._step += 1
         self._started = self._optimizer_has_stepped = False
+        self._run.end_step(status)
         if self._run.files:
             self._skip_at_exit()
 

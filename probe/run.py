@@ -77,25 +77,33 @@ class Run:
     def pause(self) -> None:
         """Make all that was recorded readable."""
         if self.capture is not None:
-            self.capture.recorder.drain()
-            self.capture.recorder.writer.mark_stopped(True)
+            try:
+                self.capture.recorder.drain()
+            finally:
+                self.capture.recorder.writer.mark_stopped(True)
 
     def end_step(self, status: Status = Status.COMPLETE) -> None:
+        """Raises only a device's error that belongs to the program, and finishes the file even then."""
         if self.capture is None:
             return
         recorder = self.capture.recorder
-        with recorder.guard():
-            if self._scale_log is not None:
-                self._scale_log.close()
-            recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
-            if recorder.writer.record_count and self._scope.last and not self._scope.ended:
-                recorder.note(
-                    "scope", f"the scope's last record, {self._scope.last}, never came, so it ran to the step's end"
-                )
-        self._close_file(recorder.writer, status)
-        self.capture = None
-        if self._guard is not None:
-            self._guard.release()
+        try:
+            with recorder.guard():
+                if self._scale_log is not None:
+                    self._scale_log.close()
+                recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
+                if recorder.writer.record_count and self._scope.last and not self._scope.ended:
+                    recorder.note(
+                        "scope", f"the scope's last record, {self._scope.last}, never came, so it ran to the step's end"
+                    )
+        except BaseException:
+            status = Status.INTERRUPTED
+            raise
+        finally:
+            self._close_file(recorder.writer, status)
+            self.capture = None
+            if self._guard is not None:
+                self._guard.release()
 
     def disown(self) -> None:
         """In a forked child, which must leave the parent's step alone."""
@@ -171,7 +179,7 @@ class Run:
     def _save_before_dying(self) -> None:
         self.halted = True
         if (capture := self.capture) is not None:
-            capture.recorder.drain(_STUCK_DEVICE_SECONDS)
+            capture.recorder.drain_before_dying(_STUCK_DEVICE_SECONDS)
             self._close_file(capture.recorder.writer, Status.INTERRUPTED)
 
 

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import sys
+import threading
 import traceback
 import types
 import warnings
@@ -37,18 +38,34 @@ Attribute = tuple[Any, str]  # an owner and a name, for patching
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
+class _OwnCalls(threading.local):
+    depth = 0
+
+
+_own_calls = _OwnCalls()
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For the probe's own tensor ops: no gradients, autocast, transforms, or modes of the user's."""
-    with (
-        _C._InferenceMode(False),
-        _C.DisableTorchFunction(),
-        _C._DisableTorchDispatch(),
-        _C._DisableFuncTorch(),
-        _C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+    """For the probe's own tensor ops and questions: no gradients, autocast, transforms, modes, or records."""
+    _own_calls.depth += 1
+    try:
+        with (
+            _C._InferenceMode(False),
+            _C.DisableTorchFunction(),
+            _C._DisableTorchDispatch(),
+            _C._DisableFuncTorch(),
+            _C._DisableAutocast(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        _own_calls.depth -= 1
+
+
+def is_own_call() -> bool:
+    """Whether this thread is under `unobserved`. The wrappers that record plain functions must ask."""
+    return _own_calls.depth > 0
 
 
 def unobserved_arithmetic(has_history: bool) -> contextlib.AbstractContextManager[None]:

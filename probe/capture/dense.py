@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from probe import torch_internals
+from probe import devices, torch_internals
+from probe.devices.errors import computed_on
 from probe.records import Layout
+from probe.summary.device import CAPTURING
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 # How C finds a tensor's elements. Older releases of torch lack it, and leave that to Python.
@@ -36,7 +38,7 @@ def densify(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Layout]:
         tensor, fields["sharding"] = shard
     with torch_internals.unobserved():
         tensor = torch_internals.without_transforms(tensor)
-        dense, storage = _dense_form(tensor)
+        dense, storage = computed_on(tensor, lambda: _dense_form(tensor))
         shape = None if tensor.is_nested or not all(type(size) is int for size in tensor.shape) else tuple(tensor.shape)
         fields |= {"dtype": dtype_name(tensor.dtype), "device": str(tensor.device), "storage": storage}
         if isinstance(dense, str):
@@ -53,6 +55,9 @@ def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
         return "it is on the meta device" if tensor.is_meta else "it is batched by autograd", "strided"
     if torch_internals.intercepts_dispatch(tensor):
         return _unwrap_subclass(tensor), "nested" if tensor.is_nested else "strided"
+    is_as_shown = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    if not (is_as_shown or tensor.is_cpu) and devices.is_capturing():
+        return CAPTURING, "strided"
     if tensor.is_nested:
         parts = [part.reshape(-1) for part in tensor.unbind()]
         return torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype, device=tensor.device), "nested"

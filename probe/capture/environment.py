@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from probe import devices
+from probe import devices, torch_internals
 
 _READERS = {
     "torch": lambda: str(torch.__version__),
@@ -19,7 +19,8 @@ _READERS = {
 
 
 def numerics_settings() -> dict[str, Any]:
-    return devices.settings() | devices.read_settings(_READERS)
+    with torch_internals.unobserved():
+        return devices.settings() | devices.read_settings(_READERS)
 
 
 def current_rank() -> int:

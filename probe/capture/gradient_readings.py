@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 import torch
 
-from probe import torch_internals
+from probe import devices, torch_internals
 from probe.capture.calls import Reading, Side
 from probe.capture.dense import is_plain
 from probe.capture.graph import Cut, Tap, Window
 from probe.capture.reading import TensorReader
 from probe.capture.relay import Moment
+from probe.devices.errors import computed_on
 from probe.store.schema import NONE
 
 Gradients = Sequence["torch.Tensor | None"]
@@ -76,8 +77,8 @@ class GradientReadings:
 
 
 def apply_cut(cut: Cut, gradient: torch.Tensor) -> torch.Tensor:
-    if cut is None or not is_plain(gradient):
+    if cut is None or not is_plain(gradient) or (not gradient.is_cpu and devices.is_capturing()):
         return gradient
     with torch_internals.unobserved_arithmetic(gradient.requires_grad):
         gradient = gradient.detach() if gradient.requires_grad else gradient
-        return cut.cut(gradient) if isinstance(cut, Window) else gradient.to(cut)
+        return computed_on(gradient, lambda: cut.cut(gradient) if isinstance(cut, Window) else gradient.to(cut))

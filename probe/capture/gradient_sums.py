@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from probe import torch_internals
+from probe import devices, torch_internals
 from probe.capture.dense import is_plain
+from probe.devices.errors import computed_on
 
 
 class GradientSums:
@@ -31,10 +32,12 @@ class GradientSums:
 
 
 def _added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if not first.is_cpu and devices.is_capturing():
+        return first  # it will not be read, and the sum would join the program's graph
     if not (is_plain(first) and is_plain(second)):
         with torch.no_grad():  # only its own class or transform can add it
-            return first + second
+            return computed_on(first, lambda: first + second)
     if first.is_sparse:  # only a dense tensor can take a sparse one
         first, second = second, first
     with torch_internals.unobserved_arithmetic(first.requires_grad or second.requires_grad):
-        return first.add(second)
+        return computed_on(first, lambda: first.add(second))

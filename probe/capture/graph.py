@@ -39,8 +39,10 @@ class Window(NamedTuple):
     def cut(self, gradient: torch.Tensor) -> torch.Tensor:
         if gradient.shape != self.base_shape or gradient.layout is not torch.strided:
             return gradient
-        if devices.named(gradient.device.type).has_private_format(gradient):
-            gradient = gradient.detach().cpu().to(gradient.device)
+        if not gradient.is_cpu:
+            with torch_internals.unobserved():
+                if devices.named(gradient.device.type).has_private_format(gradient):
+                    gradient = gradient.cpu().to(gradient.device)
         if gradient.stride() != self.base_stride:
             gradient = gradient.new_empty_strided(self.base_shape, self.base_stride).copy_(gradient)
         return gradient.as_strided(self.shape, self.stride, gradient.storage_offset() + self.offset)

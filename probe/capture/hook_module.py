@@ -34,6 +34,7 @@ class HOOKModule(Subject):
             and type(function) in torch_internals.NATIVE_TYPES
             and not is_container
         )
+        self.may_copy_to_host = op_facts.base_name(op) in ("_to_copy", "copy", "to", "type")
         super().__init__(op, Flag.CONTAINER if is_container or self.is_composite else 0)
         self._function = function
         self._checker = InplaceOpChecker(op)

@@ -14,6 +14,7 @@ from probe import torch_internals
 from probe.capture.calls import Call, Side
 from probe.capture.layouts import Kind, kind_of
 from probe.capture.reading import TensorReader
+from probe.devices.errors import device_call
 from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo, record_name
 from probe.store.forms import decode_form, encode_form
 from probe.store.schema import TENSOR_COLUMNS
@@ -48,7 +49,7 @@ class HoldingReader(TensorReader):
     def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
         if not kind.on_host:
             with torch_internals.unobserved():
-                tensor = tensor.detach().cpu()
+                tensor = device_call(tensor.detach().cpu)
         geometry = kind_of(tensor).geometry
         summary, values = host.summarise(tensor.data_ptr(), geometry), geometry.view(tensor.data_ptr()).copy()
         held = _Held(self._writer.ticket())

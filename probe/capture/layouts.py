@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from probe import devices, torch_internals
 from probe.capture.dense import MAX_BROADCAST_ELEMENTS, PLAIN_TYPES, dtype_name
 from probe.records import Layout
 from probe.store.forms import encode_layout
@@ -34,6 +35,15 @@ class Kind(NamedTuple):
 
 def kind_of(tensor: torch.Tensor) -> Kind:
     return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
+
+
+def lies_in_memory(tensor: torch.Tensor, kind: Kind) -> bool:
+    """False once its storage has been freed or shrunk. In a private format, only an empty storage shows that."""
+    storage = tensor.untyped_storage()
+    if kind.fits(storage, int(tensor.storage_offset())):
+        return True
+    with torch_internals.unobserved():
+        return storage.nbytes() > 0 and devices.named(kind.layout.device).has_private_format(tensor)
 
 
 def find_on_host(tensor: torch.Tensor) -> tuple[Kind, int, int] | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 
 from probe import torch_internals
+from probe.devices.errors import belongs_to_program, pass_on
 from probe.errors import warn
 from probe.store.writer import StepWriter
 
@@ -13,7 +14,7 @@ _logged_errors: set[str] = set()
 
 
 class Guard:
-    """For the probe's own code: its calls on tensors are not intercepted, and its errors are only noted."""
+    """For the probe's own code: its calls on tensors are not intercepted, and its own errors are only noted."""
 
     __slots__ = ("_on_error", "_unseen")
 
@@ -25,10 +26,18 @@ class Guard:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
         self._unseen.__exit__(None, None, None)
-        if isinstance(error, Exception):
-            self._on_error(error)
-            return True
-        return False
+        if not isinstance(error, Exception):
+            return False
+        report(self._on_error, error)
+        return True
+
+
+def report(on_error: Callable[[Exception], None], error: Exception) -> None:
+    """For an error that the probe's own code has met. One that belongs to the program is raised there."""
+    if belongs_to_program(error):
+        pass_on(error)
+    else:
+        on_error(error)
 
 
 class Notes:
@@ -44,6 +53,12 @@ class Notes:
             self._writer.note(kind, message)
 
     def note_error(self, error: Exception) -> None:
+        if belongs_to_program(error):
+            first_line = str(error).partition("\n")[0]
+            self.note("error", f"a launch failed on the device, so summaries may be missing: {first_line:.200}")
+        report(self._note_own_error, error)
+
+    def _note_own_error(self, error: Exception) -> None:
         """Once for each line that fails."""
         origin = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(origin.filename).name}:{origin.lineno}"

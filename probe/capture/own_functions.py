@@ -53,6 +53,8 @@ def _recording(op: str, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or board.capture is None or not board.capture.records_ops:
             return function(*args, **kwargs)
+        if torch_internals.is_own_call():
+            return function(*args, **kwargs)
         return board.capture.recorder.observe(template, function, args, kwargs)
 
     return call

@@ -11,18 +11,23 @@ from typing import Any
 
 import torch
 
-from probe import devices, torch_internals
-from probe.capture import shortcuts
+from probe import torch_internals
+from probe.capture import graph_capture, shortcuts
 from probe.capture.calls import Reading
-from probe.capture.dense import PLAIN_TYPES, densify, dtype_name
-from probe.capture.layouts import Kind, find_on_host, kind_of
+from probe.capture.dense import EXCHANGES, PLAIN_TYPES, densify, dtype_name
+from probe.capture.layouts import Kind, find_on_host, kind_of, lies_in_memory
+from probe.capture.notes import Guard, Notes
 from probe.capture.relay import Moment
-from probe.records import Array, Layout
+from probe.records import Layout
 from probe.store.forms import encode_layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
+from probe.summary.results import Result
+
+# A summary stays on the device, where a kill would lose it, for up to twice this long while the program calls ops.
+_SEND_SECONDS = 0.5
 
 
 class TensorReader:
@@ -30,16 +35,20 @@ class TensorReader:
 
     holds_values = False
 
-    def __init__(self, writer: StepWriter, on_error: Callable[[Exception], None], *, summarise: bool) -> None:
-        self._writer, self._on_error, self._summarise = writer, on_error, summarise
+    def __init__(self, writer: StepWriter, notes: Notes, *, summarise: bool) -> None:
+        self._writer, self._notes, self._summarise = writer, notes, summarise
         self._devices: DeviceSummariser | None = None
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
         self._takes_shortcuts = summarise and not self.holds_values
+        self._exchanges = dict(EXCHANGES)  # emptied to take C out again
+        self._stop_listening = graph_capture.listen(self)
 
     def fastest(self, *, for_gradients: bool) -> shortcuts.ReadAtMoment:
         """`read` or `read_gradient`, with C in front of it where that can help."""
         read = self.read_gradient if for_gradients else self.read
-        return shortcuts.shortened(read, self._writer, for_gradients=for_gradients) if self._takes_shortcuts else read
+        if not self._takes_shortcuts:
+            return read
+        return shortcuts.shortened(read, self._writer, self._exchanges, for_gradients=for_gradients)
 
     def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
@@ -85,17 +94,49 @@ class TensorReader:
                 return promised or (encode_layout(layout), NONE, NONE, None, None)
             return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values, {})
         except Exception as error:
-            self._on_error(error)
+            self._notes.note_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
+
+    def copy_began(self, card: torch.device) -> None:
+        """The program has started a `non_blocking` copy from this card to the host."""
+        if self._summarise:
+            self._summariser().copy_began(card)
+
+    def capture_begins(self) -> None:
+        with Guard(self._notes.note_error):
+            if self._devices is not None:
+                self._devices.release()
+
+    def graph_replayed(self) -> None:
+        self._notes.note("opaque", "a captured graph was replayed, and the ops inside it have no records")
+
+    def send(self) -> None:
+        if self._devices is not None:
+            self._devices.send()
 
     def drain(self, timeout: float | None = None) -> None:
         if self._devices is not None:
             self._devices.drain(timeout)
 
+    def drain_before_dying(self, timeout: float) -> None:
+        if self._devices is not None:
+            self._devices.drain_before_dying(timeout)
+
     def close(self) -> None:
         host.forget()
+        self._stop_listening()
         if self._devices is not None:
             self._devices.close()
+
+    def _summariser(self) -> DeviceSummariser:
+        if self._devices is None:
+            note = functools.partial(self._notes.note, "device")
+            self._devices = DeviceSummariser(self._notes.note_error, note, _SEND_SECONDS)
+            # From now on a copy may be filling any tensor of the host's, which the shortcuts would not ask about.
+            self._takes_shortcuts = False
+            self._exchanges.clear()
+            graph_capture.patch_classes()
+        return self._devices
 
     def _read_plain(
         self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool, moment: Moment
@@ -103,15 +144,11 @@ class TensorReader:
         storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), kind.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
-        if not kind.on_host and devices.named(layout.device).has_private_format(tensor):
-            with torch_internals.unobserved():
-                copy = tensor.detach().cpu()  # the one op that is sure to work on it
-            summary, blob = self._read_elements(copy, kind_of(copy), layout, with_values)
-            return text, summary, blob, storage, kind.place(offset)
-        if not kind.fits(storage, offset):
+        if not lies_in_memory(tensor, kind):
             return _unread(layout, "its memory had been freed")
-        if not kind.on_host and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return _unread(layout, "a CUDA graph was being captured")
+        if not (kind.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
+            self._notes.note("opaque", f"some tensors have no statistics, since {obstacle}")
+            return _unread(layout, obstacle)
         key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
         if self.holds_values or not key[0] or key not in moment:
             moment[key] = self._read_elements(tensor, kind, layout, with_values)
@@ -125,16 +162,14 @@ class TensorReader:
         """Returns the summary and the blob, or tickets for them."""
         if kind.on_host or not kind.geometry.span:
             return self._read_host(tensor.data_ptr(), kind.geometry, with_values)
-        if self._devices is None:
-            self._devices = DeviceSummariser(self._on_error, functools.partial(self._writer.note, "device"))
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE
-        self._devices.submit(tensor, with_values, functools.partial(self._deliver, *tickets))
+        self._summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
         return tickets
 
-    def _deliver(self, summary_ticket: int, blob_ticket: int, summary: bytes, values: Array | None) -> None:
-        self._writer.redeem(summary_ticket, self._writer.summary(summary))
-        if values is not None and blob_ticket != NONE:
-            self._writer.redeem(blob_ticket, self._writer.blob(values))
+    def _deliver(self, summary_ticket: int, blob_ticket: int, result: Result) -> None:
+        self._writer.redeem(summary_ticket, self._writer.summary(result.summary))
+        if result.values is not None and blob_ticket != NONE:
+            self._writer.redeem(blob_ticket, self._writer.blob(result.values))
 
 
 def _unread(layout: Layout, reason: str) -> Reading:

@@ -38,6 +38,8 @@ def _recording(template: HOOKModule, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or board.capture is None or not board.capture.records_ops:
             return function(*args, **kwargs)
+        if torch_internals.is_own_call():  # the reader asks `get_npu_format` about every tensor
+            return function(*args, **kwargs)
         recorder = board.capture.recorder
         return recorder.observe(template, functools.partial(_unrecorded, recorder, function), args, kwargs)
 

@@ -25,6 +25,7 @@ from probe.capture.scribe import Scribe
 from probe.capture.slots import Slots, flatten_result, tensors_in
 from probe.capture.stacks import locate
 from probe.config import Config
+from probe.devices.errors import belongs_to_program
 from probe.records import Flag, Layout, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
@@ -55,9 +56,7 @@ class Recorder:
         self.calls_seen = 0  # by the function mode, listed or not
         self.sees_every_call = False  # whether that mode is on
         self._keeper = keeper
-        self._reader = (HoldingReader if keeper else TensorReader)(
-            writer, self.note_error, summarise=config.task != "structure"
-        )
+        self._reader = (HoldingReader if keeper else TensorReader)(writer, notes, summarise=config.task != "structure")
         self.hooks = BackwardHooks(self, GradientReadings(self._reader))
         self._scribe = Scribe(config, writer, self._reader, keeper)
         self._takes_stacks = config.extra_info
@@ -119,6 +118,8 @@ class Recorder:
                     thread.blindness += subject.hides_contents
                 self._before(call, running, args, kwargs)
         except Exception as error:
+            if call is not None and belongs_to_program(error) and backward_pass < 0:
+                self._pop(call)  # the program gets the error in place of the call
             self.note_error(error)
         return call
 
@@ -177,6 +178,9 @@ class Recorder:
         if call.flags & _OPAQUE and not self.muted:  # even if the call is not wanted, since its contents may be
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
             self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
+        if call.subject.may_copy_to_host and result:
+            for card in _cards_copied_from(running.arguments.slots, result):
+                self._reader.copy_began(card)
         in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
         may_have_changed = result is not None and (running.arguments.changed or running.versions)
         outputs, changed = result or [], _changed_inputs(running) if may_have_changed else ()
@@ -258,9 +262,18 @@ class Recorder:
 
     # ---- the end of the step ----
 
-    def drain(self, timeout: float | None = None) -> None:
+    def send(self) -> None:
+        """Start the summaries that are still on a device on their way, before a call that may hang."""
+        self._reader.send()
+
+    def drain(self) -> None:
         """Wait for the summaries that are still on a device."""
-        self._reader.drain(timeout)
+        with self.guard():
+            self._reader.drain()
+
+    def drain_before_dying(self, timeout: float) -> None:
+        """The same from a thread of ours, while the program's may be stuck."""
+        self._reader.drain_before_dying(timeout)
 
     def close(self, timeout: float | None = None) -> None:
         while self.thread.open_calls:
@@ -273,8 +286,10 @@ class Recorder:
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._scribe.close()
-        self.drain(timeout)
-        self._reader.close()
+        try:
+            self._reader.drain(timeout)
+        finally:
+            self._reader.close()
 
 
 def _name(call: Call, phase: str, repeat: int = 0) -> str:
@@ -287,6 +302,16 @@ def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:
     if changed:
         return [(slot, tensor) for slot, tensor in tensors_in(slots) if slot.partition(".")[0] in changed]
     return [(slot, tensor) for slot, tensor, version in running.versions if torch_internals.version(tensor) != version]
+
+
+def _cards_copied_from(inputs: Slots, outputs: Slots) -> set[torch.device]:
+    """For a cast or a copy: those from which it may still be writing to the host's memory."""
+    if not any(value == "true" for _, value in inputs if isinstance(value, str)):  # no `non_blocking`
+        return set()
+    tensors = [tensor for _, tensor in tensors_in([*inputs, *outputs])]
+    cards = {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
+    is_upload = all(not tensor.is_cpu for _, tensor in tensors_in(outputs)) and bool(tensors_in(outputs))
+    return cards if any(tensor.is_cpu for tensor in tensors) and not is_upload else set()
 
 
 def _add_detail(call: Call, extra: Mapping[str, Any]) -> None:

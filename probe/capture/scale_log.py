@@ -50,7 +50,7 @@ class ScaleLog(scalers.Listener):
     def optimizer_called(self, optimizer: Optimizer) -> None:
         """A fused optimizer is always called, and is left to unscale and to skip by itself."""
         with self._recorder.guard():
-            if getattr(optimizer, "found_inf", False):
+            if scalers.found_overflow(optimizer):
                 self.optimizer_skipped()
             self._mark(Stage.UNSCALED if getattr(optimizer, "grad_scale", None) is None else Stage.FUSED)
 

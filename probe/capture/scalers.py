@@ -13,8 +13,10 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from probe import devices
 from probe.capture import op_mode
 from probe.capture.patches import Patches, Undo
+from probe.devices.errors import device_call
 
 Method = Callable[..., Any]
 ReadScale = Callable[[], float]
@@ -104,10 +106,16 @@ def _unrecorded(run: Callable[[], Any]) -> Any:
 
 def _read_scale(scaler: GradScaler) -> float:
     if scaler not in _scales:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if devices.is_capturing():
             return 1.0  # nothing can be read now, and no tensor is summarised either
-        _scales[scaler] = float(scaler.get_scale())
+        _scales[scaler] = float(device_call(scaler.get_scale))
     return _scales[scaler]
+
+
+def found_overflow(optimizer: Optimizer) -> bool:
+    """For a fused optimizer, which a scaler always calls, and tells of an overflow. It waits for the device."""
+    found = getattr(optimizer, "found_inf", None)
+    return found is not None and not devices.is_capturing() and device_call(lambda: bool(found))
 
 
 def _scale(scaler: GradScaler, run: Callable[[], Any], _: Any) -> Any:

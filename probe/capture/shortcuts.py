@@ -8,7 +8,6 @@ import torch
 
 from probe import compiled
 from probe.capture.calls import Reading
-from probe.capture.dense import EXCHANGES
 from probe.capture.layouts import kind_of
 from probe.capture.relay import Moment
 from probe.store.values import Data
@@ -37,11 +36,13 @@ class Shortcut(NamedTuple):
     is_for_gradients: bool
 
 
-def shortened(read: ReadAtMoment, writer: StepWriter, *, for_gradients: bool) -> ReadAtMoment:
+def shortened(
+    read: ReadAtMoment, writer: StepWriter, exchanges: dict[type, Any], *, for_gradients: bool
+) -> ReadAtMoment:
     if not _IS_BUILT:
         return read
     summarise = _native.summarise
-    shortcut = Shortcut(EXCHANGES, _kinds, _describe, summarise, writer.summary, writer.raw_blob, read, for_gradients)
+    shortcut = Shortcut(exchanges, _kinds, _describe, summarise, writer.summary, writer.raw_blob, read, for_gradients)
     return functools.partial(read_tensor, shortcut)
 
 

@@ -12,6 +12,7 @@ from probe.store.schema import NONE
 from probe.store.writer import Numbering, StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
+_VENDOR = f"{os.sep}torch_npu{os.sep}"  # it replaces functions of torch, and is as little the program's as torch is
 _MAX_SITES = 20_000  # generated code can make new ones without end
 
 
@@ -54,7 +55,7 @@ def _describe(frames: list[FrameType]) -> str:
     places = [place for place in places if not place[0].startswith((_PROBE, "<frozen runpy"))]
     members: dict[str, object] = {"frames": places}
     for file, line, _ in places:
-        if not file.startswith(torch_internals.TORCH_FOLDER):
+        if not file.startswith(torch_internals.TORCH_FOLDER) and _VENDOR not in file:
             members["source"] = (file, line, linecache.getline(file, line).strip()[:200])
     return json.dumps(members, separators=(",", ":"))[1:-1]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,10 @@ class Device:
 
     # Environment variables that go into a dump's header. It is an allow-list, since a dump gets sent to vendors.
     numerics_variables: tuple[str, ...] = ()
-    # Whether to try the Triton kernel for summaries. It needs float64 and 64-bit atomics.
-    runs_triton = False
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type
+        self.open_captures: weakref.WeakSet[object] = weakref.WeakSet()  # graphs whose capture was seen to begin
 
     @property
     def backend(self) -> Any:
@@ -69,15 +69,18 @@ class Device:
     # ---- streams and graphs ----
 
     def current_stream(self, device: torch.device) -> Any:
-        """None if the backend has no streams. Do not hash a stream: on an NPU that waits for the task queue."""
-        return self._ask("current_stream", device)
+        """None if the backend has no streams. Tell streams by `stream_id`: on an NPU, a hash waits for the queue."""
+        stream = self._ask("current_stream", device)
+        return stream if hasattr(stream, "stream_id") else None
 
     @contextlib.contextmanager
     def selected(self, device: torch.device, stream: Any) -> Iterator[None]:
-        """Launch on this card and stream. Unlike `torch.cuda.stream`, it touches no other card on the way back."""
-        before = self.current_stream(device)
+        """Launch on this card, and on this stream unless it is None.
+
+        Unlike `torch.cuda.stream`, it opens no context on the card that was current before.
+        """
         with self._ask("device", device) or contextlib.nullcontext():
-            if stream is None or stream.stream_id == before.stream_id:
+            if stream is None or (before := self.current_stream(device)).stream_id == stream.stream_id:
                 yield
                 return
             self.backend.set_stream(stream)
@@ -90,7 +93,7 @@ class Device:
         """Each new thread starts on card 0, where its first call would open a context."""
         self._ask("set_device", device)
 
-    def wait(self, device: torch.device, stream: Any) -> None:
+    def wait(self, stream: Any) -> None:
         """For one stream where possible. Another may hold a receive that ends only after the program's next send."""
         if hasattr(stream, "synchronize"):
             stream.synchronize()
@@ -102,8 +105,8 @@ class Device:
         return None
 
     def is_capturing(self) -> bool:
-        """Whether this thread's stream is being captured into a graph."""
-        return self.is_started() and bool(self._ask("is_current_stream_capturing"))
+        """Whether a graph is being captured. A launch of ours would then join it, and a wait would break it."""
+        return bool(self.open_captures) or (self.is_started() and bool(self._ask("is_current_stream_capturing")))
 
     def is_deferred_error(self, error: Exception) -> bool:
         """Whether this error says that an earlier launch failed, and not the call that raised it."""
@@ -114,6 +117,10 @@ class Device:
     def has_private_format(self, tensor: torch.Tensor) -> bool:
         """Such a tensor's storage is padded and tiled: it cannot be viewed or sliced, and its size tells nothing."""
         return False
+
+    def triton_programs(self, device: torch.device) -> int:
+        """How many programs of the Triton kernel fill this card. 0 if it is not to be tried: it needs float64."""
+        return 0
 
     def may_compute_summaries(self) -> bool:
         """False if arithmetic of ours could change what the program does. Elements then cross to the host."""

@@ -1,9 +1,13 @@
 """GPUs that torch calls "cuda"."""
 
+import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from probe.devices.base import Device, OperandFormats, Settings, read_settings
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Cuda(Device):
@@ -15,7 +19,6 @@ class Cuda(Device):
         "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
         "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     )
-    runs_triton = True
 
     def __init__(self) -> None:
         super().__init__("cuda")
@@ -73,6 +76,12 @@ class Cuda(Device):
         import torch
 
         return torch.cuda.CUDAGraph if torch.backends.cuda.is_built() else None
+
+    @functools.cache  # noqa: B019 - there is one instance
+    def triton_programs(self, device: "torch.device") -> int:
+        import torch
+
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)  # one takes all its registers
 
 
 def _allows_tf32(new_switch: Any, old_switch: Any) -> bool:

@@ -1,238 +1,274 @@
 """Summaries of tensors on an accelerator, without making the program wait for it.
 
-The program's thread only copies each tensor into a small staging buffer on its own stream: one launch, no sync.
-A worker thread reduces full buffers on the device and fetches the results. Tensors whose values are wanted, or
-whose dtype float32 cannot hold, cross through the same kind of buffer and are summarised on the host.
+Every launch is made on the program's own thread and stream. A tensor goes to the first reducer that suits it and that
+has got a known tensor right: the Triton kernel, then torch ops, then the host. Results arrive later, on another thread.
 """
 
-import contextlib
+import functools
+import importlib.util
 import math
-import queue
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from probe import torch_internals
-from probe.records import SUMMARY, Array
-from probe.summary import host, portable
+from probe import devices, torch_internals
+from probe.devices.errors import belongs_to_program, device_call, is_out_of_memory
+from probe.summary import self_test, torch_reducer
+from probe.summary.host_reducer import HostReducer
 from probe.summary.keys import TILE
-from probe.summary.tiles import REDUCIBLE, add_tiles, tile_count
-from probe.summary.totals import Totals
+from probe.summary.results import Deliver, Reducer, Result, result_by_waiting
+from probe.summary.transfers import OUTBOX_BYTES, Outbox, Receiver
 
-_BUFFER_ELEMENTS = 512 * TILE
-_WAITING_BUFFERS = 2
-_IDLE_SECONDS = 0.3
+CAPTURING = "a graph was being captured"
 
-
-@dataclass
-class _Job:
-    count: int
-    deliver: Callable[[bytes, Array | None], None]
-    totals: Totals = field(default_factory=Totals)
-    values: Array | None = None
+# What the buffers of one card may hold between launches. A reduction in torch ops takes up to 290 MB more.
+_RESIDENT_BYTES = 160 << 20
+_TRITON, _TORCH_OPS = "the Triton kernel", "torch ops"
+# Why the kernel cannot be used, by card and dtype. It lasts for the process, since each attempt to compile is slow.
+_triton_failures: dict[tuple[torch.device, torch.dtype], str] = {}
 
 
-@dataclass(frozen=True)
 class _Lane:
-    """Tensors that can share a buffer."""
+    """The buffers of one stream."""
 
-    device: torch.device
-    stream: Any
-    dtype: torch.dtype
-    reduced: bool  # on the device; otherwise the elements cross
+    def __init__(self, card: torch.device, stream: Any, receiver: Receiver) -> None:
+        self.card, self.stream, self.device = card, stream, devices.named(card.type)
+        self.may_compute = self.device.may_compute_summaries()
+        self.outbox = Outbox(card, functools.partial(self.device.wait, stream), receiver)
+        self.to_host = HostReducer(self.outbox)
+        self.reducers: dict[object, Reducer] = {}
+        self.device_bytes = OUTBOX_BYTES
 
-    @property
-    def capacity(self) -> int:
-        return _BUFFER_ELEMENTS * 4 // max(self.dtype.itemsize, 4)
-
-    def room_for(self, count: int) -> int:
-        return tile_count(count) * TILE if self.reduced else count
-
-
-@dataclass
-class _Batch:
-    lane: _Lane
-    buffer: torch.Tensor
-    used: int = 0
-    parts: list[tuple[_Job, int, int]] = field(default_factory=list)  # job, start in the buffer, count
+    def send(self, *, on_schedule: bool = False) -> None:
+        with self.device.selected(self.card, self.stream):
+            for reducer in self.reducers.values():
+                if on_schedule:
+                    reducer.flush_on_schedule()
+                else:
+                    reducer.flush()
+            self.outbox.send()
 
 
 class DeviceSummariser:
-    def __init__(self, on_error: Callable[[Exception], None], on_distrust: Callable[[str], None]) -> None:
-        self._on_error, self._on_distrust = on_error, on_distrust
-        self._filling: dict[_Lane, _Batch] = {}
-        self._full: queue.Queue[_Batch | threading.Event | None] = queue.Queue(_WAITING_BUFFERS)
-        self._lock = threading.RLock()
-        self._trusted: dict[tuple[torch.device, torch.dtype], bool] = {}
-        self._last_submission = time.monotonic()
-        threading.Thread(target=self._work, name="probe-device", daemon=True).start()
+    """`note` is told why a slower way is taken. While tensors come, results are sent every `send_seconds`."""
 
-    def submit(self, tensor: torch.Tensor, with_values: bool, deliver: Callable[[bytes, Array | None], None]) -> None:
-        """`deliver` gets the summary and the flat values later, on another thread. The tensor is not empty."""
-        backend = getattr(torch, tensor.device.type, None)
-        stream = backend.current_stream(tensor.device) if backend and hasattr(backend, "current_stream") else None
-        lane = _Lane(tensor.device, stream, tensor.dtype, not with_values and tensor.dtype in REDUCIBLE)
-        job = _Job(tensor.numel(), deliver)
+    def __init__(
+        self, on_error: Callable[[Exception], None], note: Callable[[str], None], send_seconds: float = math.inf
+    ) -> None:
+        self._note, self._send_seconds = note, send_seconds
+        self._receiver = Receiver(on_error)
+        self._lock = threading.RLock()  # autograd has a thread for each card
+        self._cards: set[torch.device] = set()
+        self._lanes: dict[tuple[torch.device, int | None], _Lane] = {}
+        self._is_trusted: dict[tuple[str, torch.device, torch.dtype, bool], bool] = {}
+        self._copying: dict[tuple[torch.device, int | None], Any] = {}  # streams with copies to the host under way
+        self._next_send = time.monotonic() + send_seconds
+
+    # ---- whether a tensor can be read ----
+
+    def prepare(self, tensor: torch.Tensor) -> str | None:
+        """Returns why a tensor, on a device or on the host, cannot be read now. Waits if a copy may be filling it."""
+        with torch_internals.unobserved():
+            if not tensor.is_cpu:
+                self._cards.add(tensor.device)
+                return CAPTURING if devices.named(tensor.device.type).is_capturing() else None
+            if not (self._copying or tensor.is_pinned()):
+                return None
+            if self._is_capturing():
+                return CAPTURING
+            for card in list(self._cards):  # for the copies that were not seen
+                self.copy_began(card)
+            with self._lock:
+                while self._copying:
+                    (card, _), stream = self._copying.popitem()
+                    device_call(functools.partial(devices.named(card.type).wait, stream))
+            return None
+
+    def copy_began(self, card: torch.device) -> None:
+        """The program has started a `non_blocking` copy to the host, on this card's current stream."""
         with self._lock, torch_internals.unobserved():
-            self._last_submission = time.monotonic()
-            source = tensor.detach()
-            for start in range(0, job.count, lane.capacity):
-                count = min(lane.capacity, job.count - start)
-                batch = self._batch_with_room(lane, count)
-                _copy_range(batch.buffer[batch.used : batch.used + count], source, start)
-                batch.parts.append((job, batch.used, count))
-                batch.used += lane.room_for(count)
+            stream = devices.named(card.type).current_stream(card)
+            self._cards.add(card)
+            self._copying[card, getattr(stream, "stream_id", None)] = stream
+
+    # ---- reading ----
+
+    def submit(
+        self, tensor: torch.Tensor, deliver: Deliver, *, with_values: bool = False, eps: float | None = None
+    ) -> None:
+        """After `prepare`. The tensor is not empty. With `eps`, the result is a monitor's."""
+        with self._lock, torch_internals.unobserved():
+            device = devices.named(tensor.device.type)
+            if device.open_captures:  # another thread has begun one just now
+                return
+            if device.has_private_format(tensor):
+                deliver(device_call(lambda: result_by_waiting(tensor, eps)))
+                return
+            began = time.monotonic()
+            try:
+                self._add(self._lane_for(tensor.device), tensor, deliver, with_values, eps)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._note(f"{tensor.device} had no memory left for summaries, so the program waited for each tensor")
+                deliver(device_call(lambda: result_by_waiting(tensor, eps)))
+            if began >= self._next_send:
+                self.send(on_schedule=True)
+            else:  # only the program's time counts, or a device that is slow to launch on would get more launches
+                self._next_send += time.monotonic() - began
+
+    def send(self, *, on_schedule: bool = False) -> None:
+        """Start all results on their way. They arrive even if the program then hangs."""
+        with self._lock, torch_internals.unobserved():
+            if not self._is_capturing():
+                for lane in self._lanes.values():
+                    lane.send(on_schedule=on_schedule)
+                self._next_send = time.monotonic() + self._send_seconds
 
     def drain(self, timeout: float | None = None) -> None:
-        """Wait until all has been delivered. With a timeout, give up on a stuck device."""
-        if not self._lock.acquire(timeout=timeout or -1):
-            return
-        done = threading.Event()
-        try:
-            while self._filling:
-                self._full.put(self._filling.popitem()[1], timeout=timeout)
-            self._full.put(done, timeout=timeout)
-        except queue.Full:
-            return
-        finally:
-            self._lock.release()
-        done.wait(timeout)
+        """Wait until all results have been delivered. With a timeout, give up on a stuck device."""
+        with self._lock, torch_internals.unobserved():
+            if self._is_capturing():
+                return
+            self.send()
+            if timeout is None:
+                self._wait()
+                return
+            deadline = time.monotonic() + timeout
+            for lane in self._lanes.values():
+                lane.outbox.wait_until_received(max(deadline - time.monotonic(), 0))
+
+    def drain_before_dying(self, timeout: float) -> None:
+        """`drain`, from a thread that is not the program's, while that may be stuck in any call."""
+
+        def drain() -> None:
+            with self._lock, torch_internals.unobserved():
+                for lane in list(self._lanes.values()):
+                    if not lane.device.open_captures:
+                        lane.device.bind_thread(lane.card)
+                        lane.send()
+                        lane.outbox.wait_until_received()
+
+        thread = threading.Thread(target=drain, name="probe-last-drain", daemon=True)
+        thread.start()
+        thread.join(timeout)
+
+    def release(self) -> None:
+        """Deliver all results, and give the buffers back. Nothing is then under way that a capture could meet."""
+        with self._lock:
+            self.drain()
+            if not self._is_capturing():
+                self._lanes.clear()
 
     def close(self) -> None:
-        with contextlib.suppress(queue.Full):
-            self._full.put_nowait(None)
+        with self._lock:
+            for lane in self._lanes.values():
+                lane.outbox.give_up()
+            self._receiver.close()
+            self._lanes.clear()
 
-    def _batch_with_room(self, lane: _Lane, count: int) -> _Batch:
-        batch = self._filling.get(lane)
-        if batch is not None and batch.used + lane.room_for(count) <= lane.capacity:
-            return batch
-        if batch is not None:
-            self._full.put(self._filling.pop(lane))
-        batch = self._filling[lane] = _Batch(lane, torch.empty(lane.capacity, dtype=lane.dtype, device=lane.device))
-        return batch
+    def _wait(self) -> None:
+        for lane in self._lanes.values():
+            lane.outbox.wait_until_landed()
+        for lane in self._lanes.values():
+            lane.outbox.wait_until_received()
 
-    def _work(self) -> None:
-        while True:
-            try:
-                item = self._full.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                for batch in self._take_idle_batches():
-                    self._process(batch)
-                continue
-            if item is None:
-                return
-            if isinstance(item, threading.Event):
-                item.set()
-            else:
-                self._process(item)
+    def _is_capturing(self) -> bool:
+        return any(devices.named(card.type).is_capturing() for card in list(self._cards))
 
-    def _take_idle_batches(self) -> list[_Batch]:
-        """A program that hangs or idles fills no more buffers, yet what it did so far must reach the file."""
-        if time.monotonic() - self._last_submission < _IDLE_SECONDS or not self._lock.acquire(blocking=False):
-            return []
-        try:  # an earlier part of the same tensor may have been queued just now
-            return [self._filling.popitem()[1] for _ in range(len(self._filling))] if self._full.empty() else []
-        finally:
-            self._lock.release()
+    # ---- choosing a reducer ----
 
-    def _process(self, batch: _Batch) -> None:
-        lane = batch.lane
-        on_stream = (
-            contextlib.nullcontext() if lane.stream is None else getattr(torch, lane.device.type).stream(lane.stream)
-        )
+    def _lane_for(self, card: torch.device) -> _Lane:
+        stream = devices.named(card.type).current_stream(card)
+        key = (card, getattr(stream, "stream_id", None))
+        if key not in self._lanes:
+            self._make_room(card, OUTBOX_BYTES, keeping=None)
+            self._lanes[key] = _Lane(card, stream, self._receiver)
+        return self._lanes[key]
+
+    def _make_room(self, card: torch.device, size: int, *, keeping: _Lane | None) -> None:
+        """A program with many streams or dtypes would otherwise get buffers without limit."""
+        lanes = {key: lane for key, lane in self._lanes.items() if lane.card == card}
+        if sum(lane.device_bytes for lane in lanes.values()) + size <= _RESIDENT_BYTES:
+            return
+        self.send()
+        self._wait()
+        for key, lane in lanes.items():
+            lane.reducers.clear()
+            lane.device_bytes = OUTBOX_BYTES
+            if lane is not keeping:
+                del self._lanes[key]
+
+    def _add(self, lane: _Lane, tensor: torch.Tensor, deliver: Deliver, with_values: bool, eps: float | None) -> None:
+        if lane.may_compute and not with_values:
+            for method in self._methods_for(lane, tensor):
+                if self._try(method, lane, tensor, eps, deliver):
+                    return
+        lane.to_host.add(tensor, eps, deliver)
+
+    def _methods_for(self, lane: _Lane, tensor: torch.Tensor) -> Iterator[str]:
+        if lane.device.triton_programs(lane.card) and _has_triton():
+            yield _TRITON
+        if tensor.dtype in torch_reducer.DTYPES and tensor.numel() > TILE:  # a smaller one is about its result's size
+            yield _TORCH_OPS
+
+    def _try(self, method: str, lane: _Lane, tensor: torch.Tensor, eps: float | None, deliver: Deliver) -> bool:
+        """Returns whether this method took the tensor."""
+        dtype, key = tensor.dtype, (method, lane.card, tensor.dtype, eps is None)
+        if not self._is_trusted.get(key, True):
+            return False
+        problem = _triton_failures.get((lane.card, dtype)) if method == _TRITON else None
         try:
-            with on_stream, torch_internals.unobserved(), np.errstate(all="ignore"):
-                if lane.reduced:
-                    self._reduce(batch)
-                else:
-                    _fetch(batch)
+            if problem is None and (reducer := self._reducer(method, lane, tensor, eps)) is not None:
+                if key in self._is_trusted or self._passes_self_test(reducer, lane, dtype, eps):
+                    self._is_trusted[key] = True
+                    reducer.add(tensor, eps, deliver)
+                    return True
+                problem = "got a known tensor wrong, so one of the device's elementwise ops or sums may be faulty"
         except Exception as error:
-            self._on_error(error)
-
-    def _reduce(self, batch: _Batch) -> None:
-        if self._trusts(batch.lane):
-            add_tiles(batch.buffer, [(job.totals, count) for job, _, count in batch.parts])
-        else:
-            copy = batch.buffer[: batch.used].cpu()
-            for job, start, count in batch.parts:
-                geometry = _geometry(copy.dtype, count)
-                portable.add(job.totals, geometry.view(copy[start:].data_ptr()), geometry.dtype)
-        for job, _, _ in batch.parts:
-            if job.totals.count == job.count:
-                job.deliver(job.totals.summary(), None)
-
-    def _trusts(self, lane: _Lane) -> bool:
-        """The device under suspicion may be wrong in the very ops that the summary needs, so test it first."""
-        key = (lane.device, lane.dtype)
-        if key not in self._trusted:
-            self._trusted[key] = _reduces_correctly(*key)
-            if not self._trusted[key]:
-                self._on_distrust(
-                    f"{lane.device} got the summary of a known {lane.dtype} tensor wrong, so such tensors were "
-                    "summarised on the host. One of its elementwise ops or sums is faulty or missing"
-                )
-        return self._trusted[key]
-
-
-def _geometry(dtype: torch.dtype, count: int) -> host.Geometry:
-    return host.Geometry.of(str(dtype).removeprefix("torch."), dtype.itemsize, (count,), (1,))
-
-
-def _fetch(batch: _Batch) -> None:
-    copy = batch.buffer[: batch.used].cpu()
-    for job, start, count in batch.parts:
-        geometry = _geometry(copy.dtype, job.count)
-        if job.values is None:
-            job.values = np.empty(job.count, geometry.element)
-        done = job.totals.count
-        job.values[done : done + count] = _geometry(copy.dtype, count).view(copy[start:].data_ptr())
-        job.totals.count += count
-        if job.totals.count == job.count:
-            job.deliver(host.summarise(job.values.ctypes.data, geometry), job.values)
-            job.values = None
-
-
-def _copy_range(target: torch.Tensor, source: torch.Tensor, start: int) -> None:
-    """Fill a flat tensor with the source's elements from `start` on, in logical order, with no temporary."""
-    count = len(target)
-    if count == source.numel():
-        target.view(source.shape).copy_(source)
-    elif source.dim() == 1 or source.is_contiguous():
-        target.copy_(source.view(-1)[start : start + count])
-    else:
-        row_size, done = source[0].numel(), 0
-        while done < count:
-            row, offset = divmod(start + done, row_size)
-            whole_rows = 0 if offset else (count - done) // row_size
-            size = whole_rows * row_size or min(row_size - offset, count - done)
-            _copy_range(
-                target[done : done + size], source[row : row + whole_rows] if whole_rows else source[row], offset
-            )
-            done += size
-
-
-def _reduces_correctly(device: torch.device, dtype: torch.dtype) -> bool:
-    count = 2 * TILE - 5
-    numbers = np.sin(np.arange(2 * TILE) ** 2.0) * 40 + 50
-    known = torch.from_numpy(numbers > 50 if dtype is torch.bool else numbers).to(dtype)
-    if dtype.is_floating_point:
-        known[:4] = torch.from_numpy(
-            np.array([math.nan, -math.inf, -3.0, -65504.0 if dtype is torch.float16 else -1e30])
-        )
-    totals = Totals()
-    try:
-        add_tiles(known.to(device), [(totals, count)])
-    except (RuntimeError, TypeError):
+            if belongs_to_program(error) or is_out_of_memory(error):
+                raise
+            problem = f"failed with {type(error).__name__}: {' '.join(str(error).split()):.200}"
+            if method == _TRITON:
+                _triton_failures[lane.card, dtype] = problem
+        if problem is not None:
+            self._is_trusted[key] = False
+            instead = "with torch ops" if method == _TRITON and dtype in torch_reducer.DTYPES else "on the host"
+            self._note(f"{dtype} tensors of {lane.card} were summarised {instead}, since {method} {problem}")
         return False
-    got = np.frombuffer(totals.summary(), SUMMARY)[0]
-    expected = np.frombuffer(host.summarise(known.data_ptr(), _geometry(dtype, count)), SUMMARY)[0]
-    return bool(
-        all(got[name] == expected[name] for name in ("digest", "max", "min", "nan_count", "inf_count"))
-        and all(math.isclose(got[name], expected[name], rel_tol=1e-5) for name in ("mean", "norm", "sketched_norm"))
-        and np.abs(got["sketch"] - expected["sketch"]).max() <= 2e-6 * expected["sketched_norm"]
-    )
+
+    def _reducer(self, method: str, lane: _Lane, tensor: torch.Tensor, eps: float | None) -> Reducer | None:
+        """None if the method cannot read this tensor."""
+        if method == _TRITON:
+            from probe.summary import triton_reducer
+
+            if triton_reducer.launch_for(tensor.dtype, tensor.shape, tensor.stride()) is None:
+                return None
+            if method not in lane.reducers:
+                with_triton = triton_reducer.TritonReducer(lane.outbox, lane.card, lane.device)
+                lane.reducers[method] = with_triton
+                lane.device_bytes += with_triton.device_bytes
+            return lane.reducers[method]
+        key = (tensor.dtype, eps)
+        if key not in lane.reducers:
+            self._make_room(lane.card, torch_reducer.BUFFER_TILES * TILE * tensor.itemsize, keeping=lane)
+            lane.reducers[key] = with_torch = torch_reducer.TorchReducer(lane.outbox, lane.card, tensor.dtype, eps)
+            lane.device_bytes += with_torch.buffer.nbytes
+        return lane.reducers[key]
+
+    def _passes_self_test(self, reducer: Reducer, lane: _Lane, dtype: torch.dtype, eps: float | None) -> bool:
+        """The program waits for this, once for each card and dtype."""
+        results: list[Result] = []
+        reducer.add(device_call(lambda: self_test.known_tensor(dtype).to(lane.card)), eps, results.append)
+        reducer.flush()
+        lane.outbox.send()
+        self._wait()
+        return bool(results) and self_test.is_right(results[0], dtype, eps)
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

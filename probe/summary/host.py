@@ -54,7 +54,7 @@ class Geometry:
         code = _NATIVE_CODES.get(dtype) if HAS_NATIVE and len(shape) <= _MAX_NATIVE_AXES else None
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
-        order = f"{dtype}{_merged_axes(shape, stride)}"
+        order = f"{dtype}{merged_axes(shape, stride)}"
         return Geometry(dtype, shape, stride, byte_stride, element, span, code, f"{dtype}{shape}{stride}", order)
 
     def view(self, address: int) -> Array:
@@ -64,7 +64,8 @@ class Geometry:
         return np.ndarray(self.shape, self.element, _Bytes.from_address(address), 0, self.byte_stride)
 
 
-def _merged_axes(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:
+def merged_axes(shape: tuple[int, ...], stride: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The size and stride of the fewest axes that visit the same memory in the same order."""
     axes: list[tuple[int, int]] = []
     for size, step in zip(shape, stride, strict=True):
         if axes and axes[-1][1] == size * step:

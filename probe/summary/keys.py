@@ -41,4 +41,5 @@ def extreme_limit(dtype: str) -> float:
 
 
 POSITION_KEYS = _odd_keys(0, TILE)
-MIXER = 1.0 - 2.0 * ((_splitmix64(1 << 31, WIDTH)[:, None] >> np.arange(SKETCH_SIZE, dtype=np.uint64)) & np.uint64(1))
+MIXER_BITS = _splitmix64(1 << 31, WIDTH)  # bit k of a column's number says whether sum k subtracts that column
+MIXER = 1.0 - 2.0 * ((MIXER_BITS[:, None] >> np.arange(SKETCH_SIZE, dtype=np.uint64)) & np.uint64(1))

@@ -1,61 +1,20 @@
 """Recording and swapping fused ops on the example's simulated NPU, which lives in a process of its own."""
 
-import functools
-import multiprocessing
-import sys
-import types
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from probe import PrecisionDebugger, ProbeError, fallbacks, open_dump
+from probe import PrecisionDebugger, ProbeError, fallbacks
 from probe.analysis.replay import replay
-from probe.summary.device import DeviceSummariser
+from tests.devices.test_precision import settings_of
 from tests.support import fake_npu
 from tests.support.observing import record
-
-SIMULATED = Path(__file__).parents[2] / "examples/npu_faulty_kernel/simulated"
-_BODIES = {}
-
-
-@functools.cache
-def _worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _worker_ends():
-    yield
-    _worker().shutdown()
-    _worker.cache_clear()
-
-
-def _run(name, folder):
-    sys.path.insert(0, str(SIMULATED))
-    import torch_npu
-
-    torch.manual_seed(0)
-    with mock.patch.dict(vars(torch_npu)):
-        _BODIES[name](torch_npu, folder)
-
-
-def on_npu(body):
-    def test(tmp_path):
-        _worker().submit(_run, body.__name__, tmp_path).result()
-
-    _BODIES[body.__name__] = body
-    return test
+from tests.support.on_npu import on_npu
 
 
 def leaves():
     return torch.randn(3, 8).npu().requires_grad_(), torch.randn(8).npu().requires_grad_()
-
-
-def settings_of(folder):
-    return next(open_dump(folder).traces()).header.settings
 
 
 def slots(recording):
@@ -63,12 +22,14 @@ def slots(recording):
 
 
 @on_npu
-def test_an_op_is_one_record_under_any_of_its_names(torch_npu, folder):
+def test_an_op_is_one_record_under_any_of_its_names(tmp_path):
+    import torch_npu
+
     x, gamma = leaves()
     op = torch.ops.npu.npu_rms_norm
 
     def run(name, owner):
-        return record(folder / name, lambda: owner.npu_rms_norm(x, epsilon=0.1, gamma=gamma)[0].sum().backward())
+        return record(tmp_path / name, lambda: owner.npu_rms_norm(x, epsilon=0.1, gamma=gamma)[0].sum().backward())
 
     expected = slots(run("torch_npu", torch_npu))
     assert expected[0] == ("NPU.npu_rms_norm.0.forward", ["0", "1", "2"], ["0", "1"])
@@ -84,7 +45,9 @@ def test_an_op_is_one_record_under_any_of_its_names(torch_npu, folder):
 
 
 @on_npu
-def test_a_list_swaps_just_those_ops_until_another_debugger_is_made(torch_npu, folder):
+def test_a_list_swaps_just_those_ops_until_another_debugger_is_made(tmp_path):
+    import torch_npu
+
     x, gamma = leaves()
     swiglu = torch_npu.npu_swiglu  # bound before the swap
 
@@ -92,7 +55,7 @@ def test_a_list_swaps_just_those_ops_until_another_debugger_is_made(torch_npu, f
         def program():
             torch_npu.npu_rms_norm(swiglu(x), gamma[:4])[0].sum().backward()
 
-        recording = record(folder / name, program, **settings)
+        recording = record(tmp_path / name, program, **settings)
         return recording, recording["NPU.npu_swiglu.0.forward"].outputs["0"].load()
 
     healthy, right = run("healthy")
@@ -108,20 +71,22 @@ def test_a_list_swaps_just_those_ops_until_another_debugger_is_made(torch_npu, f
         assert slots(recording) == slots(healthy)
         assert recording["NPU.npu_swiglu.0.backward"].outputs["0"].device == "npu:0"
         assert any("ran as fallbacks" in note for note in recording.notes) == bool(setting)
-    assert settings_of(folder / "suspect")["npu_fallback"] == ["npu_swiglu"]
-    assert "npu_fallback" not in settings_of(folder / "none")
+    assert settings_of(tmp_path / "suspect")["npu_fallback"] == ["npu_swiglu"]
+    assert "npu_fallback" not in settings_of(tmp_path / "none")
     with pytest.raises(ProbeError, match="'npu_geglu', which this release of torch_npu lacks"):
         PrecisionDebugger(npu_fallback=["npu_geglu"])
 
 
 @on_npu
-def test_nothing_is_float64_on_the_device(torch_npu, folder):
+def test_nothing_is_float64_on_the_device(tmp_path):
+    import torch_npu
+
     made, to_npu = set(), fake_npu._to_npu
     x = torch.randn(2, 3, 2, 4).half().npu()
-    with mock.patch.object(fake_npu, "_to_npu", lambda host: made.add(host.dtype) or to_npu(host)):
+    with mock.patch.object(fake_npu, "_to_npu", lambda host, card: made.add(host.dtype) or to_npu(host, card)):
         for task in ("statistics", "tensor"):
             record(
-                folder / task,
+                tmp_path / task,
                 lambda: torch_npu.npu_fusion_attention(x, x, x, 2, "BSND", sink=torch.ones(2).npu()),
                 task=task,
                 npu_fallback=True,
@@ -130,41 +95,9 @@ def test_nothing_is_float64_on_the_device(torch_npu, folder):
 
 
 @on_npu
-def test_a_private_format_is_only_ever_copied_to_the_host(torch_npu, folder):
-    values = torch.randn(4, 6)
-    private = values.npu()
-    submit = DeviceSummariser.submit
+def test_replay_leaves_out_rows_that_see_no_key_and_nothing_else(tmp_path):
+    import torch_npu
 
-    def read(name, code, task):
-        torch_npu.get_npu_format = lambda tensor: code
-        # The size of its storage tells nothing, so it may be less than its shape asks for.
-        private.untyped_storage().nbytes = lambda: 4 * 6 * 4 if code == 2 else 1
-        with mock.patch.object(DeviceSummariser, "submit", autospec=True, side_effect=submit) as staging:
-            return record(folder / name, private.neg, task=task).records[0].inputs["0"], staging.call_count
-
-    plain, staged = read("plain", 2, "statistics")
-    assert staged == 2
-    for task in ("statistics", "tensor"):
-        info, staged = read(task, 29, task)
-        assert (staged, info.device, info.missing, info.max) == (0, "npu:0", None, plain.max)
-    assert torch.equal(info.load(), values)
-
-
-@on_npu
-def test_the_header_says_whether_overflow_saturates(torch_npu, folder):
-    def setting(name):
-        record(folder / name, lambda: torch.ones(1))
-        return settings_of(folder / name).get("saturates_overflow")
-
-    assert setting("cannot tell") is None
-    for has_inf in (True, False):
-        utils = types.SimpleNamespace(is_support_inf_nan=lambda has_inf=has_inf: has_inf)
-        with mock.patch.object(torch_npu.npu, "utils", utils, create=True):
-            assert setting(str(has_inf)) is (not has_inf)
-
-
-@on_npu
-def test_replay_leaves_out_rows_that_see_no_key_and_nothing_else(torch_npu, folder):
     q, k, v = (torch.randn(1, 4, 2, 8).npu().requires_grad_() for _ in range(3))
     mask = torch.ones(4, 4, dtype=torch.bool).triu().npu()  # hides all of row 0
 
@@ -172,7 +105,7 @@ def test_replay_leaves_out_rows_that_see_no_key_and_nothing_else(torch_npu, fold
         def program():
             torch_npu.npu_fusion_attention(q, k, v, 2, "BSND", atten_mask=mask)[0][:, rows].sum().backward()
 
-        forward, backward = record(folder / name, program).where(op="NPU.npu_fusion_attention")
+        forward, backward = record(tmp_path / name, program).where(op="NPU.npu_fusion_attention")
         assert forward.outputs["0"].load()[0, 0].all()
         return replay(forward).status, replay(backward, forward).status
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from tests.support import fake_npu
+from tests.support import fake_torch_npu
 
 
 def train(folder, device, scale):
@@ -29,7 +29,7 @@ def train(folder, device, scale):
 
 
 def main(folder):
-    fake_npu.install()
+    fake_torch_npu.install()
     train(folder, "cpu", 64.0)
     scaler = torch.amp.GradScaler
     with mock.patch.object(scaler, "get_scale", autospec=True, side_effect=scaler.get_scale) as get_scale:

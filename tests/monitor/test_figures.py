@@ -1,11 +1,7 @@
 """Every row against the same tensor, obtained without the monitor and summarised in NumPy."""
 
 import itertools
-import json
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -288,17 +284,3 @@ def test_what_has_no_memory_is_not_read():
 def both_ways_to_measure():
     meter = Meter(pytest.fail)
     return [lambda *a, way=way: unpack(way(*a)) for way in (meter.measure, meter.fastest_measure())]
-
-
-def test_a_device_gives_the_hosts_figures_without_a_transfer_for_each_tensor(tmp_path):
-    command = [sys.executable, "-m", "tests.monitor.npu_run", tmp_path]
-    transfers = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    for name in ("module", "weight_grad", "optimizer", "param"):
-        on_host, on_device = rows(tmp_path / "cpu", name), rows(tmp_path / "npu", name)
-        assert len(on_host) >= 20
-        for expected, row in zip(on_host, on_device, strict=True):
-            assert row["module_name"] == expected["module_name"]
-            numbers, wanted = ([float(one[op]) for op in OPS] for one in (row, expected))
-            assert numbers == pytest.approx(wanted, rel=1e-4, abs=1e-7, nan_ok=True)
-    assert {"inf", "-inf"} <= {row[op] for row in rows(tmp_path / "npu", "module") for op in ("min", "max")}
-    assert transfers <= 4 < len(rows(tmp_path / "npu", "module", step=1))

@@ -14,7 +14,7 @@ import torch
 
 from probe import PrecisionDebugger, open_dump
 from probe.store.schema import Status
-from tests.support import fake_npu
+from tests.support import fake_torch_npu, npu_runtime
 from tests.support.forked import Child, run_forked
 
 CALLS_PER_STEP = 150
@@ -101,12 +101,12 @@ def test_a_hung_program_has_written_all_before_it_is_killed(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_summaries_waiting_on_a_stuck_device_are_marked_missing(tmp_path, number):
     def hang(_):
-        fake_npu.install()
+        fake_torch_npu.install()
         x = torch.arange(6.0).to("npu")
         debugger = PrecisionDebugger(dump_path=tmp_path).start()
         x.neg()
         debugger.stop()
-        torch.Tensor.cpu = lambda *_, **__: threading.Event().wait()  # nothing comes back from the device any more
+        npu_runtime.state.landing_seconds = None  # nothing comes back from the device any more
         debugger.start()
         x.exp()
         threading.Event().wait()

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from probe.records import SKETCH_SIZE, SUMMARY
-from probe.summary import device, host, portable
+from probe.summary import device, host, portable, torch_reducer, transfers
 from probe.summary.keys import TILE, WIDTH
+from probe.summary.results import Result
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 OTHERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float8_e5m2, torch.cfloat]
@@ -44,23 +45,23 @@ def in_numpy(tensor):
     return portable.summarise(np.ascontiguousarray(geometry.view(tensor.data_ptr())), geometry.dtype)
 
 
-def in_batches(tensors, with_values=False):
+def in_batches(tensors, **options):
     """The path of an accelerator, which runs on CPU tensors as well."""
     results, complaints = {}, []
     summariser = device.DeviceSummariser(complaints.append, complaints.append)
     for index, tensor in enumerate(tensors):
-        summariser.submit(tensor, with_values, lambda *result, index=index: results.update({index: result}))
+        summariser.submit(tensor, functools.partial(results.__setitem__, index), **options)
     summariser.drain()
     summariser.close()
     assert not complaints
-    return [results[index] for index in range(len(tensors))]
+    return [results[index] for index in range(len(results))]
 
 
 PATHS = {
     "best on the host": functools.partial(map, on_host),
     "plain C": functools.partial(map, in_plain_c),
     "NumPy": functools.partial(map, in_numpy),
-    "device": lambda tensors: [summary for summary, _ in in_batches(tensors)],
+    "device": lambda tensors: [result.summary for result in in_batches(tensors)],
 }
 
 
@@ -101,16 +102,20 @@ def assert_statistics(summary, tensor):
     assert math.isinf(summary["norm"]) if norm > sys.float_info.max else abs(summary["norm"] - norm) <= 1e-6 * norm
 
 
+def assert_is_summary_of(result, tensor):
+    summary, expected = decoded(result.summary), decoded(in_numpy(tensor.contiguous()))
+    assert_statistics(summary, tensor)
+    assert (summary["digest"], summary["extreme_count"]) == (expected["digest"], expected["extreme_count"])
+    assert summary["sketched_norm"] == pytest.approx(expected["sketched_norm"], rel=1e-6, abs=0)
+    assert np.abs(summary["sketch"] - expected["sketch"]).max() <= 1e-6 * expected["sketched_norm"]
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", FLOATS + OTHERS, ids=str)
 def test_all_paths_give_the_true_statistics_and_one_digest_and_sketch(path, dtype):
     tensors = samples(dtype)
     for tensor, row in zip(tensors, PATHS[path](tensors), strict=True):
-        summary, expected = decoded(row), decoded(in_numpy(tensor.contiguous()))
-        assert_statistics(summary, tensor)
-        assert (summary["digest"], summary["extreme_count"]) == (expected["digest"], expected["extreme_count"])
-        assert summary["sketched_norm"] == pytest.approx(expected["sketched_norm"], rel=1e-6, abs=0)
-        assert np.abs(summary["sketch"] - expected["sketch"]).max() <= 1e-6 * expected["sketched_norm"]
+        assert_is_summary_of(Result(row), tensor)
 
 
 @pytest.mark.parametrize("path", ["best on the host", "plain C", "NumPy"])
@@ -153,25 +158,36 @@ def test_sketch_and_digest_follow_their_definition():
 
 @pytest.mark.parametrize("with_values", [False, True], ids=["statistics", "values"])
 def test_tensors_larger_than_a_staging_buffer(monkeypatch, with_values):
-    monkeypatch.setattr(device, "_BUFFER_ELEMENTS", 3 * TILE)
+    monkeypatch.setattr(torch_reducer, "BUFFER_TILES", 3)
+    monkeypatch.setattr(transfers, "OUTBOX_BYTES", 1 << 16)
+    monkeypatch.setattr(transfers, "_PINNED_BYTES", 1 << 17)
     block = torch.randn(7, 3, 5000)
     tensors = [block[0, 0, :9], block, block.transpose(0, 2), block[:, ::2, 1:], block.view(-1)[::2], block.double()]
-    for tensor, (row, values) in zip(tensors, in_batches(tensors, with_values), strict=True):
+    for tensor, (row, values, *_) in zip(tensors, in_batches(tensors, with_values=with_values), strict=True):
         assert decoded(row)["digest"] == decoded(on_host(tensor))["digest"]
         assert_statistics(decoded(row), tensor)
         assert not with_values or np.array_equal(values, tensor.reshape(-1).numpy())
 
 
-def test_a_staged_tensor_may_change_at_once():
-    def reused():
-        tensor = torch.zeros(5)
-        for _ in range(3):
-            yield tensor.add_(1)
+@pytest.mark.parametrize("size", [5, 2 * TILE])
+def test_a_staged_tensor_may_change_at_once(size):
+    tensor = torch.zeros(size)
+    assert [decoded(result.summary)["max"] for result in in_batches(tensor.add_(1) for _ in range(3))] == [1, 2, 3]
 
-    class Lazily(list):
-        __iter__ = staticmethod(reused)
 
-    assert [decoded(row)["max"] for row, _ in in_batches(Lazily([None] * 3))] == [1, 2, 3]
+def assert_monitors_figures(result, tensor, eps):
+    assert_statistics(decoded(result.summary), tensor)
+    numbers = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
+    assert result.small_count == (numbers.abs() < eps).sum()
+    assert result.negative_inf_count == (numbers == -math.inf).sum()
+
+
+@pytest.mark.parametrize("eps", [0.0, 9.0, 9.0 + 1e-9, 1e-60])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.bool], ids=str)
+def test_a_device_counts_small_magnitudes_and_negative_infinities_for_a_monitor(dtype, eps):
+    tensors = samples(dtype)
+    for tensor, result in zip(tensors, in_batches(tensors, eps=eps), strict=True):
+        assert_monitors_figures(result, tensor, eps)
 
 
 def one_element(x, rng):

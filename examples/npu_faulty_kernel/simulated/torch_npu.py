@@ -8,16 +8,16 @@ import functools
 import inspect
 import math
 import os
+import sys
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from probe import op_facts
-from tests.support import fake_npu
+from tests.support import fake_torch_npu
 
-fake_npu.install()
-npu = torch.npu
+fake_torch_npu.install(sys.modules[__name__])
 faulty_kernel = os.environ.get("FAULTY_KERNEL")
 _library = torch.library.Library("npu", "FRAGMENT")
 

@@ -68,6 +68,7 @@ class CollectiveRecords:
             named, changed, result = _as_called(collective)
             call = self._write(collective.op, Arguments(flatten(named.items()), changed, detail, None, promise), result)
             if call is not None:
+                self._recorder.send()
                 self._recorder.writer.flush()
                 return self._await(functools.partial(self._end, collective, call, deliveries))
         return None

@@ -11,7 +11,7 @@ from torch import nn
 
 from probe import torch_internals
 from probe.capture import collectives, environment, interception
-from probe.capture.notes import Guard
+from probe.capture.notes import Guard, report
 from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
 from probe.monitor.figures import Figures
 from probe.monitor.pytorch import updates
@@ -26,6 +26,7 @@ class TorchAdapter(Adapter):
     library_folder = torch_internals.TORCH_FOLDER
 
     def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
+        on_error = functools.partial(report, on_error)
         super().__init__(model, optimizer, on_error)
         self.adopt(nn.Module, _named_modules, _named_parameters)
         self.optimizers = updates.to_follow(optimizer, {id(parameter.value) for parameter in self.parameters})

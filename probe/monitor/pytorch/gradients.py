@@ -10,8 +10,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook
 
-from probe import torch_internals
+from probe import devices, torch_internals
 from probe.capture.notes import Guard
+from probe.devices.errors import computed_on
 from probe.monitor.adapter import Named, Undo
 
 Take = Callable[[torch.Tensor], None]
@@ -61,7 +62,9 @@ class LocalGradients:
             return own if main is None else main  # type: ignore[no-any-return]
         earlier, self._earlier[name] = self._earlier.get(name), weakref.ref(own)
         with torch_internals.unobserved():
-            return own if earlier is None or earlier() is own else main + own  # type: ignore[no-any-return]
+            if earlier is None or earlier() is own or devices.is_capturing():
+                return own  # type: ignore[no-any-return]
+            return computed_on(own, lambda: main + own)  # type: ignore[no-any-return]
 
     @torch_internals.hidden_from_dynamo
     def _find_whole_parameters(self, module: nn.Module, *_: Any) -> None:

@@ -7,15 +7,18 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from probe import devices, torch_internals
+from probe import torch_internals
+from probe.capture import graph_capture
 from probe.capture.dense import EXCHANGES, densify
-from probe.capture.layouts import find_on_host, kind_of
+from probe.capture.layouts import find_on_host, kind_of, lies_in_memory
+from probe.capture.notes import Guard
 from probe.errors import warn
 from probe.monitor import figures
 from probe.monitor.figures import UNREAD, Figures
-from probe.records import SUMMARY, Array
+from probe.records import SUMMARY
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
+from probe.summary.results import Result
 
 if HAS_NATIVE:
     from probe.summary._native import measure_tensor
@@ -27,72 +30,69 @@ class Meter:
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self._on_error = on_error
         self._devices: DeviceSummariser | None = None
-        # A summary counts no zeros, and does not tell Inf from -Inf. These stay on the device until the step ends.
-        self._zeros: list[tuple[bytearray, torch.Tensor]] = []
-        self._extremes: list[tuple[bytearray, tuple[torch.Tensor, torch.Tensor]]] = []
+        self._exchanges = dict(EXCHANGES)  # emptied to take C out again
+        self._stop_listening: Callable[[], None] = lambda: None
+        self._warn_once = functools.cache(warn)
 
     def fastest_measure(self) -> Callable[[torch.Tensor, float, bool], Figures]:
         """`measure`, with C in front of it where there is any."""
-        return functools.partial(measure_tensor, EXCHANGES, self.measure) if HAS_NATIVE else self.measure
+        return functools.partial(measure_tensor, self._exchanges, self.measure) if HAS_NATIVE else self.measure
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         if found := find_on_host(tensor):
-            kind, address, offset = found
-            is_readable = kind.geometry.span and kind.fits(tensor.untyped_storage(), offset)
-            return figures.measure(address, kind.geometry, tensor.numel(), eps) if is_readable else UNREAD
-        dense, _ = densify(tensor)
-        if dense is None or not dense.numel() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return UNREAD
-        with torch_internals.unobserved():
-            if devices.named(dense.device.type).has_private_format(dense):
-                dense = dense.cpu()  # the one op that is sure to work on it
-            dense = torch.view_as_real(dense) if dense.is_complex() else dense
-            kind = kind_of(dense)
-            if not kind.fits(dense.untyped_storage(), int(dense.storage_offset())):
+            kind = found[0]
+        else:
+            dense, _ = densify(tensor)
+            if dense is None:
                 return UNREAD
-            if dense.is_cpu:
-                return figures.measure(dense.data_ptr(), kind.geometry, dense.numel(), eps)
-            return self._submit(dense, eps, count_zeros)
+            with torch_internals.unobserved():
+                tensor = torch.view_as_real(dense) if dense.is_complex() else dense
+            kind = kind_of(tensor)
+        if not (kind.geometry.span and lies_in_memory(tensor, kind)):
+            return UNREAD
+        if not (kind.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
+            self._warn_once(f"the monitor has no readings of the tensors that it met while {obstacle}.")
+            return UNREAD
+        if kind.on_host:
+            return figures.measure(tensor.data_ptr(), kind.geometry, tensor.numel(), eps)
+        filled_later = bytearray(UNREAD)
+        deliver = functools.partial(_deliver, filled_later, tensor.numel(), count_zeros)
+        self._summariser().submit(tensor, deliver, eps=eps if count_zeros else 0.0)
+        return filled_later
 
-    def _submit(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
-        if self._devices is None:
-            self._devices = DeviceSummariser(self._on_error, warn)
-        if tensor.is_floating_point() and tensor.itemsize == 1:  # few ops take float8
-            tensor = tensor.float()
-        values = bytearray(UNREAD)
-        self._devices.submit(tensor, False, functools.partial(_deliver, values, tensor.numel()))
-        if tensor.is_floating_point():
-            self._extremes.append((values, torch.aminmax(tensor)))
-        if count_zeros:
-            wide = tensor if tensor.dtype is torch.float64 else tensor.float()  # eps is 0 in float16
-            self._zeros.append((values, (wide.abs() < eps).sum()))
-        return values
+    def capture_begins(self) -> None:
+        with Guard(self._on_error):
+            self._summariser().release()
+
+    def graph_replayed(self) -> None:
+        self._warn_once("a captured graph was replayed, and the monitor's hooks do not run inside it.")
 
     def settle(self) -> None:
-        if self._devices is None:
-            return
-        zeros, extremes, self._zeros, self._extremes = self._zeros, self._extremes, [], []
-        self._devices.drain()
-        with torch_internals.unobserved():
-            for values, (low, high) in extremes:
-                *_, norm, _, _, count = figures.unpack(values)
-                if math.isinf(norm):
-                    values[:] = figures.not_finite(low.item(), high.item(), 0, math.nan, count)
-            for device in {count.device for _, count in zeros}:
-                own = [(values, count) for values, count in zeros if count.device == device]
-                for (values, _), small in zip(own, torch.stack([c for _, c in own]).cpu().tolist(), strict=True):
-                    *others, _, count = figures.unpack(values)
-                    values[:] = figures.pack(*others, small / max(count, 1), count)
+        if self._devices is not None:
+            self._devices.drain()
 
     def close(self) -> None:
+        self._stop_listening()
         if self._devices is not None:
             self._devices.close()
-        self._devices, self._zeros, self._extremes = None, [], []
+        self._devices = None
+
+    def _summariser(self) -> DeviceSummariser:
+        if self._devices is None:
+            self._devices = DeviceSummariser(self._on_error, self._warn_once)
+            self._exchanges.clear()  # from now on a copy may be filling any tensor of the host's
+            self._stop_listening = graph_capture.listen(self)
+        return self._devices
 
 
-def _deliver(values: bytearray, count: int, summary: bytes, _: Array | None) -> None:
-    high, low, mean, norm, _sketched, nans, infs, *_rest = np.frombuffer(summary, SUMMARY)[0].item()
+def _deliver(target: bytearray, count: int, count_zeros: bool, result: Result) -> None:
+    high, low, mean, norm, _sketched_norm, nans, infs, *_ = np.frombuffer(result.summary, SUMMARY)[0].item()
+    zeros = result.small_count / count if count_zeros else math.nan
     if nans or infs:
-        values[:] = figures.not_finite(low, high, nans, math.nan, count)
+        has_negative, has_positive = result.negative_inf_count > 0, result.negative_inf_count < infs
+        if infs == count:  # there is no finite element to give the other end
+            low, high = math.inf, -math.inf
+        low, high = -math.inf if has_negative else low, math.inf if has_positive else high
+        target[:] = figures.not_finite(low, high, nans, zeros, count)
     else:
-        values[:] = figures.pack(low, high, mean, norm, 0, math.nan, count)
+        target[:] = figures.pack(low, high, mean, norm, 0, zeros, count)

@@ -79,8 +79,8 @@ class Updates(scalers.Listener):
         if self._frames.get(index) is frame:
             del self._frames[index]
             skipped = False
-            with Guard(self._on_error):  # a fused optimizer is always called, and told of an overflow
-                skipped = bool(getattr(optimizer, "found_inf", None))
+            with Guard(self._on_error):
+                skipped = scalers.found_overflow(optimizer)
             self._progress.update_ended(index, skipped=skipped)
 
     def _heard(self, index: int, step: Callable[..., Any]) -> Callable[..., Any]:

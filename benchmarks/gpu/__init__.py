@@ -1,0 +1,1 @@
+"""The cost of recording and monitoring on a GPU."""

@@ -1,0 +1,275 @@
+"""Summaries in torch ops: tensors are copied into a buffer, which a fixed number of ops reduces tile by tile.
+
+Only elementwise ops and sums in float32 and integers are used: an NPU has no float64, and a matmul would follow the
+TF32 setting.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from probe.devices.errors import device_call, is_out_of_memory
+from probe.records import Array
+from probe.summary import portable
+from probe.summary.keys import POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
+from probe.summary.results import Deliver, Result, flat_geometry, float32_threshold
+from probe.summary.totals import EXTREME_SCALE, Totals
+from probe.summary.transfers import Outbox, allocate, copy_range
+
+# Those whose every value is exact in float32.
+DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16})
+# 12.5 million elements. Reducing them takes 15 bytes for each, and a backend may need up to 8 more for a cast.
+BUFFER_TILES = 3072
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FEWEST_TILES_AT_ONCE = 16  # with less memory than that takes, the launches would cost more than the transfer
+_GROUP = 32  # tiles whose columns are summed on the device; more would cost float32 precision
+
+
+class _Figures(NamedTuple):
+    """Each holds one float32 for each tile. The counts include the zeros that pad a tile."""
+
+    nan_count: torch.Tensor
+    finite_count: torch.Tensor
+    sketched_count: torch.Tensor
+    negative_inf_count: torch.Tensor
+    small_count: torch.Tensor
+    high: torch.Tensor
+    low: torch.Tensor
+    sum: torch.Tensor
+    scale: torch.Tensor
+    squares: torch.Tensor  # of the elements over `scale`, so that tiny ones do not underflow
+    extreme_sum: torch.Tensor  # of the elements times EXTREME_SCALE
+    extreme_squares: torch.Tensor
+
+
+_FIGURE_COUNT = len(_Figures._fields)
+_TILE_BYTES = 8 + 4 * _FIGURE_COUNT  # of results: its digest and its figures
+_GROUP_BYTES = 4 * WIDTH
+
+
+@dataclass
+class _Job:
+    """One tensor, which may be spread over several buffers."""
+
+    count: int
+    deliver: Deliver
+    totals: Totals = field(default_factory=Totals)
+    small_count: int = 0
+    negative_inf_count: int = 0
+
+    def deliver_if_whole(self) -> None:
+        if self.totals.count == self.count:
+            self.deliver(Result(self.totals.summary(), None, self.small_count, self.negative_inf_count))
+
+
+class _Part(NamedTuple):
+    """The elements of a job that lie in one buffer, from the start of a tile."""
+
+    job: _Job
+    start: int  # in its tensor
+    size: int
+    tiles: slice
+    groups: slice
+
+
+class TorchReducer:
+    """A `Reducer` for one dtype and one eps."""
+
+    def __init__(self, outbox: Outbox, device: torch.device, dtype: torch.dtype, eps: float | None) -> None:
+        self._outbox, self._eps = outbox, eps
+        most = min(BUFFER_TILES, outbox.capacity // (_TILE_BYTES + _GROUP_BYTES))  # whose results fit the outbox
+        self.buffer = allocate(device, dtype, most * TILE, TILE)
+        self._capacity = self._tiles_at_once = len(self.buffer) // TILE
+        self._parts: list[_Part] = []
+        self._has_filled_up = False  # since the last scheduled flush
+
+    def add(self, tensor: torch.Tensor, eps: float | None, deliver: Deliver) -> None:
+        job, start = _Job(tensor.numel(), deliver), 0
+        while start < job.count:
+            if self._parts and self._parts[-1].tiles.stop == self._capacity:
+                self.flush()
+                self._has_filled_up = True
+            tile, group = (self._parts[-1].tiles.stop, self._parts[-1].groups.stop) if self._parts else (0, 0)
+            count = min(job.count - start, (self._capacity - tile) * TILE)
+            device_call(functools.partial(copy_range, self.buffer[tile * TILE :][:count], tensor, start))
+            tiles = math.ceil(count / TILE)
+            groups = math.ceil(tiles / _GROUP) if eps is None else 0
+            self._parts.append(_Part(job, start, count, slice(tile, tile + tiles), slice(group, group + groups)))
+            start += count
+
+    def flush_on_schedule(self) -> None:
+        if not self._has_filled_up:
+            self.flush()
+        self._has_filled_up = False
+
+    def flush(self) -> None:
+        parts, self._parts = self._parts, []
+        if not parts:
+            return None
+        size = parts[-1].tiles.stop * _TILE_BYTES + parts[-1].groups.stop * _GROUP_BYTES
+        while self._tiles_at_once:
+            try:
+                fill = functools.partial(self._reduce, self._outbox.upload(_plan(parts)), parts[-1].tiles.stop)
+                return self._outbox.put(size, fill, functools.partial(_receive, parts))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                smaller = min(self._tiles_at_once, parts[-1].tiles.stop) // 4
+                self._tiles_at_once = smaller if smaller >= _FEWEST_TILES_AT_ONCE else 0
+        return self._send_elements(parts)
+
+    def _send_elements(self, parts: Sequence[_Part]) -> None:
+        """For a device that has no memory to spare, since this needs none."""
+        dtype = self.buffer.dtype
+        most = self._outbox.capacity // dtype.itemsize // TILE * TILE
+        for part in parts:
+            for elements in self.buffer[part.tiles.start * TILE :][: part.size].split(most):
+                receive = functools.partial(_receive_elements, part.job, dtype, self._eps)
+                self._outbox.put(elements.nbytes, functools.partial(_copy, elements.view(torch.uint8)), receive)
+
+    def _reduce(self, plan: torch.Tensor, tile_count: int, results: torch.Tensor) -> None:
+        tiles = self.buffer[: tile_count * TILE].view(tile_count, TILE)
+        filled, keys, groups, position_keys, positions, constants = plan.split([tile_count] * 3 + [TILE, TILE, 3])
+        digests = results[: 8 * tile_count].view(torch.int64)
+        figures = results[8 * tile_count : _TILE_BYTES * tile_count].view(torch.float32).view(_FIGURE_COUNT, -1)
+        if self._eps is None:
+            columns = results[_TILE_BYTES * tile_count :].view(torch.float32).view(-1, WIDTH).zero_()
+        scratch = _Scratch.of(min(self._tiles_at_once, tile_count), tiles.device)
+        for first in range(0, tile_count, self._tiles_at_once):
+            own = slice(first, first + self._tiles_at_once)
+            piece = _Piece(tiles[own], scratch, positions, filled[own])
+            if self._eps is None:
+                piece.digest(keys[own], position_keys, digests[own])
+            sketched = piece.measure(_Figures(*figures[:, own]), constants.view(torch.float32), self._eps)
+            if self._eps is None:
+                columns.index_add_(0, groups[own], piece.signed_columns(sketched))
+
+
+def _plan(parts: Sequence[_Part]) -> Array:
+    """All that the device needs to know about a buffer, for one transfer."""
+    filled, keys, groups = [], [], []
+    for part in parts:
+        numbers = np.arange(part.tiles.stop - part.tiles.start)
+        filled.append(np.minimum(part.size - TILE * numbers, TILE))
+        keys.append(tile_keys(part.start // TILE, len(numbers)))
+        groups.append(part.groups.start + numbers // _GROUP)
+    constants = np.array([-np.inf, np.inf, 0], np.float32).view(np.int32)
+    return np.concatenate([*filled, *keys, *groups, POSITION_KEYS, np.arange(TILE), constants]).astype(np.int32)
+
+
+class _Scratch(NamedTuple):
+    """All the memory that a reduction writes to, so that its need is known and an op is one launch."""
+
+    wide: torch.Tensor
+    keys: torch.Tensor
+    masks: torch.Tensor
+
+    @classmethod
+    def of(cls, tile_count: int, device: torch.device) -> "_Scratch":
+        size = tile_count * TILE
+        wide, keys, masks = torch.empty(15 * size, dtype=torch.uint8, device=device).split(
+            [8 * size, 4 * size, 3 * size]
+        )
+        return cls(
+            wide.view(torch.int64).view(-1, TILE),
+            keys.view(torch.int32).view(-1, TILE),
+            masks.view(torch.bool).view(3, -1, TILE),
+        )
+
+
+class _Piece:
+    """The tiles that are reduced at once. Call its methods in the order in which they stand."""
+
+    def __init__(self, tiles: torch.Tensor, scratch: _Scratch, positions: torch.Tensor, filled: torch.Tensor) -> None:
+        self._tiles, self._wide, self._keys = tiles, scratch.wide[: len(tiles)], scratch.keys[: len(tiles)]
+        self._padding, self._finite, self._mask = scratch.masks[:, : len(tiles)]
+        torch.ge(positions, filled[:, None], out=self._padding)
+        self._words = tiles.view(_WORDS[tiles.itemsize]).masked_fill_(self._padding, 0)
+
+    def digest(self, tile_keys: torch.Tensor, position_keys: torch.Tensor, out: torch.Tensor) -> None:
+        torch.mul(tile_keys[:, None], position_keys, out=self._keys)
+        torch.sum(self._wide.copy_(self._words).mul_(self._keys), 1, out=out)
+
+    def measure(self, out: _Figures, constants: torch.Tensor, eps: float | None) -> torch.Tensor:
+        """Returns the elements that belong in the sketch, and zeros for the others."""
+        (minus_inf, plus_inf, zero), finite, mask = constants, self._finite, self._mask
+        spare, work = self._wide.view(torch.float32).view(2, -1, TILE)
+        values = self._tiles if self._tiles.dtype is torch.float32 else spare.copy_(self._tiles)
+
+        def count(marked: torch.Tensor, out: torch.Tensor) -> None:
+            torch.sum(marked, 1, dtype=torch.float32, out=out)
+
+        count(torch.ne(values, values, out=mask), out.nan_count)
+        magnitudes = torch.abs(values, out=work)
+        if eps is not None:
+            count(torch.eq(values, minus_inf, out=mask), out.negative_inf_count)
+            count(torch.lt(magnitudes, float(float32_threshold(eps)), out=mask), out.small_count)
+        count(torch.lt(magnitudes, plus_inf, out=finite), out.finite_count)
+        limit = extreme_limit(str(self._tiles.dtype).removeprefix("torch."))
+        count(sketched := torch.lt(magnitudes, limit, out=mask), out.sketched_count)
+
+        usable = self._padding.logical_xor_(finite)  # padding is zero, and so is finite
+        torch.amax(torch.where(usable, values, minus_inf, out=work), 1, out=out.high)
+        torch.amin(torch.where(usable, values, plus_inf, out=work), 1, out=out.low)
+
+        extremes = torch.where(finite.logical_xor_(sketched), values, zero, out=work).mul_(EXTREME_SCALE)
+        torch.sum(extremes, 1, out=out.extreme_sum)
+        torch.sum(extremes.mul_(extremes), 1, out=out.extreme_squares)
+
+        kept = torch.where(sketched, values, zero, out=work)
+        torch.sum(kept, 1, out=out.sum)
+        torch.amax(torch.abs(kept, out=spare), 1, out=out.scale).clamp_(min=2.0**-126)
+        torch.sum(spare.div_(out.scale[:, None]).mul_(spare), 1, out=out.squares)
+        return kept
+
+    def signed_columns(self, sketched: torch.Tensor) -> torch.Tensor:
+        signed = sketched.mul_(self._keys.sign_()).view(len(sketched), -1, WIDTH)
+        free_memory = self._keys.view(torch.float32).view(-1)[: len(signed) * WIDTH]
+        return torch.sum(signed, 1, out=free_memory.view(-1, WIDTH))
+
+
+def _receive(parts: Sequence[_Part], data: Array) -> None:
+    tile_count = parts[-1].tiles.stop
+    digests = data[: 8 * tile_count].view(np.int64)
+    figures = data[8 * tile_count : _TILE_BYTES * tile_count].view(np.float32).reshape(_FIGURE_COUNT, -1)
+    columns = data[_TILE_BYTES * tile_count :].view(np.float32).reshape(-1, WIDTH)
+    for part in parts:
+        job, totals, own = part.job, part.job.totals, _Figures(*figures[:, part.tiles].astype(np.float64))
+        padded = TILE * len(own.sum)
+        nans, finite = int(own.nan_count.sum()), int(own.finite_count.sum())
+        totals.count += part.size
+        totals.nan_count += nans
+        totals.inf_count += padded - finite - nans
+        totals.extreme_count += finite - int(own.sketched_count.sum())
+        totals.max, totals.min = max(totals.max, float(own.high.max())), min(totals.min, float(own.low.min()))
+        totals.sum += float(own.sum.sum())
+        totals.extreme_sum += float(own.extreme_sum.sum())
+        totals.sketched_norm = math.hypot(totals.sketched_norm, math.sqrt((own.squares * own.scale**2).sum()))
+        totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(own.extreme_squares.sum()) / EXTREME_SCALE)
+        if len(columns):  # for a dump
+            totals.digest += int(digests[part.tiles].sum())
+            totals.columns += columns[part.groups].sum(axis=0, dtype=np.float64)
+        else:
+            job.negative_inf_count += int(own.negative_inf_count.sum())
+            job.small_count += max(int(own.small_count.sum()) - (padded - part.size), 0)  # with eps 0, none is small
+        job.deliver_if_whole()
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(source)
+
+
+def _receive_elements(job: _Job, dtype: torch.dtype, eps: float | None, data: Array) -> None:
+    geometry = flat_geometry(dtype, len(data) // dtype.itemsize)
+    values = data.view(geometry.element)
+    portable.add(job.totals, values, geometry.dtype)
+    if eps is not None:
+        job.small_count += portable.count_small(values, geometry.dtype, eps)
+        job.negative_inf_count += int(np.count_nonzero(values == -np.inf))
+    job.deliver_if_whole()
