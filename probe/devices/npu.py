@@ -95,7 +95,8 @@ class Npu(Device):
 
     def make_repeatable(self, *, deterministic: bool) -> None:
         """A script may call `seed_all` before it imports torch_npu, so one that is installed counts."""
-        if deterministic or self.backend is not None or importlib.util.find_spec("torch_npu"):
+        is_loaded = self.backend is not None or "torch_npu" in sys.modules
+        if deterministic or is_loaded or importlib.util.find_spec("torch_npu"):
             for variable, value in _DETERMINISM_VARIABLES.items():
                 os.environ.setdefault(variable, value)
 

@@ -1,6 +1,7 @@
 """The probe leaves a device's errors, graphs, cards and copies to the program. All on the simulated NPU."""
 
 import contextlib
+import itertools
 import threading
 import time
 from unittest import mock
@@ -251,6 +252,7 @@ def test_a_step_that_only_replays_a_graph_is_not_said_to_agree(tmp_path):
 
 # ---- copies to the host ----
 
+_unused_numbers = itertools.count(100)
 COPIES = {
     "to": lambda x, pinned: x.to("cpu", non_blocking=True),
     "to, by position": lambda x, pinned: x.to("cpu", torch.float32, True),
@@ -264,16 +266,17 @@ COPIES = {
 @on_npu
 def test_the_destination_of_a_copy_is_read_only_once_it_has_landed(tmp_path, copy, selected):
     state.landing_seconds = None
-    x, pinned = torch.full((50,), 7.0).npu(), torch.zeros(50).pin_memory()
+    number = next(_unused_numbers)  # fresh memory may still hold an earlier test's
+    x, pinned = torch.full((50,), float(number)).npu(), torch.zeros(50).pin_memory()
 
     def program():
         with torch.npu.stream(torch.npu.Stream()):
             on_host = COPIES[copy](x, pinned)
         return on_host.flatten()
 
-    assert program().max() != 7  # so the simulated copy is still under way
-    recording = record(tmp_path, program, list=selected)
-    assert [(one.outputs["0"].min, one.outputs["0"].max) for one in recording.records] == [(7, 7)] * (2 - len(selected))
+    assert program().min() != number  # so the simulated copy is still under way
+    recording, expected = record(tmp_path, program, list=selected), [(number, number)] * (2 - len(selected))
+    assert [(one.outputs["0"].min, one.outputs["0"].max) for one in recording.records] == expected
 
 
 class Offload(torch.nn.Module):

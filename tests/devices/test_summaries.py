@@ -115,6 +115,15 @@ def test_a_full_buffer_costs_a_few_dozen_launches_no_transfer_to_the_host_and_bo
 
 
 @on_npu
+def test_a_step_of_a_small_llama_stays_within_its_budget(tmp_path):
+    from benchmarks.gpu.traffic import measure
+
+    with mock.patch.object(reading, "_SEND_SECONDS", 600):
+        _, added = measure()
+    assert added["launches"] <= 1500 and added["to host"] + added["to device"] <= 30 and added["megabytes"] <= 512
+
+
+@on_npu
 def test_kept_values_cross_in_batches_and_without_a_wait(tmp_path):
     traffic, waits = added_traffic(tmp_path, 100, 50_000, "tensor")  # 40 MB
     assert (traffic["to host"], waits) == (6, 0)

@@ -36,6 +36,8 @@ def counts(dump, step=0):
     """Checks each record of `count_up`, and says how many there are."""
     with dump.file(step, 0).opened():
         records = [record for record in dump.records(step) if record.op == "Torch.full"]
+        if records and (records[-1].error or "").startswith("KeyboardInterrupt"):  # Ctrl-C came inside the call
+            records.pop()
         for count, record in enumerate(records):
             assert record.name == f"Torch.full.{count}.forward" and record.outputs["0"].max == count
             assert not record.outputs["0"].has_values or (record.outputs["0"].numpy() == count).all()
