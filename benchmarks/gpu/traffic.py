@@ -1,14 +1,17 @@
 """Counts what recording one training step of a small Llama adds on a device without Triton: the simulated NPU."""
 
 import contextlib
+import importlib
+import sys
 import tempfile
 
 import torch
 import transformers as hf
 
 from probe import PrecisionDebugger
-from tests.support import fake_npu, fake_torch_npu
+from tests.support import fake_npu
 from tests.support.npu_runtime import state
+from tests.support.on_npu import SIMULATED
 
 
 def measure():
@@ -29,6 +32,7 @@ def measure():
 
 
 if __name__ == "__main__":
-    fake_torch_npu.install()
+    sys.path.insert(0, str(SIMULATED))
+    importlib.import_module("torch_npu")
     plain, added = measure()
     print(f"plain step: {dict(plain)}\nrecording adds: {dict(added)}")
