@@ -66,8 +66,6 @@ def may_differ_only_in_fill(ours: np.void, theirs: np.void) -> bool:
     A summary counts -inf and a dtype's minimum, so unequal counts mean other positions. That does not hold if one fill
     is too mild to be counted, as -1e9 is in float32.
     """
-    is_mild = (
-        not s["inf_count"] + s["extreme_count"] or min(-s["min"], s["sketched_norm"]) >= -MASK_FILL
-        for s in (ours, theirs)
-    )
-    return bool(ours["nan_count"] == theirs["nan_count"] and any(is_mild))
+    is_uncounted = any(not s["inf_count"] + s["extreme_count"] for s in (ours, theirs))
+    has_mild_fill = any(min(-s["min"], s["sketched_norm"]) >= -MASK_FILL for s in (ours, theirs))
+    return bool(ours["nan_count"] == theirs["nan_count"] and (is_uncounted or has_mild_fill))

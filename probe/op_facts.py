@@ -46,13 +46,8 @@ def base_name(op: str) -> str:
     """What an op does, however it was called: "Tensor.add_" and "Torch._foreach_add" are both "add"."""
     if is_custom(op):
         return op
-    name = (
-        op.partition(".")[2]
-        .removeprefix("special.")
-        .removeprefix("special_")
-        .replace(".", "_")
-        .removeprefix("_foreach_")
-    )
+    name = op.partition(".")[2].removeprefix("special.").removeprefix("special_")
+    name = name.replace(".", "_").removeprefix("_foreach_")
     name = name if name.endswith("__") else name.removesuffix("_")
     return str(table("operators")["synonyms"].get(name, name))
 

@@ -120,5 +120,4 @@ def rows_of_dry_runs(flow: Dataflow) -> Array:
     """The rows from `torch.distributed.pipelining` learning its shapes, which it does on uninitialised memory."""
     stacks = np.unique(flow.records["stack"]).tolist()
     dry = [stack for stack in stacks if any(map(_DRY_RUN.search, flow.trace.stack(stack).frames))]
-    found: Array = np.append(np.isin(flow.records["stack"], dry), False)[flow.owner]
-    return found
+    return np.asarray(np.append(np.isin(flow.records["stack"], dry), False)[flow.owner])

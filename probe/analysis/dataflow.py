@@ -69,8 +69,7 @@ class Dataflow:
         return op_facts.traits(self.op(record)) if self.kind(record) == OP else frozenset()
 
     def flagged(self, flag: Flag) -> Array:
-        found: Array = self.records["flags"] & flag.value != 0
-        return found
+        return np.asarray(self.records["flags"] & flag.value != 0)
 
     def ops_with(self, *traits: str) -> Array:
         is_op: Array = self.records["kind"] == OP
@@ -80,8 +79,7 @@ class Dataflow:
         answers = np.zeros(self.records["op"].max(initial=0) + 1, bool)
         for op in np.flatnonzero(np.bincount(self.records["op"])).tolist():
             answers[op] = holds(self.trace.string(op))
-        found: Array = answers[self.records["op"]]
-        return found
+        return np.asarray(answers[self.records["op"]])
 
     @functools.cached_property
     def optimizer_steps(self) -> Array:
@@ -103,10 +101,9 @@ class Dataflow:
         return {slot: value for slot, value in form.items() if not isinstance(value, Layout)}
 
     def is_random(self, record: int) -> bool:
-        settings = self.trace.header.settings
-        return not self.is_backward[record] and op_facts.draws_random_numbers(
-            self.op(record), self.arguments(record), settings
-        )
+        if self.is_backward[record]:
+            return False
+        return op_facts.draws_random_numbers(self.op(record), self.arguments(record), self.trace.header.settings)
 
     @functools.cached_property
     def has_contents(self) -> Array:
@@ -117,6 +114,10 @@ class Dataflow:
         inner_backward = self.records["parent"][self.flagged(Flag.DURING_BACKWARD) | (self.records["phase"] == 1)]
         has &= ~custom_backward | np.isin(self.records["call"], inner_backward)
         return has
+
+    @functools.cached_property
+    def is_leaf_op(self) -> Array:
+        return np.asarray((self.records["kind"] == OP) & ~self.has_contents)
 
     @functools.cached_property
     def content_counts(self) -> Array:
@@ -133,8 +134,7 @@ class Dataflow:
         returned_input = np.append(same & unchanged, False)[self.forward]
         returned_input[:-1] |= (self.forward[:-1] == NONE) & self.ops_with("cast")  # with only backward recorded
         returned_input[:-1] &= ~self.where_op(lambda op: op.startswith("Function."))  # it has a node all the same
-        found: Array = returned_input & self.is_backward & np.append(unchanged, False)
-        return found
+        return np.asarray(returned_input & self.is_backward & np.append(unchanged, False))
 
     # ---- rows ----
 
@@ -184,18 +184,20 @@ class Dataflow:
 
     def statistic(self, name: str) -> Array:
         """One field of the summary of each row; 0 where there is no summary."""
-        column: Array = np.append(self.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index]
-        return column
+        return np.asarray(np.append(self.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index])
 
     @functools.cached_property
     def digests(self) -> Array:
         return self.statistic("digest")
 
     @functools.cached_property
+    def has_values(self) -> Array:
+        return np.append(self.trace.tensors["blob"] != NONE, False)
+
+    @functools.cached_property
     def lacks_sketch(self) -> Array:
         """The rows that are known only by max, min, mean and norm."""
-        found: Array = np.append(np.isnan(self.summaries["sketch"][:, 0]), False)[self.summary_index]
-        return found
+        return np.asarray(np.append(np.isnan(self.summaries["sketch"][:, 0]), False)[self.summary_index])
 
     @functools.cached_property
     def roundoff(self) -> Array:
@@ -230,8 +232,7 @@ class Dataflow:
 
     def any_row(self, rows: Array) -> Array:
         """For each record, without a spare, whether any of its rows is among those marked."""
-        found: Array = np.bincount(self.owner[:-1][rows[:-1]], minlength=len(self.records)) > 0
-        return found
+        return np.bincount(self.owner[:-1][rows[:-1]], minlength=len(self.records)) > 0
 
     def largest(self, values: Array, *, outputs: bool) -> Array:
         """For each record, the largest of the values on one side. NaN is passed over."""
@@ -269,8 +270,7 @@ class Dataflow:
             nearest = np.append(order, NONE)[np.append(NONE, positions[:-1])]
             same = (digests[nearest] == digests[order]) & (size[nearest] == size[order]) & (nearest != NONE)
             by_content[order[same & wanted[order]]] = nearest[same & wanted[order]]
-        producers: Array = np.where(self.origin != NONE, self.origin, by_content)
-        return producers
+        return np.where(self.origin != NONE, self.origin, by_content)
 
     def bypassing(self, outputs: Array, inputs: Array) -> Dataflow:
         """The same step, in which what came from these outputs comes from where these inputs did."""

@@ -106,10 +106,8 @@ def histograms(first: Array, second: Array | None) -> Histograms:
     low, high = (np.min(spans), np.max(spans)) if spans else (0.0, 0.0)
     spare = max(abs(low), 1.0) / 2 if high - low <= 1e-12 * abs(low) else 0.0
     edges = np.linspace(low - spare, high + spare, _BINS + 1)
-    ours, theirs = (
-        sum((np.histogram(block, edges)[0] for block in _ordinary(tensor)), np.zeros(_BINS, np.int64))
-        for tensor in tensors
-    )
+    empty = np.zeros(_BINS, np.int64)
+    ours, theirs = (sum((np.histogram(block, edges)[0] for block in _ordinary(t)), empty) for t in tensors)
     left_out = tensors[0].size - int(ours.sum()), tensors[1].size - int(theirs.sum())
     return Histograms(edges, (ours, theirs), left_out)
 

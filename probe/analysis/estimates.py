@@ -19,8 +19,7 @@ _LANES = 16  # a float32 sum of squares is off by up to one rounding for each te
 def sketch_norms(sketches: Array) -> Array:
     """An estimate of the norm of each tensor, for sketches along the last axis."""
     wide = sketches.astype(np.float64, copy=False)
-    estimates: Array = np.sqrt(np.einsum("...k,...k->...", wide, wide) / SKETCH_SIZE)
-    return estimates
+    return np.asarray(np.sqrt(np.einsum("...k,...k->...", wide, wide) / SKETCH_SIZE))
 
 
 def sketch_norm(sketch: Array) -> float:
@@ -59,17 +58,14 @@ def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: A
         peak = np.where(is_masked, highest, np.fmax(highest, lowest))
 
         def gap(name: str, allowance: Array, unusable: Array) -> Array:
-            found: Array = np.where(unusable, 0.0, np.fmax(np.abs(a[name] - b[name]) - allowance, 0.0))
-            return found
+            return np.where(unusable, 0.0, np.fmax(np.abs(a[name] - b[name]) - allowance, 0.0))
 
         summing = np.where(unit > 0, roundoff("float32"), 0.0)
         extreme = np.maximum(gap("max", tiny, is_masked & (a["max"] <= MASK_FILL)), gap("min", tiny, is_masked))
         mean_allowance = 2 * unit * np.abs(a["mean"]) + 8 * summing * norm / np.sqrt(size) + tiny
         norm_allowance = (2 * unit + summing * (4 + size / _LANES)) * norm + tiny * np.sqrt(size)
-        overall = np.maximum(
-            gap("mean", mean_allowance, is_masked | has_inf) * np.sqrt(size),
-            gap("norm", norm_allowance, is_masked | has_inf),
-        )
+        spoilt = is_masked | has_inf
+        overall = np.maximum(gap("mean", mean_allowance, spoilt) * np.sqrt(size), gap("norm", norm_allowance, spoilt))
         shift = np.fmax(np.fmax(extreme / peak, overall / norm), 0.0)
     has_nan = a["nan_count"] > 0
     alike = (has_nan == (b["nan_count"] > 0)) & (has_nan | is_masked | ((a["inf_count"] > 0) == (b["inf_count"] > 0)))
@@ -78,8 +74,7 @@ def from_statistics(target: Dataflow, golden: Dataflow, rows: Array, partners: A
 
 def _is_masked(summaries: Array) -> Array:
     """Which hold a mask. Without a sketch, the extreme on the side of an infinity is NaN, which gives its sign."""
-    masked: Array = has_finite_mask(summaries) | ((summaries["inf_count"] > 0) & ~np.isnan(summaries["max"]))
-    return masked
+    return np.asarray(has_finite_mask(summaries) | ((summaries["inf_count"] > 0) & ~np.isnan(summaries["max"])))
 
 
 def _smallest(flow: Dataflow) -> Array:

@@ -68,8 +68,7 @@ class DepartureInspector(_Limited):
     def begin_step(self, step: int, rank: int) -> bool:
         reader = self._golden.file(step, rank)
         self._flow, self._unknown = Dataflow(Trace(reader)) if reader else None, 0
-        trace = self._flow.trace if self._flow else None
-        self._indices = {op_facts.respell_operators(trace.name(at)): at for at in range(len(trace))} if trace else {}
+        self._indices = self._flow.trace.rows_by_name() if self._flow else {}
         return super().begin_step(step, rank)
 
     def end_step(self) -> list[tuple[str, str]]:

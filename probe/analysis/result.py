@@ -220,10 +220,9 @@ def as_text(result: Result, stream: TextIO | None = None) -> str:
         if sum(-(-len(line.prefix + line.text) // columns) for line in lines) <= rows - _SPARE_ROWS:
             break
     in_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return "\n".join(
-        f"\x1b[{colour}m{prefix}\x1b[0m{text}" if in_colour and colour else prefix + text
-        for text, prefix, colour in lines
-    )
+    if in_colour:
+        lines = [x._replace(prefix=f"\x1b[{x.colour}m{x.prefix}\x1b[0m") if x.colour else x for x in lines]
+    return "\n".join(line.prefix + line.text for line in lines)
 
 
 def as_json(result: Result) -> str:

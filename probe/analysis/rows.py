@@ -107,17 +107,14 @@ class RecordTable:
         """Inputs, then outputs. Tensors pair as they were compared, and plain values by name."""
         partners = self.graded.partners
         for side in ("input", "output"):
-            theirs = {
-                held.slot if held.row == NONE else held.row: held
-                for held in _slot_values(self.golden, entry.golden, side)
-            }
+            values = _slot_values(self.golden, entry.golden, side)
+            theirs = {held.slot if held.row == NONE else held.row: held for held in values}
             for ours in _slot_values(self.target, entry.target, side):
                 if partners is None or ours.row == NONE:
                     yield SlotPair(side, ours, theirs.pop(ours.slot, None), math.nan)
                 else:
-                    yield SlotPair(
-                        side, ours, theirs.pop(int(partners.row[ours.row]), None), float(partners.row_error[ours.row])
-                    )
+                    partner = theirs.pop(int(partners.row[ours.row]), None)
+                    yield SlotPair(side, ours, partner, float(partners.row_error[ours.row]))
             yield from (SlotPair(side, None, held, math.nan) for held in theirs.values())
 
     def values(self, pair: SlotPair) -> tuple[Array, Array] | None:
@@ -167,8 +164,7 @@ class RecordTable:
             yield row | {"reason": graded.remarks.get(entry.target, "")}
 
     def _ordered(self, column: Array, for_golden: float) -> Array:
-        found: Array = np.append(column, np.array(for_golden, column.dtype))[self.order[:, 0]]
-        return found
+        return np.append(column, np.array(for_golden, column.dtype))[self.order[:, 0]]
 
 
 def _dataflow(file: StepReader, scale: Array | None) -> Dataflow:
@@ -177,7 +173,7 @@ def _dataflow(file: StepReader, scale: Array | None) -> Dataflow:
 
 
 def elements(flow: Dataflow | None, held: SlotValue | None) -> Array | None:
-    if flow is None or held is None or held.row == NONE or flow.trace.tensors["blob"][held.row] == NONE:
+    if flow is None or held is None or not flow.has_values[held.row]:
         return None
     return flow.values(held.row)
 

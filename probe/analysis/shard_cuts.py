@@ -21,8 +21,7 @@ class Cut(NamedTuple):
 
     def indices(self, whole: int) -> Array:
         starts, counts = self._spans(whole)
-        found: Array = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-        return found
+        return np.asarray(np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum()))
 
     def length(self, whole: int) -> int:
         return int(self._spans(whole)[1].sum())

@@ -366,15 +366,11 @@ def _attention(case: Case) -> float:
     (q, k, v), bias = list(case.operands.values())[:3], list(case.operands.values())[3:]
     width = max(q.shape[-1:], default=1)
     given = [value for slot, value in case.arguments.items() if slot in ("scale", "scale_value", "8") and value]
-    scale = math.sqrt(width) * (
-        float(given[0]) if given and isinstance(given[0], int | float) else 1 / math.sqrt(width)
-    )
+    factor = float(given[0]) if given and isinstance(given[0], int | float) else 1 / math.sqrt(width)
+    scale, gradient = math.sqrt(width) * factor, case.gradient
     shift = _together([q.relative, k.relative]) * q.rms * k.rms * scale * q.unevenness
     shift += sum(x.difference / math.sqrt(x.size) for x in bias)
-    relative, gradient = (
-        _together([shift, v.relative * v.unevenness, 2 * case.output.noise / (case.output.norm or 1.0)]),
-        case.gradient,
-    )
+    relative = _together([shift, v.relative * v.unevenness, 2 * case.output.noise / (case.output.norm or 1.0)])
     if gradient is None:
         return relative * case.like(v.rms / 2)
     other = {"0": k.rms, "1": q.rms}.get(case.slot, 1.0)
@@ -420,12 +416,8 @@ def _unknown(case: Case) -> float:
     relative = max((x.relative * x.unevenness for x in case.sources), default=0.0)
     relative = max(relative, case.output.noise / (case.output.norm or 1.0))
     reference = case.gradient or case.first
-    error = (
-        UNSEEN_GAIN
-        * math.sqrt(case.depth)
-        * relative
-        * min(case.like(reference.rms), 64 * case.output.norm or math.inf)
-    )
+    size = min(case.like(reference.rms), 64 * case.output.norm or math.inf)
+    error = UNSEEN_GAIN * math.sqrt(case.depth) * relative * size
     return error + (_crossings(case, case.output) if case.gradient else 0.0)
 
 

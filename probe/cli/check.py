@@ -1,15 +1,10 @@
 """`msprobe check`."""
 
-from __future__ import annotations
-
 import argparse
 import functools
-from typing import TYPE_CHECKING
 
 from probe.cli import dump_paths, show, verdicts
-
-if TYPE_CHECKING:
-    from probe.cli.verdicts import Commands
+from probe.cli.verdicts import Commands
 
 
 def register(commands: Commands) -> None:

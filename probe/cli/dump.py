@@ -1,14 +1,9 @@
 """`msprobe dump`."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
 
+from probe.cli.verdicts import Commands
 from probe.errors import ProbeError
-
-if TYPE_CHECKING:
-    from probe.cli.verdicts import Commands
 
 _SETTINGS = (
     "dump_path",

@@ -1,16 +1,11 @@
 """`msprobe export`."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from probe.cli import show
+from probe.cli.verdicts import Commands
 from probe.text import counted, printable
-
-if TYPE_CHECKING:
-    from probe.cli.verdicts import Commands
 
 
 def register(commands: Commands) -> None:

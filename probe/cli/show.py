@@ -1,14 +1,9 @@
 """`msprobe show`."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
 
+from probe.cli.verdicts import Commands
 from probe.text import printable
-
-if TYPE_CHECKING:
-    from probe.cli.verdicts import Commands
 
 PATTERN_HELP = "a record's name, a part of it, a module's path, or a glob such as '*.gelu.*.forward'"
 

@@ -7,14 +7,14 @@ import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from probe.text import printable
 
 if TYPE_CHECKING:
     from probe.analysis.result import Result
 
-    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 _EXIT_STATUS = {"identical": 0, "agrees": 0, "diverged": 1, "inconclusive": 3}
 EPILOG = "Exit status: 0 identical or agrees, 1 diverged, 2 bad usage or input, 3 inconclusive."

@@ -78,11 +78,8 @@ def _of_overflow(table: RecordTable, slots: list[SlotPair]) -> CloseUp | None:
 
 
 def _side_by_side(tensor: str, label: str, ours: Array, theirs: Array) -> CloseUp:
-    fits = (
-        ours.size
-        and ours.squeeze().shape == theirs.squeeze().shape
-        and np.iscomplexobj(ours) == np.iscomplexobj(theirs)
-    )
+    same_kind = np.iscomplexobj(ours) == np.iscomplexobj(theirs)
+    fits = ours.size and same_kind and ours.squeeze().shape == theirs.squeeze().shape
     return CloseUp(tensor, ("target", label), histograms(ours, theirs), error_map(ours, theirs) if fits else None)
 
 

@@ -44,9 +44,7 @@ _OURS = (
 
 def has_tensors(graded_files: Sequence[FileGrades]) -> bool:
     """Whether the table gets the columns that need the elements."""
-    readers = [
-        reader for graded in graded_files if graded.partners for reader in (graded.target, graded.partners.golden)
-    ]
+    readers = [reader for g in graded_files if g.partners for reader in (g.target, g.partners.golden)]
     return bool(readers) and all(reader.header.task == "tensor" for reader in readers)
 
 
@@ -72,13 +70,10 @@ def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
             place = (*table.graded.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
             frames = _mindstudio_stack(stack.frames)
             for pair in table.slots(entry):
-                names = (
-                    ours.name(our_name, entry.target, pair.side, pair.target),
-                    theirs.name(their_name, entry.golden, pair.side, pair.golden),
-                )
-                (dtype, shape, needs), (golden_dtype, golden_shape, golden_needs) = map(
-                    _type, (pair.target, pair.golden)
-                )
+                our_label = ours.name(our_name, entry.target, pair.side, pair.target)
+                names = our_label, theirs.name(their_name, entry.golden, pair.side, pair.golden)
+                dtype, shape, needs = _type(pair.target)
+                golden_dtype, golden_shape, golden_needs = _type(pair.golden)
                 a, b = ours.statistics(pair.target), theirs.statistics(pair.golden)
                 yield [
                     *names,

@@ -13,6 +13,7 @@ from probe.progress import track
 from probe.report.close_ups import CloseUp, close_up
 from probe.report.html_records import figures, file_data, slot_rows
 from probe.report.page import packed, render_page
+from probe.store.reader import StepReader
 from probe.text import counted, printable
 
 # What keeps a page small enough to attach, and quick to open. Whatever they cut, the page says so.
@@ -82,32 +83,26 @@ def _allowances(graded_files: Sequence[FileGrades], in_full: int, shared: int) -
 def _golden_only(graded: FileGrades) -> int:
     if graded.partners is None:
         return 0
-    return graded.partners.golden.length("records") - len(
-        np.unique(graded.partners.record[graded.partners.record >= 0])
-    )
+    partners = graded.partners
+    return partners.golden.length("records") - len(np.unique(partners.record[partners.record >= 0]))
 
 
 def _overview(table: RecordTable) -> dict[str, Any]:
     """A cell of the heat map."""
     graded, measured = table.graded, table.measures[table.measures > 0]
     typical = np.quantile(measured, 0.5, method="lower") if measured.size else 0.0
-    return {
-        "step": graded.place[0],
-        "rank": graded.place[1],
-        "counts": np.bincount(table.grades, minlength=len(Grade)).tolist(),
-        "typical": float(typical),
-    }
+    (step, rank), counts = graded.place, np.bincount(table.grades, minlength=len(Grade)).tolist()
+    return {"step": step, "rank": rank, "counts": counts, "typical": float(typical)}
 
 
 def _runs(graded: FileGrades) -> dict[str, str]:
-    readers = (
-        {"target": graded.target, "golden": graded.partners.golden} if graded.partners else {"dump": graded.target}
-    )
-    folders = {
-        role: next((p.parent for p in r.path.parents if p.name == f"step{r.step}"), r.path)
-        for role, r in readers.items()
-    }
-    return {role: str(folder) for role, folder in folders.items()}
+    if graded.partners is None:
+        return {"dump": _folder(graded.target)}
+    return {"target": _folder(graded.target), "golden": _folder(graded.partners.golden)}
+
+
+def _folder(file: StepReader) -> str:
+    return str(next((folder.parent for folder in file.path.parents if folder.name == f"step{file.step}"), file.path))
 
 
 def _card(table: RecordTable, suspect: Suspect, file: int, has_close_up: bool) -> _Card:

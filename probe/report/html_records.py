@@ -62,11 +62,9 @@ def figures(values: Array) -> str:
 def slot_rows(table: RecordTable, entry: Entry) -> list[list[str]]:
     """A row for each slot: its label, its value or type and its statistics in each run, and its error."""
     pairs = list(table.slots(entry))
-    shown = (
-        sorted(sorted(range(len(pairs)), key=lambda n: -np.nan_to_num(pairs[n].error))[:_SLOTS])
-        if len(pairs) > _SLOTS
-        else range(len(pairs))
-    )
+    shown = list(range(len(pairs)))
+    if len(pairs) > _SLOTS:  # those with the largest errors
+        shown = sorted(sorted(shown, key=lambda n: -np.nan_to_num(pairs[n].error))[:_SLOTS])
     rows = [_slot_row(table, entry, pairs[n]) for n in shown]
     if len(pairs) > _SLOTS:
         rows.append([f"{len(pairs) - _SLOTS:,} more", "", "", "", "", ""])
@@ -78,14 +76,8 @@ def _slot_row(table: RecordTable, entry: Entry, pair: SlotPair) -> list[str]:
     keywords = trace.detail(int(trace.records["detail"][record])).get("keywords", {}) if pair.side == "input" else {}
     label = f"{pair.side} {keywords.get(pair.either.slot, pair.either.slot)}"
     if math.isnan(pair.error):
-        error = (
-            "differs"
-            if pair.target
-            and pair.golden
-            and pair.target.row == NONE
-            and _value(pair.target.value) != _value(pair.golden.value)
-            else ""
-        )
+        ours, theirs = pair.target, pair.golden
+        error = "differs" if ours and theirs and ours.row == NONE and _value(ours.value) != _value(theirs.value) else ""
     else:
         error = f"{pair.error:.1e}" if 0 < pair.error < math.inf else "unlike" if pair.error else "0"
         error = f"≥ {error}" if table.measurement(pair) is Measurement.STATISTICS and pair.error < math.inf else error
@@ -135,5 +127,4 @@ def _most_telling(table: RecordTable, among: Array, allowance: int) -> Array:
     stretch = np.arange(len(among)) * max(allowance - len(close), 1) // len(among)
     order = np.lexsort((np.nan_to_num(table.measures[among]), grades, stretch))
     gravest = order[np.append(np.diff(stretch) > 0, True)]
-    found: Array = among[np.union1d(close, gravest)]
-    return found
+    return np.asarray(among[np.union1d(close, gravest)])

@@ -40,10 +40,8 @@ class _Node:
 
 
 def overview(dump: Dump, trace: Trace) -> Iterator[str]:
-    yield (
-        f"{dump.path}: task {trace.header.task}, level {trace.header.level}, "
-        f"step {as_ranges(dump.steps)}, rank {as_ranges(dump.ranks)}"
-    )
+    recorded = f"task {trace.header.task}, level {trace.header.level}"
+    yield f"{dump.path}: {recorded}, step {as_ranges(dump.steps)}, rank {as_ranges(dump.ranks)}"
     backward = int(np.count_nonzero(trace.records["phase"]))
     yield f"Step {trace.step}, rank {trace.rank}: {counted(len(trace), 'record')}, {backward:,} of them backward"
     if not len(trace):
@@ -67,11 +65,8 @@ def listing(matches: Iterable[tuple[Trace, int]]) -> Iterator[str]:
         slots = [(f"{side}.{slot}", value) for side, values in sides for slot, value in values.items()]
         width = min(max((len(label) for label, _ in slots), default=0), 48)
         for label, value in slots:
-            yield (
-                f"  {label:{width}}  {value!r}"
-                if isinstance(value, TensorInfo)
-                else f"  {label:{width}}  {value!r:.200}"
-            )
+            text = repr(value) if isinstance(value, TensorInfo) else f"{value!r:.200}"
+            yield f"  {label:{width}}  {text}"
         if record.error:
             yield f"  raised {record.error}"
 

@@ -11,21 +11,14 @@ class Tool:
     """A program that writes dumps, and what it can record. Analysis asks for the ability, and not for the name."""
 
     name: str
-    always_sketches: bool  # else a tensor whose values were not kept has only max, min, mean and norm
-    always_nests: bool  # else the dump may not say which call made which
-    records_every_op: bool  # else it leaves out views, casts, `empty` and others
-    records_defaults: bool  # the arguments that a function filled in itself
-    records_settings: bool  # versions, hardware, and the switches that change numbers
+    always_sketches: bool = True  # else a tensor whose values were not kept has only max, min, mean and norm
+    always_nests: bool = True  # else the dump may not say which call made which
+    records_every_op: bool = True  # else it leaves out views, casts, `empty` and others
+    records_defaults: bool = True  # the arguments that a function filled in itself
+    records_settings: bool = True  # versions, hardware, and the switches that change numbers
 
 
-PRECISION_PROBE = Tool(
-    "precision-probe",
-    always_sketches=True,
-    always_nests=True,
-    records_every_op=True,
-    records_defaults=True,
-    records_settings=True,
-)
+PRECISION_PROBE = Tool("precision-probe")
 MINDSTUDIO = Tool(
     "mindstudio-probe",
     always_sketches=False,
@@ -53,16 +46,11 @@ class Header:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Header":
+        optional = {
+            key: stored[key] for key in ("command", "script", "fallbacks", "config", "settings") if key in stored
+        }
         return cls(
-            int(stored["step"]),
-            int(stored["rank"]),
-            stored["run"],
-            int(stored.get("world_size", 1)),
-            stored.get("command"),
-            stored.get("script"),
-            stored.get("fallbacks"),
-            stored.get("config", {}),
-            stored.get("settings", {}),
+            int(stored["step"]), int(stored["rank"]), stored["run"], int(stored.get("world_size", 1)), **optional
         )
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from probe import op_facts
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.forms import decode_form
 from probe.store.reader import StepReader
@@ -100,6 +101,10 @@ class Trace:
     def name(self, index: int) -> str:
         _, _, kind, phase, _, count, repeat, stem, *_ = self.records[index].item()
         return record_name(KINDS[kind], self.string(stem), count, PHASES[phase], repeat)
+
+    def rows_by_name(self) -> dict[str, int]:
+        """Each record under its name, with `Tensor.__add__` spelt as `Tensor.add`."""
+        return {op_facts.respell_operators(self.name(index)): index for index in range(len(self))}
 
     def record(self, index: int) -> Record:
         row = self.records[index].item()

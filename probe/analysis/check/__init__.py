@@ -225,9 +225,7 @@ class _Totals:
         if compared := across_ranks.paired or across_ranks.replicas.compared:
             replicas = counted(len(across_ranks.replicas.compared), "replicated parameter")
             done += f", {counted(across_ranks.paired, 'collective')} and {replicas} compared across ranks"
-        found = sorted(
-            self._suspects + across_ranks.suspects, key=lambda entry: (entry[1].step, entry[0], entry[1].rank)
-        )
+        found = sorted(self._suspects + across_ranks.suspects, key=lambda at: (at[1].step, at[0], at[1].rank))
         doubts, agreement = [], "rounding explains every difference."
         if self._is_cut_short or missing.doubts:
             doubts.append("Nothing was found, but some ranks are missing or incomplete; the notes say which.")

@@ -150,9 +150,8 @@ def _unequal_results(receivers: list[Part], outcomes: Outcomes) -> Outcomes:
         return {}
     usual = max(ranks_by_result.values(), key=len)
     reason = f"its result is not the same as on rank {as_ranges(sorted(usual))}, as every rank's must be"
-    return {
-        rank: Outcome("failed", reason) for ranks in ranks_by_result.values() if ranks is not usual for rank in ranks
-    }
+    odd = [rank for ranks in ranks_by_result.values() if ranks is not usual for rank in ranks]
+    return dict.fromkeys(odd, Outcome("failed", reason))
 
 
 # ---- collectives that only move data ----
@@ -169,20 +168,13 @@ def _move(senders: list[Part], receivers: list[Part]) -> Outcomes:
         is_personal = collective.pattern in ("scatter", "all_to_all")
         expected = sent[:, collective.group.index(part.rank), None] if is_personal else sent
         got = part.digests[1]
-        got = (
-            got.reshape(-1, len(senders)).T
-            if is_flat(collective) or _is_by_tensor(part)
-            else got.reshape(len(senders), -1)
-        )
+        # `all_gather_coalesced` alone lists its results by rank first, and not by tensor.
+        is_by_rank = part.collective.op == "all_gather_coalesced" and not is_flat(collective)
+        got = got.reshape(len(senders), -1) if is_by_rank else got.reshape(-1, len(senders)).T
         wrong = [senders[at].rank for at in np.flatnonzero((got != expected).any(axis=1))]
         reason = f"what it received is not what rank {as_ranges(sorted(wrong))} sent"
         outcomes[part.rank] = Outcome("failed", reason, error=math.inf) if wrong else _PASSED
     return outcomes
-
-
-def _is_by_tensor(part: Part) -> bool:
-    """`all_gather_coalesced` alone lists its results by rank first."""
-    return part.collective.op != "all_gather_coalesced"
 
 
 def _moved_totals(senders: list[Part], receivers: list[Part]) -> Outcomes:
@@ -310,11 +302,8 @@ def _from_summaries(senders: list[Part], index: int, receivers: list[Part], slot
     expected = sent["sketch"].sum(axis=0, dtype=np.float64) / divisor
     scale, outcomes = estimates.sketch_norm(expected) or 1, {}
     for rank, result in got.items():
-        error = (
-            math.inf
-            if result["nan_count"] + result["inf_count"]
-            else estimates.sketch_norm(result["sketch"] - expected)
-        )
+        is_finite = not result["nan_count"] + result["inf_count"]
+        error = estimates.sketch_norm(result["sketch"] - expected) if is_finite else math.inf
         outcomes[rank] = _reduction_outcome(senders, dtype, error <= allowed, error / scale, allowed / scale)
     return outcomes
 

@@ -51,9 +51,8 @@ class HangFinder:
         """Learns from one file's parts which site follows which. Steps must come in order."""
         for part in parts:
             collective = part.collective
-            self._latest[collective.channel, part.rank] = max(
-                collective.sequence, self._latest.get((collective.channel, part.rank), 0)
-            )
+            key = collective.channel, part.rank
+            self._latest[key] = max(collective.sequence, self._latest.get(key, 0))
             self._successors.add((self._last_site.get(part.rank), part.site))
             self._last_site[part.rank] = part.site
 
@@ -69,17 +68,13 @@ class HangFinder:
         """The first mismatch on each channel, with its position in its step. Later calls there mean little."""
         mismatches = list(filter(None, map(self._first_mismatch, self._odd.values())))
         # A rank that is stuck in another collective is only late for this one.
-        stuck = {
-            part.rank for calls in self._odd.values() for call in calls.values() for part in call if _is_stuck(part)
-        }
+        stuck = {p.rank for calls in self._odd.values() for call in calls.values() for p in call if _is_stuck(p)}
         causes = [found for found in mismatches if not (found.is_absence and stuck.issuperset(found.at_fault))]
         share = {id(found): len(found.at_fault) / len(found.witness.collective.group) for found in mismatches}
         yield from ((found.witness.collective.record, found.suspect) for found in causes)
         if not causes:  # all wait for each other, and the fewest are the likeliest to have gone astray
             mismatches.sort(key=lambda found: (share[id(found)], found.witness.collective.record))
-            yield from (
-                (mismatches[0].witness.collective.record + n, found.suspect) for n, found in enumerate(mismatches)
-            )
+            yield from ((mismatches[0].witness.collective.record + n, m.suspect) for n, m in enumerate(mismatches))
 
     def _first_mismatch(self, calls: dict[int, Parts]) -> _Mismatch | None:
         numbers = sorted(calls)
@@ -143,9 +138,8 @@ class HangFinder:
         if not waiting:
             return None
         witness, present = waiting[0], {part.rank for part in call}
-        absent = [
-            rank for rank in witness.collective.group if rank not in present and self._never_entered(rank, witness)
-        ]
+        others = (rank for rank in witness.collective.group if rank not in present)
+        absent = [rank for rank in others if self._never_entered(rank, witness)]
         if not absent:
             return None
         verb = "failed in it" if witness.collective.has_raised else "never saw it end"
@@ -234,9 +228,8 @@ def _misfit_splits(call: Parts) -> _Mismatch | None:
     positions = [group.index(part.rank) for part in call]
     for (sender, source), (receiver, target) in itertools.product(zip(call, positions, strict=True), repeat=2):
         if (sent := sender.sizes[0][target]) != (expected := receiver.sizes[1][source]):
-            reason = (
-                f"rank {receiver.rank} expects {expected:,} elements from rank {sender.rank}, which sends it {sent:,}"
-            )
+            expects = f"rank {receiver.rank} expects {expected:,} elements from rank {sender.rank}"
+            reason = f"{expects}, which sends it {sent:,}"
             return _Mismatch(sender, [receiver.rank], _blame(receiver, reason))
     return None
 

@@ -70,11 +70,9 @@ def is_for_replay(record: Record) -> bool:
 
 def _is_named(record: Record, name: str) -> bool:
     name = op_facts.respell_operators(name).strip(".")
-    return (
-        name in (op_facts.base_name(record.op), record.op.partition(".")[2])
-        or f"{record.name}.".startswith(f"{name}.")
-        or f"{record.module}.".startswith(f"{name}.")
-    )
+    if name in (op_facts.base_name(record.op), record.op.partition(".")[2]):
+        return True
+    return any(f"{whole}.".startswith(f"{name}.") for whole in (record.name, record.module))
 
 
 class AccuracyInspector:

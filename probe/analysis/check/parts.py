@@ -73,20 +73,12 @@ def _part(trace: Trace, collective: CollectiveRecord) -> Part:
     )
     is_functional = trace.detail(int(record["detail"])).get("functional")
     splits = {role: inputs.get(slots[1] if is_functional else slots[0]) for role, slots in _SPLIT_SLOTS.items()}
-    sizes = (
-        _sizes(collective, sent, splits["sent"], is_sent=True),
-        _sizes(collective, received, splits["received"], is_sent=False),
-    )
-    return Part(
-        collective,
-        trace.reader,
-        suspect_at(trace, collective.record, "", Cause.COMPUTATION),
-        tuple(map(sys.intern, trace.stack(int(record["stack"])).frames)),
-        sent,
-        received,
-        sizes,
-        None if collective.pattern in REDUCTIONS else _digests(trace.reader, collective, (sent, received), sizes),
-    )
+    sent_sizes = _sizes(collective, sent, splits["sent"], is_sent=True)
+    sizes = sent_sizes, _sizes(collective, received, splits["received"], is_sent=False)
+    place = suspect_at(trace, collective.record, "", Cause.COMPUTATION)
+    stack = tuple(map(sys.intern, trace.stack(int(record["stack"])).frames))
+    digests = None if collective.pattern in REDUCTIONS else _digests(trace.reader, collective, (sent, received), sizes)
+    return Part(collective, trace.reader, place, stack, sent, received, sizes, digests)
 
 
 def _payload(trace: Trace, layouts: list[Layout], first_row: int, rows: Sequence[int]) -> Payload:

@@ -70,9 +70,8 @@ def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> Rank
     def see(name: str, moment: int, record: int, row: int, layout: Layout) -> None:
         summary, sharding = flow.summary(row), layout.sharding
         if summary is not None and not name.isdecimal() and "Partial" not in str(sharding and sharding["placements"]):
-            snapshot = _Snapshot(
-                int(summary["digest"]), record, row, _shard(layout), not summary["max"] > summary["min"]
-            )
+            is_constant = not summary["max"] > summary["min"]
+            snapshot = _Snapshot(int(summary["digest"]), record, row, _shard(layout), is_constant)
             parameters[name].snapshots.setdefault(moment, snapshot)
 
     for record in np.flatnonzero(flow.optimizer_steps).tolist():
@@ -97,9 +96,8 @@ def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> Rank
                 see(name, _START, record, row, layout)
     uses_ddp = bool(flow.where_op("DistributedDataParallel".__eq__).any())
     has_experts = any(collective.pattern == "all_to_all" for collective in collectives)
-    return RankParameters(
-        trace.reader, {name: p for name, p in parameters.items() if p.snapshots}, uses_ddp, has_experts
-    )
+    seen = {name: parameter for name, parameter in parameters.items() if parameter.snapshots}
+    return RankParameters(trace.reader, seen, uses_ddp, has_experts)
 
 
 def _full_name(flow: Dataflow, record: int, slot: str) -> str:
@@ -137,9 +135,8 @@ class Replicas:
                 self.compared.add(name)
                 if (difference := self._first_difference(name, holders)) is not None:
                     moment, odd, usual = difference
-                    found.setdefault((moment, tuple(file.reader.rank for file in odd)), []).append(
-                        (name, odd[0], usual)
-                    )
+                    ranks = tuple(file.reader.rank for file in odd)
+                    found.setdefault((moment, ranks), []).append((name, odd[0], usual))
         self._last = {
             (name, file.reader.rank): parameter.snapshots[_END].digest
             for file in files
@@ -162,9 +159,7 @@ class Replicas:
                     self._groups[name, file.reader.rank] = ("ddp", parameter.group)
                 elif applied and not applied.is_constant and parameter.local_gradients:
                     alike[name, applied.digest].append(file)
-            starts = [
-                (name, p.snapshots[_START].digest) for name, p in file.parameters.items() if _START in p.snapshots
-            ]
+            starts = [(n, p.snapshots[_START].digest) for n, p in file.parameters.items() if _START in p.snapshots]
             equal_at_start[hash(tuple(starts))].append(file)
         partners: dict[int, frozenset[int]] = {}  # for each rank, the most ranks that it shares a gradient with
         sharing: list[tuple[str, frozenset[int]]] = []
@@ -214,21 +209,17 @@ def _suspect(
     theirs = other.summaries[other.tensors["summary"][usual[0].parameters[name].snapshots[moment].row]]
     with np.errstate(all="ignore"):
         distance = estimates.sketch_distance(ours, theirs)
-    reason = (
-        f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank "
-        f"{as_ranges([file.reader.rank for file in usual])}"
-    )
+    others = as_ranges([file.reader.rank for file in usual])
+    reason = f"replicas differ: {what.format(name)} is not the same on rank {as_ranges(ranks)} as on rank {others}"
     if 0 < distance < np.inf:
         reason += f" (by {distance:.0e})"
     if moment == _APPLIED:
-        reason += (
-            "; it was changed after DDP's all-reduce" if _REDUCED in parameter.snapshots else "; was it all-reduced?"
-        )
+        was_reduced = _REDUCED in parameter.snapshots
+        reason += "; it was changed after DDP's all-reduce" if was_reduced else "; was it all-reduced?"
     if len(cases) > 1:
         reason += f"; likewise {wording.listed([name for name, _, _ in cases[1:]], most=2)}"
-    record = (
-        parameter.first_use if moment == _START and parameter.first_use != NONE else parameter.snapshots[moment].record
-    )
+    is_first_use = moment == _START and parameter.first_use != NONE
+    record = parameter.first_use if is_first_use else parameter.snapshots[moment].record
     evidence = {"method": "replicas", "parameters": [name for name, _, _ in cases], "ranks": list(ranks)}
     suspect = suspect_at(trace, record, reason, cause, evidence=evidence)
     return (-1 if moment == _START else record), dataclasses.replace(suspect, module=name.rpartition(".")[0])

@@ -69,6 +69,9 @@ class FileTask:
     fits: Fits | None = None  # how far this rank's shards are from the golden's whole tensors
     is_stage: bool = False  # this rank is a stage of a pipeline, and the golden is one process
 
+    def after_a_flip(self) -> "FileTask":
+        return replace(self, history=replace(self.history, has_flipped=True))
+
 
 # ---- one pair of files ----
 
@@ -137,10 +140,7 @@ def _compare_step(tasks: dict[int, FileTask], workers: Workers, *, after_fault: 
     def compared_again(changed: list[FileTask]) -> dict[int, FileResult]:
         return {result.file.rank: result for _, result in workers.map(compare_file, changed, "Following errors:")}
 
-    flipped = {
-        rank: replace(tasks[rank], history=replace(tasks[rank].history, has_flipped=True))
-        for rank in across_ranks.reached_by_flips(results)
-    }
+    flipped = {rank: tasks[rank].after_a_flip() for rank in across_ranks.reached_by_flips(results)}
     tasks, results = tasks | flipped, results | compared_again(list(flipped.values()))
 
     paths = across_ranks.ErrorPaths(results, bitwise=options.bitwise, after_fault=after_fault)

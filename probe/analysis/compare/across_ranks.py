@@ -6,11 +6,11 @@ Whatever a rank does from there on is downstream of a fault.
 """
 
 import collections
-import dataclasses
 import heapq
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 from probe.analysis.compare.collectives import CollectiveErrors, wrong_result
 from probe.analysis.compare.file_result import FileResult
@@ -38,10 +38,7 @@ def next_histories(results: Mapping[int, FileResult], *, after_fault: bool) -> d
     noise = max(history.noise for history in histories.values())
     flipped = any(history.has_flipped for history in histories.values())
     diverged = after_fault or any(history.has_diverged for history in histories.values())
-    return {
-        rank: dataclasses.replace(history, noise=noise, has_flipped=flipped, has_diverged=diverged)
-        for rank, history in histories.items()
-    }
+    return {rank: replace(h, noise=noise, has_flipped=flipped, has_diverged=diverged) for rank, h in histories.items()}
 
 
 class ErrorPaths:
@@ -100,7 +97,7 @@ class ErrorPaths:
             # An error in what the ranks were measured by together shows on all, unless a replay tells them apart.
             first, *rest = [suspect for suspect in suspects if not suspect.evidence.get("pooled")] or suspects
             spoiled = sum(spoils.pop(s.rank, 0) + (s.spoils or 0) for s in suspects) - sum(s.spoils or 0 for s in rest)
-            yield dataclasses.replace(first, spoils=spoiled)
+            yield replace(first, spoils=spoiled)
             yield from rest
 
     def _source(self, rank: int) -> int:
@@ -125,7 +122,7 @@ class ErrorPaths:
     def _spread_by_collectives(self) -> None:
         """Each call is spoiled at most once, so this takes time in proportion to their number."""
         unsent = {
-            rank: [p for p in one.collective_errors if p.sent and p.sent.error] for rank, one in self._results.items()
+            rank: [c for c in r.collective_errors if c.sent and c.sent.error] for rank, r in self._results.items()
         }
         starts = [*self._onsets.items(), *self.reached.items()]
         todo = sorted((self._results[rank].time(record), rank, record) for rank, record in starts)

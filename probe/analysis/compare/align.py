@@ -94,7 +94,7 @@ class SetAside(NamedTuple):
     doubts: Sequence[str] = ()  # only one run overflowed or skipped the step
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Alignment:
     """Which record of the golden goes with each of the target. Its arrays are read-only, as are its subclasses'."""
 
@@ -135,15 +135,7 @@ def align_records(target: Dataflow, golden: Dataflow, mapping: NameMapping) -> A
         _pair_calls(ours, theirs, golden_of)
         named, unknown = _pair_by_name(target, golden, mapping, golden_of)
         _pair_followers(ours, theirs, golden_of)
-    return Alignment(
-        target=target,
-        golden=golden,
-        golden_of=golden_of,
-        kinds=(ours.kinds, theirs.kinds),
-        named_tensors=named,
-        unknown_names=unknown,
-        set_aside=SetAside(),
-    )
+    return Alignment(target, golden, golden_of, (ours.kinds, theirs.kinds), named, unknown, SetAside())
 
 
 class _Tree:
@@ -318,10 +310,7 @@ def _pair_by_name(
     named, unknown = _Named(), list[str]()
     if not mapping.tensors:
         return named, unknown
-    ours, theirs = (
-        {op_facts.respell_operators(flow.trace.name(i)): i for i in range(len(flow.records))}
-        for flow in (target, golden)
-    )
+    ours, theirs = target.trace.rows_by_name(), golden.trace.rows_by_name()
     for our_name, their_name in mapping.tensors:
         if our_name.record not in ours or their_name.record not in theirs:
             unknown.append(their_name.record if our_name.record in ours else our_name.record)
@@ -337,7 +326,7 @@ def _pair_by_name(
 # ---- tensors ----
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class TensorPairs(Alignment):
     """Which tensor of the golden goes with each of the target. The new arrays are over the target's rows."""
 
@@ -348,8 +337,7 @@ class TensorPairs(Alignment):
 
     def golden_statistic(self, name: str) -> Array:
         """For each row of the target, one field of its partner's summary."""
-        column: Array = self.golden.statistic(name)[self.partner]
-        return column
+        return self.golden.statistic(name)[self.partner]
 
 
 def pair_tensors(records: Alignment) -> TensorPairs:
@@ -389,10 +377,8 @@ def pair_tensors(records: Alignment) -> TensorPairs:
             else:
                 missing = their_name if ours else our_name
                 unknown_names.append(f"slot {missing.slot} of {missing.record}")
-    inherited: dict[str, Any] = vars(records) | {"unknown_names": unknown_names}
-    return TensorPairs(
-        **inherited, partner=partner, same_shape=same_shape, same_dtype=same_dtype, is_ignored=is_ignored
-    )
+    known: dict[str, Any] = vars(records) | {"unknown_names": unknown_names}
+    return TensorPairs(**known, partner=partner, same_shape=same_shape, same_dtype=same_dtype, is_ignored=is_ignored)
 
 
 def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:

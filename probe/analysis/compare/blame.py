@@ -129,11 +129,7 @@ class _Walk:
     def _add(self, candidate: Candidate, shown_by: int) -> None:
         if self._flips[-1:] == [candidate.record]:
             self._flips.pop()
-        same = (
-            n
-            for n, old in enumerate(self._candidates)
-            if old.record == candidate.record or self._is_same_fault(old, candidate)
-        )
+        same = (n for n, old in enumerate(self._candidates) if self._is_same_fault(old, candidate))
         number = next(same, len(self._candidates))
         if number == len(self._candidates):
             self._candidates.append(replace(candidate, shown_by=shown_by))
@@ -143,7 +139,7 @@ class _Walk:
     def _is_same_fault(self, outer: Candidate, inner: Candidate) -> bool:
         """Whether two candidates are one: the second lies inside the first, or repeats it for another parameter."""
         target, (a, b) = self._target, (outer.record, inner.record)
-        if target.in_optimizer(b) and (target.parent[a], target.op(a)) == (target.parent[b], target.op(b)):
+        if a == b or (target.in_optimizer(b) and (target.parent[a], target.op(a)) == (target.parent[b], target.op(b))):
             return True
         return outer.cause is Cause.COMPUTATION and target.is_inside(b, a)
 
@@ -160,12 +156,8 @@ class _Walk:
         # An input that was not compared counts, but for less than any that differs.
         errors = np.nan_to_num(d.relative[first_row:end_row], nan=1e-30, posinf=np.inf).tolist()
         limits = (3 * self._expect.floor[first_row:end_row]).tolist()
-        spans = zip(
-            (records["first_input"] - first_row).tolist(),
-            (records["end"] - first_row).tolist(),
-            target.forward[start:stop].tolist(),
-            strict=True,
-        )
+        firsts, ends = (records["first_input"] - first_row).tolist(), (records["end"] - first_row).tolist()
+        spans = zip(firsts, ends, target.forward[start:stop].tolist(), strict=True)
         for record, (first, end, forward) in enumerate(spans, start):
             if blamed[record] != NONE:
                 self._latest_blamed = record
@@ -186,9 +178,8 @@ class _Walk:
         ours, theirs = target.flagged(Flag.RAISED), np.append(golden.flagged(Flag.RAISED), False)[partners[:-1]]
         for record in np.flatnonzero((ours != theirs) & (partners[:-1] != NONE))[:1].tolist():
             flow, at, run = (target, record, "target") if ours[record] else (golden, int(partners[record]), "golden")
-            yield Candidate(
-                record, Cause.EXCEPTION, f"it raised in the {run} only: {flow.trace.record(at).error}", NONE
-            )
+            reason = f"it raised in the {run} only: {flow.trace.record(at).error}"
+            yield Candidate(record, Cause.EXCEPTION, reason, NONE)
 
     def _differing_optimizers(self) -> Iterator[Candidate]:
         """Steps with other numeric settings. These always count, since noise can hide even a tenfold learning rate."""

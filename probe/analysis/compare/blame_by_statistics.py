@@ -31,13 +31,9 @@ def blame_by_statistics(expect: Expectations, context: Context) -> Blame:
     before, records, walk = context.history, len(expect.target.records), _StatisticsWalk(expect, context.history)
     with np.errstate(all="ignore"):  # once another rank's error has reached this one, nothing is its own fault
         own = walk.first_candidate(records if context.reached is None else context.reached)
-    history = replace(
-        before,
-        steps=before.steps + 1,
-        noise=max(before.noise, walk.typical_shift),
-        has_flipped=walk.has_flipped,
-        has_diverged=before.has_diverged or context.reached is not None,
-    )
+    history = replace(before, steps=before.steps + 1, noise=max(before.noise, walk.typical_shift))
+    has_diverged = before.has_diverged or context.reached is not None
+    history = replace(history, has_flipped=walk.has_flipped, has_diverged=has_diverged)
     return replace(first_cause_only(context, own, history, records), doubts=walk.doubts())
 
 
@@ -61,7 +57,7 @@ class _StatisticsWalk:
         target = self._target
         differing = set(target.owner[self._shift > self._floor].tolist())
         # The ops that make indices or a mask out of floats.
-        choices = np.append((target.records["kind"] == OP) & ~target.has_contents, False)
+        choices = np.append(target.is_leaf_op, False)
         choices[:-1] &= target.any_row((target.roundoff > 0) & ~target.is_output)
         choices[:-1] &= target.any_row((target.roundoff == 0) & target.is_output)
         choices[:-1] &= target.any_row((target.size > 1) & target.is_output)
@@ -70,13 +66,8 @@ class _StatisticsWalk:
             if self._history.has_diverged or self.has_flipped or record >= end:
                 break
             if record in differing and (found := self._examine(record)):
-                reason, evidence = (
-                    found.reason + self._earlier_checksum(record),
-                    {**found.evidence, "method": "statistics"},
-                )
-                return replace(
-                    found, reason=reason, evidence=evidence, spoils=sum(later > record for later in differing)
-                )
+                reason, spoils = found.reason + self._earlier_checksum(record), sum(at > record for at in differing)
+                return replace(found, reason=reason, evidence={**found.evidence, "method": "statistics"}, spoils=spoils)
             if self._has_chosen and self._is_narrow and differing:
                 self.has_flipped = True
         return None
@@ -176,9 +167,8 @@ class _StatisticsWalk:
         if is_unproduced and slot.layout.requires_grad and not is_first:
             return Candidate(record, Cause.WEIGHTS, f"different weights: {what}", row)
         if is_unproduced and not (target.producer[: row + 1] != NONE).any():
-            return Candidate(
-                record, Cause.INPUT_DATA, f"different input data: {what}, and no recorded op produced it", row
-            )
+            reason = f"different input data: {what}, and no recorded op produced it"
+            return Candidate(record, Cause.INPUT_DATA, reason, row)
         return Candidate(record, Cause.COMPUTATION, f"{what}; the op that made it has no usable record", row)
 
     def _excuse_mismatch(self, row: int) -> bool:

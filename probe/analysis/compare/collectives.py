@@ -1,7 +1,6 @@
 """How far off one rank's part in each collective is, and whether the parts of all ranks explain its result."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from probe.analysis.compare.distances import Distances, difference, scaling_hint
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Candidate, Context, FromOtherRanks, History, WrongResult
-from probe.analysis.dataflow import OP
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
 from probe.records import Flag
@@ -73,9 +71,7 @@ def context_for_blame(
     shared = d.join != Join.OWN
     if target.trace.header.is_multi_rank:
         # An op of this rank alone can be judged whatever reached it. A DTensor's op may call collectives itself.
-        is_local = np.append(
-            (target.records["kind"] == OP) & ~target.has_contents & ~target.flagged(Flag.OPAQUE), False
-        )
+        is_local = np.append(target.is_leaf_op & ~target.flagged(Flag.OPAQUE), False)
         is_local[target.parent[is_collective]] = False
         shared |= ~(is_local[target.owner] & target.is_output)
     candidates = tuple(_as_candidate(wrong, expect) for wrong in others.wrong_results)
@@ -130,13 +126,8 @@ def wrong_result(parts: Sequence[CollectiveErrors], *, bitwise: bool) -> WrongRe
     ahead = _out_of_step(parts)
     ranks.sort(key=lambda rank: rank not in ahead)
     first, compared = found[ranks[0]], {part.collective.rank for part in parts if part.sent is not None}
-    return dataclasses.replace(
-        first,
-        excess=math.inf if bitwise else first.excess,
-        ranks=tuple(ranks),
-        uncompared=tuple(sorted({*parts[0].collective.senders} - compared)),
-        ahead=ahead.get(ranks[0], 0),
-    )
+    excess, uncompared = math.inf if bitwise else first.excess, tuple(sorted({*parts[0].collective.senders} - compared))
+    return WrongResult(first.record, excess, first.input_error, tuple(ranks), uncompared, ahead.get(ranks[0], 0))
 
 
 def _differing_results(parts: Sequence[CollectiveErrors]) -> dict[int, WrongResult]:

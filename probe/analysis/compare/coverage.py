@@ -53,9 +53,7 @@ class CoverageCounts:
 
     @property
     def is_enough(self) -> bool:
-        return self.compared > 0 and all(
-            c >= _ENOUGH * total for c, total in zip(self._covered, self._totals, strict=True)
-        )
+        return self.compared > 0 and all(self._covered[side] >= _ENOUGH * self._totals[side] for side in (0, 1))
 
     @property
     def are_related(self) -> bool:
@@ -77,9 +75,6 @@ class CoverageCounts:
             for run, where in self._unread_ops.items()
         ]
 
-    def add_unpaired_file(self, side: int, records: int) -> None:
-        self.unmatched_counts[side] += records
-
     def add(self, other: "CoverageCounts") -> None:
         self.compared += other.compared
         self.unreadable += other.unreadable
@@ -95,13 +90,7 @@ class CoverageCounts:
             self._covered[side] += other._covered[side]
             self._totals[side] += other._totals[side]
 
-    @classmethod
-    def of(cls, d: Distances) -> "CoverageCounts":
-        counts = cls(set_aside=d.set_aside.records)
-        counts._add_file(d)
-        return counts
-
-    def _add_file(self, d: Distances) -> None:
+    def count_file(self, d: Distances) -> None:
         target, golden = d.target, d.golden
         paired, known = d.golden_of != NONE, ~np.isnan(d.error)
         meaningful = (d.partner != NONE) & ~d.is_ignored
@@ -129,12 +118,11 @@ class CoverageCounts:
         has_partner = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
         ends = {"target": first_unread_op(target, paired), "golden": first_unread_op(golden, has_partner)}
         self._unread_ops = {run: where for run, where in ends.items() if where}
+        ours, theirs = d.tools
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
-            self._add_side(
-                side, flow, done, d.kinds[side], excuses_views=len({tool.records_every_op for tool in d.tools}) > 1
-            )
+            self._add_side(side, flow, done, d.kinds[side], ours.records_every_op != theirs.records_every_op)
 
-    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, *, excuses_views: bool) -> None:
+    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, excuses_views: bool) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
         if excuses_views:  # only one of the two tools records them
@@ -188,9 +176,11 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         if trace.has_probe_errors:
             doubts.append(f"the probe failed to record part of the {run}")
     errors = expect.output_error[~target.is_backward & (expect.output_error > 0) & np.isfinite(expect.output_error)]
+    counts = CoverageCounts(set_aside=d.set_aside.records)
+    counts.count_file(d)
     return FileCoverage(
         file=target.trace.reader,
-        counts=CoverageCounts.of(d),
+        counts=counts,
         settings=_differing_settings(target, golden),
         unknown_names=set(d.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
@@ -206,11 +196,8 @@ def _differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[st
     ours, theirs = _settings(target), _settings(golden)
     if target.trace.header.tool.records_settings != golden.trace.header.tool.records_settings:
         ours, theirs = ({"dtypes": settings["dtypes"]} for settings in (ours, theirs))
-    return {
-        name: {"target": ours.get(name), "golden": theirs.get(name)}
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name)
-    }
+    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    return {name: {"target": ours.get(name), "golden": theirs.get(name)} for name in differing}
 
 
 def describe_settings(differences: dict[str, dict[str, Any]]) -> str:

@@ -77,9 +77,8 @@ class DataAndWeights:
             return None
         heading = "it went wrong before the recorded part" if self._is_partial else "different input data"
         what = f"{wording.tensor_name(target, row)} {difference(d, row)}"
-        return Candidate(
-            int(target.owner[row]), Cause.INPUT_DATA, f"{heading}: {what}, and no recorded op produced it", row
-        )
+        reason = f"{heading}: {what}, and no recorded op produced it"
+        return Candidate(int(target.owner[row]), Cause.INPUT_DATA, reason, row)
 
     def _examine_unseen_work(self, row: int, container: int, noise: float) -> Candidate | Flip | None:
         """The result of ops that were not recorded. It may be some times further off than what came before."""
@@ -203,8 +202,7 @@ class DataAndWeights:
         gathers, views = (np.append(target.ops_with(trait), False) for trait in ("gathers_parameters", "view"))
         is_direct = gathers[target.owner[target.origin]] & ~target.is_output
         viewed = np.append(target.records["first_input"], NONE)[target.owner[target.origin]]
-        found: Array = (is_direct | (views[target.owner[target.origin]] & is_direct[viewed])) & ~target.is_output
-        return found
+        return np.asarray((is_direct | (views[target.owner[target.origin]] & is_direct[viewed])) & ~target.is_output)
 
     @functools.cached_property
     def _module_inputs(self) -> Array:

@@ -47,9 +47,8 @@ class Distances(TensorPairs):
     def values(self, row: int) -> tuple[Array, Array] | None:
         """The elements of a tensor and its partner, if both were kept. A shard goes with its own part of the golden."""
         partner = int(self.partner[row])
-        if partner == NONE or not self.same_shape[row] or self.is_coarse[row] or self.join[row] != Join.OWN:
-            return None
-        if NONE in (self.target.trace.tensors["blob"][row], self.golden.trace.tensors["blob"][partner]):
+        is_kept = self.target.has_values[row] and self.golden.has_values[partner]
+        if not is_kept or not self.same_shape[row] or self.is_coarse[row] or self.join[row] != Join.OWN:
             return None
         theirs, fit = self.golden.values(partner), (self.fits or {}).get(row)
         return self.target.values(row), theirs if fit is None else fit.golden_part.of(theirs)
@@ -85,9 +84,7 @@ def measure_distances(pairs: TensorPairs, may_load: Array | None = None) -> Dist
     unseen = rows[pairs.same_dtype[rows] | (roundoff[rows] > 0)]
     error[unseen] = np.maximum(error[unseen], norm[unseen] * estimates.LEAST_DIFFERENCE)
     is_exact = np.zeros(len(partner), bool)
-    is_exact[rows] = (target.trace.tensors["blob"][rows] != NONE) & (
-        golden.trace.tensors["blob"][partner[rows]] != NONE
-    )
+    is_exact[rows] = target.has_values[rows] & golden.has_values[partner[rows]]
     if may_load is not None:
         is_exact &= may_load
     error[is_exact] = _by_elements(pairs, np.flatnonzero(is_exact))
@@ -121,8 +118,7 @@ def baseline_errors(distances: Distances, baseline: Distances) -> Array:
     by_golden_row = np.full(len(baseline.golden.owner), np.nan)
     by_golden_row[baseline.partner] = baseline.relative
     by_golden_row[NONE] = np.nan
-    errors: Array = by_golden_row[distances.partner]
-    return errors
+    return by_golden_row[distances.partner]
 
 
 def _means_nothing(pairs: TensorPairs, same_bits: Array) -> Array:
@@ -131,8 +127,7 @@ def _means_nothing(pairs: TensorPairs, same_bits: Array) -> Array:
     is_uninitialised = (target.may_be_uninitialised | golden.may_be_uninitialised[pairs.partner]) & ~same_bits
     # A call that hands its input back has no node, and shows the gradient of all uses rather than its own.
     hands_back_in_one = target.hands_back != golden.hands_back[pairs.golden_of]
-    found: Array = is_uninitialised | (hands_back_in_one[target.owner] & (pairs.partner != NONE))
-    return found
+    return np.asarray(is_uninitialised | (hands_back_in_one[target.owner] & (pairs.partner != NONE)))
 
 
 def _by_sketches(pairs: TensorPairs, rows: Array) -> Array:
@@ -160,8 +155,7 @@ def _with_other_extremes(pairs: TensorPairs, rows: Array, roundoff: Array) -> Ar
     ours, theirs = pairs.target.statistic("max")[rows], pairs.golden_statistic("max")[rows]
     huge = (np.minimum(ours, theirs) >= 2.0**56) & (np.maximum(ours, theirs) < FORMATS["bfloat16"].largest)
     gap = np.abs(ours - theirs) / np.maximum(np.maximum(ours, theirs), 1.0)
-    found: Array = rows[huge & (gap > 8 * roundoff[rows] + 1e-4)]
-    return found
+    return np.asarray(rows[huge & (gap > 8 * roundoff[rows] + 1e-4)])
 
 
 def comparable_blocks(ours: Array, theirs: Array) -> Iterator[tuple[Array, Array]]:
@@ -200,9 +194,8 @@ def _special_values(flow: Dataflow, row: int) -> str:
     summary = flow.summary(row)
     assert summary is not None
     kinds = {"nan_count": "NaN", "inf_count": "Inf", "extreme_count": f"near the limit (max {summary['max']:.3g})"}
-    return (
-        ", ".join(f"{summary[key]:,} {kind}" for key, kind in kinds.items() if summary[key]) or "only ordinary values"
-    )
+    counts = [f"{summary[key]:,} {kind}" for key, kind in kinds.items() if summary[key]]
+    return ", ".join(counts) or "only ordinary values"
 
 
 def scaling_hint(d: Distances, collective: int, row: int) -> str:

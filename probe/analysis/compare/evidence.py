@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,15 +38,8 @@ def as_suspect(candidate: Candidate, expect: Expectations) -> Suspect:
         worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
         reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
     command = _next_command(candidate, expect)
-    return suspect_at(
-        target.trace,
-        candidate.record,
-        reason,
-        candidate.cause,
-        spoils=candidate.spoils,
-        command=command,
-        evidence={**evidence, **candidate.evidence},
-    )
+    more = {"spoils": candidate.spoils, "command": command, "evidence": {**evidence, **candidate.evidence}}
+    return suspect_at(target.trace, candidate.record, reason, candidate.cause, **more)
 
 
 def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
@@ -85,8 +78,7 @@ def _next_command(candidate: Candidate, expect: Expectations) -> str:
     # A module that runs other ops than the golden's has no single wrong one to replay.
     if target.has_contents[record] and expect.is_transparent[record] and candidate.ops:
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
-    has_values = candidate.row != NONE and trace.tensors["blob"][candidate.row] != NONE
-    if has_values and target.kind(record) == OP and not target.has_contents[record]:
+    if target.has_values[candidate.row] and target.is_leaf_op[record]:
         return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])
     # A backward record needs its forward one, and a module brings the ops inside it.
     stem = trace.string(int(target.records["stem"][record]))
@@ -109,11 +101,11 @@ class ReplayReview:
     def noisy_ops(self) -> list[int]:
         """The ops whose low-precision noise, or lack of a partner, could hide a fault from the tolerances."""
         expect, target = self._expect, self._target
-        if not (target.trace.tensors["blob"] != NONE).any() or not is_narrow(expect.roundoff.max()):
+        if not target.has_values.any() or not is_narrow(expect.roundoff.max()):
             return []
         noisy = (expect.input_error > _CONCEALING_ERROR) | is_narrow(expect.roundoff)
         differs = (expect.output_error > 0) | (expect.golden_of == NONE)
-        computes = (target.records["kind"] == OP) & ~target.has_contents & ~target.ops_with("view")
+        computes = target.is_leaf_op & ~target.ops_with("view")
         return list(np.flatnonzero(((noisy & differs)[:-1] & computes)[: expect.distances.set_aside.first]).tolist())
 
     def search(self, record: int) -> Candidate | None:
@@ -125,22 +117,15 @@ class ReplayReview:
         if theirs is not None and theirs.status == "failed" and outcome.error <= 2 * theirs.error:
             return None  # both runs have it, so it is not why they differ
         row = next((slot.row for slot in self._target.outputs(record) if slot.name == outcome.slot), NONE)
-        return Candidate(
-            record,
-            Cause.COMPUTATION,
-            f"inherited noise hides it, but {outcome.reason}",
-            row,
-            evidence={"method": "replay"},
-        )
+        reason = f"inherited noise hides it, but {outcome.reason}"
+        return Candidate(record, Cause.COMPUTATION, reason, row, evidence={"method": "replay"})
 
     def review(self, candidate: Candidate) -> Candidate | None:
         """The candidate, confirmed or narrowed down, or None if both runs computed the op correctly."""
         outcomes = [_replay(self._target, record) for record in candidate.ops]
         for record, outcome in zip(candidate.ops, outcomes, strict=True):
             if outcome is not None and outcome.status == "failed":
-                return _confirmed(
-                    dataclasses.replace(candidate, record=record), f"replay confirms it: {outcome.reason}"
-                )
+                return _confirmed(replace(candidate, record=record), f"replay confirms it: {outcome.reason}")
         partner = int(self._expect.golden_of[candidate.record])
         if list(candidate.ops) != [candidate.record] or self._target.owner[candidate.row] != candidate.record:
             return candidate
@@ -157,7 +142,7 @@ class ReplayReview:
 
 
 def _confirmed(candidate: Candidate, sentence: str) -> Candidate:
-    return dataclasses.replace(
+    return replace(
         candidate, reason=f"{candidate.reason}; {sentence}", evidence={**candidate.evidence, "method": "replay"}
     )
 
@@ -166,7 +151,7 @@ def _replay(flow: Dataflow, record: int) -> Outcome | None:
     if record == NONE or flow.kind(record) != OP:
         return None
     rows = slice(flow.records["first_input"][record], flow.records["end"][record])
-    if not (flow.trace.tensors["blob"][rows] != NONE).any():
+    if not flow.has_values[rows].any():
         return None
     from probe.analysis.replay import replay  # imports torch
 

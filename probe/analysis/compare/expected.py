@@ -137,10 +137,8 @@ class Expectations:
         if op_facts.is_foreach(op):
             index = output.name.rpartition(".")[2]
             operands = {slot: x for slot, x in operands.items() if slot.partition(".")[2] in (index, "")}
-        arguments = target.arguments(record)
-        case = Case(
-            output.name, self.operand(output, dtype), operands, arguments, results, gradient, self._depth(record)
-        )
+        arguments, depth = target.arguments(record), self._depth(record)
+        case = Case(output.name, self.operand(output, dtype), operands, arguments, results, gradient, depth)
         resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * case.output.norm
         return math.hypot(tolerances.expected_error(op, case), resolution)
 

@@ -60,10 +60,8 @@ def result_of(
     if bitwise:  # a replay would pass a last bit, so what is left to ask is whether it is more than rounding
         command = shlex.join(["msprobe", "compare", str(trace.reader.path), str(d.golden.trace.reader.path)])
         suspects = [(record, replace(suspect, command=command)) for record, suspect in suspects]
-    flips = [
-        (record, {"name": trace.name(record), "module": target.module(record), "step": trace.step, "rank": trace.rank})
-        for record in blame.flips[:FLIPS_KEPT]
-    ]
+    place = {"step": trace.step, "rank": trace.rank}
+    flips = [(at, {"name": trace.name(at), "module": target.module(at), **place}) for at in blame.flips[:FLIPS_KEPT]]
     # If only one run has skipped its update, the weights differ from now on, which is no new cause.
     history = replace(blame.history, has_diverged=True) if d.set_aside.doubts else blame.history
     return FileResult(

@@ -62,8 +62,7 @@ class Scaling:
     @functools.cached_property
     def possible(self) -> Array:
         """For each other row, the scale of which it may carry a power."""
-        scales: Array = np.where(self._may_be_scaled, self._scale, 1.0)[self.flow.owner]
-        return scales
+        return np.asarray(np.where(self._may_be_scaled, self._scale, 1.0)[self.flow.owner])
 
     @functools.cached_property
     def _may_be_scaled(self) -> Array:
@@ -73,12 +72,10 @@ class Scaling:
         is_recomputed = np.append(flow.flagged(Flag.RECOMPUTED), False)
         calls = self._during(Stage.BACKWARD, Stage.SCALED) & flow.in_backward & ~is_recomputed  # DDP ends late
         calls |= (self._during(Stage.SCALED) & is_outermost) | self._during(Stage.FUSED)
-        found: Array = calls[flow.forward]  # with their backward records, as in a gradient penalty
-        return found
+        return np.asarray(calls[flow.forward])  # with their backward records, as in a gradient penalty
 
     def _during(self, *stages: Stage) -> Array:
-        found: Array = np.array([*(mark.stage in stages for mark in self.marks), False])[self._mark_of]
-        return found
+        return np.array([*(mark.stage in stages for mark in self.marks), False])[self._mark_of]
 
 
 def divided_out(pairs: TensorPairs) -> TensorPairs:
@@ -104,28 +101,24 @@ def against_underflow(target: Dataflow, golden: Dataflow, partner: Array) -> Arr
     """For each row of the target, how many times smaller a number may be before it underflows in either run."""
     runs = ((target, target.scale), (golden, golden.scale[partner]))
     in_float16 = [scale for flow, scale in runs if flow.uses_float16]
-    smallest: Array = np.min(in_float16 or [scale for _, scale in runs], axis=0)
-    return smallest
+    return np.asarray(np.min(in_float16 or [scale for _, scale in runs], axis=0))
 
 
 def _best_powers(ours: Scaling, theirs: Scaling, rows: Array, partners: Array) -> Array:
     def norms(run: Scaling, at: Array) -> Array:
         scales = run.known[at] * run.possible[at] ** np.array(_POWERS)[:, None]
-        logarithms: Array = np.log((run.flow.statistic("sketched_norm")[at] + 1e-300) / scales)
-        return logarithms
+        return np.asarray(np.log((run.flow.statistic("sketched_norm")[at] + 1e-300) / scales))
 
     misfit = np.abs(norms(ours, rows) - norms(theirs, partners))
     # Under equal scales all powers fit alike, and rounding must not choose among them.
-    powers: Array = np.array(_POWERS)[(misfit + 1e-9 * np.array(_POWERS)[:, None]).argmin(axis=0)]
-    return powers
+    return np.asarray(np.array(_POWERS)[(misfit + 1e-9 * np.array(_POWERS)[:, None]).argmin(axis=0)])
 
 
 def _depends_on_scale(run: Scaling, flow: Dataflow) -> Array:
     """The scaler's own numbers, and gradients that the scale made so large that their sketches leave them out."""
     is_bookkeeping = run.own_records[flow.owner] & ~run.own_gradients
     is_finite = flow.statistic("nan_count") + flow.statistic("inf_count") == 0
-    found: Array = is_bookkeeping | ((flow.scale != 1) & (flow.statistic("extreme_count") > 0) & is_finite)
-    return found
+    return np.asarray(is_bookkeeping | ((flow.scale != 1) & (flow.statistic("extreme_count") > 0) & is_finite))
 
 
 def _bypassing_unscaling(run: Scaling, paired: Array) -> Dataflow:
@@ -205,8 +198,7 @@ def _overflows(flow: Dataflow) -> Array:
     """The rows with NaN or Inf, or with float16's largest value, at which some NPUs saturate instead."""
     half, peaks = FORMATS["float16"], np.maximum(flow.statistic("max"), -flow.statistic("min"))
     saturates = (flow.roundoff == half.roundoff) & (peaks == half.largest)
-    found: Array = saturates | (flow.statistic("nan_count") + flow.statistic("inf_count") > 0)
-    return found
+    return np.asarray(saturates | (flow.statistic("nan_count") + flow.statistic("inf_count") > 0))
 
 
 def _peak(run: Scaling, record: int) -> float:

@@ -22,8 +22,7 @@ def without_incomparable_records(records: Alignment) -> Alignment:
         return records
 
     def in_either(ours: Array, theirs: Array) -> Array:
-        found: Array = np.append(ours, False) | np.append(theirs, False)[golden_of]
-        return found
+        return np.asarray(np.append(ours, False) | np.append(theirs, False)[golden_of])
 
     incomparable = in_either(target.flagged(Flag.UNRELIABLE), golden.flagged(Flag.UNRELIABLE))
     if records.tools == (MINDSTUDIO, MINDSTUDIO):  # wrong in the same way is still the same
@@ -51,10 +50,9 @@ def without_accumulated_gradients(d: Distances) -> Distances:
 
 def empty_dumps(records: Alignment) -> list[str]:
     """A doubt for each of its dumps that holds only names, as its task `structure` writes them."""
+    runs = {"target": records.target.trace, "golden": records.golden.trace}
     return [
-        f"the {run} holds no tensor"
-        for run, flow in (("target", records.target), ("golden", records.golden))
-        if flow.trace.header.tool == MINDSTUDIO and not len(flow.trace.tensors)
+        f"the {run} holds no tensor" for run, t in runs.items() if t.header.tool == MINDSTUDIO and not t.tensors.size
     ]
 
 
@@ -75,8 +73,7 @@ def _differs_in_meaning(flow: Dataflow) -> Array:
     is_running_sum = (kinds == PARAMETER_GRAD) & (flow.records["count"] > 0)
     for record in np.flatnonzero(flow.is_backward[:-1] & (kinds == MODULE) & (flow.forward[:-1] != NONE)).tolist():
         splits[record] |= _also_uses_its_result(flow, int(flow.forward[record]))
-    found: Array = splits[:-1] | is_running_sum
-    return found
+    return np.asarray(splits[:-1] | is_running_sum)
 
 
 def _also_uses_its_result(flow: Dataflow, module: int) -> bool:

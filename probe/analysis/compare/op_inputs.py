@@ -100,5 +100,4 @@ def _was_changed(flow: Dataflow) -> Array:
     known = (flow.summary_index != NONE) & (flow.summary_index[flow.origin] != NONE)
     # An op's output has an origin when it was changed in place, which is no secret.
     is_op_result = flow.is_output & ~np.append(flow.has_contents, False)[flow.owner]
-    changed: Array = flow.has_exact_origin & known & ~is_op_result & (flow.digests != flow.digests[flow.origin])
-    return changed
+    return np.asarray(flow.has_exact_origin & known & ~is_op_result & (flow.digests != flow.digests[flow.origin]))

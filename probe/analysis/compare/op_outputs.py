@@ -115,9 +115,7 @@ class OpOutputs:
             return self._candidate(row, arguments, measurement)
         ours, theirs = target.summary(row), golden.summary(int(d.partner[row]))
         assert ours is not None and theirs is not None
-        given = [
-            flow.summary(at) for slot in inputs for flow, at in ((target, slot.row), (golden, d.partner[slot.row]))
-        ]
+        given = [s for slot in inputs for s in (target.summary(slot.row), golden.summary(int(d.partner[slot.row])))]
         is_mask = any(map(dtypes.looks_masked, given)) or self._fills_a_mask(row, arguments)
         if is_mask and dtypes.may_differ_only_in_fill(ours, theirs):
             return None  # a mask's fill is infinite in one dtype and finite in another
@@ -150,18 +148,16 @@ class OpOutputs:
         if (d.relative[values] > tolerances.MARGIN * (expect.input_error[record] + expect.floor[values])).any():
             return False  # `topk` and `sort` show by their values whether they chose equal elements
         # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.
-        moved = inherited + max(
-            d.relative[s.row] + expect.floor[s.row] if values or not d.same_bits[s.row] else d.relative[s.row]
-            for s in floats
-        )
+        rows = [slot.row for slot in floats]
+        rounding = np.where(bool(values) | ~d.same_bits[rows], expect.floor[rows], 0.0)
+        moved = inherited + max(d.relative[rows] + rounding)
         if not moved:
             return False
         # The squared error over that of one changed choice counts the changes. Near ties allow a share of them.
         chosen_from, result = (expect.operand(slot, "float64") for slot in (floats[0], output))
         step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
-        rivals = (
-            output.layout.shape[-1] if output.layout.shape and (values or "argsort" in self._target.op(record)) else 1
-        )
+        is_ranking = output.layout.shape and (values or "argsort" in self._target.op(record))
+        rivals = output.layout.shape[-1] if is_ranking else 1
         crowding = chosen_from.rms / chosen_from.spread if chosen_from.norm else 1.0
         return bool(d.error[output.row] ** 2 / step <= _FEW_FLIPS + _TIE_DENSITY * moved * crowding * rivals * size)
 
@@ -225,11 +221,8 @@ def _first_narrowing(flow: Dataflow, record: int) -> int:
     found, frontier = [], {record}
     for _ in range(_REACH):
         rows = (flow.origin[slot.row] for at in frontier for slot in flow.inputs(at))
-        frontier = {
-            int(flow.owner[row])
-            for row in rows
-            if row != NONE and flow.module(int(flow.owner[row])) == flow.module(record)
-        }
+        makers = {int(flow.owner[row]) for row in rows if row != NONE}
+        frontier = {at for at in makers if flow.module(at) == flow.module(record)}
         for at in frontier:
             made = max((flow.roundoff[slot.row] for slot in flow.outputs(at)), default=0.0)
             given = max((flow.roundoff[slot.row] for slot in flow.inputs(at)), default=0.0)

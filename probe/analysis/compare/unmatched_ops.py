@@ -120,9 +120,8 @@ class UnmatchedOps:
         if len(sources) > 1:
             if upstream.after_fault and not self._adds_up_in_golden(row, sources):
                 return None  # there a term went through a custom backward, which has been blamed
-            return Candidate(
-                record, Cause.COMPUTATION, f"autograd summed {name} from terms that agree, yet it {size}", row
-            )
+            reason = f"autograd summed {name} from terms that agree, yet it {size}"
+            return Candidate(record, Cause.COMPUTATION, reason, row)
         return Candidate(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
 
     def _container_of_golden(self, record: int) -> int:

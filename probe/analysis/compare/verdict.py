@@ -1,8 +1,8 @@
 """The conclude stage: sums up what was found in all the files, for one verdict."""
 
 import collections
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from probe import op_facts
@@ -118,7 +118,7 @@ class _Totals:
             paired_ranks = {pair[side].rank for pair in pairing.files}
             paired_steps = {pair[side].step for pair in pairing.files}
             for reader in readers:
-                self.counts.add_unpaired_file(side, reader.length("records"))
+                self.counts.unmatched_counts[side] += reader.length("records")
             if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
                 self._add_doubt(f"only the {run} has rank {as_ranges(ranks)}")
             left = [reader for reader in readers if reader.rank in paired_ranks]
@@ -145,11 +145,8 @@ class _Totals:
             doubts.insert(0, "too little of the two runs could be paired")
         if self._was_cut_short and any(counts.unmatched_counts):
             doubts.append("a step was cut short")
-        details = {
-            "settings": self._settings,
-            "flips": self._flips,
-            "unmatched": dict(zip(("target", "golden"), counts.unmatched, strict=True)),
-        }
+        unmatched = dict(zip(("target", "golden"), counts.unmatched, strict=True))
+        details = {"settings": self._settings, "flips": self._flips, "unmatched": unmatched}
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
             "diverged": compared,
@@ -159,7 +156,7 @@ class _Totals:
         }
         is_identical = counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors
         found = Findings(suspects, doubts, counts.coverage, summaries, self._all_notes(), details, (), is_identical)
-        return dataclasses.replace(found, graded_files=with_limits(self.graded_files, found))
+        return replace(found, graded_files=with_limits(self.graded_files, found))
 
     def _note_file(self, file: StepReader, messages: Iterable[str]) -> None:
         for message in messages:
@@ -212,11 +209,11 @@ def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
 
 
 def _as_one(repeats: list[Suspect]) -> Suspect:
-    first = dataclasses.replace(repeats[0], spoils=sum(suspect.spoils or 0 for suspect in repeats))
+    first = replace(repeats[0], spoils=sum(suspect.spoils or 0 for suspect in repeats))
     ranks = sorted({rank for suspect in repeats for rank in suspect.evidence.get("ranks", [suspect.rank])})
     if len(ranks) == 1 or "ranks" in first.evidence:
         return first
     reason = f"{first.reason}; likewise on rank {as_ranges(rank for rank in ranks if rank != first.rank)}"
     if first.evidence.get("pooled"):
         reason = f"{first.reason}; measured over rank {as_ranges(ranks)} together, so it may lie on any of them"
-    return dataclasses.replace(first, reason=reason, evidence={**first.evidence, "ranks": ranks})
+    return replace(first, reason=reason, evidence={**first.evidence, "ranks": ranks})

@@ -16,7 +16,7 @@ from probe.analysis.overflow.across_ranks import FileOnsets, Onset, OnsetChains
 from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled
 from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
 from probe.dtypes import FORMATS
-from probe.records import Flag
+from probe.records import Array, Flag
 from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
 from probe.store.schema import NONE
@@ -80,36 +80,28 @@ def _analyse(dump: Dump, with_grades: bool, workers: Workers, missing: MissingRa
 
 def _examine(shared_masks: Collection[CallKey], with_grades: bool, reader: StepReader) -> _Examined:
     flow = Dataflow(trace := Trace(reader))
-    blind = np.unique(flow.owner[:-1][(flow.summary_index == NONE)[:-1] & (flow.size[:-1] > 0)])
-    blind = np.union1d(blind, np.flatnonzero(flow.flagged(Flag.NO_OUTPUTS)))
+    unjudged = int(_unjudged(flow).sum())
     collectives = collectives_of(trace)
     search = OriginSearch(flow, collectives, shared_masks)
     onsets = {id(origin): _as_onset(flow, origin) for origin in search.origins()}
-    found = FileOnsets(
-        trace.rank,
-        list(onsets.values()),
-        {key: onsets.get(id(origin)) for key, origin in search.sent.items()},
-        [collective.key for collective in collectives if collective.sends],
-    )
+    sent = {key: onsets.get(id(origin)) for key, origin in search.sent.items()}
+    found = FileOnsets(trace.rank, list(onsets.values()), sent, [call.key for call in collectives if call.sends])
     is_whole = not (trace.lost_its_end or trace.has_probe_errors)
     graded = _grade(flow) if with_grades else None
-    return _Examined(found, len(trace) - len(blind), len(blind), is_whole, graded)
+    return _Examined(found, len(trace) - unjudged, unjudged, is_whole, graded)
+
+
+def _unjudged(flow: Dataflow) -> Array:
+    """The records with a tensor that has no summary, or whose outputs were not recorded."""
+    return flow.any_row((flow.summary_index == NONE) & (flow.size > 0)) | flow.flagged(Flag.NO_OUTPUTS)
 
 
 def _as_onset(flow: Dataflow, origin: Origin) -> Onset:
     trace, record = flow.trace, origin.record
     suspect = suspect_at(trace, record, origin.reason, origin.cause, command=_command(trace, origin))
     may_be_mask = origin.first_nan != record and not flow.in_backward[record]
-    return Onset(
-        suspect,
-        record,
-        record / len(trace),
-        origin.reached,
-        _harm(flow, origin),
-        is_handled(flow, origin),
-        origin.arrival,
-        may_be_mask,
-    )
+    harm, handled = _harm(flow, origin), is_handled(flow, origin)
+    return Onset(suspect, record, record / len(trace), origin.reached, harm, handled, origin.arrival, may_be_mask)
 
 
 def _harm(flow: Dataflow, origin: Origin) -> list[str]:
@@ -146,7 +138,5 @@ def _grade(flow: Dataflow) -> FileGrades:
     measure = flow.largest(np.where(is_measured, magnitude, 0.0), outputs=True)[:count]
     measure[~flow.any_row(is_measured & flow.is_output)] = np.nan
     grade = np.where(np.isinf(measure), Grade.DIFFERS, Grade.AGREES).astype(np.uint8)
-    grade[flow.any_row((flow.summary_index == NONE) & (flow.size > 0)) | flow.flagged(Flag.NO_OUTPUTS)] = (
-        Grade.NOT_JUDGED
-    )
+    grade[_unjudged(flow)] = Grade.NOT_JUDGED
     return FileGrades("overflow_check", flow.trace.reader, grade, measure, flow.largest(holds, outputs=True)[:count])

@@ -70,9 +70,8 @@ class OriginSearch:
 
     def _visit_collective(self, collective: CollectiveRecord) -> None:
         flow, record = self._flow, collective.record
-        sends, receives = (
-            [row for row in rows if self._is_nonfinite[row]] for rows in (collective.sends, collective.receives)
-        )
+        sends = [row for row in collective.sends if self._is_nonfinite[row]]
+        receives = [row for row in collective.receives if self._is_nonfinite[row]]
         origin = next(filter(None, map(self._inherited, sends)), None)
         if origin is None and not collective.is_bucket:
             for row in sends:
@@ -154,14 +153,13 @@ class OriginSearch:
         made = what_it_makes(trace.record(record), trace.record(forward) if forward not in (record, NONE) else None)
         if made is None:
             return None
-        largest = [
-            max(s["max"], -s["min"]) for slot in flow.inputs(record) if (s := flow.summary(slot.row)) is not None
-        ]
-        given = (
-            "its inputs hold only masks' infinities (a row may be wholly masked)" if inputs else "its inputs are finite"
-        )
-        reach = f", up to {np.nanmax(largest):.3g}" if not inputs and np.isfinite(largest).any() else ""
-        return self._add(record, Cause.OVERFLOW, f"{made}; {given}{reach}")
+        if inputs:
+            reason = f"{made}; its inputs hold only masks' infinities (a row may be wholly masked)"
+            return self._add(record, Cause.OVERFLOW, reason)
+        summaries = (flow.summary(slot.row) for slot in flow.inputs(record))
+        largest = [max(s["max"], -s["min"]) for s in summaries if s is not None]
+        reach = f", up to {np.nanmax(largest):.3g}" if np.isfinite(largest).any() else ""
+        return self._add(record, Cause.OVERFLOW, f"{made}; its inputs are finite{reach}")
 
     def _fills_buffers(self, record: int) -> bool:
         """Whether FSDP made the call. It views and fills memory that it has just taken back, and may hold anything."""
@@ -184,9 +182,8 @@ class OriginSearch:
 def is_handled(flow: Dataflow, origin: Origin) -> bool:
     """Whether the program removes it itself, as `where(x > 0, x.log(), 0)` does, or makes a mask of it."""
     absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
-    escapes = any(
-        flow.is_backward[at] or (flow.kind(at) == MODULE and flow.parent[at] == NONE) for at in origin.reached
-    )
+    is_root = np.append(flow.records["kind"] == MODULE, False) & (flow.parent == NONE)
+    escapes = bool((flow.is_backward | is_root)[origin.reached].any())
     is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
     is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
     is_removed |= is_exact and not flow.trace.header.tool.records_every_op  # the op that did it may have no record

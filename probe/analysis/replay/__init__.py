@@ -16,7 +16,7 @@ import torch
 
 from probe import fallbacks, op_facts, torch_internals
 from probe.analysis.replay import allowances, facts
-from probe.analysis.replay.allowances import Interpretation, interpretations, precision_of
+from probe.analysis.replay.allowances import Interpretation, interpretations, precision_of, reference_with_mask
 from probe.analysis.replay.call import Invocation, Tensors, dtype_named, kernel_of, load, reference_of
 from probe.analysis.replay.limits import OutputCheck, worst_outcome
 from probe.analysis.replay.outcome import NotReplayable, Outcome
@@ -83,9 +83,7 @@ class Replay:
         self._is_backward = record is not forward
         self.call = Invocation.of(record, forward, _judged_slots(record))
         self._follows_mask = device == "cpu" and allowances.draws_mask(forward)
-        self._function = (
-            allowances.reference_with_mask(record, forward) if self._follows_mask else reference_of(forward)
-        )
+        self._function = reference_with_mask(record, forward) if self._follows_mask else reference_of(forward)
         place = record.outputs[self.call.wanted[0]].device if device == "cpu" else device
         self._precision = precision_of(forward, settings, place.partition(":")[0])
 
@@ -137,10 +135,8 @@ class Replay:
 
         label = "the gradient of input" if self._is_backward else "output"
         via = precision.dtype if precision and self._is_backward else None
-        checks = {
-            slot: OutputCheck(slot, f"{label} {slot}", found[slot], exact[slot], via=via, spoiled=self._is_spoiled)
-            for slot in found
-        }
+        check = functools.partial(OutputCheck, via=via, spoiled=self._is_spoiled)
+        checks = {slot: check(slot, f"{label} {slot}", found[slot], exact[slot]) for slot in found}
         return worst_outcome(checks, trial if rounds and precision else None)
 
     @functools.cached_property

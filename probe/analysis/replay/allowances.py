@@ -25,10 +25,8 @@ class Interpretation(NamedTuple):
 
 def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> Precision:
     """An op works in the coarsest dtype that it returns or, if it returns no floats, that it is given."""
-    given, returned = (
-        [info.dtype for _, info in tensors_of(side) if info.dtype in FORMATS]
-        for side in (forward.inputs, forward.outputs)
-    )
+    given = [info.dtype for _, info in tensors_of(forward.inputs) if info.dtype in FORMATS]
+    returned = [info.dtype for _, info in tensors_of(forward.outputs) if info.dtype in FORMATS]
     dtype = max(returned or given or ["float32"], key=lambda name: FORMATS[name].roundoff)
     if roundoff(dtype) > roundoff("float32") and facts.is_among(forward.op, facts.section("imprecise_positions")):
         raise NotReplayable(f"it works out positions in {dtype}, which leaves its result open")
@@ -85,10 +83,7 @@ def _rounded(call: Invocation, dtype_name: str, *, tensors: bool) -> Invocation 
         return value.to(dtype) if is_finer and not dtype.is_complex else value
 
     values = {slot: rounded(value) for slot, value in call.values.items()}
-    changed = any(
-        new is not old and (tensors or new != old)
-        for new, old in zip(values.values(), call.values.values(), strict=True)
-    )
+    changed = any(values[slot] is not old and (tensors or values[slot] != old) for slot, old in call.values.items())
     return dataclasses.replace(call, values=values) if changed else None
 
 

@@ -62,9 +62,8 @@ class OutputCheck:
         if torch.equal(self._found, self._rounded):
             overflows = self._format is not None and bool((self._rounded.isinf() & self._exact.isfinite()).any())
             remark = self._overflow_remark() if overflows else ""
-            return Outcome(
-                "passed", f"{self._label} is the float64 result, correctly rounded", self._slot, remark=remark
-            )
+            reason = f"{self._label} is the float64 result, correctly rounded"
+            return Outcome("passed", reason, self._slot, remark=remark)
         if self._format is None or not rounds:
             return self._judge_exactly()
         return self._judge_special_values() or self._judge_numbers()
@@ -80,9 +79,8 @@ class OutputCheck:
             return Outcome("passed", f"{self._label} is exact", self._slot)
         if self._spoiled and self._format is None:  # such as the index or the integer value of a NaN
             return Outcome("not_checked", _SPOILED, self._slot)
-        error = _ratio(
-            _norm(found[wrong].double() - rounded[wrong].double()), _norm(rounded.double().nan_to_num(0, 0, 0))
-        )
+        size = _norm(rounded.double().nan_to_num(0, 0, 0))
+        error = _ratio(_norm(found[wrong].double() - rounded[wrong].double()), size)
         return self._failed(f"must be exact, but {self._describe(wrong)}", math.inf if math.isnan(error) else error)
 
     def _judge_special_values(self) -> Outcome | None:
@@ -129,15 +127,13 @@ class OutputCheck:
             if not size:
                 return self._failed(f"should be zero, but {self._describe(errors > 0, errors)}")
             times = f"{excess:,.0f}" if excess >= 10 else f"{excess:.1f}"
-            return self._failed(
-                f"differs from float64 by {figures[0]:.1e}, {times}x what {self._dtype} rounding explains", *figures
-            )
+            finding = f"differs from float64 by {figures[0]:.1e}, {times}x what {self._dtype} rounding explains"
+            return self._failed(finding, *figures)
         # An element near zero is held to the typical spread, as kernels may mix in its neighbours (FFT, Winograd).
         spread = variance.clamp_(min=float(variance.sum()) / max(count, 1)).sqrt_()
         if (outliers := errors > spread.mul_(ELEMENT_LIMIT)).any():
-            return self._failed(
-                f"is beyond {self._dtype} rounding in places: {self._describe(outliers, errors)}", *figures
-            )
+            finding = f"is beyond {self._dtype} rounding in places: {self._describe(outliers, errors)}"
+            return self._failed(finding, *figures)
         overflows = count < len(exact) and bool((self._found.isinf() & self._exact.isfinite()).any())
         reason = f"{self._label} differs from float64 by {figures[0]:.1e}, which {self._dtype} rounding explains"
         return Outcome("passed", reason, self._slot, *figures, self._overflow_remark() if overflows else "")

@@ -213,9 +213,7 @@ def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, An
         pairs = [(recorded[slot], exact[slot]) for slot in exact if recorded[slot].shape == exact[slot].shape]
         return sum(float((found.to(torch.complex128) - value).abs().nan_to_num(0, 0).sum()) for found, value in pairs)
 
-    candidates = (
-        (work.exact(interpretation)[0], interpretation.call.aliases) for interpretation in work.interpretations()
-    )
+    candidates = ((work.exact(one)[0], one.call.aliases) for one in work.interpretations())
     exact, aliases = min(candidates, key=lambda candidate: distance(candidate[0]))
     return work.call, {
         "inputs": {slot: work.call.values[slot] for slot, _ in tensors_of(forward.inputs)},

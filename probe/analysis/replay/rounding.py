@@ -217,19 +217,15 @@ class Noisy(Float64):
         if terms < _LONG_CHAIN:
             return 0.0
         dtype = dtype_named(self._precision.dtype)
-        exact, coarse = (
-            torch_internals.leaves(call(_each(change, arguments)))[position]
-            for change in (torch.clone, lambda tensor: tensor.to(dtype))
-        )
+        exact = torch_internals.leaves(call(_each(torch.clone, arguments)))[position]
+        coarse = torch_internals.leaves(call(_each(lambda tensor: tensor.to(dtype), arguments)))[position]
         lost = (coarse - exact).nan_to_num_(0.0, 0.0, 0.0)
         limit = terms * (self._format.roundoff * exact.abs() + self._format.smallest / 2).norm()
         return lost * (limit / lost.norm()).nan_to_num_(0.0).clamp_(max=1.0)
 
     def _disturbed(self, kernel: Kernel, call: Callable[..., Any], arguments: dict[str, Any], size: float) -> Any:
         """Disturbed operands show what cancels; a disturbed result covers what merely adds up."""
-        operands = {
-            name: value if name in kernel.written else _each(torch.clone, value) for name, value in arguments.items()
-        }
+        operands = {name: x if name in kernel.written else _each(torch.clone, x) for name, x in arguments.items()}
         for tensor in _floats(operands):
             self._shake(tensor, size)
         result = call(operands)

@@ -271,9 +271,8 @@ def _read_forward(entry: JsonRecord, content: Any, stack: CallStack | None) -> N
 def _with_namespace(op: str, stack: CallStack | None) -> str:
     """`torch.linalg.norm` is named as `torch.norm` is, though their arguments differ. Only its line tells."""
     prefix, _, name = op.partition(".")
-    found = (
-        stack and prefix == "Torch" and re.search(rf"(linalg|special|fft)\.{re.escape(name)}\(", stack.innermost_code)
-    )
+    pattern = rf"(linalg|special|fft)\.{re.escape(name)}\("
+    found = stack and prefix == "Torch" and re.search(pattern, stack.innermost_code)
     return f"Torch.{found[1]}.{name}" if found else op
 
 

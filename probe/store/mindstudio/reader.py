@@ -81,12 +81,8 @@ class MindstudioReader(StepReader):
         """What is amiss with its tensors is known only once they have been read."""
         if self.status is Status.COMPLETE:
             return list(self._notes)
-        return [
-            {
-                "kind": "incomplete",
-                "message": f"incomplete: {MINDSTUDIO.name} wrote no record, and may have been killed",
-            }
-        ]
+        message = f"incomplete: {MINDSTUDIO.name} wrote no record, and may have been killed"
+        return [{"kind": "incomplete", "message": message}]
 
     def blob(self, row: np.void) -> Array:
         files = _convert(self).files if self._tensor_files is None else self._tensor_files
@@ -130,10 +126,8 @@ def _notes(tables: Tables) -> Iterator[dict[str, str]]:
         more = f" Nor could {len(tables.failures) - 1:,} more be loaded." if len(tables.failures) > 1 else ""
         yield {"kind": "error", "message": f"{tables.failures[0]}{more}".removesuffix(".")}
     if tables.coarse and tables.coarse == tables.with_crc:
-        yield {
-            "kind": "checksums",
-            "message": f"{MINDSTUDIO.name} kept only a checksum, max, min, mean and norm of a tensor",
-        }
+        kept = "only a checksum, max, min, mean and norm of a tensor"
+        yield {"kind": "checksums", "message": f"{MINDSTUDIO.name} kept {kept}"}
     elif tables.coarse:
         kept = "only max, min, mean and norm of a tensor, which are weak evidence and do not count NaN or Inf"
         yield {"kind": "statistics", "message": f"{MINDSTUDIO.name} kept {kept}"}

@@ -46,9 +46,8 @@ def list_pieces(pairs: TensorPairs, shard_mapping: ShardMapping) -> Pieces:
     is_known = (target.summary_index != NONE) & (golden.summary_index[partner] != NONE) & ~distances.is_ignored
     rows = np.flatnonzero(is_known)
     operands = [np.append(f.records["first_output"] - f.records["first_input"], 0) for f in (target, golden)]
-    has_other_operands = (operands[0] != operands[1][distances.golden_of]) & np.append(
-        target.records["kind"] == OP, False
-    )
+    is_op = np.append(target.records["kind"] == OP, False)
+    has_other_operands = is_op & (operands[0] != operands[1][distances.golden_of])
     return Pieces(
         target.trace.rank,
         target.trace.header.world_size,
@@ -201,7 +200,7 @@ class Assembly:
             f"{golden.trace.name(record)}.{side}.{slot.name}",
             slot.layout,
             summary,
-            functools.partial(golden.values, row) if golden.trace.tensors["blob"][row] != NONE else None,
+            functools.partial(golden.values, row) if golden.has_values[row] else None,
             is_backward=bool(golden.is_backward[record]),
             may_be_data=not golden.roundoff[row] or (slot.name == "0" and not is_vector_of_weights),
             is_final=bool(is_parameter or is_gradient or golden.in_optimizer(record)),

@@ -1,7 +1,7 @@
 """Words a suspect for a sharded job: a sum that was never reduced, or what cannot be told of the rank."""
 
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _REACH = 256  # rows that a search upstream looks at
 
 def in_terms_of_shards(blame: Blame, d: Distances, *, replay: bool) -> Blame:
     candidates = [_restated(candidate, d, replay) for candidate in blame.candidates]
-    return dataclasses.replace(blame, candidates=candidates or list(_unreduced_result(d)))
+    return replace(blame, candidates=candidates or list(_unreduced_result(d)))
 
 
 def _restated(candidate: Candidate, d: Distances, replay: bool) -> Candidate:
@@ -31,13 +31,11 @@ def _restated(candidate: Candidate, d: Distances, replay: bool) -> Candidate:
     target, join = d.target, Join(d.join[candidate.row])
     if (term := _unreduced_term(d, candidate)) != NONE:
         consequence = f"{target.trace.name(target.owner[candidate.row])} then {difference(d, candidate.row)}"
-        return dataclasses.replace(
-            _missing_reduction(d, term, consequence, candidate.shown_by), spoils=candidate.spoils
-        )
+        return replace(_missing_reduction(d, term, consequence, candidate.shown_by), spoils=candidate.spoils)
     may_replay = replay and join is Join.SUM and list(candidate.ops) == [candidate.record]
     if may_replay and (how := _failure_of_term(target, candidate.record)):
         reason = f"{candidate.reason}; replay finds it on this rank: {how}"
-        return dataclasses.replace(candidate, reason=reason, evidence={**candidate.evidence, "method": "replay"})
+        return replace(candidate, reason=reason, evidence={**candidate.evidence, "method": "replay"})
     reason, evidence = candidate.reason + scaling_hint(d, candidate.record, candidate.row), dict(candidate.evidence)
     if join is not Join.OWN and candidate.cause is not Cause.ARGUMENT:
         evidence |= {"method": "sketch of the sum" if join is Join.SUM else "totals", "pooled": True}
@@ -46,7 +44,7 @@ def _restated(candidate: Candidate, d: Distances, replay: bool) -> Candidate:
     inputs = [slot.row for slot in target.all_inputs(candidate.record)]
     if candidate.cause is Cause.COMPUTATION and (d.join[inputs] == Join.TOTALS).any():
         reason += "; its inputs were compared only by their totals, so the fault may lie before it"
-    return dataclasses.replace(candidate, reason=reason, evidence=evidence)
+    return replace(candidate, reason=reason, evidence=evidence)
 
 
 def _unreduced_result(d: Distances) -> Iterator[Candidate]:
@@ -80,9 +78,8 @@ def _unreduced_term(d: Distances, candidate: Candidate) -> int:
         return _first_term(d, terms[0])
     # Where the golden's product adds its bias too, no term matches. But the product made a whole shape out of shards.
     products = [row for row in behind if d.join[row] == Join.NONE and target.is_output[row]]
-    shaped = (
-        r for r in products if target.size[r] == target.size[candidate.row] and _has_two_shards(d, target.owner[r])
-    )
+    size = target.size[candidate.row]
+    shaped = (row for row in products if target.size[row] == size and _has_two_shards(d, target.owner[row]))
     return next(shaped, NONE)
 
 
@@ -122,7 +119,7 @@ def _failure_of_term(flow: Dataflow, record: int) -> str | None:
     if forward == NONE or addend is None or flow.content_counts[forward]:  # the latter has moved its operands first
         return None
     slots = [*flow.inputs(forward), *flow.outputs(forward)]
-    if not all(slot.layout.sharding and flow.trace.tensors["blob"][slot.row] != NONE for slot in slots):
+    if not all(slot.layout.sharding and flow.has_values[slot.row] for slot in slots):
         return None
     from probe.analysis.replay import replay  # imports torch
     from probe.analysis.replay.shards import as_local
@@ -145,4 +142,4 @@ def _with_share(record: Record, slot: str, share: float) -> Record:
     if share == 1 or not isinstance(whole, TensorInfo):
         return record
     part = TensorInfo(whole._layout, whole._summary, lambda: (whole.numpy() * share).astype(whole.numpy().dtype))
-    return dataclasses.replace(record, inputs={**record.inputs, slot: part})
+    return replace(record, inputs={**record.inputs, slot: part})
