@@ -24,7 +24,7 @@ from probe.analysis.collectives import CollectiveRecord, collectives_of
 from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio
 from probe.analysis.compare.align import FilePairs, TensorPairs, align_records, is_sharded, pair_files, pair_tensors
 from probe.analysis.compare.blame import blame_by_bits, blame_by_error
-from probe.analysis.compare.blame_by_statistics import blame_by_statistics
+from probe.analysis.compare.blame_by_statistics import blame_from_statistics
 from probe.analysis.compare.coverage import FileCoverage, coverage_of
 from probe.analysis.compare.distances import Distances, baseline_errors, measure_distances
 from probe.analysis.compare.expected import Expectations
@@ -83,7 +83,7 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
     pairs = pair(target, golden, options.names, sets_overflows_aside=not options.bitwise)
     distances = measure(pairs, calls, task.fits)
     expect = Expectations(distances)
-    found = blame(expect, calls, task)
+    found = assign_blame(expect, calls, task)
     result = result_of(expect, calls, found, bitwise=options.bitwise, with_grades=options.with_grades)
     return coverage_of(expect, calls, found), result
 
@@ -102,7 +102,7 @@ def measure(pairs: TensorPairs, calls: Sequence[CollectiveRecord] = (), fits: Fi
     return collectives.without_unwritten_buffers(distances, calls)
 
 
-def blame(expect: Expectations, calls: Sequence[CollectiveRecord], task: FileTask) -> Blame:
+def assign_blame(expect: Expectations, calls: Sequence[CollectiveRecord], task: FileTask) -> Blame:
     """The way of blaming is chosen here, once: by bits, by four statistics, or by measured errors."""
     options, distances = task.options, expect.distances
     context = collectives.context_for_blame(expect, calls, task.history, task.from_other_ranks)
@@ -110,7 +110,7 @@ def blame(expect: Expectations, calls: Sequence[CollectiveRecord], task: FileTas
         mindstudio.require_bits(distances)
         return blame_by_bits(expect, context)
     if distances.is_coarse.any():
-        return blame_by_statistics(expect, context)
+        return blame_from_statistics(expect, context)
     baseline = None
     if task.baseline is not None:
         pairs = pair(Trace(task.baseline), distances.golden.trace, options.names, sets_overflows_aside=False)

@@ -27,7 +27,7 @@ _LATEST = 8  # rows of which an input may be a part
 _LARGE = 1e-3  # a typical shift that is not float32 rounding any more
 
 
-def blame_by_statistics(expect: Expectations, context: Context) -> Blame:
+def blame_from_statistics(expect: Expectations, context: Context) -> Blame:
     before, records, walk = context.history, len(expect.target.records), _StatisticsWalk(expect, context.history)
     with np.errstate(all="ignore"):  # once another rank's error has reached this one, nothing is its own fault
         own = walk.first_candidate(records if context.reached is None else context.reached)
