@@ -16,9 +16,9 @@ from probe.capture import collectives
 from probe.capture.collectives import hccl
 from probe.capture.patches import Patches
 from probe.records import tensors_of
+from tests.analysis.check.test_hangs import run_until_stuck
 from tests.ranks import programs
 from tests.ranks.programs import SIZE, own
-from tests.ranks.test_hangs import run_until_stuck
 from tests.support import coalescing
 from tests.support.hccl import ROUTES, import_torch_npu
 from tests.support.ranks import launch
