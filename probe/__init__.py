@@ -7,8 +7,7 @@ from probe.errors import ProbeError
 
 if TYPE_CHECKING:
     from probe.analysis.compare import compare_dumps
-    from probe.debugger import PrecisionDebugger
-    from probe.dumped_modules import module_dump, module_dump_end
+    from probe.debugger import PrecisionDebugger, module_dump, module_dump_end
     from probe.seeding import seed_all
     from probe.store.dump import open_dump
 
@@ -26,8 +25,8 @@ __all__ = [
 _HOMES = {
     "PrecisionDebugger": "probe.debugger",
     "compare_dumps": "probe.analysis.compare",
-    "module_dump": "probe.dumped_modules",
-    "module_dump_end": "probe.dumped_modules",
+    "module_dump": "probe.debugger",
+    "module_dump_end": "probe.debugger",
     "open_dump": "probe.store.dump",
     "seed_all": "probe.seeding",
 }

@@ -1,4 +1,4 @@
-"""`PrecisionDebugger`: when recording starts and stops, and where one step ends."""
+"""`PrecisionDebugger` and `module_dump`: when recording starts and stops, and where one step ends."""
 
 import contextlib
 import functools
@@ -10,15 +10,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from probe import dumped_modules, shutdown
-from probe.capture import environment, interception, op_mode, own_functions, saving
-from probe.capture.patches import Patches
-from probe.capture.scopes import Selection
+from probe import hooks, shutdown
+from probe.capture import environment, saving
+from probe.capture.selection import Selection
 from probe.capture.step import StepCapture
-from probe.config import load_config
+from probe.config.recording import Reloader, load_config
 from probe.errors import ProbeError, warn
 from probe.fallbacks import switch as fallbacks
-from probe.reloading import Reloader
+from probe.hooks import functions, ops
+from probe.hooks.patches import Patches
 from probe.run import Run
 from probe.store.schema import Status
 
@@ -30,6 +30,8 @@ _current: "PrecisionDebugger | None" = None
 _unfinished: list["PrecisionDebugger"] = []  # so that a debugger lives on without a reference to it
 _exit_hook_pid: int | None = None
 _custom_apis: dict[tuple[int, str], Patches] = {}
+_dumped_modules: list[nn.Module] = []  # given to `module_dump`, the latest last
+_dump_names: dict[int, str] = {}  # their names, by id
 
 
 class _AlsoOnClass(Generic[_P, _R]):
@@ -110,12 +112,12 @@ class PrecisionDebugger:
             self._optimizer_hook.add(lambda: register_optimizer_step_post_hook(self._note_optimizer_step).remove)
         self._started, self._stop_ended_step = True, False
         if capture is not None:
-            capture.renamed = dumped_modules.names
+            capture.renamed = _dump_names
             capture.recorder.writer.mark_stopped(False)
             if self._run.config.level != "debug":
                 self._recording = True
                 with capture.recorder.guard():
-                    interception.attach(capture)
+                    hooks.attach(capture)
                 capture.begin(models, token_range)
         return self
 
@@ -177,9 +179,7 @@ class PrecisionDebugger:
             )
         patches = _custom_apis.setdefault((id(module), api), Patches())
         patches.clear()
-        own_functions.record_function(
-            patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"
-        )
+        functions.record_function(patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}")
 
     @staticmethod
     def restore_custom_api(module: Any, api: str) -> None:
@@ -215,7 +215,7 @@ class PrecisionDebugger:
     def _detach(self) -> None:
         if self._recording:
             self._recording = False
-            interception.detach()
+            hooks.detach()
 
     def _end_step(self, status: Status = Status.COMPLETE) -> None:
         self._detach()
@@ -244,6 +244,20 @@ class PrecisionDebugger:
     def __repr__(self) -> str:
         config = self._run.config
         return f"<PrecisionDebugger {config.task} at level {config.level}, step {self._step}, in {config.dump_path}>"
+
+
+def module_dump(module: nn.Module, name: str) -> None:
+    """Until `module_dump_end()`, record this module under `name` at any level, and nothing inside it."""
+    if not isinstance(module, nn.Module) or not isinstance(name, str) or not name:
+        raise ProbeError("module_dump() takes a torch.nn.Module and then a name as text.")
+    _dumped_modules.append(module)
+    _dump_names[id(module)] = name
+
+
+def module_dump_end() -> None:
+    """End the latest `module_dump()`."""
+    if _dumped_modules:
+        _dump_names.pop(id(_dumped_modules.pop()), None)
 
 
 def _named_models(model: Model) -> list[tuple[str, nn.Module]]:
@@ -287,12 +301,12 @@ def _finish_all() -> None:
 
 def _disown_after_fork() -> None:
     """A DataLoader worker, say, inherits the patches and the open file, but is not the run."""
-    op_mode.forget_other_threads()
+    ops.forget_other_threads()
     for debugger in _unfinished:
         debugger._detach()
         debugger._run.disown()
     _unfinished.clear()
-    interception.set_watcher(None)
+    hooks.set_watcher(None)
 
 
 if hasattr(os, "register_at_fork"):

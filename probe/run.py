@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from probe import seeding
+from probe.analysis.live import DepartureInspector, OverflowInspector
 from probe.capture import environment
 from probe.capture.catalog import Catalog
-from probe.capture.keeping import Keeper
-from probe.capture.scale_log import ScaleLog
-from probe.capture.scopes import Selection
+from probe.capture.environment import numerics_settings
+from probe.capture.live_checks import Inspector, Keeper
+from probe.capture.loss_scale import ScaleLog
+from probe.capture.selection import Selection
 from probe.capture.step import StepCapture
-from probe.config import Config
+from probe.config.recording import Config
 from probe.errors import ProbeError, warn
 from probe.fallbacks import switch as fallbacks
-from probe.inspectors import inspector_for
 from probe.release import VERSION
 from probe.shutdown import TerminationGuard
+from probe.store.append_file import SMALLEST_BUDGET
 from probe.store.dump import step_path
-from probe.store.file import SMALLEST_BUDGET
 from probe.store.schema import Status
 from probe.store.writer import OVER_BUDGET, StepWriter
 
@@ -38,7 +39,7 @@ class Run:
         self.never_started = "start() was never called"
         fallbacks.prepare(config)
         self._catalog = Catalog(config)
-        self._inspector = inspector_for(config)
+        self._inspector = _live_check_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
         self._identity = uuid.uuid4().hex
         self._scale_log: ScaleLog | None = None
@@ -196,3 +197,17 @@ def _script() -> str:
     if (spec := getattr(sys.modules.get("__main__"), "__spec__", None)) is not None and spec.name != "__main__":
         return f"-m {spec.name.removesuffix('.__main__')}"
     return Path(sys.argv[0]).name if sys.argv and sys.argv[0] not in ("-", "-c") else ""
+
+
+def _live_check_for(config: Config) -> Inspector | None:
+    """The analysis that judges records as they are made. None if the task knows beforehand which tensors it keeps."""
+    if config.task == "acc_check":
+        from probe.analysis.check.live import AccuracyInspector, OpFilter
+
+        return AccuracyInspector(OpFilter(config.white_list, config.black_list), numerics_settings)
+    kind = "module" if config.level == "L0" else "op"
+    if config.task == "overflow_check":
+        return OverflowInspector(config.overflow_nums, kind)
+    if config.bench_path is not None:
+        return DepartureInspector(config.bench_path, config.diff_nums, kind)
+    return None

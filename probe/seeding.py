@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from probe import devices, op_facts, torch_internals
-from probe.capture.patches import Patches
 from probe.errors import ProbeError
+from probe.hooks.patches import Patches
 
 Function = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from probe import ProbeError
-from probe.config import TASKS, Config, load_config
+from probe.config.recording import TASKS, Config, load_config
 
 KEYS = list(Config().as_json())
 PEERS_CONFIG = {

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; loaded once, for all forks
 
-from probe import ProbeError, cli, open_dump, program
+from probe import ProbeError, cli, open_dump
+from probe.launch import script
 from tests.support.forked import Child, msprobe, run_forked
 from tests.support.ranks import free_port
 
@@ -71,8 +72,8 @@ def run(words, folder):
     match words:
         case ["msprobe", *arguments]:
             ending = msprobe(*arguments, cwd=folder)
-        case ["python", script]:
-            ending = run_forked(lambda: program.run(script, [], is_module=False), folder)
+        case ["python", file]:
+            ending = run_forked(lambda: script.run(file, [], is_module=False), folder)
         case ["torchrun", "--nproc-per-node", size, "-m", "probe", *arguments]:
             return run_until_it_hangs(size, arguments, folder)
         case ["make", target]:

@@ -60,7 +60,8 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("module", MODULES)
 def test_a_module_exports_what_is_listed(module):
     if module == "probe.fallbacks":
-        assert exported(module) == listed("Op", page="npu.md") | {"gpu_fusion_attention"}
+        fused = {f"gpu_fusion_attention{version}" for version in ("", "_v2", "_v3")}
+        assert exported(module) == listed("Op", page="npu.md") | fused
     else:
         assert exported(module) == names(MODULES[module])
 

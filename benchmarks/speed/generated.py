@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from probe.store.append_file import Chunking, StepFile
 from probe.store.dump import step_path
-from probe.store.file import Chunking, StepFile
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
 

@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple, TextIO
 
 from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.rows import RecordTable
+from probe.errors import counted, printable, strict
 from probe.records import PHASES
 from probe.store.trace import Trace
-from probe.text import counted, printable, strict
 
 Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
 

@@ -5,7 +5,7 @@
 #include <Python.h>
 
 #include "../summary/exchange.h"
-#include "owned.h"
+#include "../summary/owned.h"
 
 #define ITEM PyTuple_GET_ITEM
 enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, SHORTCUT_SIZE }; /* Shortcut */

@@ -12,11 +12,11 @@ from probe import torch_internals
 from probe.capture.calls import Call, Reading, Side
 from probe.capture.gradient_readings import GradientReadings, Gradients, apply_cut
 from probe.capture.gradient_sums import GradientSums
-from probe.capture.graph import Tap, Wiring
 from probe.capture.node_hooks import NodeHook
 from probe.capture.relay import Moment
-from probe.capture.scopes import BACKWARD
-from probe.capture.slots import Slots
+from probe.capture.selection import BACKWARD
+from probe.hooks.arguments import Slots
+from probe.hooks.gradients import Tap, Wiring
 from probe.records import Flag
 from probe.store.schema import NONE
 from probe.torch_internals import BUILTIN_NODES, backward_pass_id, no_torch_function, sequence_number

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probe import torch_internals
-from probe.capture.patches import Undo
+from probe.hooks.patches import Undo
 
 
 def rebind(apply: Callable[..., Any]) -> Undo:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from probe.capture.relay import Moment, Relay
-from probe.capture.scopes import Choice
-from probe.capture.slots import Slots, flatten, numbered
+from probe.capture.selection import Choice
 from probe.capture.stacks import Site
+from probe.forms import Form
+from probe.hooks.arguments import Slots, flatten, numbered
 from probe.records import Flag
-from probe.store.forms import Form
 from probe.store.writer import TensorRows
 
 

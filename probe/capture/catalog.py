@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from probe import op_facts, torch_internals
-from probe.capture.collectives.tap import Numbering
-from probe.capture.hook_module import HOOKModule
-from probe.config import Config
+from probe.capture.ops import HOOKModule
+from probe.config.recording import Config
 from probe.errors import ProbeError, suggest
+from probe.hooks.collectives.tap import Numbering
 
 Function = Callable[..., Any]
 

@@ -12,12 +12,12 @@ import torch
 
 from probe import devices, torch_internals
 from probe.capture.calls import Reading, Side
-from probe.capture.dense import is_plain
-from probe.capture.graph import Cut, Tap, Window
 from probe.capture.reading import TensorReader
 from probe.capture.relay import Moment
 from probe.devices.errors import computed_on
+from probe.hooks.gradients import Cut, Tap, Window
 from probe.store.schema import NONE
+from probe.summary.tensors import is_plain
 
 Gradients = Sequence["torch.Tensor | None"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from probe import devices, torch_internals
-from probe.capture.dense import is_plain
 from probe.devices.errors import computed_on
+from probe.summary.tensors import is_plain
 
 
 class GradientSums:

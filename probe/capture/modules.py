@@ -10,7 +10,7 @@ from torch import nn
 from probe import torch_internals
 from probe.capture import relay
 from probe.capture.calls import Arguments, Subject
-from probe.capture.slots import Slots, flatten, numbered
+from probe.hooks.arguments import Slots, flatten, numbered
 from probe.records import Flag
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probe import torch_internals
-from probe.capture.patches import Patches
+from probe.hooks.patches import Patches
 
 
 class Hooks(dict[int, Any]):

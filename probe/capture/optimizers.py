@@ -11,7 +11,7 @@ from probe.capture.calls import Arguments, Call, Subject
 from probe.capture.catalog import Catalog
 from probe.capture.modules import ModuleNames
 from probe.capture.recorder import Recorder
-from probe.capture.slots import Slots, flatten, tensors_in
+from probe.hooks.arguments import Slots, flatten, tensors_in
 from probe.records import Flag
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]  # of `step`, with the optimizer first

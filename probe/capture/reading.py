@@ -12,19 +12,28 @@ from typing import Any
 import torch
 
 from probe import torch_internals
-from probe.capture import graph_capture, shortcuts
+from probe.capture import shortcuts
 from probe.capture.calls import Reading
-from probe.capture.dense import EXCHANGES, PLAIN_TYPES, densify, dtype_name
-from probe.capture.layouts import Kind, find_on_host, kind_of, lies_in_memory
-from probe.capture.notes import Guard, Notes
 from probe.capture.relay import Moment
+from probe.forms import encode_layout
+from probe.hooks import device_graphs
+from probe.hooks.guard import Guard, Notes
 from probe.records import Layout
-from probe.store.forms import encode_layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
 from probe.summary.results import Result
+from probe.summary.tensors import (
+    EXCHANGES,
+    PLAIN_TYPES,
+    Kind,
+    densify,
+    dtype_name,
+    find_on_host,
+    kind_of,
+    lies_in_memory,
+)
 
 # A summary stays on the device, where a kill would lose it, for up to twice this long while the program calls ops.
 _SEND_SECONDS = 0.5
@@ -41,7 +50,7 @@ class TensorReader:
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
         self._takes_shortcuts = summarise and not self.holds_values
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
-        self._stop_listening = graph_capture.listen(self)
+        self._stop_listening = device_graphs.listen(self)
 
     def fastest(self, *, for_gradients: bool) -> shortcuts.ReadAtMoment:
         """`read` or `read_gradient`, with C in front of it where that can help."""
@@ -135,7 +144,7 @@ class TensorReader:
             # From now on a copy may be filling any tensor of the host's, which the shortcuts would not ask about.
             self._takes_shortcuts = False
             self._exchanges.clear()
-            graph_capture.patch_classes()
+            device_graphs.patch_classes()
         return self._devices
 
     def _read_plain(

@@ -14,10 +14,10 @@ import torch
 
 from probe import op_facts, torch_internals
 from probe.capture.catalog import Catalog
-from probe.capture.hook_module import HOOKModule
-from probe.capture.patches import Patches
+from probe.capture.ops import HOOKModule
 from probe.capture.recorder import Recorder
-from probe.capture.switchboard import board
+from probe.hooks.listeners import board
+from probe.hooks.patches import Patches
 
 Function = Callable[..., Any]
 

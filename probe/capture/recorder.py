@@ -15,17 +15,17 @@ from probe import torch_internals
 from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Reading, Running, Side, Subject
 from probe.capture.gradient_readings import GradientReadings
-from probe.capture.graph import InputEdges
-from probe.capture.keeping import HoldingReader, Keeper
-from probe.capture.notes import Guard, Notes
+from probe.capture.live_checks import HoldingReader, Keeper
 from probe.capture.reading import TensorReader
 from probe.capture.relay import Moment, Relay
-from probe.capture.scopes import BACKWARD, FORWARD, Choice, Selection
-from probe.capture.scribe import Scribe
-from probe.capture.slots import Slots, flatten_result, tensors_in
+from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.stacks import locate
-from probe.config import Config
+from probe.capture.tables import Scribe
+from probe.config.recording import Config
 from probe.devices.errors import belongs_to_program
+from probe.hooks.arguments import Slots, flatten_result, tensors_in
+from probe.hooks.gradients import InputEdges
+from probe.hooks.guard import Guard, Notes
 from probe.records import Flag, Layout, record_name
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter

@@ -8,8 +8,8 @@ import torch
 
 from probe.capture.calls import Arguments, Subject
 from probe.capture.recorder import Recorder
-from probe.capture.slots import flatten_result, tensors_in
 from probe.capture.tensor_gradients import TensorGradients
+from probe.hooks.arguments import flatten_result, tensors_in
 
 
 class _Saved(Subject):

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe import compiled
+from probe import extensions
 from probe.capture.calls import Reading
-from probe.capture.layouts import kind_of
 from probe.capture.relay import Moment
-from probe.store.values import Data
+from probe.store.heap import Data
 from probe.store.writer import StepWriter
 from probe.summary.host import HAS_NATIVE
+from probe.summary.tensors import kind_of
 
-if _IS_BUILT := HAS_NATIVE and compiled.is_usable("probe.capture._reading"):
+if _IS_BUILT := HAS_NATIVE and extensions.is_usable("probe.capture._reading"):
     from probe.capture._reading import read_tensor
     from probe.summary import _native
 

@@ -11,13 +11,13 @@ from torch import nn
 from probe import torch_internals
 from probe.capture.calls import Call
 from probe.capture.catalog import Catalog
-from probe.capture.collectives.recording import CollectiveRecords
-from probe.capture.keeping import Keeper
+from probe.capture.collectives import CollectiveRecords
+from probe.capture.live_checks import Keeper
 from probe.capture.modules import ModuleNames, ModuleSubject
 from probe.capture.optimizers import OptimizerSteps
 from probe.capture.recorder import Recorder
 from probe.capture.tensor_gradients import ParameterWatch
-from probe.config import Config
+from probe.config.recording import Config
 from probe.store.writer import StepWriter
 
 

@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from probe.cli import anomalies, check, compare, dump, export, overflow_check, show
-from probe.errors import ProbeError
-from probe.text import printable
+from probe.errors import ProbeError, printable
 
 _COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
 

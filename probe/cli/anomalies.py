@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probe.cli.verdicts import say
-from probe.errors import ProbeError, warn
-from probe.text import printable
+from probe.errors import ProbeError, printable, warn
 
 if TYPE_CHECKING:
     from probe.cli.verdicts import Commands
-    from probe.config_values import Numbers
+    from probe.config.schema import Numbers
 
 
 def register(commands: Commands) -> None:
@@ -41,8 +40,8 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.monitor import views
     from probe.monitor.review import review_run
+    from probe.report import anomalies
 
     if (arguments.folder is None) == (arguments.data_path is None):
         raise ProbeError("Give the monitor's output_dir once, as in: msprobe anomalies -d ./out")
@@ -50,12 +49,12 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ProbeError(f"--topk must be at least 1, not {arguments.topk}.")
     path = arguments.folder or arguments.data_path
     review = review_run(path, top=arguments.topk, steps=_steps(arguments.step), rules=_rules(arguments))
-    page = views.as_page(review) if arguments.html else None  # first, since it may find more damage
+    page = anomalies.as_page(review) if arguments.html else None  # first, since it may find more damage
     folder = arguments.out_path or review.folder
     try:
-        say(views.as_json(review) if arguments.json else views.as_text(review))
+        say(anomalies.as_json(review) if arguments.json else anomalies.as_text(review))
     finally:  # a reader who has seen enough, as `head` has, still gets the files
-        _write(folder / "anomaly_analyse.json", views.as_analysis(review), is_optional=arguments.out_path is None)
+        _write(folder / "anomaly_analyse.json", anomalies.as_analysis(review), is_optional=arguments.out_path is None)
         page_path = Path(arguments.html) if isinstance(arguments.html, str) else folder / "anomalies.html"
         if page is not None:
             _write(page_path, page)
@@ -65,7 +64,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _steps(text: str) -> Numbers:
-    from probe.config_values import as_numbers
+    from probe.config.schema import as_numbers
 
     try:
         return as_numbers(text.strip().removeprefix("[").removesuffix("]"))
@@ -74,7 +73,7 @@ def _steps(text: str) -> Numbers:
 
 
 def _rules(arguments: argparse.Namespace) -> list[Any]:
-    from probe.monitor.settings import load_settings
+    from probe.monitor.config import load_settings
 
     rules = [] if arguments.config is None else list(load_settings(arguments.config).rules)
     if arguments.config is not None and not rules:

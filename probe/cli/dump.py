@@ -57,14 +57,14 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe import runner
-    from probe.config import load_config
+    from probe.config.recording import load_config
+    from probe.launch import command
 
     script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
     words = (arguments.module or []) + script
     if not words:
         raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, or -m MODULE.")
-    plan = runner.Plan(
+    plan = command.Plan(
         program=words[0],
         is_module=bool(arguments.module),
         arguments=words[1:],
@@ -76,4 +76,4 @@ def _run(arguments: argparse.Namespace) -> int:
         step_on=arguments.step_on,
         exit_after=arguments.exit_after,
     )
-    return runner.run(plan)
+    return command.run(plan)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from probe.cli import show
 from probe.cli.verdicts import Commands
-from probe.text import counted, printable
+from probe.errors import counted, printable
 
 
 def register(commands: Commands) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from probe.cli.verdicts import Commands
-from probe.text import printable
+from probe.errors import printable
 
 PATTERN_HELP = "a record's name, a part of it, a module's path, or a glob such as '*.gelu.*.forward'"
 

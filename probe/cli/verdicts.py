@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from probe.text import printable
+from probe.errors import printable
 
 if TYPE_CHECKING:
     from probe.analysis.result import Result

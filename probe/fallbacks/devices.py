@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
 from probe import torch_internals
-from probe.capture.handover import original_call
-from probe.capture.patches import Patches
+from probe.hooks.ops import original_call
+from probe.hooks.patches import Patches
 
 Function = Callable[..., Any]
 Arguments = dict[str, Any]

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from probe import op_facts, torch_internals
-from probe.capture.patches import Patches
 from probe.errors import ProbeError
+from probe.hooks.patches import Patches
 
 Function = Callable[..., Any]
 

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from probe import npu_import, op_facts
-from probe.capture.patches import Patches
-from probe.config import Config
+from probe import op_facts
+from probe.config.recording import Config
+from probe.devices import npu_import
 from probe.errors import ProbeError, suggest
 from probe.fallbacks import devices, registration, stand_in
+from probe.hooks.patches import Patches
 
 
 @dataclass

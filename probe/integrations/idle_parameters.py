@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import nn
 
-from probe.capture.patches import Patches, Undo
+from probe.hooks.patches import Patches, Undo
 
 
 class IdleParameters:

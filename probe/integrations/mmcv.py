@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from probe.capture.patches import Patches
 from probe.errors import ProbeError
-from probe.integrations import clipping
+from probe.hooks.patches import Patches
+from probe.integrations import gradients
 from probe.integrations.braking import exit_together
 from probe.integrations.idle_parameters import IdleParameters
 from probe.integrations.session import Session, Settings
@@ -53,7 +53,7 @@ class ProbeHook(Hook):
         self._session.begin(model, [optimizer for optimizer in optimizers if optimizer is not None], micro_batches)
         self._idle = IdleParameters(model, self._patches)
         for hook in updaters if self._session.is_monitoring else ():
-            clipping.announce(self._patches, hook, "clip_grads", self._session.before_clipping)
+            gradients.announce(self._patches, hook, "clip_grads", self._session.before_clipping)
 
     def before_train_iter(self, runner: Any) -> None:
         self._session.begin_step(runner.iter)

@@ -8,8 +8,8 @@ from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper, OptimWrapperDict
 from mmengine.registry import HOOKS, OPTIM_WRAPPERS
 
-from probe.capture.patches import Patches
-from probe.integrations import clipping
+from probe.hooks.patches import Patches
+from probe.integrations import gradients
 from probe.integrations.braking import exit_together
 from probe.integrations.session import Session, Settings
 
@@ -45,7 +45,7 @@ class ProbeHook(Hook):
         for wrapper in wrappers:
             if self._session.is_monitoring and hasattr(wrapper, "clip_func"):
                 before = functools.partial(self._session.before_clipping, wrapper.optimizer)
-                clipping.announce(self._patches, wrapper, "clip_func", before)
+                gradients.announce(self._patches, wrapper, "clip_func", before)
         if self._brake is not None and self._brake not in runner.hooks:
             runner.register_hook(self._brake)
 
@@ -97,7 +97,7 @@ class FusedClipAmpOptimWrapper(AmpOptimWrapper):
 
 def _clip_fused(wrapper: Any) -> None:
     if getattr(wrapper, "grad_name", None) == "grad_norm":
-        wrapper.clip_func = functools.partial(clipping.clip_by_norm, wrapper.optimizer)
+        wrapper.clip_func = functools.partial(gradients.clip_by_norm, wrapper.optimizer)
 
 
 def _asks_for_fused_clipping(config: Any) -> bool:

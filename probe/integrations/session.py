@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from probe.config import load_config
+from probe.config.recording import load_config
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError
 from probe.integrations.profiling import Profiler, ProfilingPlan

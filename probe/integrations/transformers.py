@@ -5,8 +5,8 @@ from typing import Any
 from accelerate import Accelerator
 from transformers import TrainerCallback
 
-from probe.capture.patches import Patches
-from probe.integrations import clipping
+from probe.hooks.patches import Patches
+from probe.integrations import gradients
 from probe.integrations.session import Session, Settings
 
 __all__ = ["ProbeCallback"]
@@ -29,7 +29,7 @@ class ProbeCallback(TrainerCallback):
         self._session.begin(model, [optimizer], args.gradient_accumulation_steps)
         self._patches.clear()
         if self._session.is_monitoring and args.max_grad_norm:  # no event comes between backward and clipping
-            clipping.announce(self._patches, Accelerator, "clip_grad_norm_", self._session.before_clipping)
+            gradients.announce(self._patches, Accelerator, "clip_grad_norm_", self._session.before_clipping)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.begin_step(state.global_step)

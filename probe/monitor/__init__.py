@@ -2,9 +2,9 @@
 
 from probe.monitor.factory import MonitorFactory
 from probe.monitor.monitors import Monitor
-from probe.monitor.readings import Reading
 from probe.monitor.rule_registry import register_rule
 from probe.monitor.rules import Rule
+from probe.monitor.table import Reading
 from probe.monitor.trainer import TrainerMonitorV2
 
 __all__ = ["Monitor", "MonitorFactory", "Reading", "Rule", "TrainerMonitorV2", "register_rule"]

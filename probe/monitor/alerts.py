@@ -2,17 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from probe.errors import ProbeError, warn
+from probe.errors import ProbeError, printable, warn
 from probe.monitor.anomalies import AnomalyFile
+from probe.monitor.config import Settings
 from probe.monitor.detection import Detector
-from probe.monitor.readings import Table
-from probe.monitor.recording import Recording
 from probe.monitor.rule_registry import make_rule
-from probe.monitor.settings import Settings
-from probe.text import printable
+from probe.monitor.step import Recording
+from probe.monitor.table import Table
 
 if TYPE_CHECKING:
-    from probe.monitor.pytorch.tripwire import Tripwire
+    from probe.monitor.frameworks.pytorch.tripwire import Tripwire
 
 _MAX_LOGGED_STEPS = 20
 
@@ -57,6 +56,6 @@ class Alerts:
 def _tripwire(settings: Settings) -> "Tripwire":
     if settings.framework != "pytorch":
         raise ProbeError(f"In {settings.origin}, 'debugger' needs PyTorch, since only its ops are dumped. Remove it.")
-    from probe.monitor.pytorch.tripwire import Tripwire
+    from probe.monitor.frameworks.pytorch.tripwire import Tripwire
 
     return Tripwire(settings)

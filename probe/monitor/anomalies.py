@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe.monitor.readings import Metric
+from probe.monitor.table import Metric
 
 FILE_NAME, FOLDER_NAME = "anomaly.json", "anomaly_detected"
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from probe.config_values import Numbers, as_flag, as_numbers, as_texts, wrong_value
+from probe.config.schema import Numbers, as_flag, as_numbers, as_texts, wrong_value
 from probe.errors import ProbeError, warn
 from probe.monitor import figures
 from probe.monitor.adapter import Collective
+from probe.monitor.config import Keys
 from probe.monitor.figures import Figures
 from probe.monitor.monitors import Monitor
-from probe.monitor.readings import Metric
-from probe.monitor.recording import WHOLE_STEP, Recording
-from probe.monitor.settings import Keys
+from probe.monitor.step import WHOLE_STEP, Recording
+from probe.monitor.table import Metric
 
 Line = tuple[str, int]
 

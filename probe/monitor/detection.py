@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from probe.monitor.anomalies import Anomaly, tag_of
-from probe.monitor.readings import Metric, Table
 from probe.monitor.rules import Rule, judged_rows
+from probe.monitor.table import Metric, Table
 
 # A repeat is an anomaly of a metric that had one in the step before. A run that has turned to NaN for good would fill
 # the disk with them, so past this many a step keeps only its earliest anomaly and the new ones.

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from probe.monitor.readings import STATISTICS
+from probe.monitor.table import STATISTICS
 from probe.records import Array
 from probe.summary import host
 

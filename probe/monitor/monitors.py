@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from probe.config_values import as_flag, as_texts
+from probe.config.schema import as_flag, as_texts
 from probe.errors import ProbeError
-from probe.monitor import figures, settings
+from probe.monitor import config, figures
 from probe.monitor.adapter import Named, Tensor, Undo
+from probe.monitor.config import Keys, whole
 from probe.monitor.figures import Figures
-from probe.monitor.readings import NORM, UNUSED, Metric
-from probe.monitor.recording import WHOLE_STEP, Recording
-from probe.monitor.settings import Keys, whole
+from probe.monitor.step import WHOLE_STEP, Recording
+from probe.monitor.table import NORM, UNUSED, Metric
 
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 
@@ -42,8 +42,8 @@ class Monitor:
 
     @classmethod
     def _parse(cls, given: Mapping[Any, Any], where: str) -> dict[str, Any]:
-        own = {key: (settings.free, default) for key, default in cls.defaults.items()}
-        return settings.parse(given, {**settings.MONITOR_KEYS, **cls._keys, **own}, where)
+        own = {key: (config.free, default) for key, default in cls.defaults.items()}
+        return config.parse(given, {**config.MONITOR_KEYS, **cls._keys, **own}, where)
 
     def start(self) -> None:
         """Install hooks. Called before each run of recorded steps."""

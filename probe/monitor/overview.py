@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from probe.monitor.anomalies import tag_of
-from probe.monitor.readings import NORM, Metric, Table
 from probe.monitor.review import Review
 from probe.monitor.rules import judged_rows
+from probe.monitor.table import NORM, Metric, Table
 from probe.records import Array
 
 MAX_RANKS = 8

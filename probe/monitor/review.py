@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from probe.config_values import Numbers
+from probe.config.schema import Numbers
 from probe.errors import ProbeError
 from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, read_anomalies
 from probe.monitor.detection import Detector
 from probe.monitor.outputs import csv_files, hdf5_file
-from probe.monitor.readings import Table
 from probe.monitor.rule_registry import make_rule
+from probe.monitor.table import Table
 from probe.monitor.turbulence import AnomalyTurbulence
 
 DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from probe.errors import ProbeError
-from probe.monitor import settings
+from probe.monitor import config
 from probe.monitor.rules import AnomalyNan, Rule
 from probe.monitor.turbulence import AnomalyTurbulence
 
@@ -25,10 +25,10 @@ def register_rule(rule: _R) -> _R:
 def make_rule(entry: Any, where: str) -> Rule:
     if not isinstance(entry, Mapping) or not isinstance(entry.get("rule_name"), str):
         raise ProbeError(f'In {where}, each rule must be like {{"rule_name": "AnomalyNan", "args": {{}}}}.')
-    parts = settings.parse(entry, {"rule_name": (str, None), "args": (settings.block, {})}, f"a rule of {where}")
+    parts = config.parse(entry, {"rule_name": (str, None), "args": (config.block, {})}, f"a rule of {where}")
     rule = _class_named(name := parts["rule_name"])
     try:
-        return rule(**{key: settings.free(value) for key, value in parts["args"].items()})
+        return rule(**{key: config.free(value) for key, value in parts["args"].items()})
     except TypeError as error:
         takes = ", ".join(inspect.signature(rule).parameters) or "none"
         raise ProbeError(f"In {where}, {name} has the wrong args: {error}. It takes: {takes}.") from None

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from probe.monitor import settings
-from probe.monitor.readings import (
+from probe.monitor import config
+from probe.monitor.table import (
     GRADIENT_SCOPES,
     MAX,
     MIN,
@@ -42,7 +42,7 @@ class AnomalyNan(Rule):
     """NaN, Inf, or a magnitude above the threshold."""
 
     def __init__(self, threshold: float | None = None) -> None:
-        self.threshold = math.inf if threshold is None else argument("threshold", settings.not_negative, threshold)
+        self.threshold = math.inf if threshold is None else argument("threshold", config.not_negative, threshold)
 
     def _scan(self, table: Table, judged: Array) -> Iterator[tuple[int, str]]:
         sizes = np.abs(table.values[:, :NANS])

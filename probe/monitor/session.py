@@ -8,10 +8,10 @@ from probe import shutdown
 from probe.errors import warn
 from probe.monitor import outputs
 from probe.monitor.alerts import Alerts
+from probe.monitor.config import Settings
 from probe.monitor.monitors import Monitor
 from probe.monitor.outputs import Writer
-from probe.monitor.recording import Recording
-from probe.monitor.settings import Settings
+from probe.monitor.step import Recording
 
 _running: list["Session"] = []
 _exit_hook_pid: int | None = None

@@ -8,11 +8,11 @@ from typing import Any
 from probe.errors import ProbeError, warn
 from probe.monitor import outputs
 from probe.monitor.alerts import Alerts
+from probe.monitor.config import Settings, load_settings, not_negative, whole
 from probe.monitor.factory import MonitorFactory
 from probe.monitor.frameworks import adapter_class
-from probe.monitor.recording import Recording
 from probe.monitor.session import Session
-from probe.monitor.settings import Settings, load_settings, not_negative, whole
+from probe.monitor.step import Recording
 
 
 class TrainerMonitorV2:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probe.monitor import settings
-from probe.monitor.readings import MAX, MEAN, MIN, NORM, STATISTICS, Metric, Table, occurrences
+from probe.monitor import config
 from probe.monitor.rules import MASK_FILL, Rule, argument, is_mask
+from probe.monitor.table import MAX, MEAN, MIN, NORM, STATISTICS, Metric, Table, occurrences
 from probe.records import Array
 
 _DECAY = 0.99
@@ -24,8 +24,8 @@ class AnomalyTurbulence(Rule):
     """Fires above `1 + threshold` times the moving average of the magnitude, once `warmup` steps are in it."""
 
     def __init__(self, threshold: float, warmup: int = 10) -> None:
-        self.threshold = argument("threshold", settings.not_negative, threshold)
-        self.warmup = argument("warmup", settings.whole(0), warmup)
+        self.threshold = argument("threshold", config.not_negative, threshold)
+        self.warmup = argument("warmup", config.whole(0), warmup)
         self._series: dict[tuple[Metric, int], int] = {}
         self._histories = np.zeros(0, _HISTORY)
         self._metrics: list[Metric] | None = None

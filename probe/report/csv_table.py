@@ -12,9 +12,9 @@ from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.elementwise import IDENTICAL, agreement
 from probe.analysis.grades import FileGrades, Grade, Measurement
 from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
+from probe.forms import Symbol
 from probe.records import PHASES
 from probe.report.spreadsheets import Cell
-from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
 _ABSENT = "N/A"

@@ -9,12 +9,12 @@ import numpy as np
 from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.result import Result, Suspect
 from probe.analysis.rows import RecordTable
+from probe.errors import counted, printable
 from probe.progress import track
 from probe.report.close_ups import CloseUp, close_up
 from probe.report.html_records import figures, file_data, slot_rows
 from probe.report.page import packed, render_page
 from probe.store.reader import StepReader
-from probe.text import counted, printable
 
 # What keeps a page small enough to attach, and quick to open. Whatever they cut, the page says so.
 _FILES = 2_000

@@ -9,10 +9,10 @@ import numpy as np
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.grades import Grade, Measurement
 from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
+from probe.errors import printable
 from probe.records import Array, Layout
 from probe.store.schema import NONE
 from probe.store.trace import Trace
-from probe.text import printable
 
 _SLOTS = 40  # of one record; an optimizer's step has several for each parameter
 _VALUE_CHARACTERS = 300

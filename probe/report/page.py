@@ -16,7 +16,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from probe.text import printable, strict
+from probe.errors import printable, strict
 
 _PLAIN_BYTES = 100_000  # larger data is compressed
 

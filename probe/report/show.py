@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from probe.errors import counted
 from probe.records import KINDS, Flag, TensorInfo
 from probe.store.dump import Dump, as_ranges
 from probe.store.schema import NONE
 from probe.store.trace import Trace
-from probe.text import counted
 
 _CIRCUMSTANCES = {
     Flag.DURING_BACKWARD: "during backward",

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 from xml.sax.saxutils import escape
 
-from probe.text import printable
+from probe.errors import printable
 
 Cell = str | float | bool | None
 

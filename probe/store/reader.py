@@ -16,7 +16,7 @@ import xxhash
 
 from probe.errors import ProbeError
 from probe.records import Array
-from probe.store import codec
+from probe.store import heap
 from probe.store.header import Header
 from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
 
@@ -128,7 +128,7 @@ class StepReader:
             if self._heap is None:
                 self._heap = file["heap"]
             start = int(row["offset"])
-            data = codec.decompress(self._heap[start : start + int(row["size"])], int(row["codec"]))
+            data = heap.decompress(self._heap[start : start + int(row["size"])], int(row["codec"]))
             if xxhash.xxh3_128_digest(data.data) != row["hash"].tobytes():
                 raise ValueError("a tensor does not match its hash")
             return data

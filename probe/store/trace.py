@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
+from probe.forms import decode_form
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
-from probe.store.forms import decode_form
 from probe.store.reader import StepReader
 from probe.store.schema import FIRST_TICKET, NONE, Status
 

@@ -20,11 +20,11 @@ from typing import Any, Final, TypeVar
 import numpy as np
 import xxhash
 
+from probe.forms import Form, encode_form
 from probe.records import SUMMARY, Array
-from probe.store.file import Chunking, StepFile, free_bytes
-from probe.store.forms import Form, encode_form
+from probe.store.append_file import Chunking, StepFile, free_bytes
+from probe.store.heap import Data, Values
 from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, TENSOR_COLUMNS, Status
-from probe.store.values import Data, Values
 
 _Key = TypeVar("_Key")
 TensorRows = Sequence[int]  # the columns of schema.TENSOR, row after row

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from probe import compiled
+from probe import extensions
 from probe.records import SUMMARY, Array, numpy_dtype
-from probe.summary import portable
+from probe.summary import numpy_kernel
 
-if HAS_NATIVE := compiled.is_usable("probe.summary._native"):
+if HAS_NATIVE := extensions.is_usable("probe.summary._native"):
     from probe.summary import _native
 
 # Min, max, mean and norm of the finite elements; how many are NaN, are infinite, and have a magnitude under eps.
@@ -94,9 +94,9 @@ def measure(address: int, geometry: Geometry, eps: float) -> Measures:
         if measures is not None:
             return measures
     values = np.ascontiguousarray(geometry.view(address))
-    row = np.frombuffer(portable.summarise(values, geometry.dtype), SUMMARY)[0]
+    row = np.frombuffer(numpy_kernel.summarise(values, geometry.dtype), SUMMARY)[0]
     high, low, mean, norm, _, nan_count, inf_count, *_ = row.item()
-    return low, high, mean, norm, nan_count, inf_count, portable.count_small(values, geometry.dtype, eps)
+    return low, high, mean, norm, nan_count, inf_count, numpy_kernel.count_small(values, geometry.dtype, eps)
 
 
 def forget() -> None:
@@ -111,5 +111,5 @@ def _summarise_portably(values: Array, dtype: str) -> bytes:
     if row is None:
         if len(_portable_results) >= 1024:
             _portable_results.clear()
-        row = _portable_results[key] = portable.summarise(values, dtype)
+        row = _portable_results[key] = numpy_kernel.summarise(values, dtype)
     return row

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from probe.records import Array
-from probe.summary import host, portable
+from probe.summary import host, numpy_kernel
 
 
 class Result(NamedTuple):
@@ -39,7 +39,7 @@ def result_on_host(values: Array, dtype: torch.dtype, eps: float | None) -> Resu
     summary = host.summarise(values.ctypes.data, geometry)
     if eps is None:
         return Result(summary, values)
-    small_count = portable.count_small(values, geometry.dtype, eps) if eps else 0
+    small_count = numpy_kernel.count_small(values, geometry.dtype, eps) if eps else 0
     return Result(summary, values, small_count, int(np.count_nonzero(values == -np.inf)))
 
 

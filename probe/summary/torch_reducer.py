@@ -15,10 +15,10 @@ import torch
 
 from probe.devices.errors import device_call, is_out_of_memory
 from probe.records import Array
-from probe.summary import portable
+from probe.summary import numpy_kernel
 from probe.summary.keys import POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
+from probe.summary.numpy_kernel import EXTREME_SCALE, Totals
 from probe.summary.results import Deliver, Result, flat_geometry, float32_threshold
-from probe.summary.totals import EXTREME_SCALE, Totals
 from probe.summary.transfers import Outbox, allocate, copy_range
 
 # Those whose every value is exact in float32.
@@ -268,8 +268,8 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
 def _receive_elements(job: _Job, dtype: torch.dtype, eps: float | None, data: Array) -> None:
     geometry = flat_geometry(dtype, len(data) // dtype.itemsize)
     values = data.view(geometry.element)
-    portable.add(job.totals, values, geometry.dtype)
+    numpy_kernel.add(job.totals, values, geometry.dtype)
     if eps is not None:
-        job.small_count += portable.count_small(values, geometry.dtype, eps)
+        job.small_count += numpy_kernel.count_small(values, geometry.dtype, eps)
         job.negative_inf_count += int(np.count_nonzero(values == -np.inf))
     job.deliver_if_whole()

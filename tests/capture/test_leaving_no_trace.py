@@ -15,18 +15,8 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import (
-    catalog,
-    graph,
-    hook_module,
-    modules,
-    opaque,
-    optimizers,
-    provenance,
-    reading,
-    recorder,
-    scopes,
-)
+from probe.capture import catalog, modules, ops, optimizers, provenance, reading, recorder, selection
+from probe.hooks import compiled, gradients
 from probe.store import writer
 from probe.summary import host
 from tests.capture.models import Mlp, leaf, train
@@ -244,15 +234,15 @@ PARTS = [
     (host, "summarise"),
     (reading.TensorReader, "read"),
     (catalog, "_name_of"),
-    (hook_module.HOOKModule, "arguments"),
+    (ops.HOOKModule, "arguments"),
     (modules.ModuleSubject, "arguments"),
     (modules.ModuleNames, "adopt"),
     (optimizers.OptimizerSubject, "state"),
-    (opaque, "_module_behind"),
-    (graph.InputEdges, "wire"),
-    (graph.Window, "cut"),
+    (compiled, "_module_behind"),
+    (gradients.InputEdges, "wire"),
+    (gradients.Window, "cut"),
     (provenance.Provenance, "produced"),
-    (scopes.Selection, "choose"),
+    (selection.Selection, "choose"),
     (recorder, "locate"),
     (writer.StepWriter, "record"),
 ]

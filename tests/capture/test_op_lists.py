@@ -9,7 +9,7 @@ import torch
 from probe import op_facts
 from probe.capture import catalog
 from probe.capture.catalog import Catalog
-from probe.config import load_config
+from probe.config.recording import load_config
 from tools.derive_op_lists import NAMESPACES, derive, schema_makes_tensor
 
 

@@ -8,16 +8,17 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import dense, graph, layouts, node_hooks, shortcuts
-from probe.capture.patches import Patches
+from probe.capture import node_hooks, shortcuts
+from probe.hooks import gradients
+from probe.hooks.patches import Patches
 from probe.records import PHASES, TensorInfo
 from probe.store.writer import StepWriter
-from probe.summary import host
+from probe.summary import host, tensors
 from tests.capture.models import Transformer, leaf
 from tests.support.observing import Recording
 
 needs_c = pytest.mark.skipif(
-    not (graph._HAS_WALK and shortcuts._IS_BUILT), reason="the C extensions are not built, or PROBE_PORTABLE is set"
+    not (gradients._HAS_WALK and shortcuts._IS_BUILT), reason="the C extensions are not built, or PROBE_PORTABLE is set"
 )
 
 OPS = [
@@ -67,7 +68,7 @@ def content(value):
 
 def assert_python_agrees(observe, monkeypatch, program, make_model):
     with_c = observe(program, make_model)
-    monkeypatch.setattr(graph, "_HAS_WALK", False)
+    monkeypatch.setattr(gradients, "_HAS_WALK", False)
     monkeypatch.setattr(shortcuts, "_IS_BUILT", False)
     assert everything(observe(program, make_model)) == everything(with_c)
     assert with_c.where(phase="backward")
@@ -88,9 +89,9 @@ def test_a_transformer(observe, monkeypatch):
 
 
 @needs_c
-@pytest.mark.skipif(not dense.EXCHANGES, reason="this torch has no DLPack exchange API")
+@pytest.mark.skipif(not tensors.EXCHANGES, reason="this torch has no DLPack exchange API")
 def test_ordinary_calls_never_reach_python(observe, monkeypatch):
-    monkeypatch.setattr(graph.InputEdges, "_walk", None)
+    monkeypatch.setattr(gradients.InputEdges, "_walk", None)
     monkeypatch.setattr("probe.capture.reading.find_on_host", None)
     assert observe(lambda: (leaf(3, 4).t() * 2).sum().backward()).has("Tensor.mul.0.backward")
 
@@ -98,7 +99,7 @@ def test_ordinary_calls_never_reach_python(observe, monkeypatch):
 def test_a_view_is_known_again_after_its_layout_was_forgotten(record):
     def program():
         made = torch.ones(3, 5)
-        for cache in (layouts._kind, host.Geometry.of):
+        for cache in (tensors._kind, host.Geometry.of):
             cache.cache_clear()
         shortcuts._kinds.clear()
         made.sum()
@@ -118,12 +119,12 @@ def test_a_tensor_that_cannot_be_read_costs_no_record(tmp_path, monkeypatch):
 def test_taps_come_in_one_order(monkeypatch):
     def tapped_slots():
         a, b = leaf(2).sin(), leaf(2).sin()
-        edges = graph.InputEdges([("a", a), ("b", b)])
+        edges = gradients.InputEdges([("a", a), ("b", b)])
         wiring = edges.wire([("0", torch.addcmul(b * a, a, a))], by_position=False)
         return list(wiring.leaving.values()), wiring.term_counts
 
     with_c = tapped_slots()
-    monkeypatch.setattr(graph, "_HAS_WALK", False)
+    monkeypatch.setattr(gradients, "_HAS_WALK", False)
     assert tapped_slots() == with_c and with_c[1] == {"a": 3}
 
 

@@ -11,7 +11,7 @@ import torch
 
 from probe import ProbeError, open_dump
 from probe.analysis.replay import replay
-from probe.config import load_config
+from probe.config.recording import load_config
 from tests.support.forked import msprobe, run_forked
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason='these expect "npu" to mean the CPU')

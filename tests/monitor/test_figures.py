@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from probe.monitor.figures import unpack
-from probe.monitor.pytorch.meter import Meter
+from probe.monitor.frameworks.pytorch.meter import Meter
 from tests.monitor.models import batch, gradients, loss_of, mlp, train
 from tests.monitor.outputs import ALERT, ALL, OPS, anomalies, assert_describes, assert_rows, monitor, rows, steps
 

@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 from torch.utils.checkpoint import checkpoint
 
 from probe import PrecisionDebugger
-from probe.capture import collectives
+from probe.hooks import collectives
 from tests.ranks import models
 
 SIZE = 3

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from probe import PrecisionDebugger, open_dump
 from probe.analysis.check import check_dump
-from probe.capture import collectives
+from probe.hooks import collectives
 from probe.records import tensors_of
 from tests.ranks.programs import ALL, SIZE, TOTAL, own
 from tests.support import coalescing

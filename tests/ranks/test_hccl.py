@@ -12,9 +12,9 @@ import torch.distributed as dist
 from probe import PrecisionDebugger, compare_dumps, open_dump
 from probe.analysis.check import check_dump
 from probe.analysis.overflow import check_overflow
-from probe.capture import collectives
-from probe.capture.collectives import hccl
-from probe.capture.patches import Patches
+from probe.hooks import collectives
+from probe.hooks.collectives import hccl
+from probe.hooks.patches import Patches
 from probe.records import tensors_of
 from tests.analysis.check.test_hangs import run_until_stuck
 from tests.ranks import programs

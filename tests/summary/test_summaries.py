@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from probe.records import SKETCH_SIZE, SUMMARY
-from probe.summary import device, host, portable, torch_reducer, transfers
+from probe.summary import device, host, numpy_kernel, torch_reducer, transfers
 from probe.summary.keys import TILE, WIDTH
 from probe.summary.results import Result
 
@@ -42,7 +42,7 @@ def in_plain_c(tensor):
 
 def in_numpy(tensor):
     geometry = geometry_of(tensor)
-    return portable.summarise(np.ascontiguousarray(geometry.view(tensor.data_ptr())), geometry.dtype)
+    return numpy_kernel.summarise(np.ascontiguousarray(geometry.view(tensor.data_ptr())), geometry.dtype)
 
 
 def in_batches(tensors, **options):

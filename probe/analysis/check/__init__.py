@@ -23,13 +23,12 @@ from probe.analysis.replay import facts, replay
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.replay.shards import replay_locally
 from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
-from probe.errors import ProbeError
+from probe.errors import ProbeError, counted
 from probe.progress import track
 from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.trace import Trace
-from probe.text import counted
 
 # With a smaller share of the computing ops checked, finding nothing says little.
 _ENOUGH = 0.5

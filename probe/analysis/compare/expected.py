@@ -15,8 +15,8 @@ from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow, Slot
 from probe.analysis.estimates import SKETCH_RESOLUTION
 from probe.analysis.tolerances import Case, Operand, Rule, rounding_noise
 from probe.dtypes import FORMATS, is_narrow, roundoff
+from probe.forms import Symbol
 from probe.records import Array, Flag, Layout
-from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
 _RECENT_ROWS = 128

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from probe import op_facts
-from probe.config_file import read_mapping
+from probe.config.files import read_mapping
 from probe.errors import ProbeError
 from probe.store.tensor_names import TensorName
 

@@ -13,8 +13,8 @@ import torch
 from probe import fallbacks, op_facts
 from probe.analysis.replay import facts, formulas
 from probe.analysis.replay.outcome import NotReplayable
+from probe.forms import Symbol
 from probe.records import Record, TensorInfo, tensors_of
-from probe.store.forms import Symbol
 
 Function = Callable[..., Any]
 

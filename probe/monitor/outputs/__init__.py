@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from probe.errors import ProbeError
-from probe.monitor.readings import Table
-from probe.monitor.settings import Settings
+from probe.monitor.config import Settings
+from probe.monitor.table import Table
 
 _HOMES = {"csv": "csv_files", "hdf5": "hdf5_file", "tensorboard": "event_files"}
 

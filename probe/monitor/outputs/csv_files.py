@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe import compiled
+from probe import extensions
 from probe.errors import ProbeError
+from probe.monitor.config import Settings
 from probe.monitor.outputs import Writer
-from probe.monitor.readings import SKIPPED, STATISTICS, Metric, Table
-from probe.monitor.settings import Settings
+from probe.monitor.table import SKIPPED, STATISTICS, Metric, Table
 from probe.records import Array
 from probe.report.spreadsheets import inert
 
-if compiled.is_usable("probe.monitor.outputs._digits"):
+if extensions.is_usable("probe.monitor.outputs._digits"):
     from probe.monitor.outputs._digits import fill
 else:
 

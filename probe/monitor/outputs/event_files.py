@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from probe.monitor.config import Settings
 from probe.monitor.outputs import Writer
-from probe.monitor.readings import STATISTICS, Table, occurrences
-from probe.monitor.settings import Settings
+from probe.monitor.table import STATISTICS, Table, occurrences
 
 _PREFIX = "events.out.tfevents."
 

@@ -15,11 +15,11 @@ import h5py
 import numpy as np
 
 from probe.errors import ProbeError
+from probe.monitor.config import Settings
 from probe.monitor.outputs import Writer
-from probe.monitor.readings import STATISTICS, ZEROS, Metric, Table
-from probe.monitor.settings import Settings
+from probe.monitor.table import STATISTICS, ZEROS, Metric, Table
 from probe.records import Array
-from probe.store.file import append_rows, disown_descriptor, reserve
+from probe.store.append_file import append_rows, disown_descriptor, reserve
 
 FILE_NAME, FORMAT, VERSION = "monitor.h5", "precision-probe monitor", 1
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probe import op_facts
+from probe.forms import Symbol
 from probe.records import Flag, Layout
-from probe.store.forms import Symbol
 from probe.store.schema import NONE
 
 UNRECORDED = Symbol("<not recorded>")

@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 
 from probe.errors import ProbeError
+from probe.forms import encode_form, encode_layout, encode_plain
 from probe.progress import progress
 from probe.records import KINDS, SUMMARY, Array, Layout, TensorInfo, numpy_dtype
-from probe.store.forms import encode_form, encode_layout, encode_plain
 from probe.store.mindstudio.calls import JsonRecord, Slots, Tensor
 from probe.store.schema import BLOB, NONE, RECORD, TABLES, TENSOR
 from probe.summary import host

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from probe.analysis.replay import replay
-from probe.store.forms import Symbol
+from probe.forms import Symbol
 from tests.support.kernel_faults import Kernels, aten, backward, outcomes, randn, record, replays, scaled
 
 

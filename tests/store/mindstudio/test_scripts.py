@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from probe import PrecisionDebugger, ProbeError, open_dump
-from probe.config import load_config
+from probe.config.recording import load_config
 
 SCRIPT = """
 import torch
@@ -138,7 +138,7 @@ def test_a_broken_file_changes_nothing_and_is_reported_once(edited_run, caplog, 
 
 
 def test_an_unchanged_file_is_not_read_again(edited_run, monkeypatch):
-    monkeypatch.setattr("probe.reloading.load_config", None)
+    monkeypatch.setattr("probe.config.recording.load_config", None)
     assert list(edited_run(ON, ..., ...)) == [0, 1, 2]
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from probe import op_facts
 from probe.analysis.compare.renames import MappingSource
 from probe.analysis.shard_cuts import Blocks, Cut, Cuts
-from probe.config_file import read_mapping
+from probe.config.files import read_mapping
 from probe.errors import ProbeError
 
 _USAGE = "Write shard(DIM), shard(DIM, blocks=3), shard(DIM, blocks=[64, 16, 16]), partial, partial(avg) or replicate."

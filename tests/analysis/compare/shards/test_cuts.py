@@ -9,7 +9,7 @@ from probe.analysis.compare.shards.fits import fit_sum, fit_totals
 from probe.analysis.compare.shards.placements import Split, possible_splits
 from probe.analysis.shard_cuts import Cut, take
 from probe.records import SUMMARY
-from probe.summary.portable import summarise
+from probe.summary.numpy_kernel import summarise
 
 
 def summaries(*tensors):

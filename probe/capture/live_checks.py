@@ -1,0 +1,113 @@
+"""For the tasks that keep only some tensors, and can tell which only after a call has run.
+
+Each tensor is copied to the host as it is read. The copies of a record are stored if an inspector asks for
+them, and dropped otherwise.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from probe import torch_internals
+from probe.capture.calls import Call, Side
+from probe.capture.reading import TensorReader
+from probe.devices.errors import device_call
+from probe.forms import decode_form, encode_form
+from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo, record_name
+from probe.store.schema import TENSOR_COLUMNS
+from probe.store.writer import StepWriter
+from probe.summary import host
+from probe.summary.tensors import Kind, kind_of
+
+
+class Inspector(Protocol):
+    """Lives as long as the run. It is called with autograd and all modes off."""
+
+    needs_forward: bool  # whether it judges a backward record by its forward inputs, which are then held until then
+
+    def begin_step(self, step: int, rank: int) -> bool:
+        """Returns whether it has anything left to look for."""
+
+    def inspect(self, record: Record, forward: Record | None) -> str | None:
+        """Why this record's tensors are to be kept, or None."""
+
+    def end_step(self) -> Sequence[tuple[Any, ...]]:
+        """Notes for the dump: kind, message and, for a command that reads it back, data that JSON can hold."""
+
+
+class _Held(int):
+    """A blob's ticket, which carries the values for as long as a row refers to it."""
+
+    info: TensorInfo
+
+
+class HoldingReader(TensorReader):
+    holds_values = True
+
+    def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
+        if not kind.on_host:
+            with torch_internals.unobserved():
+                tensor = device_call(tensor.detach().cpu)
+        geometry = kind_of(tensor).geometry
+        summary, values = host.summarise(tensor.data_ptr(), geometry), geometry.view(tensor.data_ptr()).copy()
+        held = _Held(self._writer.ticket())
+        held.info = TensorInfo(layout, np.frombuffer(summary, SUMMARY)[0], values.copy)
+        if with_values:
+            self._writer.redeem(held, self._writer.blob(values))
+        return self._writer.summary(summary), held
+
+
+class Keeper:
+    def __init__(self, inspector: Inspector, writer: StepWriter, step: int, rank: int) -> None:
+        self._inspector, self._writer, self._step, self._rank = inspector, writer, step, rank
+
+    def review(self, call: Call, phase: int, repeat: int, inputs: Side, outputs: Side) -> None:
+        subject = call.subject
+        record = Record(
+            name=record_name(subject.kind, subject.stem, call.count, PHASES[phase], repeat),
+            kind=subject.kind,
+            op=subject.op,
+            module=call.module,
+            phase=PHASES[phase],
+            step=self._step,
+            rank=self._rank,
+            source="",
+            inputs=_slots(inputs),
+            outputs=_slots(outputs),
+            _flags=call.flags,
+            _detail=call.detail or {},
+        )
+        tickets = [*_tickets(inputs), *_tickets(outputs)]
+        forward, forward_tickets = call.held if phase and call.held else (None, [])
+        if not phase and self._inspector.needs_forward and subject.kind == "op":
+            call.held = record, tickets
+        with torch_internals.unobserved():
+            reason = self._inspector.inspect(record, forward)
+        if reason is not None:
+            self._writer.note("kept", f"kept the tensors of {record.name}: {reason}")
+            for ticket in [*forward_tickets, *tickets]:
+                self._writer.redeem(ticket, self._writer.blob(ticket.info.numpy()))
+
+    def close(self) -> None:
+        for note in self._inspector.end_step():
+            self._writer.note(*note)
+
+
+def _blobs(side: Side) -> Sequence[int]:
+    _, rows = side
+    return rows[1::TENSOR_COLUMNS]
+
+
+def _tickets(side: Side) -> Iterator[_Held]:
+    return (blob for blob in _blobs(side) if isinstance(blob, _Held))
+
+
+def _slots(side: Side) -> dict[str, object]:
+    slots, blobs = decode_form(encode_form(side[0])), iter(_blobs(side))
+    for slot, value in slots.items():
+        if isinstance(value, Layout):
+            blob = next(blobs)
+            slots[slot] = blob.info if isinstance(blob, _Held) else TensorInfo(value, None, None)
+    return slots

@@ -1,0 +1,107 @@
+"""Decides which calls are recorded, from `level`, `scope`, `list`, `tensor_list` and `data_mode`."""
+
+import re
+from typing import ClassVar, NamedTuple
+
+from probe import op_facts
+from probe.config.recording import Config
+from probe.errors import ProbeError
+from probe.records import record_name
+
+FORWARD, BACKWARD = 1, 2
+BOTH = FORWARD | BACKWARD
+
+_RECORD_NAME = re.compile(r".+\.(\d+\.(forward|backward|debug)|(forward|backward|parameters_grad)\.\d+)(\.\d+)?")
+
+
+class Choice(NamedTuple):
+    """Sets of phases, as bits. The calls inside a module inherit all but `wanted`."""
+
+    wanted: int
+    listed: int
+    keeps_values: int
+    starts_range: bool = False  # the range begins with this call's backward pass
+
+
+class RangeScope:
+    """Admits the calls from where the first named record begins to where the last one ends."""
+
+    kinds: ClassVar[frozenset[str]] = frozenset({"saved"})
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.first = op_facts.respell_operators(names[0]) if names else None
+        self.last = op_facts.respell_operators(names[-1]) if names else None
+        self.began = self.first is None
+        self.ended = False
+        for name in names:
+            if not _RECORD_NAME.fullmatch(name):
+                raise ProbeError(
+                    f"scope needs whole record names, such as 'Functional.linear.0.forward' or "
+                    f"'Module.fc1.Linear.forward.0', not {name!r}. Use 'list' to match a part of a name."
+                )
+            if "op" not in self.kinds and not name.startswith("Module."):
+                raise ProbeError(f"scope names the op {name!r}, but this level records no ops. Use level L1 or mix.")
+
+    @property
+    def is_open(self) -> bool:
+        return self.began and not self.ended
+
+    def begin(self, name: str) -> bool:
+        self.began = self.began or name == self.first
+        return self.is_open
+
+    def end(self, name: str) -> bool:
+        was_open = self.is_open
+        self.ended = self.ended or (self.began and name == self.last)
+        return was_open
+
+
+class APIRangeScope(RangeScope):
+    kinds = RangeScope.kinds | {"op"}
+
+
+class ModuleRangeScope(RangeScope):
+    kinds = RangeScope.kinds | {"module", "parameter_grad"}
+
+
+class MixRangeScope(RangeScope):
+    kinds = APIRangeScope.kinds | ModuleRangeScope.kinds
+
+
+_SCOPES = {"debug": RangeScope, "L0": ModuleRangeScope, "L1": APIRangeScope, "mix": MixRangeScope}
+
+
+class Selection:
+    """For one step."""
+
+    def __init__(self, config: Config) -> None:
+        self.scope = _SCOPES[config.level](config.scope)
+        self.has_range = bool(config.scope)
+        self._listed = [op_facts.respell_operators(part) for part in config.list]
+        self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
+        self._phases = FORWARD * config.includes("forward", "backward") | BACKWARD * config.includes(
+            "backward", "forward"
+        )
+        self.outermost = Choice(
+            0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
+        )
+        self._unfiltered = self.outermost._replace(wanted=self._phases)
+        self._is_filtered = bool(self._listed or self._kept or self.has_range)
+
+    def choose(self, kind: str, stem: str, count: int, outer: Choice, forced: bool = False) -> Choice:
+        """`forced` records a call whatever the level and `list` say."""
+        in_level = forced or kind in self.scope.kinds
+        if not self._is_filtered:
+            return self._unfiltered if in_level else self.outermost
+        forward, backward = record_name(kind, stem, count, "forward"), record_name(kind, stem, count, "backward")
+        listed = outer.listed | _matches(self._listed, forward, backward)
+        return Choice(
+            (BOTH if forced else listed) & self._phases if in_level else 0,
+            listed,
+            outer.keeps_values | _matches(self._kept, forward, backward),
+            outer.starts_range or backward == self.scope.first,
+        )
+
+
+def _matches(parts: list[str], forward: str, backward: str) -> int:
+    return FORWARD * any(part in forward for part in parts) | BACKWARD * any(part in backward for part in parts)

@@ -1,0 +1,1 @@
+"""Settings: reading them from files and arguments, for a recording and for the monitor."""

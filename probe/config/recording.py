@@ -1,0 +1,280 @@
+"""The settings of a recording, from a file, a dict or keywords. mindstudio-probe's files load as they are."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probe.config.files import read_mapping
+from probe.config.schema import (
+    Numbers,
+    Parser,
+    as_byte_count,
+    as_flag,
+    as_items,
+    as_limit,
+    as_numbers,
+    as_path,
+    as_texts,
+    is_blank,
+    one_of,
+    wrong_value,
+)
+from probe.errors import ProbeError, suggest, warn
+
+TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a config came from, and the keywords that beat it."""
+
+    path: Path
+    keywords: Mapping[str, Any]
+    stamp: tuple[int, ...] | None = None  # from just before it was read
+
+    def restamped(self) -> tuple[int, ...] | None:
+        """Changes whenever the file does."""
+        try:
+            status = self.path.stat()
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _scope(value: Any) -> tuple[str, ...]:
+    names = as_texts(value)
+    if len(names) > 2:
+        raise ValueError(f"takes the first and the last record's name, not {len(names)} names. Use 'list' for more.")
+    return names * 2 if len(names) == 1 else names
+
+
+def _data_mode(value: Any) -> tuple[str, ...]:
+    parse = one_of("all", "forward", "backward", "input", "output")
+    return tuple(sorted({parse(item) for item in as_items(value)})) or ("all",)
+
+
+def _npu_ops(value: Any) -> bool | tuple[str, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        with contextlib.suppress(ValueError):
+            return as_flag(value)
+        if not isinstance(value, str):
+            raise wrong_value("true, false or a list of op names", value)
+    return tuple(name.removeprefix("NPU.") for name in as_texts(value)) or False
+
+
+def _fallback_map(value: Any) -> tuple[tuple[str, str], ...]:
+    given = read_mapping(as_path(value)) if isinstance(value, str | os.PathLike) else value
+    if not isinstance(given, Mapping):
+        raise wrong_value("a block of op names and import paths, or a file that holds one", value)
+    for name, path in given.items():
+        if not (isinstance(name, str) and name.removeprefix("NPU.").isidentifier() and isinstance(path, str)):
+            raise ValueError(f"must give import paths by op name, as in npu_swiglu: my_ops.swiglu. See {name!r:.60}.")
+    return tuple((name.removeprefix("NPU."), path) for name, path in given.items())
+
+
+def _setting(default: Any, parse: Parser) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
+# mindstudio-probe's files may have a block for each of these, whatever their task.
+_OTHER_TASKS = {
+    task: f"cannot be {task}, which only mindstudio-probe has. {remedy}"
+    for task, remedy in {
+        "run_ut": "Use acc_check.",
+        "free_benchmark": "Use acc_check, which finds imprecise ops by a float64 replay.",
+        "grad_probe": "Use TrainerMonitorV2 to follow gradients.",
+        "nan_check": "Use overflow_check.",
+        "exception_dump": "Use statistics, which records the call that raises.",
+    }.items()
+}
+_LEVEL = one_of(
+    "L0",
+    "L1",
+    "mix",
+    "debug",
+    refused={"l2": "cannot be L2: Ascend kernel-level dumps are not supported. Use L1 or mix to record each op."},
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """docs/config.md explains each key."""
+
+    task: str = _setting("statistics", one_of(*TASKS, refused=_OTHER_TASKS))
+    level: str = _setting("mix", _LEVEL)
+    dump_path: Path = _setting(Path("dump"), as_path)  # noqa: RUF009
+    step: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
+    rank: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
+    scope: tuple[str, ...] = _setting((), _scope)
+    list: tuple[str, ...] = _setting((), as_texts)
+    tensor_list: tuple[str, ...] = _setting((), as_texts)
+    data_mode: tuple[str, ...] = _setting(("all",), _data_mode)
+    risk_level: str = _setting("ALL", one_of("ALL", "FOCUS", "CORE"))
+    add_ops: tuple[str, ...] = _setting((), as_texts)
+    drop_ops: tuple[str, ...] = _setting((), as_texts)
+    auto_step: bool | None = _setting(None, as_flag)
+    overwrite: bool = _setting(False, as_flag)
+    max_bytes: int | None = _setting(None, as_byte_count)
+    compress: bool = _setting(False, as_flag)
+    force_eager: bool = _setting(False, as_flag)
+    extra_info: bool = _setting(True, as_flag)
+    dump_enable: bool | None = _setting(None, as_flag)
+    overflow_nums: int = _setting(1, as_limit)
+    bench_path: Path | None = _setting(None, as_path)  # noqa: RUF009
+    diff_nums: int = _setting(1, as_limit)
+    white_list: tuple[str, ...] = _setting((), as_texts)
+    black_list: tuple[str, ...] = _setting((), as_texts)
+    npu_fallback: bool | tuple[str, ...] = _setting(False, _npu_ops)
+    npu_fallback_map: tuple[tuple[str, str], ...] = _setting((), _fallback_map)
+    followed: Origin | None = dataclasses.field(default=None, compare=False)  # no key: a file with dump_enable
+
+    def includes(self, word: str, opposite: str) -> bool:
+        """Whether `data_mode` keeps a phase or a side. Naming neither of a pair keeps both."""
+        return "all" in self.data_mode or word in self.data_mode or opposite not in self.data_mode
+
+    def as_json(self) -> dict[str, Any]:
+        values = {key: getattr(self, key) for key in _PARSERS}
+        return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
+
+
+_PARSERS: dict[str, Parser] = {f.name: f.metadata["parse"] for f in dataclasses.fields(Config) if f.metadata}
+
+_NEEDED_TASKS = {
+    "tensor_list": "statistics",
+    "bench_path": "tensor",
+    "diff_nums": "tensor",
+    "overflow_nums": "overflow_check",
+    "white_list": "acc_check",
+    "black_list": "acc_check",
+}
+
+# Keys of mindstudio-probe that change nothing here: how each is checked, the values that ask for what is done
+# anyway, and what to say of the others.
+_INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
+    "async_dump": (as_flag, (True, False), ""),
+    "precision": (one_of("high", "low"), ("high",), "statistics are always taken in float32 or better"),
+    "summary_mode": (one_of("statistics", "md5", "xor"), ("statistics", "md5", "xor"), ""),
+    "error_data_path": (as_path, (), "the tensors of failing ops are kept in the dump itself"),
+    "enable_dataloader": (as_flag, (False,), "call start() and step(), or let `msprobe dump` find the steps"),
+    "file_format": (str, (), "tensors are kept in the dump, and `msprobe export --format` writes them out"),
+    "check_mode": (str, ("all",), "overflow is found in the values, and not in Ascend's registers"),
+    "seed": (str, (), "call seed_all(seed), or give `msprobe dump --seed`"),
+    "is_deterministic": (as_flag, (False,), "call seed_all(mode=True)"),
+}
+
+
+def load_config(source: Any = None, **keywords: Any) -> Config:
+    """Keywords beat the source. None stands for "not given"."""
+    if isinstance(source, Config) and not any(value is not None for value in keywords.values()):
+        return source
+    file = None
+    if source is None or isinstance(source, Mapping):
+        origin, given = "the config", source or {}
+    elif isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - never raises
+        file = Origin(path.absolute(), keywords)
+        file = dataclasses.replace(file, stamp=file.restamped())
+        origin, given = str(source), read_mapping(path)
+    else:
+        raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
+    top, blocks = _parse_with_blocks(given, origin)
+    overrides, more_blocks = _parse_with_blocks(keywords, "the arguments")
+    task = overrides.get("task") or top.get("task") or Config.task
+    settings = {"dump_path": as_path(Config.dump_path), **top}
+    settings |= _parse_block(blocks.get(task), task, origin)
+    settings |= _parse_block(more_blocks.get(task), task, "the arguments") | overrides
+    for key, needed in _NEEDED_TASKS.items():
+        if task != needed and key in settings and settings[key] != getattr(Config, key):
+            warn(f"{key!r} has no effect under the task {task}: it belongs to {needed}.")
+    return Config(**settings, followed=file if "dump_enable" in settings and "dump_enable" not in overrides else None)
+
+
+def _parse_with_blocks(given: Mapping[Any, Any], origin: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    plain = _normalise_keys(given, origin)
+    blocks = {task: plain.pop(task) for task in (*TASKS, *_OTHER_TASKS) if task in plain}
+    return _parse(plain, origin), blocks
+
+
+def _parse_block(block: Any, task: str, origin: str) -> dict[str, Any]:
+    if block is None:
+        return {}
+    if not isinstance(block, Mapping):
+        raise ProbeError(f"In {origin}, {task!r} {wrong_value('a block of keys and values', block)}")
+    where = f"the {task!r} block of {origin}"
+    settings = _parse(_normalise_keys(block, where), where)
+    if "task" in settings:
+        raise ProbeError(f"In {where}, 'task' is out of place. Move it to the top level.")
+    return settings
+
+
+def _normalise_keys(given: Mapping[Any, Any], origin: str) -> dict[str, Any]:
+    normal: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).strip().lower()
+        if name in normal:
+            raise ProbeError(f"In {origin}, the key {name!r} is given twice. Remove one.")
+        normal[name] = value
+    return normal
+
+
+def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    settings = {}
+    for key, value in given.items():
+        if key not in _PARSERS and key not in _INERT:
+            raise ProbeError(f"Unknown key {key!r:.60} in {origin}. {suggest(key, [*_PARSERS, *_INERT, *TASKS])}")
+        if value is None or (key in ("bench_path", "error_data_path") and is_blank(value)):
+            continue
+        try:
+            if key in _PARSERS:
+                settings[key] = _PARSERS[key](value)
+                continue
+            parse, harmless, reason = _INERT[key]
+            if parse(value) not in harmless:
+                warn(f"{key!r} in {origin} has no effect: {reason}.")
+        except ValueError as error:
+            raise ProbeError(f"In {origin}, {key!r} {error}") from None
+    return settings
+
+
+# Follows a config file that has `dump_enable` while the program runs.
+
+
+# These are read anew for each step. The others have been built into the run.
+_FOLLOWED = ("step", "rank", "level", "scope", "list", "tensor_list", "data_mode", "extra_info")
+_PLAIN_TASKS = ("statistics", "tensor", "structure")
+
+
+class Reloader:
+    def __init__(self, config: Config, origin: Origin) -> None:
+        self._wanted, self._origin = config, origin
+        self._stamp = origin.stamp
+
+    def current(self, running: Config, *, between_steps: bool, check: Callable[[Config], object]) -> Config:
+        """Costs one `stat` while the file is unchanged, and never raises. `check` may refuse new settings."""
+        if (stamp := self._origin.restamped()) != self._stamp:
+            self._stamp = stamp
+            try:
+                self._read(check)
+            except ProbeError as error:  # an editor may be half way through writing it
+                warn(f"the config has changed, but its last good settings stay in force. {error}")
+        if running is self._wanted or between_steps:
+            return self._wanted
+        return dataclasses.replace(running, dump_enable=self._wanted.dump_enable)
+
+    def _read(self, check: Callable[[Config], object]) -> None:
+        old, new = self._wanted, load_config(self._origin.path, **self._origin.keywords)
+        if new.dump_enable is None:
+            raise ProbeError(f"{self._origin.path} has lost dump_enable. Put it back, as true or false.")
+        followed = [*_FOLLOWED, "dump_enable"]
+        followed += ["task"] * (old.task in _PLAIN_TASKS and new.task in _PLAIN_TASKS and not old.bench_path)
+        wanted = dataclasses.replace(old, **{key: getattr(new, key) for key in followed})
+        check(wanted)
+        self._wanted, settings = wanted, new.as_json()
+        if fixed := [key for key, value in wanted.as_json().items() if value != settings[key]]:
+            warn(f"{', '.join(fixed)} cannot change while the program runs, and will apply only to its next run.")
+        if new.dump_enable != old.dump_enable:
+            warn(f"dump_enable in {self._origin.path} has switched recording {'on' if new.dump_enable else 'off'}.")

@@ -1,0 +1,1 @@
+"""`msprobe dump`: runs an unedited program under the probe."""

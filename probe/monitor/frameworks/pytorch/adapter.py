@@ -1,0 +1,154 @@
+"""The adapter for PyTorch."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from probe import hooks, torch_internals
+from probe.capture import environment
+from probe.hooks import collectives
+from probe.hooks.guard import Guard, report
+from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
+from probe.monitor.figures import Figures
+from probe.monitor.frameworks.pytorch import updates
+from probe.monitor.frameworks.pytorch.gradients import LocalGradients
+from probe.monitor.frameworks.pytorch.meter import Meter
+from probe.monitor.frameworks.pytorch.modules import ModuleWatch
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class TorchAdapter(Adapter):
+    library_folder = torch_internals.TORCH_FOLDER
+
+    def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
+        on_error = functools.partial(report, on_error)
+        super().__init__(model, optimizer, on_error)
+        self.adopt(nn.Module, _named_modules, _named_parameters)
+        self.optimizers = updates.to_follow(optimizer, {id(parameter.value) for parameter in self.parameters})
+        self._meter = Meter(on_error)
+        self.measure = self._meter.fastest_measure()  # type: ignore[assignment, method-assign]
+        self._local = LocalGradients(self.modules, on_error)
+        self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
+
+    def rank(self) -> int:
+        return environment.current_rank()
+
+    def pipeline(self) -> tuple[int, list[int]]:
+        with contextlib.suppress(Exception):  # no Megatron, or its groups are not set up
+            state = sys.modules["megatron.core.parallel_state"]
+            mates = torch.distributed.get_process_group_ranks(state.get_pipeline_model_parallel_group())
+            return int(state.get_pipeline_model_parallel_rank()), mates
+        return super().pipeline()
+
+    def indices_of(self, optimizer: Any) -> list[int]:
+        inner = [] if optimizer is None else updates.torch_optimizers(optimizer)
+        return super().indices_of(optimizer) or [i for own in inner for i in Adapter.indices_of(self, own)]
+
+    def updates_made(self) -> int:
+        counts = [0]
+        with self.guard():
+            counts += [int(entry.get("step", 0)) for entry in updates.states_of(self.optimizers[-1]).values()]
+        return max(counts)
+
+    def guard(self) -> Guard:
+        return Guard(self.on_error)
+
+    def settle(self) -> None:
+        self._meter.settle()
+
+    def end_step(self) -> None:
+        self._local.end_step()
+
+    def close(self) -> None:
+        self._meter.close()
+
+    def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
+        return self._meter.measure(tensor, eps, count_zeros)
+
+    def is_discrete(self, tensor: torch.Tensor) -> bool:
+        return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+    def trained_by(self, optimizer: int | None) -> list[Named]:
+        trained = [
+            p for p in self.parameters if p.value.requires_grad and type(p.value) is not nn.UninitializedParameter
+        ]
+        if optimizer is None or len(self.optimizers) == 1:
+            return trained
+        owners = {id(p): index for index, own in enumerate(self.optimizers) for p in updates.parameters_of(own)}
+        return [p for p in trained if owners.get(id(getattr(p.value, "main_param", p.value)), 0) == optimizer]
+
+    def gradient(self, parameter: Named) -> torch.Tensor | None:
+        main = vars(parameter.value).get("main_grad")
+        return parameter.value.grad if main is None else main  # type: ignore[no-any-return]
+
+    def moments(self, optimizer: int) -> Iterator[tuple[Named, str, torch.Tensor]]:
+        names, own = self._by_identity, self.optimizers[optimizer]
+        if not isinstance(own, torch.optim.Optimizer):  # Megatron trains a copy in float32
+            names = names | {id(getattr(p.value, "main_param", p.value)): p for p in self.parameters}
+        entries = updates.states_of(own)
+        for index, tensor in enumerate(updates.parameters_of(own)):
+            parameter = names.get(id(tensor)) or Named(-1, f"optimizer{optimizer}.{index}", tensor)
+            entry = entries.get(id(tensor), ())
+            for scope in _MOMENTS:
+                if scope in entry:
+                    yield parameter, scope, entry[scope]
+
+    def watch_progress(self, progress: Progress) -> Undo:
+        return updates.Updates(self.optimizers, progress, self.on_error).install()
+
+    def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
+        roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}
+        watch = ModuleWatch(modules, roots, events, self.on_error)
+        stop_listening = hooks.listen_to_modules(watch.begin)
+
+        def undo() -> None:
+            watch.is_on = False
+            stop_listening()
+
+        return undo
+
+    def watch_gradient(self, parameter: Named, take: Callable[[torch.Tensor], None]) -> Undo:
+        return self._local.watch(parameter, take)
+
+    def watch_collectives(self, listener: CollectiveListener) -> Undo:
+        return collectives.listen(functools.partial(self._collective_began, listener))
+
+    def _collective_began(self, listener: CollectiveListener, call: collectives.Collective) -> Any:
+        """Before the call, a buffer that only receives holds garbage."""
+        sent = [(call.slot("sends") or "", tensor) for tensor in call.sent]
+        sums_gradients = call.reduce is not None and torch_internals.backward_pass_id() >= 0
+        began = Collective(call.op, sent, sums_gradients)
+
+        def end(problem: str | None) -> None:
+            received = [(call.slot("receives") or "", tensor) for tensor in call.received]
+            untouched = sent if call.slot("sends") != call.slot("receives") else []
+            if problem is None and take is not None:
+                with self.guard():
+                    take(began._replace(arguments=sorted(received + untouched, key=lambda pair: pair[0])))
+
+        take = None
+        with self.guard():
+            take = listener(began)
+        return take and end
+
+
+ADAPTER = TorchAdapter
+
+
+def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A compiled module is known by its wrapper, whose calls alone can be seen."""
+    seen = set()
+    for path, module in model.named_modules():
+        if (name := torch_internals.without_compile_wrappers(path)) not in seen:
+            seen.add(name)
+            yield name, module
+
+
+def _named_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((torch_internals.without_compile_wrappers(path), tensor) for path, tensor in model.named_parameters())

@@ -1,0 +1,144 @@
+"""Finds the plain memory behind any tensor, or says why there is none. It serves the recorder and the monitor."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from probe import devices, torch_internals
+from probe.devices.errors import computed_on
+from probe.forms import encode_layout
+from probe.records import Layout
+from probe.summary.device import CAPTURING
+from probe.summary.host import Geometry
+
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+# How C finds a tensor's elements. Older releases of torch lack it, and leave that to Python.
+EXCHANGES: dict[type, Any] = {t: api for t in PLAIN_TYPES if (api := getattr(t, "__dlpack_c_exchange_api__", None))}
+_HOST = torch.device("cpu")
+_MAX_DENSE_ELEMENTS = 1 << 24
+MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether ops on it reach a kernel with no class or transform in between."""
+    return not (
+        torch_internals.is_transformed(tensor)
+        or (type(tensor) is not torch.Tensor and torch_internals.intercepts_dispatch(tensor))
+        or torch_internals.is_legacy_batched(tensor)
+    )
+
+
+def densify(tensor: torch.Tensor) -> tuple[torch.Tensor | None, Layout]:
+    fields: dict[str, Any] = {"requires_grad": tensor.requires_grad}
+    if torch.nn.parameter.is_lazy(tensor):
+        return None, Layout(dtype_name(tensor.dtype), (), unreadable="its lazy module has not run yet", **fields)
+    torch_internals.apply_pending_writes(tensor)
+    if shard := torch_internals.local_shard(tensor):
+        tensor, fields["sharding"] = shard
+    with torch_internals.unobserved():
+        tensor = torch_internals.without_transforms(tensor)
+        dense, storage = computed_on(tensor, lambda: _dense_form(tensor))
+        shape = None if tensor.is_nested or not all(type(size) is int for size in tensor.shape) else tuple(tensor.shape)
+        fields |= {"dtype": dtype_name(tensor.dtype), "device": str(tensor.device), "storage": storage}
+        if isinstance(dense, str):
+            return None, Layout(shape=shape or (), unreadable=dense, **fields)
+        if dense.dtype != tensor.dtype:
+            fields["dense_dtype"] = dtype_name(dense.dtype)
+        if shape not in (None, dense.shape):
+            fields["dense_shape"] = tuple(dense.shape)
+        return dense, Layout(shape=tuple(dense.shape) if shape is None else shape, **fields)
+
+
+def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
+    if tensor.is_meta or torch_internals.is_legacy_batched(tensor):
+        return "it is on the meta device" if tensor.is_meta else "it is batched by autograd", "strided"
+    if torch_internals.intercepts_dispatch(tensor):
+        return _unwrap_subclass(tensor), "nested" if tensor.is_nested else "strided"
+    is_as_shown = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    if not (is_as_shown or tensor.is_cpu) and devices.is_capturing():
+        return CAPTURING, "strided"
+    if tensor.is_nested:
+        parts = [part.reshape(-1) for part in tensor.unbind()]
+        return torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype, device=tensor.device), "nested"
+    if tensor.is_quantized:
+        return tensor.dequantize(), "quantized"
+    if tensor.layout is not torch.strided:
+        storage = str(tensor.layout).removeprefix("torch.").lstrip("_")
+        if tensor.is_mkldnn or tensor.numel() <= _MAX_DENSE_ELEMENTS:
+            return tensor.detach().to_dense(), storage
+        return torch_internals.sparse_values(tensor.detach()), storage
+    if tensor.numel() > MAX_BROADCAST_ELEMENTS and 0 in tensor.stride():
+        return f"it is a broadcast of {tensor.numel():,} elements", "strided"
+    if torch_internals.is_zero_placeholder(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), "strided"
+    return torch.Tensor.detach(tensor).resolve_conj().resolve_neg(), "strided"
+
+
+def _unwrap_subclass(tensor: torch.Tensor) -> torch.Tensor | str:
+    if torch_internals.awaits_collective(tensor):
+        return "a collective is still writing it"
+    inner = torch_internals.inner_tensors(tensor)
+    if len(inner) == 1 and (tensor.is_nested or (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype)):
+        return _dense_form(inner[0])[0]
+    return f"it is a {type(tensor).__name__}, whose elements only its own class can read"
+
+
+class Kind(NamedTuple):
+    """What all tensors of one dtype, shape, stride and device have in common."""
+
+    layout: Layout
+    text: str
+    geometry: Geometry
+    item_size: int
+    on_host: bool
+    needs_care: bool  # its memory may not be what it shows
+
+    def place(self, offset: int) -> tuple[int, str]:
+        """Equal for the tensors that show the same part of a storage in the same way. `_reading.c` makes these too."""
+        return offset, self.geometry.name
+
+    def fits(self, storage: torch.UntypedStorage, offset: int) -> bool:
+        """A storage can be shrunk beneath its tensors."""
+        return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage.nbytes()
+
+
+def kind_of(tensor: torch.Tensor) -> Kind:
+    return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
+
+
+def lies_in_memory(tensor: torch.Tensor, kind: Kind) -> bool:
+    """False once its storage has been freed or shrunk. In a private format, only an empty storage shows that."""
+    storage = tensor.untyped_storage()
+    if kind.fits(storage, int(tensor.storage_offset())):
+        return True
+    with torch_internals.unobserved():
+        return storage.nbytes() > 0 and devices.named(kind.layout.device).has_private_format(tensor)
+
+
+def find_on_host(tensor: torch.Tensor) -> tuple[Kind, int, int] | None:
+    """The kind, address and offset of an ordinary tensor in the host's memory, from as few questions as will do."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+        return None
+    try:
+        kind = _kind(tensor.dtype, tensor.shape, tensor.stride(), _HOST, tensor.requires_grad)
+        address, offset = tensor.data_ptr(), int(tensor.storage_offset())
+    except Exception:  # sparse, nested and transformed tensors refuse some of the questions
+        return None
+    has_memory = address > offset * kind.item_size  # FSDP frees it, and leaves only the offset in the address
+    return (kind, address, offset) if has_memory and not kind.needs_care and not tensor.is_neg() else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> Kind:
+    name = dtype_name(dtype)
+    layout = Layout(name, tuple(shape), str(device), stride, grad)
+    needs_care = (
+        device.type == "meta" or dtype.is_complex or name.startswith("q") or layout.size > MAX_BROADCAST_ELEMENTS
+    )
+    geometry = Geometry.of(name, dtype.itemsize, tuple(shape), stride)
+    return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
