@@ -1,9 +1,12 @@
 """Messages for the user: the one error type, the log for what must not interrupt a run, and helpers for their text."""
 
 import difflib
+import itertools
 import logging
 import math
+import traceback
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 log = logging.getLogger("probe")
@@ -16,6 +19,15 @@ class ProbeError(Exception):
 def warn(message: str) -> None:
     """Log rather than use `warnings`, which a program may have turned into exceptions."""
     log.warning("precision-probe: %s", message)
+
+
+def describe_failure(error: BaseException) -> tuple[str, str]:
+    """Where an error of the probe's own was raised, as "file.py:12", and its type and text.
+
+    The place is the key by which such an error is said only once.
+    """
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{Path(frame.filename).name}:{frame.lineno}", f"{type(error).__name__}: {error!s:.300}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -31,6 +43,19 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def inert(text: str) -> str:
+    """Text for a CSV cell: printable, with an apostrophe before what a spreadsheet would compute."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """Ascending numbers as "0, 4-6"."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in group] for _, group in groups]
+    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def counted(number: int, noun: str) -> str:

@@ -16,9 +16,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple, TypeVar
 
 from probe.analysis.result import Findings, Result
-from probe.errors import ProbeError
+from probe.errors import ProbeError, as_ranges
 from probe.progress import track
-from probe.store.dump import Dump, as_ranges
+from probe.store.dump import Dump
 
 _Item = TypeVar("_Item")
 _Outcome = TypeVar("_Outcome")

@@ -58,13 +58,13 @@ def register(commands: Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.config.recording import load_config
-    from probe.launch import command
+    from probe.launch import Plan, command
 
     script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
     words = (arguments.module or []) + script
     if not words:
         raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, or -m MODULE.")
-    plan = command.Plan(
+    plan = Plan(
         program=words[0],
         is_module=bool(arguments.module),
         arguments=words[1:],

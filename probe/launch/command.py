@@ -1,41 +1,18 @@
-"""`msprobe dump`: runs an unedited program under the probe."""
+"""Runs a `Plan`, and sets the probe up at the program's `import torch`."""
 
 import atexit
 import contextlib
 import functools
 import importlib.abc
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from probe.config.recording import Config
 from probe.devices import npu_import
 from probe.errors import ProbeError, warn
-from probe.launch import script
-
-
-@dataclass(frozen=True)
-class Plan:
-    program: str
-    is_module: bool
-    arguments: Sequence[str]
-    config: Config
-    names_folder: bool = False  # on the command line
-    seed: int | None = None
-    rm_dropout: bool = False
-    from_start: bool = False
-    step_on: str = "optimizer"
-    exit_after: bool = False
-
-    @property
-    def command(self) -> list[str]:
-        """What to add to `msprobe dump` to run this again."""
-        options = ["--seed", str(self.seed)] * (self.seed is not None) + ["--rm-dropout"] * self.rm_dropout
-        options += ["--from-start"] * self.from_start + ["--step-on", self.step_on] * (self.step_on != "optimizer")
-        return [*options, *["-m"] * self.is_module, self.program, *self.arguments]
+from probe.launch import Plan, script
 
 
 def run(plan: Plan) -> int:

@@ -13,7 +13,7 @@ from probe.capture import environment
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError, counted, printable, warn
 from probe.hooks import loss_scalers
-from probe.launch.command import Plan
+from probe.launch import Plan
 from probe.run import refuse_existing
 from probe.seeding import seed_all
 from probe.store.dump import step_path

@@ -2,12 +2,10 @@
 
 import itertools
 import operator
-import traceback
-from pathlib import Path
 
 import numpy as np
 
-from probe.errors import warn
+from probe.errors import describe_failure, warn
 from probe.monitor import figures
 from probe.monitor.adapter import Adapter
 from probe.monitor.figures import Figures
@@ -74,10 +72,6 @@ class Recording:
             warn(message)
 
     def note_error(self, error: Exception) -> None:
-        origin = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(origin.filename).name}:{origin.lineno}"
-        self.say(
-            f"the monitor failed at {place} in step {self.step}, so readings may be missing: "
-            f"{type(error).__name__}: {error!s:.300}. Your program is not affected.",
-            key=place,
-        )
+        place, text = describe_failure(error)
+        message = f"the monitor failed at {place} in step {self.step}, so readings may be missing: {text}"
+        self.say(f"{message}. Your program is not affected.", key=place)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from probe.errors import counted
+from probe.errors import as_ranges, counted
 from probe.records import KINDS, Flag, TensorInfo
-from probe.store.dump import Dump, as_ranges
+from probe.store.dump import Dump
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 from xml.sax.saxutils import escape
 
-from probe.errors import printable
+from probe.errors import inert
 
 Cell = str | float | bool | None
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _SHEET_ROWS = 500_000  # Excel takes twice as many, but a sheet must also stay under 2 GB of XML
 _CELL_CHARACTERS = 32_767  # Excel's limit
 
@@ -22,12 +21,6 @@ _remembered = functools.lru_cache(maxsize=8192, typed=True)
 
 _SCHEMAS = "http://schemas.openxmlformats.org"
 _MAIN, _RELATIONS = f"{_SCHEMAS}/spreadsheetml/2006/main", f"{_SCHEMAS}/officeDocument/2006/relationships"
-
-
-def inert(text: str) -> str:
-    """For a CSV cell. An apostrophe goes before what a spreadsheet would compute, and control characters are spelt."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 def write_csv(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:

@@ -1,14 +1,13 @@
 """A dump folder, ours or mindstudio-probe's: its files by step and rank, and finding records by a pattern."""
 
 import fnmatch
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from probe import op_facts
-from probe.errors import ProbeError, suggest, warn
+from probe.errors import ProbeError, as_ranges, suggest, warn
 from probe.records import Record
 from probe.store.mindstudio.reader import mindstudio_readers
 from probe.store.reader import StepReader
@@ -119,13 +118,6 @@ def as_dump(source: DumpSource) -> Dump:
 def _describe(places: list[tuple[int, int]]) -> str:
     steps, ranks = (sorted(set(numbers)) for numbers in zip(*places, strict=True))
     return f"step {as_ranges(steps)}, rank {as_ranges(ranks)}"
-
-
-def as_ranges(numbers: Iterable[int]) -> str:
-    """Ascending numbers as "0, 4-6"."""
-    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    spans = [[number for _, number in group] for _, group in groups]
-    return ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def _open_readers(path: Path) -> Sequence[StepReader]:

@@ -18,8 +18,9 @@ from probe.analysis.jobs import Workers
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.result import Suspect
 from probe.dtypes import FORMATS, roundoff
+from probe.errors import as_ranges
 from probe.records import Array, Layout
-from probe.store.dump import Dump, as_ranges
+from probe.store.dump import Dump
 
 LISTED_PER_OP = 50  # one faulty kernel fails on every call; beyond this many, its failures are only counted
 _MISFIT = Outcome("not_checked", "it is a collective that the ranks entered in different ways")

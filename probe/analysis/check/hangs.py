@@ -10,7 +10,8 @@ from typing import Any
 from probe.analysis.check.parts import REDUCTIONS, Part
 from probe.analysis.collectives import CallKey
 from probe.analysis.result import Cause, Suspect
-from probe.store.dump import Dump, as_ranges
+from probe.errors import as_ranges
+from probe.store.dump import Dump
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 

@@ -18,8 +18,8 @@ from probe.analysis import estimates, wording
 from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause, Suspect, suspect_at
+from probe.errors import as_ranges
 from probe.records import Layout
-from probe.store.dump import as_ranges
 from probe.store.reader import StepReader
 from probe.store.schema import NONE
 from probe.store.trace import Trace

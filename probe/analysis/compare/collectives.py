@@ -15,8 +15,8 @@ from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Candidate, Context, FromOtherRanks, History, WrongResult
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.errors import as_ranges
 from probe.records import Flag
-from probe.store.dump import as_ranges
 from probe.store.schema import NONE
 
 _EXPLAINS_ANYTHING = 0.5  # if what a rank sent is further off than this, the result is not judged

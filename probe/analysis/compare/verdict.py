@@ -17,7 +17,8 @@ from probe.analysis.compare.shards.fits import Join
 from probe.analysis.grades import FileGrades
 from probe.analysis.jobs import MissingRanks
 from probe.analysis.result import Cause, Findings, Suspect, Verdict
-from probe.store.dump import Dump, as_ranges
+from probe.errors import as_ranges
+from probe.store.dump import Dump
 from probe.store.reader import StepReader
 
 _PARTED = 0.05  # a typical error that float32 rounding reaches only through chaos

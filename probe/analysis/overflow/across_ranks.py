@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from probe.analysis.collectives import CallKey, CollectiveRecord
 from probe.analysis.result import Suspect
-from probe.store.dump import as_ranges
+from probe.errors import as_ranges
 
 
 @dataclass(eq=False)

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probe import extensions
-from probe.errors import ProbeError
+from probe.errors import ProbeError, inert
 from probe.monitor.config import Settings
 from probe.monitor.outputs import Writer
 from probe.monitor.table import SKIPPED, STATISTICS, Metric, Table
 from probe.records import Array
-from probe.report.spreadsheets import inert
 
 if extensions.is_usable("probe.monitor.outputs._digits"):
     from probe.monitor.outputs._digits import fill
