@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from probe import torch_internals
 from probe.store.schema import NONE
-from probe.store.writer import Numbering, StepWriter
+from probe.store.writer import InternTable, StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
 _VENDOR = f"{os.sep}torch_npu{os.sep}"  # it replaces functions of torch, and is as little the program's as torch is
@@ -74,11 +74,11 @@ def locate(innermost: FrameType, known_frame: FrameType | None = None, known_sit
     return outer.inner.get(key) or _tree.grow(outer, key, innermost)
 
 
-def stored_sites(writer: StepWriter) -> "Numbering[Site | None]":
+def stored_sites(writer: StepWriter) -> "InternTable[Site | None]":
     """The string that holds each site's frames, and refers to that of the site above it."""
 
     def store(site: Site | None) -> int:
         return NONE if site is None else writer.string(f'{{"outer":{numbers[site.outer]},{site.members}}}')
 
-    numbers = Numbering(store)
+    numbers = InternTable(store)
     return numbers

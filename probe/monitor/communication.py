@@ -10,13 +10,12 @@ from typing import Any, ClassVar
 
 from probe.config.schema import Numbers, as_flag, as_numbers, as_texts, wrong_value
 from probe.errors import ProbeError, warn
-from probe.monitor import figures
-from probe.monitor.adapter import Collective
+from probe.monitor import table
 from probe.monitor.config import Keys
-from probe.monitor.figures import Figures
+from probe.monitor.frameworks import Collective
 from probe.monitor.monitors import Monitor
 from probe.monitor.step import WHOLE_STEP, Recording
-from probe.monitor.table import Metric
+from probe.monitor.table import Figures, Metric
 
 Line = tuple[str, int]
 
@@ -89,7 +88,7 @@ class CommunicationMonitor(Monitor):
         in_order = sorted(calls, key=lambda metric: places.get(metric, len(rows)))
         end = len(rows)
         for metric in reversed(in_order):
-            whole = figures.combined([figures.unscaled(values, scale) for values, scale in calls[metric]])
+            whole = table.combined([table.unscaled(values, scale) for values, scale in calls[metric]])
             rows.insert(places.get(metric, end), (metric._replace(discrete=metric not in places), WHOLE_STEP, whole, 1))
 
     def _comes_from_chosen_line(self) -> bool:

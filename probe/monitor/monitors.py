@@ -7,16 +7,15 @@ from typing import Any, ClassVar
 
 from probe.config.schema import as_flag, as_texts
 from probe.errors import ProbeError
-from probe.monitor import config, figures
-from probe.monitor.adapter import Named, Tensor, Undo
+from probe.monitor import config, table
 from probe.monitor.config import Keys, whole
-from probe.monitor.figures import Figures
+from probe.monitor.frameworks import Named, Tensor, Undo
 from probe.monitor.step import WHOLE_STEP, Recording
-from probe.monitor.table import NORM, UNUSED, Metric
+from probe.monitor.table import NORM, UNUSED, Figures, Metric
 
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 
-_NO_GRADIENT = figures.pack(0, 0, 0, 0, 0, 1, 1)
+_NO_GRADIENT = table.pack(0, 0, 0, 0, 0, 1, 1)
 _PHASES = {"input": "forward", "output": "forward", "grad_output": "backward", "grad_input": "backward"}
 
 
@@ -216,7 +215,7 @@ class WeightGradMonitor(Monitor):
         """A `main_grad`, or a gradient that is zeroed in place, exists whether or not backward reaches it."""
         self._adapter.settle()
         unreached, self._unreached, rows = self._unreached, [], self._recording.rows
-        zeroed = {id(values) for values in unreached if figures.unpack(values)[NORM] == 0}
+        zeroed = {id(values) for values in unreached if table.unpack(values)[NORM] == 0}
         for index, (metric, _, values, _) in enumerate(rows if zeroed else ()):
             if id(values) in zeroed:
                 rows[index] = metric._replace(scope=UNUSED), WHOLE_STEP, _NO_GRADIENT, 1.0

@@ -6,10 +6,9 @@ import operator
 import numpy as np
 
 from probe.errors import describe_failure, warn
-from probe.monitor import figures
-from probe.monitor.adapter import Adapter
-from probe.monitor.figures import Figures
-from probe.monitor.table import NANS, SKIPPED, Metric, Table
+from probe.monitor import table
+from probe.monitor.frameworks import Adapter
+from probe.monitor.table import NANS, SKIPPED, Figures, Metric, Table
 
 WHOLE_STEP = -1
 _MAX_ROWS = 1_000_000
@@ -39,7 +38,7 @@ class Recording:
         return self.is_open
 
     def withdraw(self, row: int) -> None:
-        self.rows[row] = (self.rows[row][0], WHOLE_STEP, figures.UNREAD, 1.0)
+        self.rows[row] = (self.rows[row][0], WHOLE_STEP, table.UNREAD, 1.0)
 
     def scale_of_gradients(self, optimizer: int | None) -> float:
         """With no optimizer to watch, gradients are read after its update, and so are unscaled."""
@@ -47,14 +46,14 @@ class Recording:
 
     def take_table(self) -> Table | None:
         rows, self.rows = self.rows, []
-        values = figures.stacked(map(operator.itemgetter(2), rows))
+        values = table.stacked(map(operator.itemgetter(2), rows))
         if not (was_read := values[:, -1] > 0).all():
             rows, values = list(itertools.compress(rows, was_read)), values[was_read]
         if self.skipped:  # last, where readers look for it, and in each monitor's file
-            scale = figures.pack(*[self.scale] * 4, 0, 0, 1)
+            scale = table.pack(*[self.scale] * 4, 0, 0, 1)
             monitors = dict.fromkeys(row[0].monitor for row in rows)
             rows += [(Metric(monitor, "loss_scale", SKIPPED), WHOLE_STEP, scale, 1.0) for monitor in monitors]
-            values = np.concatenate([values, figures.stacked([scale] * len(monitors))])
+            values = np.concatenate([values, table.stacked([scale] * len(monitors))])
         if not rows:
             return None
         metrics, micro_steps, scales = (list(map(operator.itemgetter(column), rows)) for column in (0, 1, 3))

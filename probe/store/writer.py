@@ -46,8 +46,8 @@ _pack_offset = struct.Struct("<q").pack
 _pack_late = struct.Struct("<ii").pack
 
 
-class Numbering(dict[_Key, int]):
-    """Stores each key when it is first looked up. A known one costs no Python call."""
+class InternTable(dict[_Key, int]):
+    """The row of each value in the file. A new value is stored at its first look-up; a known one costs no call."""
 
     def __init__(self, store: Callable[[_Key], int]) -> None:
         self._store = store
@@ -84,10 +84,10 @@ class StepWriter:
 
         self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
         self._values = Values(compress=compress)
-        strings, forms, summaries = self._numberings = (
-            Numbering(self._store_string),
-            Numbering[Form](lambda form: self._store_string(encode_form(form))),
-            Numbering(self._store_summary),
+        strings, forms, summaries = self._intern_tables = (
+            InternTable(self._store_string),
+            InternTable[Form](lambda form: self._store_string(encode_form(form))),
+            InternTable(self._store_summary),
         )
         self.string, self.form, self.summary = strings.__getitem__, forms.__getitem__, summaries.__getitem__
         self._blob_ids: dict[bytes, int] = {}
@@ -192,8 +192,8 @@ class StepWriter:
             self._status, self.is_open = status, False
         self._closing = True
         self.flush()
-        for numbering in self._numberings:  # they refer back to the writer, and would wait for the garbage collector
-            numbering.clear()
+        for table in self._intern_tables:  # they refer back to the writer, and would wait for the garbage collector
+            table.clear()
         return self._final_size
 
     def disown(self) -> None:

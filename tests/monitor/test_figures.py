@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from probe.monitor.figures import unpack
 from probe.monitor.frameworks.pytorch.meter import Meter
+from probe.monitor.table import unpack
 from tests.monitor.models import batch, gradients, loss_of, mlp, train
 from tests.monitor.outputs import ALERT, ALL, OPS, anomalies, assert_describes, assert_rows, monitor, rows, steps
 

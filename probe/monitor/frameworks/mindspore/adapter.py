@@ -13,8 +13,17 @@ from mindspore.mint.distributed import distributed as mint_distributed
 
 from probe.errors import ProbeError, warn
 from probe.hooks.patches import Patches
-from probe.monitor import figures
-from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Tensor, Undo
+from probe.monitor import table
+from probe.monitor.frameworks import (
+    Adapter,
+    Collective,
+    CollectiveListener,
+    ModuleEvents,
+    Named,
+    Progress,
+    Tensor,
+    Undo,
+)
 from probe.monitor.frameworks.mindspore.graph import CallGradients, widened
 from probe.records import Array
 from probe.summary.host import Geometry
@@ -64,12 +73,12 @@ class MindSporeAdapter(Adapter):
     def end_step(self) -> None:
         self._sums.clear()
 
-    def measure(self, tensor: Tensor, eps: float, count_zeros: bool) -> figures.Figures:
+    def measure(self, tensor: Tensor, eps: float, count_zeros: bool) -> table.Figures:
         values = np.ascontiguousarray(_array(tensor)).reshape(-1)
         if not values.size:
-            return figures.UNREAD
+            return table.UNREAD
         geometry = Geometry.of(values.dtype.name, values.itemsize, values.shape, (1,))
-        return figures.measure(values.ctypes.data, geometry, values.size, eps)
+        return table.measure(values.ctypes.data, geometry, values.size, eps)
 
     def is_discrete(self, tensor: Tensor) -> bool:
         return any(word in str(tensor.dtype).lower() for word in ("int", "bool"))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from probe.monitor.adapter import Tensor
+from probe.monitor.frameworks import Tensor
 from probe.records import Array
 
 Slots = list[tuple[str, Tensor]]

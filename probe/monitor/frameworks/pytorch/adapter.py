@@ -13,12 +13,12 @@ from probe import hooks, torch_internals
 from probe.capture import environment
 from probe.hooks import collectives
 from probe.hooks.guard import Guard, report
-from probe.monitor.adapter import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
-from probe.monitor.figures import Figures
+from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
 from probe.monitor.frameworks.pytorch import updates
 from probe.monitor.frameworks.pytorch.gradients import LocalGradients
 from probe.monitor.frameworks.pytorch.meter import Meter
 from probe.monitor.frameworks.pytorch.modules import ModuleWatch
+from probe.monitor.table import Figures
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

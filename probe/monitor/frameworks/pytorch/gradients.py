@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from probe import devices, torch_internals
 from probe.devices.errors import computed_on
 from probe.hooks.guard import Guard
-from probe.monitor.adapter import Named, Undo
+from probe.monitor.frameworks import Named, Undo
 
 Take = Callable[[torch.Tensor], None]
 

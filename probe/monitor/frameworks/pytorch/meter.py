@@ -11,8 +11,8 @@ from probe import torch_internals
 from probe.errors import warn
 from probe.hooks import device_graphs
 from probe.hooks.guard import Guard
-from probe.monitor import figures
-from probe.monitor.figures import UNREAD, Figures
+from probe.monitor import table
+from probe.monitor.table import UNREAD, Figures
 from probe.records import SUMMARY
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
@@ -53,7 +53,7 @@ class Meter:
             self._warn_once(f"the monitor has no readings of the tensors that it met while {obstacle}.")
             return UNREAD
         if kind.on_host:
-            return figures.measure(tensor.data_ptr(), kind.geometry, tensor.numel(), eps)
+            return table.measure(tensor.data_ptr(), kind.geometry, tensor.numel(), eps)
         filled_later = bytearray(UNREAD)
         deliver = functools.partial(_deliver, filled_later, tensor.numel(), count_zeros)
         self._summariser().submit(tensor, deliver, eps=eps if count_zeros else 0.0)
@@ -92,6 +92,6 @@ def _deliver(target: bytearray, count: int, count_zeros: bool, result: Result) -
         if infs == count:  # there is no finite element to give the other end
             low, high = math.inf, -math.inf
         low, high = -math.inf if has_negative else low, math.inf if has_positive else high
-        target[:] = figures.not_finite(low, high, nans, zeros, count)
+        target[:] = table.not_finite(low, high, nans, zeros, count)
     else:
-        target[:] = figures.pack(low, high, mean, norm, 0, zeros, count)
+        target[:] = table.pack(low, high, mean, norm, 0, zeros, count)

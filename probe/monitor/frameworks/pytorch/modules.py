@@ -18,7 +18,7 @@ from probe.capture.node_hooks import LastingHook
 from probe.hooks.arguments import flatten, flatten_result, numbered, tensors_in
 from probe.hooks.gradients import InputEdges, Tap, Window, Wiring
 from probe.hooks.guard import Guard
-from probe.monitor.adapter import ModuleEvents, Named
+from probe.monitor.frameworks import ModuleEvents, Named
 from probe.torch_internals import backward_pass_id, no_torch_function
 
 

@@ -14,7 +14,7 @@ from probe.hooks import loss_scalers
 from probe.hooks.guard import Guard
 from probe.hooks.listeners import Arguments
 from probe.hooks.patches import Patches
-from probe.monitor.adapter import Progress, Undo
+from probe.monitor.frameworks import Progress, Undo
 
 
 def torch_optimizers(optimizer: Any) -> list[Optimizer]:

@@ -191,5 +191,5 @@ def test_ranges_agree_with_a_set(spans, start):
 
 
 def test_the_manual_explains_every_key():
-    page = (Path(__file__).parents[1] / "docs/config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in page] == []
