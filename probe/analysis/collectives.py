@@ -17,6 +17,7 @@ from probe.store.trace import Trace
 CallKey = tuple[tuple[Any, ...], int]
 
 _PREFIX = "Distributed."
+_BATCHED = ("Distributed.isend", "Distributed.irecv")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,8 +110,12 @@ def _has_ended(trace: Trace, index: int, outputs: range) -> bool:
     """Whether a collective ended. A complete step notes those that did not; in others, the result is missing."""
     if trace.reader.status is Status.COMPLETE:
         return True
-    has_result = bool((trace.tensors["summary"][outputs.start : outputs.stop] != NONE).any())
-    return has_result or index < len(trace) - 1 if not outputs else has_result
+    if outputs:
+        return bool((trace.tensors["summary"][outputs.start : outputs.stop] != NONE).any())
+    # Without a result, it shows only by the program going on. The other messages of a batch start without waiting.
+    ops = (trace.string(int(op)) for op in trace.records["op"][index + 1 :])
+    is_batched = trace.string(int(trace.records["op"][index])) in _BATCHED
+    return any(not is_batched or op not in _BATCHED for op in ops)
 
 
 _DRY_RUN = re.compile(r"distributed[/\\]pipelining[/\\]\w+\.py:\d+ in _(initialize_\w*stages?|\w+_inference)$")

@@ -129,6 +129,16 @@ def a_chain_of_waits(rank):
         dist.recv(torch.ones(2), rank + 1)
 
 
+def a_batch_for_a_late_rank(rank):
+    dist.barrier()
+    if rank == 0:
+        dist.isend(torch.ones(2), 1).wait()
+    if rank == 1:
+        batch = [dist.P2POp(dist.isend, torch.ones(2), 2), dist.P2POp(dist.irecv, torch.ones(2), 0)]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+
+
 def other_splits(rank):
     dist.barrier()
     dist.all_to_all_single(torch.ones(4), torch.ones(4), [2, 2] if rank else [1, 3], [2, 2] if rank else [1, 3])
@@ -140,9 +150,10 @@ def other_splits(rank):
         (another_shape, [2, 2, 2], "all_reduce", 1, "as all_reduce(float32[9], sum), and rank 0, 2 as"),
         (straight_to_the_barrier, [2, 2], "all_reduce", 0, "rank 0 skipped this collective"),
         (a_chain_of_waits, [2, 2, 1], "recv", 2, "rank 2 never entered"),
+        (a_batch_for_a_late_rank, [2, 3, 1], "isend", 2, "rank 2 never entered"),
         (other_splits, [2, 2], "all_to_all_single", 1, "expects 2 elements from rank 0, which sends it 3"),
     ],
-    ids=["another shape", "straight to the barrier", "a chain of waits", "other splits"],
+    ids=["another shape", "straight to the barrier", "a chain of waits", "a batch", "other splits"],
 )
 def test_why_a_job_is_stuck(tmp_path, program, entries, op, rank, reason):
     [suspect] = run_until_stuck(tmp_path, program, entries).suspects
@@ -152,3 +163,12 @@ def test_why_a_job_is_stuck(tmp_path, program, entries, op, rank, reason):
 def test_a_healthy_job_that_was_killed_is_incomplete_but_not_blamed(tmp_path):
     result = run_until_stuck(tmp_path, lambda _: (dist.all_reduce(torch.ones(6)), dist.barrier()), [2, 2])
     assert result.verdict == "inconclusive" and any("rank 0-1: incomplete" in note for note in result.notes)
+
+
+def test_a_batch_that_every_rank_entered_is_not_blamed(tmp_path):
+    def ring(rank):
+        ends = [(dist.isend, (rank + 1) % 3), (dist.irecv, (rank - 1) % 3)]
+        for work in dist.batch_isend_irecv([dist.P2POp(op, torch.ones(2), peer) for op, peer in ends]):
+            work.wait()
+
+    assert run_until_stuck(tmp_path, ring, [2, 2, 2]).verdict == "inconclusive"
