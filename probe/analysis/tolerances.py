@@ -29,6 +29,7 @@ UNSEEN_GAIN = 4.0
 UNRELATED = 0.3
 
 _FLOAT32 = roundoff("float32")
+_SCALE_SLOTS = ("scale", "scale_value", "softmax_scale", "8")  # of the scores, in the various attention ops
 
 
 def rounding_noise(unit_roundoff: float) -> float:
@@ -365,7 +366,7 @@ def _attention(case: Case) -> float:
         return _unknown(case)
     (q, k, v), bias = list(case.operands.values())[:3], list(case.operands.values())[3:]
     width = max(q.shape[-1:], default=1)
-    given = [value for slot, value in case.arguments.items() if slot in ("scale", "scale_value", "8") and value]
+    given = [value for slot, value in case.arguments.items() if slot in _SCALE_SLOTS and value]
     factor = float(given[0]) if given and isinstance(given[0], int | float) else 1 / math.sqrt(width)
     scale, gradient = math.sqrt(width) * factor, case.gradient
     shift = _together([q.relative, k.relative]) * q.rms * k.rms * scale * q.unevenness

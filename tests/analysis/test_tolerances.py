@@ -20,7 +20,7 @@ from probe.analysis.compare import measure, pair
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.renames import NameMapping
 from probe.analysis.dataflow import OP
-from probe.analysis.tolerances import MARGIN, RULES, rule_name
+from probe.analysis.tolerances import MARGIN, RULES, Case, Operand, expected_error, rule_name
 
 NOISE = 1e-3  # relative, in each element of each input and of the incoming gradient
 # Sketches can overstate a ratio by 1.7, so a rule that is exceeded by more than this can blame a healthy op.
@@ -187,3 +187,13 @@ def test_every_rule_is_tested():
 
 def test_no_bound_above_allows_a_false_alarm():
     assert not [name for name, op in OPS.items() if max(op.forward[1], (op.backward or (0, 0))[1]) > MOST]
+
+
+def test_each_name_of_attentions_scale_is_known():
+    heads = Operand((8, 16), 128, 11.3, 3.0, -3.0, 0.0, 1e-2, 0.0, 0.0)
+
+    def expected(**arguments):
+        case = Case("0", heads, dict.fromkeys("012", heads), arguments, {}, None)
+        return expected_error("NPU.npu_fused_infer_attention_score_v2", case)
+
+    assert expected(softmax_scale=1.0) == expected(scale=1.0) == expected(scale_value=1.0) > 2 * expected()
