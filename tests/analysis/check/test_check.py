@@ -192,8 +192,8 @@ def test_another_device_is_judged_on_the_recorded_inputs(tmp_path):
     script = """
 import sys, torch
 from probe.cli import main
-from tests.support import fake_npu
-fake_npu.install()
+from tests.support import fake_npu, fake_torch_npu
+fake_torch_npu.install()
 assert main(["check", sys.argv[1], "--device", "npu"]) == 0
 fake_npu.FAULTS[torch.ops.aten._softmax.out] = lambda result: result.mul_(1.02)
 sys.exit(main(["check", sys.argv[1], "--device", "npu"]))
