@@ -76,16 +76,31 @@ def is_recurrent(op: str) -> bool:
     return op.startswith("VF.") or base_name(op) in table("vf")
 
 
-def draws_random_numbers(op: str, arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
-    """For a call with these plain arguments, by slot, in a run with these settings."""
-    rates = table("random")["builtins"] | table("random")["functions"]
-    if (rate := rates.get(base_name(op))) is None or settings.get("rm_dropout"):
+def _rate_of(op: str) -> Any:
+    return (table("random")["builtins"] | table("random")["functions"]).get(base_name(op))
+
+
+def removed_rate(op: str, arguments: Mapping[str, Any]) -> dict[str, float]:
+    """A call's rate as `rm_dropout` leaves it, by slot, where its record may show the one that was asked for.
+
+    That is so for Python functions and torch_npu's wrappers. A builtin's record shows the rate that ran.
+    """
+    rate = _rate_of(op)
+    if rate is None or rate["keyword"] == "training" or not op.startswith(("Functional.", "NPU.")):
+        return {}
+    return {slot: rate["off"] for slot in (str(rate["position"]), rate["keyword"]) if slot in arguments}
+
+
+def draws_random_numbers(op: str, arguments: Mapping[str, Any]) -> bool:
+    """For a call with these plain arguments, by slot."""
+    if (rate := _rate_of(op)) is None:
         return "random" in traits(op)
     position = rate["position"]
     if rate.get("shifts_when_packed") and type(arguments.get("4")) is bool:
         position += 1
     is_training = rate["keyword"] not in ("p", "dropout") or arguments.get(str(position + 1), True)
-    return bool(is_training) and arguments.get(str(position), rate["off"]) != rate["off"]
+    given = arguments.get(str(position), arguments.get(rate["keyword"], rate["off"]))
+    return bool(is_training) and given != rate["off"]
 
 
 def respell_operators(text: str) -> str:

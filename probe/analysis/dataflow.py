@@ -103,7 +103,10 @@ class Dataflow:
     def is_random(self, record: int) -> bool:
         if self.is_backward[record]:
             return False
-        return op_facts.draws_random_numbers(self.op(record), self.arguments(record), self.trace.header.settings)
+        op, arguments = self.op(record), self.arguments(record)
+        if all(state.get("rm_dropout") for state in self.trace.reader.settings):
+            arguments |= op_facts.removed_rate(op, arguments)
+        return op_facts.draws_random_numbers(op, arguments)
 
     @functools.cached_property
     def has_contents(self) -> Array:

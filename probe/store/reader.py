@@ -115,6 +115,14 @@ class StepReader:
         return [note["data"] for note in self._stored_notes if note["kind"] == kind]
 
     @functools.cached_property
+    def settings(self) -> list[dict[str, Any]]:
+        """Each state in which the step's settings were seen: the header's, and then any that a note has changed."""
+        with self.explaining_damage():
+            first = dict(self.header.settings)
+            states = [first, *(first | changes for changes in self.note_data("settings"))]
+        return [{name: value for name, value in state.items() if value is not None} for state in states]
+
+    @functools.cached_property
     def _stored_notes(self) -> list[dict[str, Any]]:
         if not self.length("notes"):
             return []

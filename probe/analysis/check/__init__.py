@@ -23,6 +23,7 @@ from probe.analysis.replay import facts, replay
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.replay.shards import replay_locally
 from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
+from probe.analysis.settings import States
 from probe.errors import ProbeError, counted
 from probe.progress import track
 from probe.store.dump import Dump, DumpSource, as_dump
@@ -98,7 +99,9 @@ def check_file(options: CheckOptions, reader: StepReader) -> FileCheck:
         file, outcomes = FileCheck(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
         is_live = options.device == "cpu" and _take_live_counts(trace, file)
         # Another device runs under this process's settings, whatever those of the recorded run were.
-        settings = trace.header.settings if options.device == "cpu" else devices.settings()
+        settings: States = reader.settings
+        if options.device != "cpu":
+            settings = [devices.settings() | {"rm_dropout": state.get("rm_dropout")} for state in settings]
         replay_here = functools.partial(replay, device=options.device, settings=settings)
         for row, record in enumerate(track(trace, "Replaying", "records")):
             if not is_for_replay(record) or not options.op_filter.admit(record):

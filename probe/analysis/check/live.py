@@ -82,18 +82,21 @@ class AccuracyInspector:
 
     def __init__(self, op_filter: OpFilter, read_settings: Callable[[], Mapping[str, Any]]) -> None:
         self._op_filter, self._read_settings = op_filter, read_settings
-        self._settings: Mapping[str, Any] = {}
+        self._settings: list[Mapping[str, Any]] = []
         self._counts = ReplayCounts()
         self._announced: set[tuple[str, str]] = set()
 
     def begin_step(self, step: int, rank: int) -> bool:
-        self._counts, self._settings = ReplayCounts(), self._read_settings()
+        self._counts, self._settings = ReplayCounts(), [self._read_settings()]
         return True
 
     def inspect(self, record: Record, forward: Record | None) -> str | None:
         if not is_for_replay(record) or not self._op_filter.admit(record):
             return None
         outcome = replay(record, forward, settings=self._settings)
+        if outcome.status == "failed" and (now := self._read_settings()) not in self._settings:
+            self._settings.append(now)  # a switch was set, or a device first used, since the step began
+            outcome = replay(record, forward, settings=self._settings)
         self._counts.count(record, outcome)
         if outcome.status != "failed":
             return None

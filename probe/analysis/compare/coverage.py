@@ -209,7 +209,7 @@ def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
 
 
 def _settings(flow: Dataflow) -> dict[str, Any]:
-    """Those of the header, with the devices, dtypes and autocast that the records show."""
+    """Those with which the step ended, with the devices, dtypes and autocast that the records show."""
     trace, scaler = flow.trace, Scaling(flow)
     records = flow.records[~scaler.own_records[:-1]] if scaler.marks else flow.records
     layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
@@ -220,4 +220,4 @@ def _settings(flow: Dataflow) -> dict[str, Any]:
         "autocast": autocast - {None},
         "loss_scale": {f"{scale:.9g}" for scale in scaler.scales},
     }
-    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | dict(trace.header.settings)
+    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | trace.reader.settings[-1]

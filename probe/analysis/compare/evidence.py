@@ -157,4 +157,4 @@ def _replay(flow: Dataflow, record: int) -> Outcome | None:
 
     trace = flow.trace
     with trace.reader.opened():
-        return replay(trace.record(record), trace.forward_record(record), settings=trace.header.settings)
+        return replay(trace.record(record), trace.forward_record(record), settings=trace.reader.settings)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from probe import devices, op_facts
-from probe.analysis import tolerances
+from probe import op_facts
+from probe.analysis import settings, tolerances
 from probe.analysis.compare import loss_scale
 from probe.analysis.compare.distances import Distances
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow, Slot
@@ -191,7 +191,7 @@ def _inner_formats(flow: Dataflow, record: int) -> list[str]:
     formats = [flow.trace.detail(int(flow.records["detail"][record])).get("autocast")] if rule.is_unknown else []
     layout = next((slot.layout for slot in slots if slot.layout.value_dtype in FORMATS), None)
     if layout is not None and layout.value_dtype == "float32":
-        lowered = devices.named(layout.device).operand_formats(flow.trace.header.settings)
+        lowered = settings.operand_formats(layout.device, flow.trace.reader.settings)
         formats += [lowered.get(kind) for kind in _kernel_kinds(flow, record, rule)]
     return list(filter(None, formats))
 

@@ -6,7 +6,6 @@ import math
 import os
 import queue
 import threading
-import types
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from probe.analysis.replay.call import Invocation, Tensors, dtype_named, kernel_
 from probe.analysis.replay.limits import OutputCheck, worst_outcome
 from probe.analysis.replay.outcome import NotReplayable, Outcome
 from probe.analysis.replay.rounding import Float64, Noisy
+from probe.analysis.settings import States
 from probe.errors import ProbeError
 from probe.records import Array, Flag, Record, TensorInfo, tensors_of
 from probe.store.trace import Trace
@@ -32,13 +32,13 @@ _OBSTACLES = {
     Flag.NO_INPUTS | Flag.NO_OUTPUTS: "data_mode left out its inputs or outputs",
     Flag.UNRELIABLE: "mindstudio-probe does not record the gradients of such a call reliably",
 }
-_NO_SETTINGS: Mapping[str, Any] = types.MappingProxyType({})
+_NO_SETTINGS: States = ({},)
 
 
 def replay(
-    record: Record, forward: Record | None = None, *, device: str = "cpu", settings: Mapping[str, Any] = _NO_SETTINGS
+    record: Record, forward: Record | None = None, *, device: str = "cpu", settings: States = _NO_SETTINGS
 ) -> Outcome:
-    """Judge a record by float64. A backward record needs its `forward` one; `settings` are the dump header's.
+    """Judge a record by float64. A backward record needs its `forward` one; `settings` are its file's.
 
     With a `device` other than "cpu", what is judged is that device's result for the recorded inputs.
     """
@@ -76,25 +76,25 @@ def forward_to_replay(record: Record, forward: Record | None) -> Record:
 class Replay:
     """The replay of one record. Use it under `isolated`."""
 
-    def __init__(
-        self, record: Record, forward: Record, device: str = "cpu", settings: Mapping[str, Any] = _NO_SETTINGS
-    ) -> None:
-        self._record, self._forward, self._device = record, forward, device
+    def __init__(self, record: Record, forward: Record, device: str = "cpu", settings: States = _NO_SETTINGS) -> None:
         self._is_backward = record is not forward
+        forward = allowances.with_rate_that_ran(forward, settings)
+        record = record if self._is_backward else forward
+        self._record, self._forward, self._device = record, forward, device
         self.call = Invocation.of(record, forward, _judged_slots(record))
-        self._follows_mask = device == "cpu" and allowances.draws_mask(forward)
-        self._function = reference_with_mask(record, forward) if self._follows_mask else reference_of(forward)
+        self.follows_mask = device == "cpu" and allowances.draws_mask(forward)
+        self._function = reference_with_mask(record, forward) if self.follows_mask else reference_of(forward)
         place = record.outputs[self.call.wanted[0]].device if device == "cpu" else device
         self._precision = precision_of(forward, settings, place.partition(":")[0])
 
     def outcome(self) -> Outcome:
-        if self._follows_mask and not self._is_backward and (failure := allowances.wrong_dropout_rate(self._forward)):
+        if self.follows_mask and not self._is_backward and (failure := allowances.wrong_dropout_rate(self._forward)):
             return failure
         failures = []
         for interpretation in self.interpretations():
             outcome = self._judge(interpretation)
             if outcome.status != "failed":
-                return dataclasses.replace(outcome, remark=allowances.DROPOUT_REMARK) if self._follows_mask else outcome
+                return dataclasses.replace(outcome, remark=allowances.DROPOUT_REMARK) if self.follows_mask else outcome
             failures.append(outcome)
         if self._is_backward and self._device == "cpu" and not self._record.name.endswith("backward"):
             raise NotReplayable("a repeated backward pass may bring it gradients of gradients, which are not recorded")
@@ -196,7 +196,7 @@ def float64_result(trace: Trace, row: int, slot: str) -> Array | None:
     record = trace.record(row)
 
     def results() -> list[Array]:
-        work = Replay(record, forward_to_replay(record, trace.forward_record(row)))
+        work = Replay(record, forward_to_replay(record, trace.forward_record(row)), settings=trace.reader.settings)
         return [work.exact(interpretation)[0][slot].numpy(force=True) for interpretation in work.interpretations()]
 
     def distance(exact: Array) -> float:

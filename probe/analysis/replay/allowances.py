@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe import devices, op_facts
+from probe import op_facts
 from probe.analysis.replay import facts
 from probe.analysis.replay.call import Function, Invocation, Tensors, dtype_named, load, widened
 from probe.analysis.replay.outcome import NotReplayable, Outcome
 from probe.analysis.replay.rounding import Precision
+from probe.analysis.settings import States, operand_formats
 from probe.dtypes import FORMATS, roundoff
 from probe.records import Flag, Record, tensors_of
 
@@ -23,7 +24,7 @@ class Interpretation(NamedTuple):
     precision: Precision | None  # None: the call keeps its recorded dtypes, and must be exact
 
 
-def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> Precision:
+def precision_of(forward: Record, settings: States, device: str) -> Precision:
     """An op works in the coarsest dtype that it returns or, if it returns no floats, that it is given."""
     given = [info.dtype for _, info in tensors_of(forward.inputs) if info.dtype in FORMATS]
     returned = [info.dtype for _, info in tensors_of(forward.outputs) if info.dtype in FORMATS]
@@ -32,7 +33,7 @@ def precision_of(forward: Record, settings: Mapping[str, Any], device: str) -> P
         raise NotReplayable(f"it works out positions in {dtype}, which leaves its result open")
     if dtype != "float32":
         return Precision(dtype)
-    formats = devices.named(device).operand_formats(settings)
+    formats = operand_formats(device, settings)
     if op_facts.is_recurrent(forward.op) and "recurrent" in formats:  # its reference is made of matmuls
         formats["matmuls"] = max(formats["recurrent"], formats.get("matmuls", dtype), key=roundoff)
     return Precision(dtype, formats)
@@ -168,6 +169,14 @@ def _regrouped(source: torch.Tensor, found: torch.Tensor, exact: torch.Tensor) -
 
 DROPOUT_REMARK = "drew random numbers, which are not checked: dropout is held only to its own mask, scale and rate"
 _RATE_LIMIT = 7.0  # standard deviations
+
+
+def with_rate_that_ran(forward: Record, settings: States) -> Record:
+    """The record with a rate of zero, if `rm_dropout` reached it. If that was set during the step, the output tells."""
+    removed, off = [state.get("rm_dropout") for state in settings], op_facts.removed_rate(forward.op, forward.inputs)
+    if off and any(removed) and (all(removed) or _same(load(forward.inputs["0"]), load(forward.outputs["0"]))):
+        return dataclasses.replace(forward, inputs={**forward.inputs, **off})
+    return forward
 
 
 def draws_mask(forward: Record) -> bool:

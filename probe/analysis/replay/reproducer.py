@@ -9,16 +9,17 @@ import math
 import os
 import shlex
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from probe import devices, op_facts
-from probe.analysis.replay import Replay, allowances, facts, forward_to_replay, isolated, replay
+from probe.analysis.replay import Replay, facts, forward_to_replay, isolated, replay
 from probe.analysis.replay.call import Invocation, dtype_named, load, path_of
 from probe.analysis.replay.outcome import NotReplayable
+from probe.analysis.settings import States, coarsest_state
 from probe.errors import ProbeError
 from probe.records import Record, tensors_of
 from probe.store.trace import Trace
@@ -153,7 +154,7 @@ def write_repro(matches: Iterable[tuple[Trace, int]], folder: Path, *, overwrite
     if not overwrite and (clash := next((path for path in paths if os.path.lexists(path)), None)):
         raise ProbeError(f"{clash} exists already. Give another folder, or add --overwrite.")
     try:
-        script, data = _reproducer(record, trace.forward_record(row), trace.header.settings)
+        script, data = _reproducer(record, trace.forward_record(row), trace.reader.settings)
     except NotReplayable as error:
         raise ProbeError(
             f"{record.name} cannot be reproduced: {error}. Name an op that `msprobe check` replays, "
@@ -174,39 +175,39 @@ def write_repro(matches: Iterable[tuple[Trace, int]], folder: Path, *, overwrite
 def _most_telling(matches: Iterable[tuple[Trace, int]]) -> tuple[Trace, int]:
     best: dict[str, tuple[Trace, int]] = {}
     for trace, row in matches:
-        status = replay(trace.record(row), trace.forward_record(row), settings=trace.header.settings).status
+        status = replay(trace.record(row), trace.forward_record(row), settings=trace.reader.settings).status
         if status == "failed":
             return trace, row
         best.setdefault(status, (trace, row))
     return best.get("passed") or best["not_checked"]
 
 
-def _reproducer(record: Record, forward: Record | None, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _reproducer(record: Record, forward: Record | None, settings: States) -> tuple[str, dict[str, Any]]:
     forward = forward_to_replay(record, forward)
     outcome = replay(record, forward, settings=settings)
     if outcome.status == "not_checked":
         raise NotReplayable(outcome.reason)
-    if allowances.draws_mask(forward):
-        raise NotReplayable(facts.RANDOM)
-    call, data = isolated(lambda: _contents(record, forward))
+    call, data = isolated(lambda: _contents(record, forward, settings))
     autocast, device = forward._detail.get("autocast"), str(record.outputs[call.wanted[0]].device)
     constants = {
         "record": f"{record.name}, step {record.step}, rank {record.rank}",
         "finding": outcome.reason,
-        "settings": json.dumps(settings),
+        "settings": json.dumps(settings[-1]),
         "device": device,
         "autocast": dtype_named(autocast) if autocast else None,
         "failed_slot": outcome.slot if outcome.status == "failed" else None,
     }
     label = "output" if record is forward else "gradient of input"
     code = {name: _literal(value) for name, value in constants.items()}
-    precision = "\n    ".join(devices.named(device).precision_statements(settings))
+    precision = "\n    ".join(devices.named(device).precision_statements(coarsest_state(device, settings)))
     return _SCRIPT.substitute(code, call=_call_source(forward, call), label=label, precision=precision), data
 
 
-def _contents(record: Record, forward: Record) -> tuple[Invocation, dict[str, Any]]:
+def _contents(record: Record, forward: Record, settings: States) -> tuple[Invocation, dict[str, Any]]:
     """The float64 results are those of the interpretation that lies nearest to the recorded ones."""
-    work = Replay(record, forward)
+    work = Replay(record, forward, settings=settings)
+    if work.follows_mask:
+        raise NotReplayable(facts.RANDOM)
     recorded = {slot: load(record.outputs[slot]) for slot in work.call.wanted}
 
     def distance(exact: dict[str, torch.Tensor]) -> float:

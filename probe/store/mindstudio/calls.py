@@ -388,7 +388,7 @@ def _slots_of_node(op: str, given: dict[str, Tensor], count: int) -> list[str]:
 def _shows_another_node(op: str, inputs: Slots) -> bool:
     """A change in place may move a view's history to its base, and a dropout that is off makes no node at all."""
     flag = next((str(n) for n, name in enumerate(op_facts.table("signatures").get(op, ())) if name == "inplace"), "")
-    is_idle = op_facts.base_name(op) == "dropout" and not op_facts.draws_random_numbers(op, inputs, {})
+    is_idle = op_facts.base_name(op) == "dropout" and not op_facts.draws_random_numbers(op, inputs)
     return op.endswith("_") or inputs.get(flag) is True or is_idle
 
 

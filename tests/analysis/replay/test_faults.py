@@ -185,5 +185,5 @@ def test_tf32_is_a_fault_only_where_the_run_did_not_ask_for_it(tmp_path):
         return kernel(*((part.view(torch.int32) & -(1 << 13)).view(torch.float32) for part in operands))
 
     dump = record(tmp_path, of(product, torch.float32), {aten.mm: tf32})
-    assert having("failed", outcomes(dump, settings={"matmul_precision": "highest"})) == ["Tensor.matmul.0.forward"]
-    assert having("failed", outcomes(dump, settings={"matmul_precision": "high"})) == []
+    assert having("failed", outcomes(dump, settings=[{"matmul_precision": "highest"}])) == ["Tensor.matmul.0.forward"]
+    assert having("failed", outcomes(dump, settings=[{"matmul_precision": "high"}])) == []

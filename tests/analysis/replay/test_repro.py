@@ -64,7 +64,7 @@ def test_the_script_of_every_op_computes_what_was_recorded(tmp_path, monkeypatch
 def test_text_from_the_dump_stays_text(tmp_path):
     text = "'''\"\"\"\nraise SystemExit('ran') # $call\\"
     einsum, _ = replays(record(tmp_path, lambda: torch.einsum("i->", randn(3))))["Torch.einsum.0.forward"]
-    script, _ = _reproducer(dataclasses.replace(einsum, name=text), None, {text: text, "matmul_precision": text})
+    script, _ = _reproducer(dataclasses.replace(einsum, name=text), None, [{text: text, "matmul_precision": text}])
     constants = {"__name__": "repro"}
     exec(script, constants)
     assert constants["RECORD"].startswith(text)

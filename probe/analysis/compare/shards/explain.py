@@ -132,7 +132,7 @@ def _failure_of_term(flow: Dataflow, record: int) -> str | None:
     share = ours.weight / theirs.weight if forward == record else 1.0
     with flow.trace.reader.opened():
         earlier = None if forward == record else as_local(flow.trace.record(forward))
-        settings = flow.trace.header.settings
+        settings = flow.trace.reader.settings
         outcome = replay(_with_share(as_local(flow.trace.record(record)), addend, share), earlier, settings=settings)
     return outcome.reason if outcome.status == "failed" else None
 
