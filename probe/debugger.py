@@ -10,14 +10,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from probe import hooks, shutdown
-from probe.capture import environment, saving
+from probe import shutdown
+from probe.capture import tensor_gradients
 from probe.capture.selection import Selection
 from probe.capture.step import StepCapture
 from probe.config.recording import Reloader, load_config
 from probe.errors import ProbeError, warn
 from probe.fallbacks import switch as fallbacks
 from probe.hooks import functions, ops
+from probe.hooks.collectives import ranks
 from probe.hooks.patches import Patches
 from probe.run import Run
 from probe.store.schema import Status
@@ -78,7 +79,7 @@ class PrecisionDebugger:
         self._reloader = None if followed is None else Reloader(self._run.config, followed)
         self._step = 0
         self._rank: int | None = None
-        self._recording = self._started = self._optimizer_has_stepped = self._stop_ended_step = False
+        self._started = self._optimizer_has_stepped = self._stop_ended_step = False
         self._was_disabled = False
         self._guesses_steps = self._run.config.auto_step is None
         self._optimizer_hook = Patches()
@@ -115,10 +116,7 @@ class PrecisionDebugger:
             capture.renamed = _dump_names
             capture.recorder.writer.mark_stopped(False)
             if self._run.config.level != "debug":
-                self._recording = True
-                with capture.recorder.guard():
-                    hooks.attach(capture)
-                capture.begin(models, token_range)
+                capture.start(models, token_range)
         return self
 
     @_AlsoOnClass
@@ -159,7 +157,7 @@ class PrecisionDebugger:
         if not isinstance(name, str) or not name:
             raise ProbeError(f"save() takes the variable first and then its name as text, not {type(name).__name__}.")
         if (capture := self._open_step()) is not None:
-            saving.save(capture.recorder, variable, name, save_backward)
+            tensor_gradients.save(capture.recorder, variable, name, save_backward)
 
     @_AlsoOnClass
     def set_init_step(self, step: int) -> None:
@@ -179,7 +177,7 @@ class PrecisionDebugger:
             )
         patches = _custom_apis.setdefault((id(module), api), Patches())
         patches.clear()
-        functions.record_function(patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}")
+        functions.watch_function(patches, module, api, f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}")
 
     @staticmethod
     def restore_custom_api(module: Any, api: str) -> None:
@@ -205,7 +203,7 @@ class PrecisionDebugger:
             return None
         _finish_at_exit(self)
         try:
-            return run.open_step(self._step, environment.current_rank() if self._rank is None else self._rank)
+            return run.open_step(self._step, ranks.current_rank() if self._rank is None else self._rank)
         except ProbeError as error:
             if not self._was_disabled:
                 raise
@@ -213,9 +211,8 @@ class PrecisionDebugger:
             return None
 
     def _detach(self) -> None:
-        if self._recording:
-            self._recording = False
-            hooks.detach()
+        if self._run.capture is not None:
+            self._run.capture.stop()
 
     def _end_step(self, status: Status = Status.COMPLETE) -> None:
         self._detach()
@@ -306,7 +303,6 @@ def _disown_after_fork() -> None:
         debugger._detach()
         debugger._run.disown()
     _unfinished.clear()
-    hooks.set_watcher(None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,13 +12,16 @@ from probe.analysis.live import DepartureInspector, OverflowInspector
 from probe.capture import environment
 from probe.capture.catalog import Catalog
 from probe.capture.environment import numerics_settings
-from probe.capture.live_checks import Inspector, Keeper
-from probe.capture.loss_scale import ScaleLog
+from probe.capture.live_checks import HeldTensors, LiveCheck
+from probe.capture.loss_scale import LossScaleLog
+from probe.capture.recorder import Recorder
 from probe.capture.selection import Selection
 from probe.capture.step import StepCapture
 from probe.config.recording import Config
 from probe.errors import ProbeError, warn
 from probe.fallbacks import switch as fallbacks
+from probe.hooks.collectives import ranks
+from probe.hooks.collectives.starts import SequenceNumbers
 from probe.release import VERSION
 from probe.shutdown import TerminationGuard
 from probe.store.append_file import SMALLEST_BUDGET
@@ -30,6 +33,8 @@ _STUCK_DEVICE_SECONDS = 3.0
 
 
 class Run:
+    """All the steps of one debugger."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.capture: StepCapture | None = None
@@ -39,10 +44,12 @@ class Run:
         self.never_started = "start() was never called"
         fallbacks.prepare(config)
         self._catalog = Catalog(config)
-        self._inspector = _live_check_for(config)
+        self._sequence_numbers = SequenceNumbers()  # of collectives
+        self._settings: dict[str, Any] = {}  # as far as the step's file knows them
+        self._live_check = _live_check_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
         self._identity = uuid.uuid4().hex
-        self._scale_log: ScaleLog | None = None
+        self._scale_log: LossScaleLog | None = None
         self._guard: TerminationGuard | None = None
         self._bytes_written = 0
         self._checked_folder = self._opened_a_step = False
@@ -67,10 +74,12 @@ class Run:
         writer = StepWriter(
             path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress
         )
-        inspector = self._inspector
-        keeper = Keeper(inspector, writer, step, rank) if inspector and inspector.begin_step(step, rank) else None
-        self.capture = StepCapture(config, self._catalog, writer, keeper)
-        self._scale_log = ScaleLog(self.capture.recorder)
+        live_check = self._live_check
+        held_tensors = (
+            HeldTensors(live_check, writer, step, rank) if live_check and live_check.begin_step(step, rank) else None
+        )
+        self.capture = StepCapture(config, self._catalog, self._sequence_numbers, writer, held_tensors)
+        self._scale_log = LossScaleLog(self.capture.recorder)
         self._scope, self._opened_a_step = self.capture.recorder.selection.scope, True
         self._guard = TerminationGuard(self._save_before_dying)
         return self.capture
@@ -79,6 +88,7 @@ class Run:
         """Make all that was recorded readable."""
         if self.capture is not None:
             try:
+                self._note_changed_settings(self.capture.recorder)
                 self.capture.recorder.drain()
             finally:
                 self.capture.recorder.writer.mark_stopped(True)
@@ -92,6 +102,7 @@ class Run:
             with recorder.guard():
                 if self._scale_log is not None:
                     self._scale_log.close()
+                self._note_changed_settings(recorder)
                 recorder.close(None if status is Status.COMPLETE else _STUCK_DEVICE_SECONDS)
                 if recorder.writer.record_count and self._scope.last and not self._scope.ended:
                     recorder.note(
@@ -121,7 +132,7 @@ class Run:
         if self._rank is None:
             return self.never_started
         if self._rank not in config.rank:
-            first_wanted, size = config.rank.first_from(0) or 0, environment.world_size()
+            first_wanted, size = config.rank.first_from(0) or 0, ranks.world_size()
             absent = first_wanted >= size and (self._rank == 0 or size == 1)
             return f"rank is {config.rank}, but this is rank {self._rank} of {size}" if absent else None
         if not self._opened_a_step:
@@ -154,10 +165,11 @@ class Run:
         return not self.halted
 
     def _header(self, step: int, rank: int) -> dict[str, Any]:
+        self._settings = environment.numerics_settings()
         return {
             "step": step,
             "rank": rank,
-            "world_size": environment.world_size(),
+            "world_size": ranks.world_size(),
             "run": self._identity,
             "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "writer": VERSION,
@@ -165,8 +177,17 @@ class Run:
             "script": _script(),
             "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
-            "settings": environment.numerics_settings() | seeding.settings() | fallbacks.settings(),
+            "settings": self._settings | seeding.settings() | fallbacks.settings(),
         }
+
+    def _note_changed_settings(self, recorder: Recorder) -> None:
+        """A program may first use a device, or set a switch such as TF32, after `start()`."""
+        with recorder.guard():
+            now = environment.device_settings()
+            changed = {name: value for name, value in now.items() if value != self._settings.get(name)}
+            if changed and recorder.writer.record_count:  # a note alone would make an empty step's file
+                self._settings |= changed
+                recorder.writer.note("settings", "", changed)
 
     def _halt(self, reason: str) -> None:
         self.halted = True
@@ -199,7 +220,7 @@ def _script() -> str:
     return Path(sys.argv[0]).name if sys.argv and sys.argv[0] not in ("-", "-c") else ""
 
 
-def _live_check_for(config: Config) -> Inspector | None:
+def _live_check_for(config: Config) -> LiveCheck | None:
     """The analysis that judges records as they are made. None if the task knows beforehand which tensors it keeps."""
     if config.task == "acc_check":
         from probe.analysis.check.live import AccuracyInspector, OpFilter

@@ -12,9 +12,7 @@ import torch.nn.functional as F
 
 from probe import devices, op_facts, torch_internals
 from probe.errors import ProbeError
-from probe.hooks.patches import Patches
-
-Function = Callable[..., Any]
+from probe.hooks.patches import Function, Patches
 
 _PYTHON_DRAWS = ("choice", "choices", "gauss", "randint", "random", "randrange", "sample", "shuffle", "uniform")
 _NUMPY_DRAWS = ("choice", "normal", "permutation", "rand", "randint", "randn", "random", "shuffle", "uniform")

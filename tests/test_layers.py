@@ -15,12 +15,12 @@ MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "devices": _TORCH,
     "summary": _TORCH,
     "store": {"summary"},
-    "hooks": {*_TORCH, "summary", "capture", "store"},
+    "hooks": {*_TORCH, "summary"},
     "capture": {*_TORCH, "summary", "store", "hooks"},
     "fallbacks": {*_TORCH, "hooks"},
     "analysis": {*_TORCH, "summary", "store", "fallbacks"},
     "report": {"store", "analysis", "monitor"},
-    "monitor": {*_TORCH, "summary", "store", "hooks", "capture", "report", "debugger", "shutdown"},
+    "monitor": {*_TORCH, "summary", "store", "hooks", "report", "debugger", "shutdown"},
 }
 
 # The files directly in analysis/ are shared, and import none of its folders.

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from probe import op_facts
-from probe.capture.signatures import overloads_of
+from probe.capture.ops import overloads_of
 
 FILE = Path(__file__).parents[1] / "support_ops" / "signatures.yaml"
 HEADING = """\

@@ -1,4 +1,4 @@
-/* `TensorReader.read` and `read_gradient` for the ordinary tensors in the host's memory. shortcuts.py sets it up.
+/* `TensorReader.read` and `read_gradient` for the ordinary tensors in the host's memory. reading.py sets it up.
  *
  * A function that returns NULL, with an error or without, leaves the tensor to Python. */
 #define PY_SSIZE_T_CLEAN
@@ -52,8 +52,8 @@ static PyObject *keep_values(PyObject *shortcut, const Elements *e) {
 }
 
 /* The numbers of the summary and the blob. `key` holds the address, the order, and whether with values. */
-static PyObject *read_once(PyObject *shortcut, const Elements *e, PyObject *kind, PyObject *key, PyObject *moment) {
-    PyObject *known = PyDict_GetItem(moment, key);
+static PyObject *read_once(PyObject *shortcut, const Elements *e, PyObject *kind, PyObject *key, PyObject *cache) {
+    PyObject *known = PyDict_GetItem(cache, key);
     if (known) return Py_NewRef(known);
     PyObject *const where[] = {ITEM(key, 0), ITEM(kind, CODE), ITEM(kind, SHAPE), ITEM(kind, STRIDE)};
     OWNED row = PyObject_Vectorcall(ITEM(shortcut, SUMMARISE), where, 4, NULL);
@@ -61,10 +61,10 @@ static PyObject *read_once(PyObject *shortcut, const Elements *e, PyObject *kind
     if (!summary) return NULL;
     OWNED blob = ITEM(key, 2) == Py_True ? keep_values(shortcut, e) : PyLong_FromLong(NONE);
     OWNED numbers = blob ? PyTuple_Pack(2, summary, blob) : NULL;
-    return !numbers || PyDict_SetItem(moment, key, numbers) ? NULL : Py_NewRef(numbers);
+    return !numbers || PyDict_SetItem(cache, key, numbers) ? NULL : Py_NewRef(numbers);
 }
 
-static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *with_values, PyObject *moment) {
+static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *with_values, PyObject *cache) {
     const int is_gradient = ITEM(shortcut, IS_FOR_GRADIENTS) == Py_True;
     Elements e;
     OWNED kind = find_elements(&e, tensor, ITEM(shortcut, EXCHANGES)) ? kind_of(shortcut, &e, tensor) : NULL;
@@ -72,7 +72,7 @@ static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *w
     OWNED storage = is_gradient ? Py_NewRef(Py_None) : storage_if_whole(tensor, &e, kind);
     OWNED address = storage ? PyLong_FromVoidPtr((void *)e.address) : NULL;
     OWNED key = address ? PyTuple_Pack(3, address, ITEM(kind, ORDER), with_values) : NULL;
-    OWNED numbers = key ? read_once(shortcut, &e, kind, key, moment) : NULL;
+    OWNED numbers = key ? read_once(shortcut, &e, kind, key, cache) : NULL;
     OWNED offset = numbers ? PyLong_FromLongLong(e.offset) : NULL;
     if (!offset) return NULL;
     OWNED place = is_gradient ? Py_NewRef(key) : PyTuple_Pack(2, offset, ITEM(kind, NAME));
@@ -82,7 +82,7 @@ static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *w
 static PyObject *read_tensor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count != 4 || !PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != SHORTCUT_SIZE || !PyDict_Check(args[3]))
-        return PyErr_Format(PyExc_TypeError, "expected a shortcut, a tensor, whether with values, and a moment");
+        return PyErr_Format(PyExc_TypeError, "expected a shortcut, a tensor, whether with values, and a cache");
     PyObject *reading = read_ordinary(args[0], args[1], args[2], args[3]);
     return reading || !forgive() ? reading : PyObject_Vectorcall(ITEM(args[0], OTHERWISE), args + 1, 3, NULL);
 }

@@ -1,5 +1,5 @@
 from typing import Any
 
 def read_tensor(
-    shortcut: tuple[Any, ...], tensor: Any, with_values: bool, moment: dict[Any, tuple[int, int]], /
+    shortcut: tuple[Any, ...], tensor: Any, with_values: bool, cache: dict[Any, tuple[int, int]], /
 ) -> tuple[str, int, int, Any, Any]: ...

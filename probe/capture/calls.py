@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from probe.capture.relay import Moment, Relay
+from probe.capture.read_cache import LayerCaches, ReadCache, TensorRead
 from probe.capture.selection import Choice
 from probe.capture.stacks import Site
 from probe.forms import Form
 from probe.hooks.arguments import Slots, flatten, numbered
-from probe.records import Flag
+from probe.records import Flag, record_name
 from probe.store.writer import TensorRows
 
 
@@ -27,6 +27,8 @@ class FixedDetail(dict[str, Any]):
 
 @dataclass(slots=True)
 class Arguments:
+    """The inputs of one call."""
+
     slots: Slots
     changed: Collection[str] = ()  # top-level slots that the call writes to
     detail: Mapping[str, Any] | None = None
@@ -35,7 +37,7 @@ class Arguments:
     read_output: "Read | None" = None
 
 
-class Subject:
+class Callee:
     """Something whose calls are recorded: an op, a module, an optimizer."""
 
     kind = "op"
@@ -61,26 +63,23 @@ class Subject:
         return False
 
 
-class Boundary(Subject):
+class Boundary(Callee):
     """Code that cannot be seen into."""
 
     def __init__(self, op: str) -> None:
         super().__init__(op, Flag.OPAQUE | Flag.CONTAINER)
 
 
-# These are made several times for each call, so they are plain tuples.
-# One tensor at one moment: its layout as JSON, its summary and blob, its storage (or None) and its place in that.
-Reading = tuple[str, int, int, Any, Any]
-Read = Callable[[torch.Tensor, bool], Reading]  # given a tensor, and whether to keep its values
+Read = Callable[[torch.Tensor, bool], TensorRead]  # given a tensor, and whether to keep its values
 # A record's inputs or outputs, ready to be written: its form, and a row for each tensor.
-Side = tuple[Form, TensorRows]
+RecordSide = tuple[Form, TensorRows]
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """Autograd hooks keep this alive, so once the call has returned it must hold no tensor and no node."""
+    """One call. Autograd hooks keep it alive, so once the call has returned it must hold no tensor and no node."""
 
-    subject: Subject
+    callee: Callee
     number: int
     count: int
     parent: int
@@ -91,7 +90,10 @@ class Call:
     detail: Mapping[str, Any] | None = None
     running: "Running | None" = None
     names: tuple[int, ...] | None = None  # its columns that are strings, once written
-    held: Any = None  # belongs to the recorder's `Keeper`
+    held: Any = None  # belongs to the recorder's `HeldTensors`
+
+    def name(self, phase: str, repeat: int = 0) -> str:
+        return record_name(self.callee.kind, self.callee.stem, self.count, phase, repeat)
 
 
 @dataclass(slots=True, eq=False)
@@ -99,9 +101,9 @@ class Running:
     """What is needed only until a call returns."""
 
     frame: FrameType
-    moment: Moment
+    cache: ReadCache
     arguments: Arguments | None = None
-    inputs: Side | None = None
+    inputs: RecordSide | None = None
     edges: Any = None
-    relay: Relay | None = None  # of the layer that this call is, or works for
+    layer_caches: LayerCaches | None = None  # of the layer that this call is, or works for
     versions: Sequence[tuple[str, torch.Tensor, int]] = ()

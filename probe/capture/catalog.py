@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ from probe import op_facts, torch_internals
 from probe.capture.ops import HOOKModule
 from probe.config.recording import Config
 from probe.errors import ProbeError, suggest
-from probe.hooks.collectives.tap import Numbering
-
-Function = Callable[..., Any]
+from probe.hooks.patches import Function
 
 _NAMESPACES: dict[str, Any] = {
     "Functional": torch.nn.functional,
@@ -39,10 +37,9 @@ class Catalog(dict[Function, "HOOKModule | None"]):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.numbering = Numbering()  # of collectives, which are seen in the dispatcher and need no template
         self._risk_level = config.risk_level
         self._added: dict[Function, str] = {}
-        self.own_functions: list[tuple[Any, str, str]] = []  # owner, attribute, op: these need wrapping
+        self.user_functions: list[tuple[Any, str, str]] = []  # owner, attribute, op: these need wrapping
         for name in config.add_ops:
             self._add(name)
         self._dropped = {op_facts.respell_operators(name).rstrip(".") for name in config.drop_ops}
@@ -67,7 +64,7 @@ class Catalog(dict[Function, "HOOKModule | None"]):
             return op not in self._dropped
         if op in self._dropped or (self._risk_level == "FOCUS" and traits & {"view", "index", "cast"}):
             return False
-        is_users_own = op_facts.base_name(op) == op  # nothing says that it is light
+        is_users_own = op_facts.is_custom(op)  # nothing says that it is light
         return self._risk_level != "CORE" or is_users_own or "core" in traits
 
     def _add(self, name: str) -> None:
@@ -79,7 +76,7 @@ class Catalog(dict[Function, "HOOKModule | None"]):
             if prefix in _NAMESPACES:
                 self._added[operator.attrgetter(rest)(_NAMESPACES[prefix])] = name
             elif callable(getattr(owner := pkgutil.resolve_name(owner_name), attribute)):
-                self.own_functions.append((owner, attribute, name))
+                self.user_functions.append((owner, attribute, name))
             else:
                 raise AttributeError("it is not a function")
         except (AttributeError, ImportError, ValueError) as error:

@@ -19,22 +19,9 @@ _READERS = {
 
 
 def numerics_settings() -> dict[str, Any]:
+    return device_settings() | devices.read_settings(_READERS)
+
+
+def device_settings() -> dict[str, Any]:
     with torch_internals.unobserved():
-        return devices.settings() | devices.read_settings(_READERS)
-
-
-def current_rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    return _from_launcher("RANK", 0)
-
-
-def world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    return _from_launcher("WORLD_SIZE", 1)
-
-
-def _from_launcher(variable: str, default: int) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else default
+        return devices.settings()

@@ -1,6 +1,6 @@
 """For the tasks that keep only some tensors, and can tell which only after a call has run.
 
-Each tensor is copied to the host as it is read. The copies of a record are stored if an inspector asks for
+Each tensor is copied to the host as it is read. The copies of a record are stored if a live check asks for
 them, and dropped otherwise.
 """
 
@@ -11,19 +11,19 @@ import numpy as np
 import torch
 
 from probe import torch_internals
-from probe.capture.calls import Call, Side
+from probe.capture.calls import Call, RecordSide
 from probe.capture.reading import TensorReader
 from probe.devices.errors import device_call
 from probe.forms import decode_form, encode_form
-from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo, record_name
+from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo
 from probe.store.schema import TENSOR_COLUMNS
 from probe.store.writer import StepWriter
 from probe.summary import host
-from probe.summary.tensors import Kind, kind_of
+from probe.summary.tensors import MemoryLayout, memory_layout_of
 
 
-class Inspector(Protocol):
-    """Lives as long as the run. It is called with autograd and all modes off."""
+class LiveCheck(Protocol):
+    """Judges records as they are made, for the whole run. It is called with autograd and all modes off."""
 
     needs_forward: bool  # whether it judges a backward record by its forward inputs, which are then held until then
 
@@ -44,13 +44,17 @@ class _Held(int):
 
 
 class HoldingReader(TensorReader):
+    """A reader that also copies each tensor to the host."""
+
     holds_values = True
 
-    def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
-        if not kind.on_host:
+    def _read_elements(
+        self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, with_values: bool
+    ) -> tuple[int, int]:
+        if not memory.on_host:
             with torch_internals.unobserved():
                 tensor = device_call(tensor.detach().cpu)
-        geometry = kind_of(tensor).geometry
+        geometry = memory_layout_of(tensor).geometry
         summary, values = host.summarise(tensor.data_ptr(), geometry), geometry.view(tensor.data_ptr()).copy()
         held = _Held(self._writer.ticket())
         held.info = TensorInfo(layout, np.frombuffer(summary, SUMMARY)[0], values.copy)
@@ -59,16 +63,18 @@ class HoldingReader(TensorReader):
         return self._writer.summary(summary), held
 
 
-class Keeper:
-    def __init__(self, inspector: Inspector, writer: StepWriter, step: int, rank: int) -> None:
-        self._inspector, self._writer, self._step, self._rank = inspector, writer, step, rank
+class HeldTensors:
+    """Shows each record to the live check, and stores the tensors that it asks for."""
 
-    def review(self, call: Call, phase: int, repeat: int, inputs: Side, outputs: Side) -> None:
-        subject = call.subject
+    def __init__(self, live_check: LiveCheck, writer: StepWriter, step: int, rank: int) -> None:
+        self._live_check, self._writer, self._step, self._rank = live_check, writer, step, rank
+
+    def review(self, call: Call, phase: int, repeat: int, inputs: RecordSide, outputs: RecordSide) -> None:
+        callee = call.callee
         record = Record(
-            name=record_name(subject.kind, subject.stem, call.count, PHASES[phase], repeat),
-            kind=subject.kind,
-            op=subject.op,
+            name=call.name(PHASES[phase], repeat),
+            kind=callee.kind,
+            op=callee.op,
             module=call.module,
             phase=PHASES[phase],
             step=self._step,
@@ -81,30 +87,30 @@ class Keeper:
         )
         tickets = [*_tickets(inputs), *_tickets(outputs)]
         forward, forward_tickets = call.held if phase and call.held else (None, [])
-        if not phase and self._inspector.needs_forward and subject.kind == "op":
+        if not phase and self._live_check.needs_forward and callee.kind == "op":
             call.held = record, tickets
         with torch_internals.unobserved():
-            reason = self._inspector.inspect(record, forward)
+            reason = self._live_check.inspect(record, forward)
         if reason is not None:
             self._writer.note("kept", f"kept the tensors of {record.name}: {reason}")
             for ticket in [*forward_tickets, *tickets]:
                 self._writer.redeem(ticket, self._writer.blob(ticket.info.numpy()))
 
     def close(self) -> None:
-        for note in self._inspector.end_step():
+        for note in self._live_check.end_step():
             self._writer.note(*note)
 
 
-def _blobs(side: Side) -> Sequence[int]:
+def _blobs(side: RecordSide) -> Sequence[int]:
     _, rows = side
     return rows[1::TENSOR_COLUMNS]
 
 
-def _tickets(side: Side) -> Iterator[_Held]:
+def _tickets(side: RecordSide) -> Iterator[_Held]:
     return (blob for blob in _blobs(side) if isinstance(blob, _Held))
 
 
-def _slots(side: Side) -> dict[str, object]:
+def _slots(side: RecordSide) -> dict[str, object]:
     slots, blobs = decode_form(encode_form(side[0])), iter(_blobs(side))
     for slot, value in slots.items():
         if isinstance(value, Layout):

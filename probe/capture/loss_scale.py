@@ -9,20 +9,21 @@ from torch.optim import Optimizer
 from probe import torch_internals
 from probe.capture.recorder import Recorder
 from probe.hooks import loss_scalers
-from probe.hooks.loss_scalers import ReadScale
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener, ReadScale
 from probe.store import scaling
 from probe.store.scaling import Mark, Stage
 
 
-class ScaleLog(loss_scalers.Listener):
-    """It listens until the step ends, since a backward pass after `stop()` is still recorded."""
+class LossScaleLog(Listener):
+    """Marks the stages of one step, until it ends: a backward pass after `stop()` is still recorded."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._writer = recorder, recorder.writer
         self._latest = Mark(0, Stage.UNSCALED, 1.0)
         self._unwritten: list[Mark] = []
         self._scaled_pass, self._is_in_step = -1, False
-        self._stop_listening = loss_scalers.listen(self)
+        self._stop_listening = listen(self)
 
     def close(self) -> None:
         self._stop_listening()
@@ -33,7 +34,7 @@ class ScaleLog(loss_scalers.Listener):
             self._mark(Stage.SCALED, scale := read_scale())
             for loss in losses if isinstance(losses, list | tuple) else [losses]:
                 if (node := getattr(loss, "grad_fn", None)) is not None:
-                    self._recorder.hooks.keep(node.register_prehook(functools.partial(self._begin_pass, scale)))
+                    self._recorder.backward.keep(node.register_prehook(functools.partial(self._begin_pass, scale)))
 
     def unscaling(self, read_scale: ReadScale) -> None:
         self._is_in_step = self._latest.stage is Stage.CHECKING

@@ -8,13 +8,15 @@ import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.capture import relay
-from probe.capture.calls import Arguments, Subject
+from probe.capture import read_cache
+from probe.capture.calls import Arguments, Callee
 from probe.hooks.arguments import Slots, flatten, numbered
 from probe.records import Flag
 
 
-class ModuleSubject(Subject):
+class ModuleCallee(Callee):
+    """A module, under its path in the model."""
+
     kind = "module"
 
     def __init__(self, module: nn.Module, path: str, *, name: str | None = None) -> None:
@@ -43,7 +45,7 @@ class ModuleSubject(Subject):
         return slots[: len(slots) - self._parameter_count]
 
     def runs_only_torch(self) -> bool:
-        return (module := self.instance()) is not None and relay.runs_only_torch(module)
+        return (module := self.instance()) is not None and read_cache.runs_only_torch(module)
 
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         module = self.instance()
@@ -54,21 +56,21 @@ class ModuleSubject(Subject):
 
 
 class ModuleNames:
-    """Paths come from the models given to `start`, or else from the outermost module that is called."""
+    """The modules of a step. Paths come from the models given to `start`, or else from the outermost one called."""
 
     def __init__(self) -> None:
-        self._subjects: dict[int, ModuleSubject] = {}
+        self._callees: dict[int, ModuleCallee] = {}
         self._given: set[int] = set()
 
-    def get(self, module: nn.Module) -> ModuleSubject | None:
-        return self._subjects.get(id(module))
+    def get(self, module: nn.Module) -> ModuleCallee | None:
+        return self._callees.get(id(module))
 
-    def behind_wrapper(self, module: nn.Module) -> ModuleSubject | None:
-        """The subject of the module that `torch.compile` wrapped in this one."""
+    def behind_wrapper(self, module: nn.Module) -> ModuleCallee | None:
+        """The callee of the module that `torch.compile` wrapped in this one."""
         inner = torch_internals.compiled_module_inside(module)
         return None if inner is None else self.get(inner)
 
-    def adopt(self, root: nn.Module, prefix: str = "", *, given: bool = False) -> list[tuple[nn.Module, ModuleSubject]]:
+    def adopt(self, root: nn.Module, prefix: str = "", *, given: bool = False) -> list[tuple[nn.Module, ModuleCallee]]:
         """Returns the modules that got a new name."""
         if not given and (known := self.behind_wrapper(root)):
             return [(root, self._name(root, known.module or "", given))]
@@ -82,26 +84,26 @@ class ModuleNames:
         """Unique, even where two models have modules of the same path."""
         names: dict[int, str] = {}
         taken: set[str] = set()
-        for subject in list(self._subjects.values()):
-            for name, parameter in subject.parameters():
-                full_name = f"{subject.module}.{name}" if subject.module else name
+        for callee in list(self._callees.values()):
+            for name, parameter in callee.parameters():
+                full_name = f"{callee.module}.{name}" if callee.module else name
                 if id(parameter) not in names and full_name not in taken:
                     names[id(parameter)] = full_name
                     taken.add(full_name)
         return names
 
-    def subjects(self) -> list[ModuleSubject]:
-        return list(self._subjects.values())
+    def callees(self) -> list[ModuleCallee]:
+        return list(self._callees.values())
 
-    def _name(self, module: nn.Module, path: str, given: bool) -> ModuleSubject:
-        subject, earlier = ModuleSubject(module, path), self.get(module)
-        subject.instance = weakref.ref(module, functools.partial(self._forget, id(module)))
-        subject.gradients = earlier and earlier.gradients
-        self._subjects[id(module)] = subject
+    def _name(self, module: nn.Module, path: str, given: bool) -> ModuleCallee:
+        callee, earlier = ModuleCallee(module, path), self.get(module)
+        callee.instance = weakref.ref(module, functools.partial(self._forget, id(module)))
+        callee.gradients = earlier and earlier.gradients
+        self._callees[id(module)] = callee
         if given:
             self._given.add(id(module))
-        return subject
+        return callee
 
     def _forget(self, key: int, _: object) -> None:
-        self._subjects.pop(key, None)
+        self._callees.pop(key, None)
         self._given.discard(key)

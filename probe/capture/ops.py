@@ -1,15 +1,27 @@
-"""The template through which every call of one op runs."""
+"""What is worked out once for each op: the slots of its arguments, and which of them it changes."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from probe import op_facts, torch_internals
-from probe.capture.calls import Arguments, FixedDetail, Subject
-from probe.capture.inplace import InplaceOpChecker
-from probe.capture.signatures import Overload, best_overload, overloads_of
+from probe.capture.calls import Arguments, Callee, FixedDetail
 from probe.hooks.arguments import flatten, numbered
 from probe.records import Flag
+
+# What torch's Python bindings accept for a schema's argument names.
+_SCHEMA_NAMES = {
+    "input": "self",
+    "x": "self",
+    "a": "self",
+    "x1": "self",
+    "x2": "other",
+    "axis": "dim",
+    "keepdims": "keepdim",
+}
 
 
 class _Plan(NamedTuple):
@@ -21,8 +33,8 @@ class _Plan(NamedTuple):
     may_change: bool
 
 
-class HOOKModule(Subject):
-    """Made once for each op, so that a call needs only look-ups.
+class HOOKModule(Callee):
+    """An op. It is made once, so that a call needs only look-ups.
 
     It is no `nn.Module`: the user's global module hooks would see it.
     """
@@ -53,7 +65,7 @@ class HOOKModule(Subject):
         return Arguments(flatten(by_slot.items()), changed, plan.detail)
 
     @functools.cached_property
-    def _overloads(self) -> list[Overload]:
+    def _overloads(self) -> "list[Overload]":
         return overloads_of(self._function, is_method=self.op.startswith("Tensor."))
 
     def _plan(self, positional_count: int, keywords: tuple[str, ...]) -> _Plan:
@@ -67,3 +79,91 @@ class HOOKModule(Subject):
         declared = overload.written if has_schema else frozenset()
         may_change = bool(declared) or self._checker.may_change(keywords)
         return _Plan(tuple(ordered), detail if detail["keywords"] else None, declared, may_change)
+
+
+class InplaceOpChecker:
+    """Says which arguments a call of one op changes. The facts are in support_ops/inplace.yaml."""
+
+    def __init__(self, op: str) -> None:
+        facts, name = op_facts.table("inplace"), op.rpartition(".")[2]
+        rule = facts["ops"].get(op) or facts["ops"].get(name) or {}
+        self._first, self._flag, self._destination = facts["underscore"], facts["flag"], facts["destination"]
+        self._always = {self._first} if name.endswith("_") and not name.endswith("__") else set()
+        self._conditional: list[str] = rule.get("slots", [])
+        self._condition: str | None = rule.get("when")
+        self._default: bool = rule.get("default", False)
+
+    def may_change(self, keywords: Collection[str]) -> bool:
+        """False for nearly all calls, which then need no closer look."""
+        return bool(self._always or self._conditional) or self._flag in keywords or self._destination in keywords
+
+    def changed_slots(self, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> set[str]:
+        """`arguments` is keyed by slot; `keywords` holds those that were passed by name."""
+        changed = set(self._always)
+        if self._condition is None or arguments.get(self._condition, self._default) not in (None, False):
+            changed.update(self._conditional)
+        if keywords.get(self._flag):
+            changed.add(self._first)
+        if keywords.get(self._destination) is not None:
+            changed.update(slot for slot, value in arguments.items() if value is keywords[self._destination])
+        return changed
+
+
+@dataclass(frozen=True)
+class Overload:
+    """One signature of an op. It gives a keyword's position, so that a slot does not depend on the caller."""
+
+    positional: tuple[str, ...]
+    keyword_only: frozenset[str] = frozenset()
+    required: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()  # the slots that a schema says are changed
+
+    def slot(self, keyword: str) -> str | None:
+        for name in (keyword, _SCHEMA_NAMES.get(keyword)):
+            if name in self.positional:
+                return str(self.positional.index(name))
+        return keyword if keyword in self.keyword_only else None
+
+    def misfit(self, positional_count: int, keywords: Sequence[str]) -> int:
+        """How many arguments speak against a call being to this overload."""
+        given = {str(index) for index in range(positional_count)}
+        slots = [self.slot(keyword) for keyword in keywords]
+        surplus = positional_count > len(self.positional)
+        return surplus + sum(slot is None or slot in given for slot in slots) + len(self.required - given - set(slots))
+
+
+def best_overload(overloads: Sequence[Overload], positional_count: int, keywords: Sequence[str]) -> Overload:
+    return min(overloads, key=lambda overload: overload.misfit(positional_count, keywords), default=Overload(()))
+
+
+def overloads_of(function: Callable[..., Any], *, is_method: bool = False) -> list[Overload]:
+    if isinstance(function, torch_internals.OP_TYPES):
+        return [_from_schema(schema, is_method) for schema in torch_internals.schemas_of(function)]
+    # Pooling functions hide their signature behind a dispatcher, which keeps the real ones in its closure.
+    inner = inspect.getclosurevars(function).nonlocals.get("if_true") if isinstance(function, FunctionType) else None
+    if isinstance(inspect.unwrap(inner or function), FunctionType):
+        return [_from_signature(inspect.signature(inner or function))]
+    schemas = torch_internals.schemas_named(f"aten::{getattr(function, '__name__', '')}")
+    return [_from_schema(schema, is_method) for schema in schemas]
+
+
+def _from_signature(signature: inspect.Signature) -> Overload:
+    parameters = signature.parameters.values()
+    return Overload(
+        tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
+        frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY),
+    )
+
+
+def _from_schema(schema: torch_internals.Schema, is_method: bool) -> Overload:
+    positional = [argument for argument in schema.arguments if not argument.kwarg_only]
+    if is_method:  # `where(condition, self, other)` is `self.where(condition, other)`
+        positional.sort(key=lambda argument: argument.name != "self")
+    slots = {argument.name: str(index) for index, argument in enumerate(positional)}
+    arguments = [(slots.get(argument.name, argument.name), argument) for argument in schema.arguments]
+    return Overload(
+        tuple(slots),
+        frozenset(argument.name for argument in schema.arguments if argument.kwarg_only),
+        frozenset(slot for slot, argument in arguments if not argument.has_default_value()),
+        frozenset(slot for slot, argument in arguments if argument.alias_info and argument.alias_info.is_write),
+    )

@@ -1,24 +1,22 @@
-"""Records an optimizer's step as one op, from the hooks that torch calls before and after it."""
+"""Records an optimizer's step as one op."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 
-from probe.capture.calls import Arguments, Call, Subject
+from probe.capture.calls import Arguments, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.modules import ModuleNames
 from probe.capture.recorder import Recorder
 from probe.hooks.arguments import Slots, flatten, tensors_in
+from probe.hooks.optimizers import is_caller
 from probe.records import Flag
 
-StepArguments = tuple[tuple[Any, ...], dict[str, Any]]  # of `step`, with the optimizer first
 
-
-class OptimizerSubject(Subject):
-    """Slots are `param.<name>`, `grad.<name>`, `<state>.<name>` and `group<N>.<setting>`."""
+class OptimizerCallee(Callee):
+    """An optimizer. Slots are `param.<name>`, `grad.<name>`, `<state>.<name>` and `group<N>.<setting>`."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
         super().__init__(f"Optimizer.{type(optimizer).__name__}.step", Flag.CONTAINER)
@@ -53,61 +51,29 @@ class OptimizerSubject(Subject):
 
 
 class OptimizerSteps:
-    """`frame` is that of the `step` which calls the hook."""
+    """Records the optimizers' steps. `frame` is that of the `step` which calls the hook."""
 
     def __init__(self, recorder: Recorder, catalog: Catalog, names: ModuleNames) -> None:
         self._recorder, self._catalog, self._names = recorder, catalog, names
 
-    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType, arguments: StepArguments) -> StepArguments:
-        """Returns the arguments to go on with."""
-        return before_update(arguments, functools.partial(self._begin, optimizer, frame))
-
-    def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
+    def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         earlier = self._open_call(optimizer)
         if earlier is not None and earlier.running and is_caller(earlier.running.frame, frame):
             return  # `super().step()`
         if earlier is not None:
             self._recorder.abandon(earlier)
         with self._recorder.guard():
-            subject = OptimizerSubject(optimizer, self._names.parameter_names())
-            if self._catalog.admits(subject.op):
-                self._recorder.enter(subject, (), {}, frame)
+            callee = OptimizerCallee(optimizer, self._names.parameter_names())
+            if self._catalog.admits(callee.op):
+                self._recorder.enter(callee, (), {}, frame)
 
     def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         call = self._open_call(optimizer)
         if call is not None and call.running and call.running.frame is frame:
-            assert isinstance(call.subject, OptimizerSubject)
+            assert isinstance(call.callee, OptimizerCallee)
             with self._recorder.guard():
-                self._recorder.leave(call, call.subject.state())
+                self._recorder.leave(call, call.callee.state())
 
     def _open_call(self, optimizer: torch.optim.Optimizer) -> Call | None:
         calls = self._recorder.thread.open_calls
-        return next((call for call in calls if getattr(call.subject, "optimizer", None) is optimizer), None)
-
-
-def before_update(arguments: StepArguments, begin: Callable[[], None]) -> StepArguments:
-    """Calls `begin` once the gradients are there: now, or when the step's closure first returns.
-
-    Lightning runs forward and backward in a closure, but under a loss scale outside it. Both must look alike.
-    """
-    args, kwargs = arguments
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        begin()
-        return arguments
-    pending = [begin]
-
-    @functools.wraps(closure, updated=())
-    def run(*closure_args: Any, **closure_kwargs: Any) -> Any:
-        loss = closure(*closure_args, **closure_kwargs)
-        while pending:
-            pending.pop()()
-        return loss
-
-    return ((args[0], run, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": run})
-
-
-def is_caller(outer: FrameType, frame: FrameType | None) -> bool:
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is not None
+        return next((call for call in calls if getattr(call.callee, "optimizer", None) is optimizer), None)

@@ -1,107 +1,112 @@
-"""Reads a tensor as it is now: its layout, its summary and, if wanted, its values.
-
-Nothing is remembered about elements beyond one `Moment`. Writes through `.data`, NumPy, fused optimizers and
-collectives leave no trace on a tensor, so only reading it again is never stale.
-"""
+"""Reads a tensor as it is now: its layout, its summary and, if wanted, its values."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from probe import torch_internals
-from probe.capture import shortcuts
-from probe.capture.calls import Reading
-from probe.capture.relay import Moment
+from probe import extensions, torch_internals
+from probe.capture.read_cache import CachedRead, ReadCache, TensorRead
 from probe.forms import encode_layout
 from probe.hooks import device_graphs
 from probe.hooks.guard import Guard, Notes
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener
 from probe.records import Layout
+from probe.store.heap import Data
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
+from probe.summary.host import HAS_NATIVE
 from probe.summary.results import Result
 from probe.summary.tensors import (
     EXCHANGES,
     PLAIN_TYPES,
-    Kind,
+    MemoryLayout,
     densify,
     dtype_name,
     find_on_host,
-    kind_of,
     lies_in_memory,
+    memory_layout_of,
 )
 
+if _IS_BUILT := HAS_NATIVE and extensions.is_usable("probe.capture._reading"):
+    from probe.capture._reading import read_tensor
+    from probe.summary import _native
+
+_described: dict[bytes, Any] = {}  # C's own cache of `_describe`
 # A summary stays on the device, where a kill would lose it, for up to twice this long while the program calls ops.
 _SEND_SECONDS = 0.5
 
 
-class TensorReader:
-    """Call it with torch functions disabled."""
+class TensorReader(Listener):
+    """Reads the tensors of one step into its file. Call it with torch functions disabled."""
 
     holds_values = False
 
     def __init__(self, writer: StepWriter, notes: Notes, *, summarise: bool) -> None:
         self._writer, self._notes, self._summarise = writer, notes, summarise
         self._devices: DeviceSummariser | None = None
-        self.read_in_flight: Callable[[torch.Tensor, Layout, bool], Reading | None] = lambda *_: None
+        self.read_in_flight: Callable[[torch.Tensor, Layout, bool], TensorRead | None] = lambda *_: None
         self._takes_shortcuts = summarise and not self.holds_values
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
-        self._stop_listening = device_graphs.listen(self)
+        self._stop_listening = listen(self)
 
-    def fastest(self, *, for_gradients: bool) -> shortcuts.ReadAtMoment:
+    def fastest(self, *, for_gradients: bool) -> CachedRead:
         """`read` or `read_gradient`, with C in front of it where that can help."""
         read = self.read_gradient if for_gradients else self.read
         if not self._takes_shortcuts:
             return read
-        return shortcuts.shortened(read, self._writer, self._exchanges, for_gradients=for_gradients)
+        return _with_c_in_front(read, self._writer, self._exchanges, for_gradients=for_gradients)
 
-    def read(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
+    def read(self, tensor: torch.Tensor, with_values: bool, cache: ReadCache) -> TensorRead:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
-            kind, address, offset = found
-            storage, key = tensor.untyped_storage(), (address, kind.geometry.order, with_values)
-            if kind.fits(storage, offset) and (numbers := self._try_host(kind.geometry, key, moment)):
-                return kind.text, *numbers, storage, kind.place(offset)
-        return self._read_any(tensor, with_values, moment)
+            memory, address, offset = found
+            storage, key = tensor.untyped_storage(), (address, memory.geometry.order, with_values)
+            if memory.fits(storage, offset) and (numbers := self._try_host(memory.geometry, key, cache)):
+                return memory.text, *numbers, storage, memory.place(offset)
+        return self._read_any(tensor, with_values, cache)
 
-    def read_gradient(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
-        """It has no storage, and its place is its key in `moment`, or None.
+    def read_gradient(self, tensor: torch.Tensor, with_values: bool, cache: ReadCache) -> TensorRead:
+        """It has no storage, and its place is its key in `cache`, or None.
 
         Holding a gradient's storage would keep it alive, and asking for it keeps autograd from adding in place.
         """
         if self._takes_shortcuts and (found := find_on_host(tensor)):
-            kind, address, _ = found
-            key = (address, kind.geometry.order, with_values)
-            if numbers := self._try_host(kind.geometry, key, moment):
-                return kind.text, *numbers, None, key
-        text, summary, blob, _, _ = self._read_any(tensor, with_values, moment)
+            memory, address, _ = found
+            key = (address, memory.geometry.order, with_values)
+            if numbers := self._try_host(memory.geometry, key, cache):
+                return memory.text, *numbers, None, key
+        text, summary, blob, _, _ = self._read_any(tensor, with_values, cache)
         return text, summary, blob, None, None
 
-    def _try_host(self, geometry: host.Geometry, key: tuple[int, str, bool], moment: Moment) -> tuple[int, int] | None:
+    def _try_host(
+        self, geometry: host.Geometry, key: tuple[int, str, bool], cache: ReadCache
+    ) -> tuple[int, int] | None:
         address, _, with_values = key
         try:
-            return moment.get(key) or moment.setdefault(key, self._read_host(address, geometry, with_values))
+            return cache.get(key) or cache.setdefault(key, self._read_host(address, geometry, with_values))
         except Exception:  # `_read_any` will meet it again, and say so in the record
             return None
 
-    def _read_any(self, tensor: torch.Tensor, with_values: bool, moment: Moment) -> Reading:
+    def _read_any(self, tensor: torch.Tensor, with_values: bool, cache: ReadCache) -> TensorRead:
         try:
             if (
                 type(tensor) in PLAIN_TYPES
                 and tensor.layout is torch.strided
                 and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_transformed(tensor))
-                and not (kind := kind_of(tensor)).needs_care
+                and not (memory := memory_layout_of(tensor)).needs_care
                 and not torch_internals.lacks_storage(tensor)
             ):
-                return self._read_plain(tensor, kind, kind.layout, kind.text, with_values, moment)
+                return self._read_plain(tensor, memory, memory.layout, memory.text, with_values, cache)
             dense, layout = densify(tensor)
             if dense is None:
                 promised = self.read_in_flight(tensor, layout, with_values)
                 return promised or (encode_layout(layout), NONE, NONE, None, None)
-            return self._read_plain(dense, kind_of(dense), layout, encode_layout(layout), with_values, {})
+            return self._read_plain(dense, memory_layout_of(dense), layout, encode_layout(layout), with_values, {})
         except Exception as error:
             self._notes.note_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
@@ -148,29 +153,31 @@ class TensorReader:
         return self._devices
 
     def _read_plain(
-        self, tensor: torch.Tensor, kind: Kind, layout: Layout, text: str, with_values: bool, moment: Moment
-    ) -> Reading:
-        storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), kind.geometry
+        self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, text: str, with_values: bool, cache: ReadCache
+    ) -> TensorRead:
+        storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), memory.geometry
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
-        if not lies_in_memory(tensor, kind):
+        if not lies_in_memory(tensor, memory):
             return _unread(layout, "its memory had been freed")
-        if not (kind.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
+        if not (memory.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
             self._notes.note("opaque", f"some tensors have no statistics, since {obstacle}")
             return _unread(layout, obstacle)
         key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
-        if self.holds_values or not key[0] or key not in moment:
-            moment[key] = self._read_elements(tensor, kind, layout, with_values)
-        return text, *moment[key], storage, kind.place(offset)
+        if self.holds_values or not key[0] or key not in cache:
+            cache[key] = self._read_elements(tensor, memory, layout, with_values)
+        return text, *cache[key], storage, memory.place(offset)
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._writer.summary(host.summarise(address, geometry))
         return summary, self._writer.blob(geometry.view(address)) if with_values else NONE
 
-    def _read_elements(self, tensor: torch.Tensor, kind: Kind, layout: Layout, with_values: bool) -> tuple[int, int]:
+    def _read_elements(
+        self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, with_values: bool
+    ) -> tuple[int, int]:
         """Returns the summary and the blob, or tickets for them."""
-        if kind.on_host or not kind.geometry.span:
-            return self._read_host(tensor.data_ptr(), kind.geometry, with_values)
+        if memory.on_host or not memory.geometry.span:
+            return self._read_host(tensor.data_ptr(), memory.geometry, with_values)
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE
         self._summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
         return tickets
@@ -181,10 +188,42 @@ class TensorReader:
             self._writer.redeem(blob_ticket, self._writer.blob(result.values))
 
 
-def _unread(layout: Layout, reason: str) -> Reading:
+def _unread(layout: Layout, reason: str) -> TensorRead:
     return _unread_text(layout, reason), NONE, NONE, None, None
 
 
 @functools.lru_cache(maxsize=1024)
 def _unread_text(layout: Any, reason: str) -> str:
     return encode_layout(dataclasses.replace(layout, unreadable=reason))
+
+
+class Shortcut(NamedTuple):
+    """What `_reading.c` needs to read an ordinary host tensor. It knows the items by position."""
+
+    exchanges: dict[type, Any]
+    described: dict[bytes, Any]  # what `describe` said, by dtype, shape and stride
+    describe: Callable[[torch.Tensor], tuple[Any, ...] | None]
+    summarise: Callable[..., bytes | None]
+    number: Callable[[bytes], int]
+    keep: Callable[[Data, int], int]
+    otherwise: CachedRead
+    is_for_gradients: bool
+
+
+def _with_c_in_front(
+    read: CachedRead, writer: StepWriter, exchanges: dict[type, Any], *, for_gradients: bool
+) -> CachedRead:
+    if not _IS_BUILT:
+        return read
+    summarise = _native.summarise
+    shortcut = Shortcut(
+        exchanges, _described, _describe, summarise, writer.summary, writer.raw_blob, read, for_gradients
+    )
+    return functools.partial(read_tensor, shortcut)
+
+
+def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    _, text, geometry, _, _, needs_care = memory_layout_of(tensor)
+    if needs_care:
+        return None
+    return text, geometry.name, geometry.order, geometry.span, geometry.native_code, geometry.shape, geometry.stride

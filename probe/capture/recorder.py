@@ -13,20 +13,19 @@ import torch
 
 from probe import torch_internals
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, Reading, Running, Side, Subject
-from probe.capture.gradient_readings import GradientReadings
-from probe.capture.live_checks import HoldingReader, Keeper
+from probe.capture.calls import Call, Callee, Running
+from probe.capture.live_checks import HeldTensors, HoldingReader
+from probe.capture.read_cache import GradientCache, LayerCaches, ReadCache, TensorRead
 from probe.capture.reading import TensorReader
-from probe.capture.relay import Moment, Relay
 from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.stacks import locate
-from probe.capture.tables import Scribe
+from probe.capture.tables import TableBuilder
 from probe.config.recording import Config
 from probe.devices.errors import belongs_to_program
 from probe.hooks.arguments import Slots, flatten_result, tensors_in
 from probe.hooks.gradients import InputEdges
 from probe.hooks.guard import Guard, Notes
-from probe.records import Flag, Layout, record_name
+from probe.records import Flag, Layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.torch_internals import backward_pass_id, no_torch_function
@@ -40,25 +39,37 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.open_calls: list[Call] = []  # containers only
         self.resumed: tuple[int, Call] | None = None  # the call whose backward code runs, and in which pass
-        self.blindness = 0
+        self.hidden_depth = 0  # above 0, calls go unrecorded
 
 
 class Recorder:
-    def __init__(self, config: Config, writer: StepWriter, keeper: Keeper | None) -> None:
+    """Start here: a call begins (`enter`) and ends (`leave`). Its gradients arrive later, in `backward`."""
+
+    def __init__(self, config: Config, writer: StepWriter, held_tensors: HeldTensors | None) -> None:
         self.writer = writer
         self.selection = Selection(config)
         self.thread = _ThreadState()
-        notes = Notes(writer)
+        notes = Notes(writer.note)
         self.note, self.note_error = notes.note, notes.note_error
         self.guard = functools.partial(Guard, self.note_error)
         self.on_close: list[Callable[[], None]] = []
         self.muted = False  # calls are counted, but not recorded
         self.calls_seen = 0  # by the function mode, listed or not
         self.sees_every_call = False  # whether that mode is on
-        self._keeper = keeper
-        self._reader = (HoldingReader if keeper else TensorReader)(writer, notes, summarise=config.task != "structure")
-        self.hooks = BackwardHooks(self, GradientReadings(self._reader))
-        self._scribe = Scribe(config, writer, self._reader, keeper)
+        self._held_tensors = held_tensors
+        self._reader = (HoldingReader if held_tensors else TensorReader)(
+            writer, notes, summarise=config.task != "structure"
+        )
+        self._tables = TableBuilder(config, writer, self._reader, held_tensors)
+        gradients = GradientCache(self._reader.fastest(for_gradients=True))
+        self.backward = BackwardHooks(
+            self.selection,
+            self._tables,
+            gradients,
+            cache_token=self._cache_token,
+            resume=self._resume,
+            note_error=self.note_error,
+        )
         self._takes_stacks = config.extra_info
         self._numbers = itertools.count()
         self._counts: dict[tuple[str, str], itertools.count[int]] = collections.defaultdict(itertools.count)
@@ -66,10 +77,10 @@ class Recorder:
     # ---- forward ----
 
     def observe(
-        self, subject: Subject, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, callee: Callee, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Run a call and record it."""
-        call = self.enter(subject, args, kwargs, sys._getframe(1))
+        call = self.enter(callee, args, kwargs, sys._getframe(1))
         if call is None:
             return function(*args, **kwargs)
         try:
@@ -80,25 +91,32 @@ class Recorder:
         self.leave(call, result)
         return result
 
-    def observe_at_once(self, subject: Subject, result: Any) -> Call | None:
+    def run_unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.thread.hidden_depth += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.thread.hidden_depth -= 1
+
+    def observe_at_once(self, callee: Callee, result: Any) -> Call | None:
         """Record a call that runs at another time."""
-        call = self.enter(subject, (), {}, sys._getframe())
+        call = self.enter(callee, (), {}, sys._getframe())
         if call is not None:
             self.leave(call, result)
         return call
 
-    def read(self, tensor: torch.Tensor, with_values: bool) -> Reading:
+    def read(self, tensor: torch.Tensor, with_values: bool) -> TensorRead:
         return self._reader.read(tensor, with_values, {})
 
-    def read_in_flight_with(self, read: Callable[[torch.Tensor, Layout, bool], Reading | None]) -> None:
+    def read_in_flight_with(self, read: Callable[[torch.Tensor, Layout, bool], TensorRead | None]) -> None:
         """`read` is offered each tensor that cannot be read now."""
         self._reader.read_in_flight = read
 
-    def enter(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
+    def enter(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Call | None:
         """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
         thread, backward_pass = self.thread, backward_pass_id()
-        is_hidden = thread.blindness or (backward_pass >= 0 and torch_internals.in_backward_kernel())
-        if (is_hidden and not subject.is_seen_anywhere) or not self.writer.is_open or torch_internals.is_tracing():
+        is_hidden = thread.hidden_depth or (backward_pass >= 0 and torch_internals.in_backward_kernel())
+        if (is_hidden and not callee.is_seen_anywhere) or not self.writer.is_open or torch_internals.is_tracing():
             return None
         call, open_calls = None, thread.open_calls
         try:  # a guard, without its cost
@@ -106,7 +124,7 @@ class Recorder:
                 enclosing = outer = open_calls[-1] if open_calls else None
                 if outer is None and thread.resumed and thread.resumed[0] == backward_pass:
                     outer = thread.resumed[1]
-                call = self.new_call(subject, outer, outer.choice if outer else self.selection.outermost)
+                call = self.new_call(callee, outer, outer.choice if outer else self.selection.outermost)
                 call.running = running = Running(frame, {})
                 if self._takes_stacks and (call.choice.wanted or call.flags & _CONTAINER):
                     self._place(call, running, enclosing)
@@ -115,7 +133,8 @@ class Recorder:
                     call.flags |= int(Flag.DURING_BACKWARD | recomputed)
                 if call.flags & _CONTAINER:
                     open_calls.append(call)
-                    thread.blindness += subject.hides_contents
+                    if callee.hides_contents:
+                        thread.hidden_depth += 1
                 self._before(call, running, args, kwargs)
         except Exception as error:
             if call is not None and belongs_to_program(error) and backward_pass < 0:
@@ -137,39 +156,41 @@ class Recorder:
         except Exception as own_error:
             self.note_error(own_error)
 
-    def new_call(self, subject: Subject, outer: Call | None, outer_choice: Choice) -> Call:
-        kind, stem, module = subject.kind, subject.stem, subject.module
+    def new_call(self, callee: Callee, outer: Call | None, outer_choice: Choice) -> Call:
+        kind, stem, module = callee.kind, callee.stem, callee.module
         count = next(self._counts[kind, stem])
-        choice = self.selection.choose(kind, stem, count, outer_choice, subject.hides_contents or kind == "saved")
+        choice = self.selection.choose(kind, stem, count, outer_choice, callee.hides_contents or kind == "saved")
         if self.muted:
             choice = choice._replace(wanted=0)
         if module is None:
             module = outer.module if outer else ""
-        return Call(subject, next(self._numbers), count, outer.number if outer else NONE, module, subject.flags, choice)
+        return Call(callee, next(self._numbers), count, outer.number if outer else NONE, module, callee.flags, choice)
 
     def _place(self, call: Call, running: Running, enclosing: Call | None) -> None:
         """Finds where a call comes from, and with that, whose readings it may share."""
         outer = enclosing and enclosing.running
         call.site = locate(running.frame, outer.frame, enclosing.site) if enclosing and outer else locate(running.frame)
         if call.flags & _CONTAINER:
-            running.relay = Relay(self.calls_seen, running.moment) if call.subject.runs_only_torch() else None
-        elif outer and outer.relay and call.site.is_torchs_own:
-            running.relay, running.moment = outer.relay, outer.relay.op_begins(self.calls_seen)
+            running.layer_caches = (
+                LayerCaches(self.calls_seen, running.cache) if call.callee.runs_only_torch() else None
+            )
+        elif outer and outer.layer_caches and call.site.is_torchs_own:
+            running.layer_caches, running.cache = outer.layer_caches, outer.layer_caches.op_begins(self.calls_seen)
 
     def _before(self, call: Call, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         selection, wanted = self.selection, call.choice.wanted
-        if selection.has_range and not selection.scope.begin(_name(call, "forward")):
+        if selection.has_range and not selection.scope.begin(call.name("forward")):
             wanted &= ~FORWARD
-        arguments = running.arguments = call.subject.arguments(args, kwargs)
+        arguments = running.arguments = call.callee.arguments(args, kwargs)
         slots, call.detail = arguments.slots, arguments.detail
         if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
             _note_context(call, slots)
         if wanted & FORWARD:
-            running.inputs = self._scribe.read_inputs(call, slots, running.moment, arguments.read_input)
+            running.inputs = self._tables.read_inputs(call, slots, running.cache, arguments.read_input)
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
-            running.edges = InputEdges(call.subject.differentiable(slots), bool(arguments.changed))
+            running.edges = InputEdges(call.callee.differentiable(slots), bool(arguments.changed))
 
     def _after(self, call: Call, running: Running, result: Slots | None) -> None:
         """`result` is None if the call did not return."""
@@ -177,11 +198,11 @@ class Recorder:
             return
         if call.flags & _OPAQUE and not self.muted:  # even if the call is not wanted, since its contents may be
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
-            self.note("opaque", f"{call.subject.stem} was compiled or scripted, so {seen} recorded")
-        if call.subject.may_copy_to_host and result:
+            self.note("opaque", f"{call.callee.stem} was compiled or scripted, so {seen} recorded")
+        if call.callee.may_copy_to_host and result:
             for card in _cards_copied_from(running.arguments.slots, result):
                 self._reader.copy_began(card)
-        in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "forward"))
+        in_range = not self.selection.has_range or self.selection.scope.end(call.name("forward"))
         may_have_changed = result is not None and (running.arguments.changed or running.versions)
         outputs, changed = result or [], _changed_inputs(running) if may_have_changed else ()
         if changed:
@@ -189,23 +210,23 @@ class Recorder:
             outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
         if call.choice.wanted & FORWARD and in_range:
             written = self._written_by(call, changed) if changed else ()
-            self._scribe.write_forward(call, running, outputs, self._moment_after(call, running), written)
+            self._tables.write_forward(call, running, outputs, self._cache_after(call, running), written)
         else:
             for _, tensor in changed:
-                self._scribe.changed_off_the_record(tensor)
+                self._tables.changed_off_the_record(tensor)
         if running.edges is not None:
-            wiring = running.edges.wire(outputs, by_position=not call.flags & _CONTAINER)
-            if wiring.arriving:
-                self.hooks.attach(call, wiring, running.edges.order, outputs)
+            call_ports = running.edges.find_ports(outputs, by_position=not call.flags & _CONTAINER)
+            if call_ports.arriving:
+                self.backward.attach(call, call_ports, running.edges.order, outputs)
 
-    def _moment_after(self, call: Call, running: Running) -> Moment:
+    def _cache_after(self, call: Call, running: Running) -> ReadCache:
         """The readings that hold as the call returns, to which those of its outputs will be added."""
-        if running.relay and call.flags & _CONTAINER:
-            return running.relay.layer_ends(self.calls_seen)
-        moment = running.moment if call.subject.writes_nothing and not torch_internals.dispatch_mode_count() else {}
-        if running.relay:
-            running.relay.op_ends(self.calls_seen, moment)
-        return moment
+        if running.layer_caches and call.flags & _CONTAINER:
+            return running.layer_caches.layer_ends(self.calls_seen)
+        cache = running.cache if call.callee.writes_nothing and not torch_internals.dispatch_mode_count() else {}
+        if running.layer_caches:
+            running.layer_caches.op_ends(self.calls_seen, cache)
+        return cache
 
     def _written_by(self, call: Call, changed: NamedTensors) -> Collection[int]:
         """A container's changes were made by the calls inside it, unless those went unseen."""
@@ -218,7 +239,8 @@ class Recorder:
             while open_calls[-1] is not call:  # an exception skipped the hook that ends an optimizer's step
                 self.abandon(open_calls[-1])
             open_calls.pop()
-            self.thread.blindness -= call.subject.hides_contents
+            if call.callee.hides_contents:
+                self.thread.hidden_depth -= 1
 
     def abandon(self, call: Call) -> None:
         """Record a call whose end will not be seen."""
@@ -227,38 +249,16 @@ class Recorder:
 
     # ---- backward ----
 
-    def epoch(self) -> object:
+    def _cache_token(self) -> object:
         """Changes with the backward pass and with each call of the program's. None if readings cannot be shared:
         calls go unseen, or values are held, which must belong to the one record that keeps or drops them."""
-        if self.sees_every_call and self._keeper is None:
+        if self.sees_every_call and self._held_tensors is None:
             return backward_pass_id(), self.calls_seen, threading.get_ident()
         return None
 
-    def resume(self, call: Call) -> None:
+    def _resume(self, call: Call) -> None:
         """Calls made from now on in this backward pass, outside any module, belong to `call`."""
         self.thread.resumed = (backward_pass_id(), call)
-
-    def begin_backward(self, call: Call, repeat: int) -> bool:
-        """Returns whether this pass of the call is to be recorded."""
-        if self.selection.has_range:
-            self.selection.scope.began |= call.choice.starts_range
-            if not self.selection.scope.begin(_name(call, "backward", repeat)):
-                return False
-        return call.choice.wanted & BACKWARD > 0 and self.writer.is_open
-
-    def is_in_range(self, call: Call) -> bool:
-        """Whether the scope has begun inside this call's backward pass."""
-        return bool(call.choice.wanted & BACKWARD) and self.selection.scope.is_open and self.writer.is_open
-
-    def read_gradient(self, call: Call, gradient: torch.Tensor) -> Reading:
-        """One that is delivered to a tensor's own hook."""
-        return self.hooks.readings.read_delivered(self.epoch(), gradient, call.choice.keeps_values & BACKWARD > 0)
-
-    def finish_backward(self, call: Call, repeat: int, inputs: Side | None, outputs: Side) -> None:
-        """`inputs` is None if they went by before the scope began."""
-        in_range = not self.selection.has_range or self.selection.scope.end(_name(call, "backward", repeat))
-        if in_range and (outputs[1] or (inputs and inputs[1])):
-            self._scribe.write_backward(call, repeat, inputs, outputs)
 
     # ---- the end of the step ----
 
@@ -280,20 +280,16 @@ class Recorder:
             call = self.thread.open_calls[-1]
             self.abandon(call)
             self._pop(call)
-        self.hooks.close()
+        self.backward.close()
         while self.on_close:
             self.on_close.pop()()
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
-        self._scribe.close()
+        self._tables.close()
         try:
             self._reader.drain(timeout)
         finally:
             self._reader.close()
-
-
-def _name(call: Call, phase: str, repeat: int = 0) -> str:
-    return record_name(call.subject.kind, call.subject.stem, call.count, phase, repeat)
 
 
 def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:

@@ -72,16 +72,14 @@ _SCOPES = {"debug": RangeScope, "L0": ModuleRangeScope, "L1": APIRangeScope, "mi
 
 
 class Selection:
-    """For one step."""
+    """The choices of one step."""
 
     def __init__(self, config: Config) -> None:
         self.scope = _SCOPES[config.level](config.scope)
         self.has_range = bool(config.scope)
         self._listed = [op_facts.respell_operators(part) for part in config.list]
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
-        self._phases = FORWARD * config.includes("forward", "backward") | BACKWARD * config.includes(
-            "backward", "forward"
-        )
+        self._phases = _phases(config.includes("forward", "backward"), config.includes("backward", "forward"))
         self.outermost = Choice(
             0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
         )
@@ -104,4 +102,8 @@ class Selection:
 
 
 def _matches(parts: list[str], forward: str, backward: str) -> int:
-    return FORWARD * any(part in forward for part in parts) | BACKWARD * any(part in backward for part in parts)
+    return _phases(any(part in forward for part in parts), any(part in backward for part in parts))
+
+
+def _phases(forward: bool, backward: bool) -> int:
+    return (FORWARD if forward else 0) | (BACKWARD if backward else 0)

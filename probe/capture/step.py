@@ -1,36 +1,60 @@
-"""One step's view of the program: which modules it calls, and under what names they are recorded."""
+"""One step's view of the program: what each call is a call of, and under what name it is recorded."""
 
+import contextlib
+import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from probe import torch_internals
-from probe.capture.calls import Call
+from probe.capture.calls import Boundary, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.collectives import CollectiveRecords
-from probe.capture.live_checks import Keeper
-from probe.capture.modules import ModuleNames, ModuleSubject
+from probe.capture.live_checks import HeldTensors
+from probe.capture.modules import ModuleCallee, ModuleNames
+from probe.capture.ops import HOOKModule
 from probe.capture.optimizers import OptimizerSteps
 from probe.capture.recorder import Recorder
 from probe.capture.tensor_gradients import ParameterWatch
 from probe.config.recording import Config
+from probe.hooks import compiled, ops
+from probe.hooks.collectives.starts import SequenceNumbers
+from probe.hooks.install import listen, stop_listening
+from probe.hooks.listeners import Args, Interceptor, Kwargs, TakeResult
+from probe.hooks.modules import watch_direct_calls
+from probe.hooks.patches import Function
+from probe.records import Flag
 from probe.store.writer import StepWriter
 
+_AS_IT_IS = contextlib.nullcontext()
 
-class StepCapture:
-    def __init__(self, config: Config, catalog: Catalog, writer: StepWriter, keeper: Keeper | None) -> None:
-        self.config, self.catalog = config, catalog
-        self.recorder = Recorder(config, writer, keeper)
-        self.records_ops = "op" in self.recorder.selection.scope.kinds
-        self.on_new_class: Callable[[type], None] = lambda _: None
+
+class StepCapture(Interceptor):
+    """Takes each call that the hooks notice, finds its callee, and hands it to the recorder."""
+
+    def __init__(
+        self,
+        config: Config,
+        catalog: Catalog,
+        numbers: SequenceNumbers,
+        writer: StepWriter,
+        held_tensors: HeldTensors | None,
+    ) -> None:
+        self.config, self._catalog = config, catalog
+        self.recorder = Recorder(config, writer, held_tensors)
+        self.sees_ops = "op" in self.recorder.selection.scope.kinds
+        self.forces_eager, self.user_functions = config.force_eager, catalog.user_functions
         self.renamed: dict[int, str] = {}  # by module_dump
         self._names = ModuleNames()
-        self.optimizer_steps = OptimizerSteps(self.recorder, catalog, self._names) if self.records_ops else None
-        self.collectives = CollectiveRecords(self.recorder, catalog, self._names) if self.records_ops else None
+        self._functions: dict[tuple[str, int], HOOKModule] = {}  # that the function mode cannot see, by name and id
+        self._optimizer_steps = OptimizerSteps(self.recorder, catalog, self._names)
+        self._collectives = CollectiveRecords(self.recorder, catalog, self._names, numbers) if self.sees_ops else None
         self._watches_parameters = "parameter_grad" in self.recorder.selection.scope.kinds and config.includes(
             "backward", "forward"
         )
@@ -39,92 +63,184 @@ class StepCapture:
         self._roots: set[int] = set()
         self._last_token: int | None = None  # the model's id, while it makes the last call of token_range
 
-    def begin(self, models: Sequence[tuple[str, nn.Module]], token_range: Sequence[int] | None) -> None:
-        """For each `start`. `models` are pairs of a path prefix and a module."""
+    def start(self, models: Sequence[tuple[str, nn.Module]], token_range: Sequence[int] | None) -> None:
+        """Begin to intercept calls. `models` are pairs of a path prefix and a module."""
         self._token_range, self._model_calls = token_range, itertools.count()
         self.recorder.muted = token_range is not None
         self._roots = {id(torch_internals.uncompiled(model)) for _, model in models}
         with self.recorder.guard():
-            for module_class in {type(module) for module in self.known_modules()}:
-                self.on_new_class(module_class)
+            listen(self)
+            self.recorder.sees_every_call = self.sees_ops
+            if self._collectives is not None:
+                listen(self._collectives)
+        with self.recorder.guard():
+            for module_class in {type(module) for module in self._known_modules()}:
+                watch_direct_calls(module_class)
             for prefix, model in models:
                 self._adopt(model, prefix, given=True)
 
-    def call_module(
-        self, module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        call = self.enter_module(module, args, kwargs, sys._getframe(1))
-        if call is None:
-            return function(module, *args, **kwargs)
+    def stop(self) -> None:
+        """Safe to repeat."""
+        self.recorder.sees_every_call = False
+        stop_listening(self)
+        if self._collectives is not None:
+            stop_listening(self._collectives)
+
+    # ---- ops and functions ----
+
+    def call_op(self, function: Function, args: Args, kwargs: Kwargs, types: Sequence[type]) -> Any:
+        self.recorder.calls_seen += 1
         try:
-            result = function(module, *args, **kwargs)
-        except BaseException as error:
-            self.leave_module(module, call, None, error)
-            raise
-        self.leave_module(module, call, result)
-        return result
+            op = self._catalog[function]
+        except Exception as error:
+            self.recorder.note_error(error)
+            op = None
+        if op is None:
+            return function(*args, **kwargs)
+        if op.is_composite and set(types) <= {torch.Tensor}:
+            function = functools.partial(ops.run_inside, function)
+        return self.recorder.observe(op, function, args, kwargs)
 
-    def enter_module(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
-    ) -> Call | None:
+    def call_user_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """The ops that it calls are recorded as well."""
+        return self.recorder.observe(self._function(op, function, is_container=True), function, args, kwargs)
+
+    def call_autograd_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        if not self._catalog.admits(op):
+            return function(*args, **kwargs)
+        return self.recorder.observe(Callee(op, Flag.CONTAINER), function, args, kwargs)
+
+    def call_rebound_op(self, op: str, original: Function, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """One record, with the op's name and slots."""
+        if not self._catalog.admits(op):
+            return function(*args, **kwargs)
+        run = functools.partial(self.recorder.run_unrecorded, function)
+        return self.recorder.observe(self._function(op, original, is_container=False), run, args, kwargs)
+
+    def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
+        if self.sees_ops:
+            self._optimizer_steps.enter(optimizer, frame)
+
+    def update_ended(self, optimizer: Optimizer, frame: FrameType) -> None:
+        self._optimizer_steps.leave(optimizer, frame)
+
+    def _function(self, op: str, function: Function, *, is_container: bool) -> HOOKModule:
+        if (op, id(function)) not in self._functions:
+            self._functions[op, id(function)] = HOOKModule(op, function, is_container=is_container)
+        return self._functions[op, id(function)]
+
+    # ---- compiled and scripted code ----
+
+    def call_script(self, script: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        if isinstance(script, torch.ScriptMethod):
+            if isinstance(self._innermost_module(), torch.jit.ScriptModule):
+                return function(*args, **kwargs)
+            for module in self._known_modules():
+                if script.name == "forward" and torch_internals.owns_script_method(module, script):
+                    return self.call_module(module, lambda _, /, *a, **k: function(*a, **k), args, kwargs)
+        return self.recorder.observe(Boundary(f"Script.{script.name}"), function, args, kwargs)
+
+    def compiled_call_began(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> TakeResult:
+        module, call, running = None, None, self._innermost_module()
+        with self.recorder.guard():
+            module = compiled.module_behind(function)
+        if running is not None and (running is module or torch_internals.compiled_module_inside(running) is not None):
+            self.recorder.thread.open_calls[-1].flags |= Flag.OPAQUE.value
+        elif module is not None:
+            call = self._enter_module(module, args, kwargs, frame)
+        else:
+            name = getattr(function, "__name__", type(function).__name__)
+            call = self.recorder.enter(Boundary(f"Compiled.{name}"), args, kwargs, frame)
+        if call is not None:
+            call.flags |= Flag.OPAQUE.value
+        self.recorder.thread.hidden_depth += 1
+        return functools.partial(self._compiled_call_ended, module, call)
+
+    def _compiled_call_ended(self, module: nn.Module | None, call: Call | None, result: Any) -> None:
+        self.recorder.thread.hidden_depth -= 1
+        if call is None:
+            return
+        if result is ...:
+            self.recorder.abandon(call)
+        elif module is None:
+            self.recorder.leave(call, result)
+        else:
+            self._leave_module(module, call, result)
+
+    # ---- modules ----
+
+    def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        may_lack_mode = self.sees_ops and not self.recorder.thread.open_calls  # this may be a new thread
+        with ops.switched_on() if may_lack_mode else _AS_IT_IS:
+            call = self._enter_module(module, args, kwargs, sys._getframe(1))
+            if call is None:
+                return function(module, *args, **kwargs)
+            try:
+                result = function(module, *args, **kwargs)
+            except BaseException as error:
+                self._leave_module(module, call, None, error)
+                raise
+            self._leave_module(module, call, result)
+            return result
+
+    def _enter_module(self, module: nn.Module, args: Args, kwargs: Kwargs, frame: FrameType) -> Call | None:
         recorder = self.recorder
-        if recorder.thread.blindness:
+        if recorder.thread.hidden_depth:
             return None
-        subject = self._names.get(module)
-        if subject is None or self.renamed or self._token_range is not None or self.config.force_eager:
+        callee = self._names.get(module)
+        if callee is None or self.renamed or self._token_range is not None or self.config.force_eager:
             with recorder.guard():
-                subject = self._prepare(module, subject)
-        return recorder.enter(subject, args, kwargs, frame) if subject else None
+                callee = self._prepare(module, callee)
+        return recorder.enter(callee, args, kwargs, frame) if callee else None
 
-    def leave_module(self, module: nn.Module, call: Call, result: Any, error: BaseException | None = None) -> None:
+    def _leave_module(self, module: nn.Module, call: Call, result: Any, error: BaseException | None = None) -> None:
         self.recorder.leave(call, result, error)
-        subject = self._names.get(module)
-        if subject is not None and subject.gradients is not None:
+        callee = self._names.get(module)
+        if callee is not None and callee.gradients is not None:
             with self.recorder.guard():
-                subject.gradients.last_call = call
-                subject.gradients.refresh(module)
+                callee.gradients.last_call = call
+                callee.gradients.refresh(module)
         if self._last_token == id(module):
             self.recorder.muted, self._last_token = True, None
 
-    def known_modules(self) -> list[nn.Module]:
-        return [module for subject in self._names.subjects() if (module := subject.instance()) is not None]
+    def _known_modules(self) -> list[nn.Module]:
+        return [module for callee in self._names.callees() if (module := callee.instance()) is not None]
 
     def is_running(self, module: nn.Module) -> bool:
-        """Whether the innermost open call is this module's."""
-        return self.innermost_module() is module
+        return self._innermost_module() is module
 
-    def innermost_module(self) -> nn.Module | None:
+    def _innermost_module(self) -> nn.Module | None:
         calls = self.recorder.thread.open_calls
-        subject = calls[-1].subject if calls else None
-        return subject.instance() if isinstance(subject, ModuleSubject) else None
+        callee = calls[-1].callee if calls else None
+        return callee.instance() if isinstance(callee, ModuleCallee) else None
 
-    def _prepare(self, module: nn.Module, subject: ModuleSubject | None) -> ModuleSubject | None:
+    def _prepare(self, module: nn.Module, callee: ModuleCallee | None) -> ModuleCallee | None:
         if self.config.force_eager and torch_internals.compiled_module_inside(module) is not None:
             return None  # the module inside is about to be called
         calls = self.recorder.thread.open_calls
-        is_nested = any(call.subject.kind == "module" for call in calls)
+        is_nested = any(call.callee.kind == "module" for call in calls)
         in_backward = torch_internals.backward_pass_id() >= 0
-        if subject is None and (is_nested or in_backward) and not self._names.behind_wrapper(module):
+        if callee is None and (is_nested or in_backward) and not self._names.behind_wrapper(module):
             # It was made on the fly, or is held in a plain list.
-            subject = ModuleSubject(module, calls[-1].module if calls else "")
-        elif subject is None:
+            callee = ModuleCallee(module, calls[-1].module if calls else "")
+        elif callee is None:
             self._adopt(module, "", given=False)
-            subject = self._names.get(module)
+            callee = self._names.get(module)
         is_model = id(torch_internals.uncompiled(module)) in self._roots if self._roots else True
         if self._token_range is not None and is_model and not is_nested and not in_backward:
             number, (first, last) = next(self._model_calls), self._token_range
             self.recorder.muted = not first <= number <= last
             self._last_token = id(module) if number == last else None
-        if subject is not None and id(module) in self.renamed:
-            return ModuleSubject(module, subject.module or "", name=self.renamed[id(module)])
-        return subject
+        if callee is not None and id(module) in self.renamed:
+            return ModuleCallee(module, callee.module or "", name=self.renamed[id(module)])
+        return callee
 
     def _adopt(self, root: nn.Module, prefix: str, *, given: bool) -> None:
-        for module, subject in self._names.adopt(root, prefix, given=given):
-            self.on_new_class(type(module))
-            if self.collectives is not None:
-                self.collectives.adopt(module)
+        for module, callee in self._names.adopt(root, prefix, given=given):
+            watch_direct_calls(type(module))
+            if self._collectives is not None:
+                self._collectives.adopt(module)
             if self._watches_parameters and any(p is not None for p in torch_internals.own_parameters(module).values()):
-                subject.gradients = subject.gradients or ParameterWatch(self.recorder, subject)
-                subject.gradients.owner = subject
-                subject.gradients.refresh(module)
+                callee.gradients = callee.gradients or ParameterWatch(self.recorder, callee)
+                callee.gradients.owner = callee
+                callee.gradients.refresh(module)

@@ -1,6 +1,8 @@
-"""Records the gradients that a backward pass delivers to a few named tensors: a module's parameters, or saved ones."""
+"""Records the gradients that backward delivers to a module's parameters, and what the program hands to `save()`."""
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,21 +11,25 @@ from torch import nn
 
 from probe import torch_internals
 from probe.capture.backward import side_of
-from probe.capture.calls import Call, Reading, Subject
-from probe.capture.modules import ModuleSubject
+from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.modules import ModuleCallee
+from probe.capture.read_cache import TensorRead
 from probe.capture.recorder import Recorder
+from probe.hooks.arguments import flatten_result, tensors_in
 
 _UNWATCHED: tuple[tuple[int, int], Any] = ((0, 0), None)
 
 
 class TensorGradients:
+    """Hooks a few named tensors, and makes one record of their gradients for each backward pass."""
+
     def __init__(
         self, recorder: Recorder, begin: Callable[[], tuple[Call, int]], *, as_inputs_too: bool = False
     ) -> None:
         """`begin` gives the call and the repeat number for the record of each new pass."""
         self._recorder, self._begin, self._as_inputs_too = recorder, begin, as_inputs_too
         self._watched: dict[str, tuple[tuple[int, int], Any]] = {}  # the tensor's identity, and the hook's handle
-        self._passes: dict[int, tuple[Call, int, bool, dict[str, Reading]]] = {}
+        self._passes: dict[int, tuple[Call, int, bool, dict[str, TensorRead]]] = {}
 
     def watch(self, slot: str, tensor: torch.Tensor) -> None:
         """Safe to repeat."""
@@ -37,7 +43,7 @@ class TensorGradients:
             if same_object and tensor.is_leaf:
                 torch_internals.reconnect_hooks(tensor)
             self._watched[slot] = (torch_internals.identity(tensor), handle)
-            self._recorder.hooks.keep(handle)
+            self._recorder.backward.keep(handle)
 
     @torch_internals.hidden_from_dynamo
     def _receive(self, slot: str, gradient: torch.Tensor | None) -> None:
@@ -49,27 +55,27 @@ class TensorGradients:
         with recorder.guard():
             if key not in self._passes:
                 call, repeat = self._begin()
-                self._passes[key] = (call, repeat, recorder.begin_backward(call, repeat), {})
-                recorder.hooks.finish_later(key, self, functools.partial(self._finish, key))
+                self._passes[key] = (call, repeat, recorder.backward.begin(call, repeat), {})
+                recorder.backward.finish_later(key, self, functools.partial(self._finish, key))
             call, _, wanted, readings = self._passes[key]
             if wanted:
-                readings[slot] = recorder.read_gradient(call, gradient)
+                readings[slot] = recorder.backward.read_delivered(call, gradient)
             if len(readings) == len(self._watched):
-                recorder.hooks.withdraw(key, self)
+                recorder.backward.withdraw(key, self)
                 self._finish(key)
 
     def _finish(self, key: int) -> None:
         call, repeat, _, readings = self._passes.pop(key)
         side = side_of(readings, self._watched)
-        self._recorder.finish_backward(call, repeat, side if self._as_inputs_too else ((), ()), side)
+        self._recorder.backward.finish(call, repeat, side if self._as_inputs_too else ((), ()), side)
 
 
-class ParameterWatch(Subject):
-    """The subject of one module's `parameters_grad` records."""
+class ParameterWatch(Callee):
+    """The callee of one module's `parameters_grad` records."""
 
     kind = "parameter_grad"
 
-    def __init__(self, recorder: Recorder, owner: ModuleSubject) -> None:
+    def __init__(self, recorder: Recorder, owner: ModuleCallee) -> None:
         super().__init__(owner.op)
         self.owner = owner
         self.last_call: Call | None = None  # of the module
@@ -87,3 +93,24 @@ class ParameterWatch(Subject):
         call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
         call.site = last.site if last else None
         return call, 0
+
+
+class _Saved(Callee):
+    kind = "saved"
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(flatten_result(args[0]))
+
+
+def save(recorder: Recorder, value: Any, name: str, with_gradient: bool) -> None:
+    with torch.no_grad():
+        call = recorder.enter(_Saved(name), (value,), {}, sys._getframe())
+    if call is None:
+        return
+    recorder.leave(call, value)
+    if with_gradient:
+        repeats = itertools.count()
+        gradients = TensorGradients(recorder, lambda: (call, next(repeats)), as_inputs_too=True)
+        with recorder.guard():
+            for slot, tensor in tensors_in(flatten_result(value)):
+                gradients.watch(slot, tensor)

@@ -10,4 +10,4 @@ def find_taps(
     has_leaves: bool,
     /,
 ) -> tuple[dict[Any, list[Any]], dict[str, int]] | None:
-    """A wiring's `leaving` and `term_counts`, or None if the call has changed a view in place."""
+    """A call's `leaving` ports and `term_counts`, or None if the call has changed a view in place."""

@@ -1,10 +1,9 @@
-"""Compiled and scripted code keeps running as it would, and is recorded at its boundary.
+"""Notices compiled and scripted code at its boundary, and lets it run as it would.
 
 While it runs, every patch and the function mode are lifted. Dynamo would otherwise trace them, and make other
 graphs than in a run without the probe.
 """
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -14,27 +13,22 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.capture.calls import Boundary, Call
-from probe.capture.step import StepCapture
 from probe.hooks import ops
-from probe.hooks.listeners import Watcher, board
-from probe.hooks.patches import Patches
-from probe.records import Flag
-
-Function = Callable[..., Any]
+from probe.hooks.guard import Guard
+from probe.hooks.listeners import Listener, TakeResult, listeners
+from probe.hooks.patches import Function, Patches
 
 
 @dataclass
 class _Region:
+    """A compiled call that is running."""
+
     frame: FrameType
-    watcher: Watcher | None
-    capture: StepCapture | None
-    call: Call | None
-    module: nn.Module | None
+    following: tuple[Listener, ...]
+    take_result: TakeResult | None
     restore_mode: Callable[[], object]
 
 
@@ -56,12 +50,12 @@ def protect_compilers(patches: Patches) -> None:
             patches.wrap(owner, name, _unpatched)
 
 
-def record_script_functions(patches: Patches) -> None:
-    patches.wrap(*torch_internals.SCRIPT_FUNCTION_CALL, _recording_script)
+def watch_script_functions(patches: Patches) -> None:
+    patches.wrap(*torch_internals.SCRIPT_FUNCTION_CALL, _noticing_script)
 
 
-def record_script_methods(patches: Patches) -> None:
-    patches.wrap(*torch_internals.SCRIPT_METHOD_CALL, _recording_script_method)
+def watch_script_methods(patches: Patches) -> None:
+    patches.wrap(*torch_internals.SCRIPT_METHOD_CALL, _noticing_script)
 
 
 def _unpatched(function: Function) -> Function:
@@ -69,7 +63,7 @@ def _unpatched(function: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         restore_mode = ops.suspend()
         try:
-            with board.lifted():
+            with listeners.lifted():
                 return function(*args, **kwargs)
         finally:
             restore_mode()
@@ -77,29 +71,11 @@ def _unpatched(function: Function) -> Function:
     return run
 
 
-def _recording_script(call: Function) -> Function:
+def _noticing_script(call: Function) -> Function:
     def run(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if board.capture is None:
+        if (interceptor := listeners.interceptor) is None:
             return call(script, *args, **kwargs)
-        return board.capture.recorder.observe(
-            Boundary(f"Script.{script.name}"), functools.partial(call, script), args, kwargs
-        )
-
-    return run
-
-
-def _recording_script_method(call: Function) -> Function:
-    """For a direct call of a scripted module's `forward`, or of another of its methods."""
-    as_function = _recording_script(call)
-
-    def run(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        capture = board.capture
-        if capture is None or isinstance(capture.innermost_module(), torch.jit.ScriptModule):
-            return call(method, *args, **kwargs)
-        for module in capture.known_modules() if method.name == "forward" else ():
-            if torch_internals.owns_script_method(module, method):
-                return capture.call_module(module, lambda _, /, *a, **k: call(method, *a, **k), args, kwargs)
-        return as_function(method, *args, **kwargs)
+        return interceptor.call_script(script, functools.partial(call, script), args, kwargs)
 
     return run
 
@@ -124,49 +100,31 @@ def _enter(frame: FrameType) -> None:
     if found is None:
         return
     function, args, kwargs = found
-    module, call, watcher = None, None, board.watcher
-    with board.capture.recorder.guard() if board.capture else contextlib.suppress(Exception):
-        module = _module_behind(function)
-    if watcher is not None:
-        watcher.call_began(module)  # which may begin a step
-    if (capture := board.capture) is not None:
-        running = capture.innermost_module()
-        if running is not None and (running is module or torch_internals.compiled_module_inside(running) is not None):
-            capture.recorder.thread.open_calls[-1].flags |= Flag.OPAQUE.value
-        elif module is not None:
-            call = capture.enter_module(module, args, kwargs, frame)
-        else:
-            name = getattr(function, "__name__", type(function).__name__)
-            call = capture.recorder.enter(Boundary(f"Compiled.{name}"), args, kwargs, frame)
-        if call is not None:
-            call.flags |= Flag.OPAQUE.value
-        capture.recorder.thread.blindness += 1
-    _thread.region = _Region(frame, watcher, capture, call, module, ops.suspend())
-    board.lift()
+    following = listeners.to_progress
+    for listener in following:
+        module = None
+        with Guard(lambda _: None):
+            module = module_behind(function)
+        listener.call_began(module)  # which may begin a step
+    interceptor = listeners.interceptor
+    take_result = None if interceptor is None else interceptor.compiled_call_began(function, args, kwargs, frame)
+    _thread.region = _Region(frame, following, take_result, ops.suspend())
+    listeners.lift()
 
 
 def _leave(region: _Region, result: Any) -> None:
     _thread.region = None
-    board.lower()
+    listeners.lower()
     region.restore_mode()
-    if region.capture is not None:
-        region.capture.recorder.thread.blindness -= 1
-        if region.call is not None:
-            _record_end(region.capture, region.call, region.module, result)
-    if region.watcher is not None:
-        region.watcher.call_ended()
+    try:
+        if region.take_result is not None:
+            region.take_result(result)
+    finally:
+        for listener in region.following:
+            listener.call_ended()
 
 
-def _record_end(capture: StepCapture, call: Call, module: nn.Module | None, result: Any) -> None:
-    if result is ...:
-        capture.recorder.abandon(call)
-    elif module is None:
-        capture.recorder.leave(call, result)
-    else:
-        capture.leave_module(module, call, result)
-
-
-def _module_behind(function: Any) -> nn.Module | None:
+def module_behind(function: Any) -> nn.Module | None:
     """The module that a compiled function runs, if it is one of its ways in."""
     function = inspect.unwrap(function, stop=lambda inner: hasattr(inner, "__self__"))
     owner = getattr(function, "__self__", function)

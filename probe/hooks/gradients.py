@@ -5,13 +5,19 @@ Nothing is added to the graph: an extra node changes the order in which gradient
 
 import bisect
 import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from probe import devices, extensions, torch_internals
+from probe.devices.errors import computed_on
 from probe.hooks.arguments import Slots
+from probe.hooks.guard import Guard
+from probe.hooks.node_hooks import LastingHook
+from probe.summary.tensors import is_plain
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
 
 if _HAS_WALK := extensions.is_usable("probe.hooks._walk"):
@@ -36,6 +42,9 @@ class Window(NamedTuple):
         offset = int(view.storage_offset() - base.storage_offset())
         return cls(base.shape, base.stride(), view.shape, view.stride(), offset)
 
+    def shows_all(self, gradient: torch.Tensor) -> bool:
+        return self.shape.numel() == gradient.numel() and 0 not in self.stride
+
     def cut(self, gradient: torch.Tensor) -> torch.Tensor:
         if gradient.shape != self.base_shape or gradient.layout is not torch.strided:
             return gradient
@@ -49,18 +58,21 @@ class Window(NamedTuple):
 
 
 # What makes a node's gradient that of a slot: a window, or the input's dtype where autocast gave the op a cast of it.
-Cut = Window | torch.dtype | None
+GradientCut = Window | torch.dtype | None
 # A gradient that passes a node: its position there, the slot whose gradient it is, the cut, and whether it goes
 # straight to a leaf. A plain tuple, since each call makes several.
-Tap = tuple[int, str, Cut, bool]
+GradientPort = tuple[int, str, GradientCut, bool]
+Gradients = Sequence["torch.Tensor | None"]  # as a node's hook gets them
 
 
 @dataclass(slots=True)
-class Wiring:
-    arriving: dict[Node, list[Tap]]  # gradients of the call's outputs
-    leaving: dict[Node, list[Tap]]  # gradients of its inputs, or parts of them
+class GradientPorts:
+    """Where the gradients of one call can be read."""
+
+    arriving: dict[Node, list[GradientPort]]  # gradients of the call's outputs
+    leaving: dict[Node, list[GradientPort]]  # gradients of its inputs, or parts of them
     handed_back: dict[str, str]  # output slot to input slot, for an untouched input
-    term_counts: dict[str, int]  # of the inputs whose gradient is a sum over several taps
+    term_counts: dict[str, int]  # of the inputs whose gradient is a sum over several ports
     shares_input: bool = False
 
 
@@ -95,9 +107,9 @@ class InputEdges:
                 self._bases.setdefault((base_node, base.output_nr), (slot, tensor, base))
         self._first_node = next_sequence_number()
 
-    def wire(self, outputs: Slots, *, by_position: bool) -> Wiring:
+    def find_ports(self, outputs: Slots, *, by_position: bool) -> GradientPorts:
         """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
-        wiring, first, end = Wiring({}, {}, {}, {}), self._first_node, next_sequence_number()
+        call_ports, first, end = GradientPorts({}, {}, {}, {}), self._first_node, next_sequence_number()
         for slot, view, version in self._stale:
             if torch_internals.version(view) == version and (node := torch_internals.settled_history(view)):
                 self._slots.setdefault((node, view.output_nr), []).append(slot)
@@ -106,31 +118,31 @@ class InputEdges:
                 continue
             base = view_base(tensor)
             node = tensor.grad_fn if base is None else torch_internals.settled_history(tensor)
-            tap: Tap = (position := tensor.output_nr, slot, None, False)
+            port: GradientPort = (position := tensor.output_nr, slot, None, False)
             if input_slots := self._slots.get((node, position)):
-                wiring.handed_back[slot] = input_slots[0]
+                call_ports.handed_back[slot] = input_slots[0]
             elif base is not None:
-                node, tap = _through_base(node, tap, tensor, base, range(first, end))
+                node, port = _through_base(node, port, tensor, base, range(first, end))
             if node is not None:
-                wiring.arriving.setdefault(node, []).append(tap)
-        if self._slots and wiring.arriving:
-            self._tap_exits(wiring, first, end, by_position)
-        return wiring
+                call_ports.arriving.setdefault(node, []).append(port)
+        if self._slots and call_ports.arriving:
+            self._find_exits(call_ports, first, end, by_position)
+        return call_ports
 
-    def _tap_exits(self, wiring: Wiring, first: int, end: int, by_position: bool) -> None:
+    def _find_exits(self, call_ports: GradientPorts, first: int, end: int, by_position: bool) -> None:
         slots_at, has_leaves = self._slots, self._has_leaves
         autocast = has_leaves and torch_internals.any_autocast()
-        if _HAS_WALK and not (autocast or wiring.handed_back or self._stale or len(slots_at) < len(self.order)):
+        if _HAS_WALK and not (autocast or call_ports.handed_back or self._stale or len(slots_at) < len(self.order)):
             method = torch_internals.SEQUENCE_NUMBER_METHOD
-            if found := find_taps(method, wiring.arriving, first, end, slots_at, self._bases, has_leaves):
-                wiring.leaving, wiring.term_counts = found
+            if found := find_taps(method, call_ports.arriving, first, end, slots_at, self._bases, has_leaves):
+                call_ports.leaving, call_ports.term_counts = found
                 return
-        self._share_out(self._walk(wiring, range(first, end), autocast), wiring, by_position)
+        self._share_out(self._walk(call_ports, range(first, end), autocast), call_ports, by_position)
 
-    def _walk(self, wiring: Wiring, made: range, autocast: bool) -> list[_Exit]:
+    def _walk(self, call_ports: GradientPorts, made: range, autocast: bool) -> list[_Exit]:
         slots_at = self._slots
         exits: list[_Exit] = []
-        pending = [node for node in wiring.arriving if sequence_number(node) in made]
+        pending = [node for node in call_ports.arriving if sequence_number(node) in made]
         seen = set(pending)
         for node in pending:  # which grows
             for position, edge in enumerate(node.next_functions):
@@ -150,39 +162,141 @@ class InputEdges:
                     pending.append(following)
                 elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
                     slot, view, base = self._bases[edge]
-                    wiring.leaving.setdefault(node, []).append((0, slot, Window.of(view, base), False))
+                    call_ports.leaving.setdefault(node, []).append((0, slot, Window.of(view, base), False))
         return exits
 
-    def _share_out(self, exits: list[_Exit], wiring: Wiring, by_position: bool) -> None:
+    def _share_out(self, exits: list[_Exit], call_ports: GradientPorts, by_position: bool) -> None:
         """An exit may belong to several slots, or to none."""
         uses: dict[Any, list[tuple[int, int]]] = {key: [] for key, slots in self._slots.items() if len(slots) > 1}
-        for key, node, position, _ in exits if uses else ():
+        for key, node, position, _ in exits:
             if key in uses:
                 bisect.insort(uses[key], (sequence_number(node), position))
         for key, node, position, dtype in exits:
             slots, is_leaf = self._slots[key], type(key) is int
-            if slots[0] in wiring.handed_back.values():
+            if slots[0] in call_ports.handed_back.values():
                 continue  # what arrives for the output includes these
-            wiring.shares_input |= len(slots) > 1
+            call_ports.shares_input |= len(slots) > 1
             if by_position and key in uses and len(slots) == len(uses[key]):  # one each
                 slots = [slots[bisect.bisect_left(uses[key], (sequence_number(node), position))]]
             for slot in slots:
-                wiring.leaving.setdefault(node, []).append((position, slot, dtype, is_leaf and dtype is None))
-        tapped = [slot for taps in wiring.leaving.values() for _, slot, _, _ in taps]
-        if len(set(tapped)) < len(tapped):
-            wiring.term_counts = {slot: count for slot, count in collections.Counter(tapped).items() if count > 1}
+                call_ports.leaving.setdefault(node, []).append((position, slot, dtype, is_leaf and dtype is None))
+        leaving_slots = [slot for ports in call_ports.leaving.values() for _, slot, _, _ in ports]
+        if len(set(leaving_slots)) < len(leaving_slots):
+            call_ports.term_counts = {
+                slot: count for slot, count in collections.Counter(leaving_slots).items() if count > 1
+            }
 
 
-def _through_base(node: Node, tap: Tap, view: torch.Tensor, base: torch.Tensor, made: range) -> tuple[Node, Tap]:
+def _through_base(
+    node: Node, port: GradientPort, view: torch.Tensor, base: torch.Tensor, made: range
+) -> tuple[Node, GradientPort]:
     """A later in-place change of a view bypasses the view's own node, but never its base's."""
     base_node = base.grad_fn
     if base_node is None or sequence_number(base_node) not in made:
-        return node, tap
+        return node, port
     is_whole = view.numel() == base.numel()
     if (is_whole or node is None or torch_internals.is_view_write(base_node)) and (window := Window.of(view, base)):
-        return base_node, (base.output_nr, tap[1], window, False)
-    return node, tap
+        return base_node, (base.output_nr, port[1], window, False)
+    return node, port
 
 
 def _cast_leaf(node: Node) -> torch.Tensor | None:
     return getattr(node.next_functions[0][0], "variable", None) if torch_internals.is_cast(node) else None
+
+
+def apply_cut(cut: GradientCut, gradient: torch.Tensor) -> torch.Tensor:
+    """The part of a node's gradient that belongs to a slot."""
+    if cut is None or not is_plain(gradient) or (not gradient.is_cpu and devices.is_capturing()):
+        return gradient
+    with torch_internals.unobserved_arithmetic(gradient.requires_grad):
+        gradient = gradient.detach() if gradient.requires_grad else gradient
+        return computed_on(gradient, lambda: cut.cut(gradient) if isinstance(cut, Window) else gradient.to(cut))
+
+
+class GradientSums:
+    """Adds up the gradients of the inputs that one call used several times, in one backward pass."""
+
+    __slots__ = ("_terms_left", "_totals")
+
+    def __init__(self, term_counts: Mapping[str, int]) -> None:
+        self._terms_left = dict(term_counts)
+        self._totals: dict[str, torch.Tensor] = {}
+
+    def add(self, slot: str, term: torch.Tensor | None) -> torch.Tensor | None:
+        """Returns the sum once it is whole."""
+        if term is not None:
+            self._totals[slot] = _added(self._totals[slot], term) if slot in self._totals else term
+        self._terms_left[slot] -= 1
+        return None if self._terms_left[slot] else self._totals.pop(slot, None)
+
+    def take_rest(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """At the end of a pass, which may have left some terms out."""
+        while self._totals:
+            yield self._totals.popitem()
+
+
+def _added(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if not first.is_cpu and devices.is_capturing():
+        return first  # it will not be read, and the sum would join the program's graph
+    if not (is_plain(first) and is_plain(second)):
+        with torch.no_grad():  # only its own class or transform can add it
+            return computed_on(first, lambda: first + second)
+    if first.is_sparse:  # only a dense tensor can take a sparse one
+        first, second = second, first
+    with torch_internals.unobserved_arithmetic(first.requires_grad or second.requires_grad):
+        return computed_on(first, lambda: first.add(second))
+
+
+Receive = Callable[[bool, str, torch.Tensor], None]  # whether it is an output's gradient, the slot, and the gradient
+
+
+class GradientWatch:
+    """Gives each whole gradient of one call to a callback, in every backward pass for as long as the graph lives.
+
+    A gradient that covers all of its base is given as it is, so its elements may be in another order or dtype.
+    """
+
+    __slots__ = ("_on_error", "_receive", "_sums", "_term_counts")
+
+    def __init__(self, call_ports: GradientPorts, receive: Receive, on_error: Callable[[Exception], None]) -> None:
+        self._receive, self._on_error, self._term_counts = receive, on_error, call_ports.term_counts
+        self._sums: dict[int, GradientSums] = {}  # by backward pass
+        # No hook refers to a node, which would make a cycle through C++.
+        for node, ports in call_ports.arriving.items():
+            for position, slot, cut, _ in ports:
+                node.register_prehook(LastingHook(self._take, True, position, slot, cut))
+                if slot in call_ports.handed_back:
+                    node.register_prehook(LastingHook(self._take, False, position, call_ports.handed_back[slot], cut))
+        for node, ports in call_ports.leaving.items():
+            for position, slot, cut, _ in ports:
+                node.register_hook(LastingHook(self._take, False, position, slot, cut))
+
+    @torch_internals.hidden_from_dynamo
+    def _take(
+        self, of_output: bool, position: int, slot: str, cut: GradientCut, gradients: Gradients, _: Gradients = ()
+    ) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        try:  # as `Guard` would, in less time
+            with torch_internals.no_torch_function():
+                gradient, is_term = gradients[position], not of_output and slot in self._term_counts
+                if gradient is not None and type(cut) is Window and (is_term or not cut.shows_all(gradient)):
+                    gradient = apply_cut(cut, gradient)
+                if is_term:
+                    gradient = self._sums_of_pass().add(slot, gradient)
+                if gradient is not None:
+                    self._receive(of_output, slot, gradient)
+        except Exception as error:
+            self._on_error(error)
+
+    def _sums_of_pass(self) -> GradientSums:
+        if (backward_pass := torch_internals.backward_pass_id()) not in self._sums:
+            self._sums[backward_pass] = GradientSums(self._term_counts)
+            torch_internals.at_end_of_backward(functools.partial(self._finish, backward_pass))
+        return self._sums[backward_pass]
+
+    @torch_internals.hidden_from_dynamo
+    def _finish(self, backward_pass: int) -> None:
+        for slot, total in self._sums.pop(backward_pass).take_rest():
+            with Guard(self._on_error):
+                self._receive(False, slot, total)

@@ -1,14 +1,11 @@
-"""What a step's readers must be told, the probe's own errors above all."""
+"""Keeps the probe's own errors from the program, and says each once."""
 
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from types import TracebackType
 
 from probe import torch_internals
 from probe.devices.errors import belongs_to_program, pass_on
-from probe.errors import warn
-from probe.store.writer import StepWriter
+from probe.errors import describe_failure, warn
 
 _logged_errors: set[str] = set()
 
@@ -41,16 +38,17 @@ def report(on_error: Callable[[Exception], None], error: Exception) -> None:
 
 
 class Notes:
-    """Stores each note once in a step, and logs each error once in a process."""
+    """What a step's readers must be told. A note is stored once in a step, and an error logged once in a process."""
 
-    def __init__(self, writer: StepWriter) -> None:
-        self._writer = writer
+    def __init__(self, store: Callable[[str, str], None]) -> None:
+        """`store` takes a note's kind and message."""
+        self._store = store
         self._noted: set[str] = set()
 
     def note(self, kind: str, message: str) -> None:
         if message not in self._noted:
             self._noted.add(message)
-            self._writer.note(kind, message)
+            self._store(kind, message)
 
     def note_error(self, error: Exception) -> None:
         if belongs_to_program(error):
@@ -60,12 +58,11 @@ class Notes:
 
     def _note_own_error(self, error: Exception) -> None:
         """Once for each line that fails."""
-        origin = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{Path(origin.filename).name}:{origin.lineno}"
-        message = f"the probe failed at {place}, so records may be missing: {type(error).__name__}: {error!s:.300}"
+        place, text = describe_failure(error)
+        message = f"the probe failed at {place}, so records may be missing: {text}"
         if place not in self._noted:
             self._noted.add(place)
-            self._writer.note("error", message)
+            self._store("error", message)
         if place not in _logged_errors:
             _logged_errors.add(place)
             warn(f"{message}. Your program is not affected.")

@@ -1,31 +1,36 @@
-"""The process-wide state of interception: who is listening, and what has been patched for them."""
+"""What the hooks can tell, and who is listening. The recorder, the monitor and `msprobe dump` are all listeners."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
-from torch import nn, optim
+from torch import nn
+from torch.optim import Optimizer
 
-from probe.capture.step import StepCapture
-from probe.hooks.patches import Patches
+from probe.hooks.collectives.call import Collective, Ending
+from probe.hooks.patches import Function, Patches
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# Hears of a module's call, and may return a function to be given its result.
-ModuleListener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Callable[[Any], None] | None]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+TakeResult = Callable[[Any], None]
+ReadScale = Callable[[], float]  # it waits for the device, once for each `update` of the scaler
+
+_SCALER_EVENTS = (
+    "scaled",
+    "unscaling",
+    "unscaled",
+    "scaler_stepping",
+    "scaler_stepped",
+    "optimizer_called",
+    "optimizer_skipped",
+)
 
 
-class OptimizerListener(Protocol):
-    """`frame` is that of the optimizer's `step`."""
+class Listener:
+    """Override the methods that are wanted. Only the patches that those need are installed."""
 
-    def update_began(self, optimizer: optim.Optimizer, frame: FrameType, arguments: Arguments) -> Arguments: ...
-
-    def update_ended(self, optimizer: optim.Optimizer, frame: FrameType) -> None: ...
-
-
-class Watcher(Protocol):
-    """Hears of a program's progress whether or not it is being recorded, in order to start and end steps."""
+    # ---- progress: told before the other events of a call, so that a step can begin here ----
 
     def call_began(self, module: nn.Module | None) -> None:
         """None stands for a compiled function."""
@@ -36,32 +41,111 @@ class Watcher(Protocol):
 
     def optimizer_stepped(self) -> None: ...
 
+    # ---- modules and optimizers ----
 
-@dataclass
-class Switchboard:
-    capture: StepCapture | None = None
-    watcher: Watcher | None = None
-    optimizer_listeners: tuple[OptimizerListener, ...] = ()  # one for each running monitor
-    module_listeners: tuple[ModuleListener, ...] = ()  # come and go while those are there
-    for_anyone: Patches = field(default_factory=Patches)  # unless idle
-    for_modules: Patches = field(default_factory=Patches)  # while anyone follows their calls
-    for_capture: Patches = field(default_factory=Patches)
-    for_mode: Patches = field(default_factory=Patches)  # while any thread has the function mode on its stack
+    def module_began(self, module: nn.Module, args: Args, kwargs: Kwargs) -> TakeResult | None:
+        """May return a function, which is given the call's result."""
 
-    @property
-    def is_idle(self) -> bool:
-        return self.capture is None and self.watcher is None and not self.optimizer_listeners
+    def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
+        """Once the gradients are there, so after the step's closure if it has one. `frame` is that of `step`."""
 
-    @property
-    def follows_modules(self) -> bool:
-        return self.capture is not None or self.watcher is not None or bool(self.module_listeners)
+    def update_ended(self, optimizer: Optimizer, frame: FrameType) -> None: ...
+
+    # ---- loss scalers that are enabled. The latest listener is told first. ----
+
+    def scaled(self, losses: Any, read_scale: ReadScale) -> None:
+        """`losses` is what `scale` returns: a tensor, or several."""
+
+    def unscaling(self, read_scale: ReadScale) -> None: ...
+
+    def unscaled(self, optimizer: Optimizer) -> None: ...
+
+    def scaler_stepping(self, read_scale: ReadScale) -> None:
+        """`step` may go on to unscale, and then calls the optimizer or not."""
+
+    def optimizer_called(self, optimizer: Optimizer) -> None: ...
+
+    def optimizer_skipped(self) -> None: ...
+
+    def scaler_stepped(self, optimizer: Optimizer) -> None: ...
+
+    # ---- collectives and device graphs ----
+
+    def collective_began(self, collective: Collective) -> Ending | None:
+        """Just before it starts. What this returns is called even if the listener has left by then."""
+
+    def capture_begins(self) -> None:
+        """The last moment at which one may wait for a device, until the graph's capture ends."""
+
+    def graph_replayed(self) -> None: ...
+
+
+class Interceptor(Listener):
+    """The one listener through which calls are made, while a step is recorded. A `call_*` returns the call's result."""
+
+    sees_ops = False  # or else only modules
+    forces_eager = False
+    user_functions: Sequence[tuple[Any, str, str]] = ()  # to be wrapped: an owner, its attribute, and the op's name
+
+    def call_op(self, function: Function, args: Args, kwargs: Kwargs, types: Sequence[type]) -> Any:
+        """`types` are the classes among the arguments that have a `__torch_function__`."""
+        raise NotImplementedError
+
+    def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def call_user_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def call_autograd_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def call_rebound_op(self, op: str, original: Function, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """`function` has taken the name of the op `original`, and may or may not go on to call it."""
+        raise NotImplementedError
+
+    def call_script(self, script: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """`script` is a function or a method of TorchScript's."""
+        raise NotImplementedError
+
+    def compiled_call_began(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> TakeResult:
+        """What this returns is given the result, or `...` if the call has none that can be seen."""
+        raise NotImplementedError
+
+    def is_running(self, module: nn.Module) -> bool:
+        """Whether the innermost open call is this module's."""
+        raise NotImplementedError
+
+
+class Listeners:
+    """Who is listening to what, and the patches that must be lifted while a compiler looks at torch."""
+
+    def __init__(self) -> None:
+        self.for_optimizers, self.for_modules = Patches(), Patches()
+        self.for_interceptor, self.for_mode = Patches(), Patches()  # the latter while any thread has the function mode
+        self.replace(())
+
+    def replace(self, everyone: tuple[Listener, ...]) -> None:
+        def overriding(*methods: str) -> tuple[Listener, ...]:
+            return tuple(
+                one for one in everyone if any(getattr(type(one), m) is not getattr(Listener, m) for m in methods)
+            )
+
+        self.everyone = everyone
+        self.interceptor = next((one for one in everyone if isinstance(one, Interceptor)), None)
+        self.to_progress = overriding("call_began", "call_ended", "optimizer_began", "optimizer_stepped")
+        self.to_modules = overriding("module_began")
+        self.to_updates = overriding("update_began", "update_ended")
+        self.to_scalers = overriding(*_SCALER_EVENTS)[::-1]
+        self.to_collectives = overriding("collective_began")
+        self.to_graphs = overriding("capture_begins", "graph_replayed")
 
     def lift(self) -> None:
-        for patches in (self.for_mode, self.for_capture, self.for_modules, self.for_anyone):
+        for patches in (self.for_mode, self.for_interceptor, self.for_modules, self.for_optimizers):
             patches.lift()
 
     def lower(self) -> None:
-        for patches in (self.for_anyone, self.for_modules, self.for_capture, self.for_mode):
+        for patches in (self.for_optimizers, self.for_modules, self.for_interceptor, self.for_mode):
             patches.lower()
 
     @contextlib.contextmanager
@@ -73,4 +157,4 @@ class Switchboard:
             self.lower()
 
 
-board = Switchboard()
+listeners = Listeners()

@@ -1,4 +1,4 @@
-"""Hears what gradient scalers do: `torch.amp.GradScaler`, and its subclasses in torch_npu and FSDP.
+"""Notices what loss scalers do: `torch.amp.GradScaler`, and its subclasses in torch_npu and FSDP.
 
 Their classes are patched only while someone listens.
 """
@@ -16,30 +16,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from probe import devices
 from probe.devices.errors import device_call
 from probe.hooks import ops
-from probe.hooks.patches import Patches, Undo
-
-Method = Callable[..., Any]
-ReadScale = Callable[[], float]
-
-
-class Listener:
-    """Hears only of scalers that are enabled. `read_scale` waits for the device, once for each `update`."""
-
-    def scaled(self, losses: Any, read_scale: ReadScale) -> None:
-        """`losses` is what `scale` returns: a tensor, or several."""
-
-    def unscaling(self, read_scale: ReadScale) -> None: ...
-
-    def unscaled(self, optimizer: Optimizer) -> None: ...
-
-    def scaler_stepping(self, read_scale: ReadScale) -> None:
-        """`step` may go on to unscale, and then calls the optimizer or not."""
-
-    def optimizer_called(self, optimizer: Optimizer) -> None: ...
-
-    def optimizer_skipped(self) -> None: ...
-
-    def scaler_stepped(self, optimizer: Optimizer) -> None: ...
+from probe.hooks.listeners import listeners
+from probe.hooks.patches import Function, Patches
 
 
 class _Running(threading.local):
@@ -47,31 +25,19 @@ class _Running(threading.local):
         self.methods: set[str] = set()
 
 
-_listeners: list[Listener] = []
 _scales: weakref.WeakKeyDictionary[GradScaler, float] = weakref.WeakKeyDictionary()
 _patches, _running = Patches(), _Running()
 
 
-def listen(listener: Listener) -> Undo:
-    """The latest listener is told first."""
-
-    def undo() -> None:
-        if listener in _listeners:
-            _listeners.remove(listener)
-            _patch_classes()
-
-    _listeners.insert(0, listener)
-    _patch_classes()
-    return undo
-
-
-def _patch_classes() -> None:
+def patch_classes() -> None:
     """Afresh, since subclasses appear as their packages are imported."""
     _patches.clear()
     _scales.clear()
-    for owner in set(_family(GradScaler)) if _listeners else ():
+    if not listeners.to_scalers:
+        return
+    for owner in set(_family(GradScaler)):
         for name in _AROUND.keys() & vars(owner).keys():
-            _patches.wrap(owner, name, functools.partial(_heard, name))
+            _patches.wrap(owner, name, functools.partial(_noticed, name))
 
 
 def _family(base: type[GradScaler]) -> Iterator[type[GradScaler]]:
@@ -80,7 +46,7 @@ def _family(base: type[GradScaler]) -> Iterator[type[GradScaler]]:
         yield from _family(subclass)
 
 
-def _heard(name: str, method: Method) -> Method:
+def _noticed(name: str, method: Function) -> Function:
     @functools.wraps(method)
     def call(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or name in _running.methods or not scaler.is_enabled():
@@ -120,34 +86,34 @@ def found_overflow(optimizer: Optimizer) -> bool:
 
 def _scale(scaler: GradScaler, run: Callable[[], Any], _: Any) -> Any:
     losses = _unrecorded(run)
-    for listener in list(_listeners):
+    for listener in listeners.to_scalers:
         listener.scaled(losses, functools.partial(_read_scale, scaler))
     return losses
 
 
 def _unscale(scaler: GradScaler, run: Callable[[], Any], optimizer: Optimizer) -> Any:
-    for listener in list(_listeners):
+    for listener in listeners.to_scalers:
         listener.unscaling(functools.partial(_read_scale, scaler))
     result = run()
-    for listener in list(_listeners):
+    for listener in listeners.to_scalers:
         listener.unscaled(optimizer)
     return result
 
 
 def _step(scaler: GradScaler, run: Callable[[], Any], optimizer: Optimizer) -> Any:
-    listeners, was_called = list(_listeners), False  # the optimizer may end a step, and bring other listeners
+    told, was_called = listeners.to_scalers, False  # the optimizer may end a step, and bring other listeners
 
     def before_optimizer(called: Optimizer, *_: Any) -> None:
         nonlocal was_called
         was_called = True
-        for listener in listeners:
+        for listener in told:
             listener.optimizer_called(called)
 
-    for listener in listeners:
+    for listener in told:
         listener.scaler_stepping(functools.partial(_read_scale, scaler))
     with register_optimizer_step_pre_hook(before_optimizer):
         result = run()
-    for listener in listeners:
+    for listener in told:
         if not was_called:
             listener.optimizer_skipped()
         listener.scaler_stepped(optimizer)

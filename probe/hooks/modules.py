@@ -1,4 +1,4 @@
-"""Sees every call of a module, also a direct one of its `forward`.
+"""Notices every call of a module, also a direct one of its `forward`.
 
 Only classes are patched. A hook stored on a module would travel with its copies and break its pickles, and
 torch's global hooks see no keywords before a call.
@@ -7,7 +7,6 @@ torch's global hooks see no keywords before a call.
 import functools
 import operator
 import sys
-from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,62 +14,59 @@ import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.hooks import ops
-from probe.hooks.listeners import board
-from probe.hooks.patches import Patches
-
-Function = Callable[..., Any]
+from probe.hooks.listeners import listeners
+from probe.hooks.patches import Function, Patches
 
 
 def watch_calls(patches: Patches) -> None:
     patches.wrap(*torch_internals.MODULE_CALL, _observed)
 
 
-def watch_direct_calls(patches: Patches, module_class: type) -> None:
+def watch_direct_calls(module_class: type) -> None:
+    """Of `module.forward(x)`, for as long as the present interceptor stays."""
     owner = next((cls for cls in module_class.__mro__ if "forward" in vars(cls)), nn.Module)
-    if owner is not nn.Module and type(vars(owner)["forward"]) is FunctionType:
-        patches.wrap(owner, "forward", _Forward)
+    if listeners.interceptor is not None and owner is not nn.Module and type(vars(owner)["forward"]) is FunctionType:
+        listeners.for_interceptor.wrap(owner, "forward", _Forward)
 
 
-def _observed(function: Function, announces: bool = True) -> Function:
+def _observed(function: Function, is_direct: bool = False) -> Function:
     @functools.wraps(function)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(module, *args, **kwargs)
-        watcher = board.watcher
-        if watcher is not None:
-            watcher.call_began(module)
+        following = listeners.to_progress
+        for listener in following:
+            listener.call_began(module)
         try:
             waiting = []
-            for listener in board.module_listeners if announces else ():
-                if (take := listener(module, args, kwargs)) is not None:
-                    waiting.append(take)
-            if (capture := board.capture) is None:
+            if not is_direct:  # only an interceptor makes those visible, and a monitor's rows must not depend on one
+                for listener in listeners.to_modules:
+                    if (take := listener.module_began(module, args, kwargs)) is not None:
+                        waiting.append(take)
+            if (interceptor := listeners.interceptor) is None:
                 result = function(module, *args, **kwargs)
-            elif capture.recorder.thread.open_calls or not capture.records_ops:
-                result = capture.call_module(module, function, args, kwargs)
             else:
-                with ops.switched_on():  # this may be a thread that has no mode yet
-                    result = capture.call_module(module, function, args, kwargs)
+                result = interceptor.call_module(module, function, args, kwargs)
             for take in waiting:
                 take(result)
             return result
         finally:
-            if watcher is not None:
-                watcher.call_ended()
+            for listener in following:
+                listener.call_ended()
 
     return call
 
 
 class _Forward:
-    """Gives the program a `forward` that records, and gives torch the real one."""
+    """A descriptor that gives the program a `forward` which is noticed, and gives torch the real one."""
 
     def __init__(self, function: FunctionType) -> None:
-        observed = _observed(function, announces=False)  # a monitor's rows must not depend on a debugger
+        observed = _observed(function, is_direct=True)
 
         @functools.wraps(function)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or board.capture is None or board.capture.is_running(module):
+            interceptor = listeners.interceptor
+            if torch.compiler.is_dynamo_compiling() or interceptor is None or interceptor.is_running(module):
                 return function(module, *args, **kwargs)  # as for `super().forward()`
             return observed(module, *args, **kwargs)
 

@@ -1,7 +1,8 @@
-"""Routes calls of torch functions to their templates, through a `TorchFunctionMode`.
+"""Notices calls of torch's functions, through a `TorchFunctionMode`.
 
-A mode sees functions however they were imported and leaves their identity alone. The rest of this file deals
-with its side effects: it is per thread, it is off inside whatever it handles, and torch.nn can tell that it is on.
+A mode sees functions however they were imported and leaves their identity alone. The rest of this file deals with its
+side effects: it is per thread, it is off inside whatever it handles, torch.nn can tell that it is on, and it is not
+always handed the call that the program made.
 """
 
 import contextlib
@@ -16,44 +17,33 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from probe import torch_internals
-from probe.hooks.listeners import board
-from probe.hooks.patches import Patches
-
-Function = Callable[..., Any]
+from probe.hooks.listeners import listeners
+from probe.hooks.patches import Function, Patches
 
 
 class _OpMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        capture, kwargs = board.capture, kwargs or {}
+        interceptor, kwargs = listeners.interceptor, kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         if type(func) not in torch_internals.NATIVE_TYPES:
             func, kwargs = original_call(func, args, kwargs, sys._getframe().f_back)
-        if capture is None:
-            return func(*args, **kwargs)
-        capture.recorder.calls_seen += 1
-        try:
-            template = capture.catalog[func]
-        except Exception as error:
-            capture.recorder.note_error(error)
-            template = None
-        if template is None:
-            return func(*args, **kwargs)
-        if template.is_composite and set(types) <= {torch.Tensor}:
-            func = functools.partial(_run_inside, func)
-        return capture.recorder.observe(template, func, args, kwargs)
+        return func(*args, **kwargs) if interceptor is None else interceptor.call_op(func, args, kwargs, types)
 
 
 _MODE = _OpMode()
+_rebuilt: dict[CodeType, FunctionType] = {}
 _holders: set[int] = set()  # threads that have it, not counting the autograd engine's
 
 
 def switch_on() -> bool:
     """For this thread. Returns whether it was off."""
     if not _holders:
-        board.for_mode.wrap(torch.overrides, "has_torch_function", functools.partial(torch_internals.blind_to, _MODE))
+        listeners.for_mode.wrap(
+            torch.overrides, "has_torch_function", functools.partial(torch_internals.blind_to, _MODE)
+        )
     _holders.add(threading.get_ident())
     return torch_internals.insert_mode(_MODE)
 
@@ -63,7 +53,7 @@ def switch_off() -> None:
     if torch_internals.backward_pass_id() < 0:  # or else torch puts the mode back as `backward` returns
         _holders.discard(threading.get_ident())
     if not _holders:
-        board.for_mode.clear()
+        listeners.for_mode.clear()
 
 
 def forget_other_threads() -> None:
@@ -82,7 +72,7 @@ def switched_on() -> Iterator[None]:
         if not was_holder:
             _holders.discard(threading.get_ident())
         if not _holders:
-            board.for_mode.clear()
+            listeners.for_mode.clear()
 
 
 def suspend() -> Callable[[], object]:
@@ -100,7 +90,7 @@ def extend_reach(patches: Patches) -> None:
 def _with_the_mode(function: Function) -> Function:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with board.lifted() if torch_internals.compiles_autograd() else switched_on():
+        with listeners.lifted() if torch_internals.compiles_autograd() else switched_on():
             return function(*args, **kwargs)
 
     return run
@@ -110,7 +100,7 @@ def _passing_the_mode_on(start: Function) -> Function:
     @functools.wraps(start)
     def start_thread(thread: threading.Thread) -> None:
         # Daemons do housekeeping, such as pinning memory, at times that differ from run to run.
-        if not thread.daemon and board.capture is not None and "run" not in vars(thread):
+        if not thread.daemon and listeners.interceptor is not None and "run" not in vars(thread):
             vars(thread)["run"] = functools.partial(_run_thread, thread)
         start(thread)
 
@@ -123,7 +113,7 @@ def _run_thread(thread: threading.Thread) -> None:
         thread.run()
 
 
-def _run_inside(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def run_inside(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Run a Python function of torch with the mode on, through a copy that does not hand the call back to it."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
@@ -132,20 +122,15 @@ def _run_inside(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return copy(*args, **kwargs)
 
 
-# MERGED: Repairs what torch hands to a function mode, so that passing it on makes the very call that the program made.
-#
-# Torch looks a function up by name when it hands a call over. If the program has replaced that name with a wrapper,
-# the mode is handed the wrapper, which is running already and would run twice. Some functions also forget an
-# argument: `l1_loss` loses its `weight`. The frame that handed the call over still knows both.
-
-
-_rebuilt: dict[CodeType, FunctionType] = {}
-
-
 def original_call(
     function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None
 ) -> tuple[Function, dict[str, Any]]:
-    """For a function that is not native. `frame` is the one that called the mode."""
+    """The call that the program made, for a function that is not native. `frame` is the one that called the mode.
+
+    Torch looks a function up by name when it hands a call over. If the program has replaced that name with a wrapper,
+    the mode is handed the wrapper, which is running already and would run twice. Some functions also forget an
+    argument: `l1_loss` loses its `weight`. The frame that handed the call over still knows both.
+    """
     if frame is None or frame.f_code.co_name != "handle_torch_function":
         return torch_internals.native_function_behind(function) or function, kwargs
     while frame is not None and frame.f_code.co_name == "handle_torch_function":

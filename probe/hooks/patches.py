@@ -4,14 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 _ABSENT = object()
+Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 
 class Patches:
+    """A set of changes that are made, lifted and undone together."""
+
     def __init__(self) -> None:
         self._changes: list[Callable[[], Undo]] = []
         self._undos: list[Undo] = []
         self._lifts = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._changes
 
     def add(self, change: Callable[[], Undo]) -> None:
         """`change` makes a change and returns the way back. It runs again after each `lift`."""

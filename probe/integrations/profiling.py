@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from probe import devices
-from probe.capture import environment
 from probe.errors import ProbeError, suggest, warn
+from probe.hooks.collectives import ranks
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,7 @@ class Profiler:
         self._profile = package.profile(
             activities=[activities.CPU, device] if plan.level and device != activities.CPU else [device],
             schedule=package.schedule(**dataclasses.asdict(plan.schedule)),  # the two order these differently
-            on_trace_ready=package.tensorboard_trace_handler(
-                str(plan.path), worker_name=f"rank{environment.current_rank()}"
-            ),
+            on_trace_ready=package.tensorboard_trace_handler(str(plan.path), worker_name=f"rank{ranks.current_rank()}"),
             record_shapes=plan.level >= 1,
             with_stack=plan.level >= 2,
             profile_memory=plan.level >= 2,

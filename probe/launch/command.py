@@ -24,10 +24,10 @@ def run(plan: Plan) -> int:
     if_never_run = contextlib.ExitStack()  # a missing script needs no warning that nothing was recorded
 
     def begin() -> None:
-        from probe.launch.steps import Autopilot
+        from probe.launch.steps import StepFinder
 
         atexit.unregister(_warn_without_torch)  # a refusal here would undo the import of torch
-        if_never_run.callback(Autopilot(plan).cancel)
+        if_never_run.callback(StepFinder(plan).cancel)
 
     if plan.config.npu_fallback and "torch" not in sys.modules:
         npu_import.before_torch()

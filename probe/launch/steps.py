@@ -4,15 +4,17 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torch import nn
 
-from probe import debugger, hooks, shutdown, torch_internals
-from probe.capture import environment
+from probe import debugger, shutdown, torch_internals
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError, counted, printable, warn
 from probe.hooks import loss_scalers
+from probe.hooks.collectives import ranks
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener
 from probe.launch import Plan
 from probe.run import refuse_existing
 from probe.seeding import seed_all
@@ -23,15 +25,14 @@ class _Depth(threading.local):
     calls = 0
 
 
-class Autopilot(loss_scalers.Listener):
-    """A `switchboard.Watcher`."""
+class StepFinder(Listener):
+    """Starts a debugger at the program's first call, and ends a step at each update or each call of the model."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._depth = _Depth()
         self._thread: int | None = None  # the one that made the first call
         self._model_calls = 0
-        self._stop_listening: Callable[[], None] = lambda: None
         self._ended_a_step = False
         self._reporter: int | None = None  # the process that has yet to say what it wrote
         shutdown.at_exit(self._report)  # first, so that it runs after the debugger has finished
@@ -42,13 +43,14 @@ class Autopilot(loss_scalers.Listener):
             self._run.never_started = "the program called no module in this process (try --from-start)"
             config = self._run.config
             # Say so before a long start-up. The default folder can wait, since the program may name its own.
-            if plan.names_folder and not config.overwrite and (rank := environment.current_rank()) in config.rank:
+            if plan.names_folder and not config.overwrite and (rank := ranks.current_rank()) in config.rank:
                 refuse_existing(step_path(config.dump_path, config.step.first_from(0) or 0, rank))
             if plan.seed is not None or plan.rm_dropout:
                 seed_all(1234 if plan.seed is None else plan.seed, rm_dropout=plan.rm_dropout)
         self._reporter = os.getpid()
         PrecisionDebugger._on_creation = self._step_aside
-        hooks.set_watcher(self)
+        self._stop_listening = listen(self)
+        os.register_at_fork(after_in_child=self._stop_listening)
         if plan.from_start:
             self._start()
 
@@ -80,14 +82,14 @@ class Autopilot(loss_scalers.Listener):
         self.optimizer_stepped()
 
     def cancel(self) -> None:
-        self._stop_listening()
         PrecisionDebugger._on_creation = self._reporter = None
         self._debugger._end_step()
         self._debugger._skip_at_exit()
-        hooks.set_watcher(None)
+        self._stop_listening()
 
     def _start(self) -> None:
-        self._thread, self._stop_listening = threading.get_ident(), loss_scalers.listen(self)
+        self._thread = threading.get_ident()
+        loss_scalers.patch_classes()  # for those that the program has imported since
         with _as_usage_error():
             self._debugger.start()
 

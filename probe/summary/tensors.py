@@ -88,7 +88,7 @@ def _unwrap_subclass(tensor: torch.Tensor) -> torch.Tensor | str:
     return f"it is a {type(tensor).__name__}, whose elements only its own class can read"
 
 
-class Kind(NamedTuple):
+class MemoryLayout(NamedTuple):
     """What all tensors of one dtype, shape, stride and device have in common."""
 
     layout: Layout
@@ -107,38 +107,40 @@ class Kind(NamedTuple):
         return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage.nbytes()
 
 
-def kind_of(tensor: torch.Tensor) -> Kind:
-    return _kind(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
+def memory_layout_of(tensor: torch.Tensor) -> MemoryLayout:
+    return _memory_layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.requires_grad)
 
 
-def lies_in_memory(tensor: torch.Tensor, kind: Kind) -> bool:
+def lies_in_memory(tensor: torch.Tensor, memory: MemoryLayout) -> bool:
     """False once its storage has been freed or shrunk. In a private format, only an empty storage shows that."""
     storage = tensor.untyped_storage()
-    if kind.fits(storage, int(tensor.storage_offset())):
+    if memory.fits(storage, int(tensor.storage_offset())):
         return True
     with torch_internals.unobserved():
-        return storage.nbytes() > 0 and devices.named(kind.layout.device).has_private_format(tensor)
+        return storage.nbytes() > 0 and devices.named(memory.layout.device).has_private_format(tensor)
 
 
-def find_on_host(tensor: torch.Tensor) -> tuple[Kind, int, int] | None:
-    """The kind, address and offset of an ordinary tensor in the host's memory, from as few questions as will do."""
+def find_on_host(tensor: torch.Tensor) -> tuple[MemoryLayout, int, int] | None:
+    """The layout, address and offset of an ordinary tensor in the host's memory, from as few questions as will do."""
     if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
         return None
     try:
-        kind = _kind(tensor.dtype, tensor.shape, tensor.stride(), _HOST, tensor.requires_grad)
+        memory = _memory_layout(tensor.dtype, tensor.shape, tensor.stride(), _HOST, tensor.requires_grad)
         address, offset = tensor.data_ptr(), int(tensor.storage_offset())
     except Exception:  # sparse, nested and transformed tensors refuse some of the questions
         return None
-    has_memory = address > offset * kind.item_size  # FSDP frees it, and leaves only the offset in the address
-    return (kind, address, offset) if has_memory and not kind.needs_care and not tensor.is_neg() else None
+    has_memory = address > offset * memory.item_size  # FSDP frees it, and leaves only the offset in the address
+    return (memory, address, offset) if has_memory and not memory.needs_care and not tensor.is_neg() else None
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind(dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool) -> Kind:
+def _memory_layout(
+    dtype: torch.dtype, shape: torch.Size, stride: tuple[int, ...], device: torch.device, grad: bool
+) -> MemoryLayout:
     name = dtype_name(dtype)
     layout = Layout(name, tuple(shape), str(device), stride, grad)
     needs_care = (
         device.type == "meta" or dtype.is_complex or name.startswith("q") or layout.size > MAX_BROADCAST_ELEMENTS
     )
     geometry = Geometry.of(name, dtype.itemsize, tuple(shape), stride)
-    return Kind(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)
+    return MemoryLayout(layout, encode_layout(layout), geometry, dtype.itemsize, device.type == "cpu", needs_care)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import node_hooks, shortcuts
-from probe.hooks import gradients
+from probe.capture import reading
+from probe.hooks import gradients, node_hooks
 from probe.hooks.patches import Patches
 from probe.records import PHASES, TensorInfo
 from probe.store.writer import StepWriter
@@ -18,7 +18,7 @@ from tests.capture.models import Transformer, leaf
 from tests.support.observing import Recording
 
 needs_c = pytest.mark.skipif(
-    not (gradients._HAS_WALK and shortcuts._IS_BUILT), reason="the C extensions are not built, or PROBE_PORTABLE is set"
+    not (gradients._HAS_WALK and reading._IS_BUILT), reason="the C extensions are not built, or PROBE_PORTABLE is set"
 )
 
 OPS = [
@@ -69,7 +69,7 @@ def content(value):
 def assert_python_agrees(observe, monkeypatch, program, make_model):
     with_c = observe(program, make_model)
     monkeypatch.setattr(gradients, "_HAS_WALK", False)
-    monkeypatch.setattr(shortcuts, "_IS_BUILT", False)
+    monkeypatch.setattr(reading, "_IS_BUILT", False)
     assert everything(observe(program, make_model)) == everything(with_c)
     assert with_c.where(phase="backward")
 
@@ -99,9 +99,9 @@ def test_ordinary_calls_never_reach_python(observe, monkeypatch):
 def test_a_view_is_known_again_after_its_layout_was_forgotten(record):
     def program():
         made = torch.ones(3, 5)
-        for cache in (tensors._kind, host.Geometry.of):
+        for cache in (tensors._memory_layout, host.Geometry.of):
             cache.cache_clear()
-        shortcuts._kinds.clear()
+        reading._described.clear()
         made.sum()
 
     assert origins(record(program))[1] == (0, True)
@@ -116,16 +116,16 @@ def test_a_tensor_that_cannot_be_read_costs_no_record(tmp_path, monkeypatch):
 
 
 @needs_c
-def test_taps_come_in_one_order(monkeypatch):
-    def tapped_slots():
+def test_ports_come_in_one_order(monkeypatch):
+    def leaving_ports():
         a, b = leaf(2).sin(), leaf(2).sin()
         edges = gradients.InputEdges([("a", a), ("b", b)])
-        wiring = edges.wire([("0", torch.addcmul(b * a, a, a))], by_position=False)
-        return list(wiring.leaving.values()), wiring.term_counts
+        ports = edges.find_ports([("0", torch.addcmul(b * a, a, a))], by_position=False)
+        return list(ports.leaving.values()), ports.term_counts
 
-    with_c = tapped_slots()
+    with_c = leaving_ports()
     monkeypatch.setattr(gradients, "_HAS_WALK", False)
-    assert tapped_slots() == with_c and with_c[1] == {"a": 3}
+    assert leaving_ports() == with_c and with_c[1] == {"a": 3}
 
 
 def test_the_programs_own_node_hooks_keep_their_order_and_their_handles():

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from probe import compare_dumps, devices, seed_all
+from probe import PrecisionDebugger, compare_dumps, devices, seed_all
 from probe.cli import main
 from tests.support.fake_npu import FAULTS, aten
 from tests.support.forked import run_forked
@@ -105,6 +105,17 @@ def test_the_header_names_the_chip_the_toolkit_and_the_switches(tmp_path):
     assert settings_of(record_on(tmp_path / "saturating", "npu"))["saturates_overflow"] is True
     with mock.patch.object(torch.npu, "is_initialized", lambda: False):  # asking would start it, on card 0
         assert not {"npu", "saturates_overflow"} & settings_of(record_on(tmp_path, "cpu")).keys()
+
+
+@on_npu
+def test_a_switch_that_is_set_within_a_step_is_noted_once(tmp_path):
+    with PrecisionDebugger(dump_path=tmp_path).record() as debugger:
+        torch.npu.matmul.allow_hf32 = True
+        torch.ones(1)
+        debugger.stop()
+    assert settings_of(tmp_path)["hf32_matmul"] is False
+    with h5py.File(tmp_path / "step0/rank0.h5") as file:
+        assert file["text"][:].tobytes().count(b'"kind": "settings", "message": "", "data": {"hf32_matmul": true}') == 1
 
 
 @on_npu

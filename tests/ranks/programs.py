@@ -12,8 +12,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 from torch.utils.checkpoint import checkpoint
 
 from probe import PrecisionDebugger
-from probe.hooks import collectives
 from tests.ranks import models
+from tests.support.observing import listen_to_collectives
 
 SIZE = 3
 
@@ -99,7 +99,7 @@ def listening_without_a_dump(folder):
         before = [tensor.clone() for tensor in collective.sent]
         return lambda problem: heard.append((collective.op, problem, before, [t.clone() for t in collective.received]))
 
-    stop = collectives.listen(listener)
+    stop = listen_to_collectives(listener)
     models.plain_backward(model, models.batch(0, dist.get_rank()))
     stop()
     dist.barrier()

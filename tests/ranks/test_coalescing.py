@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from probe import PrecisionDebugger, open_dump
 from probe.analysis.check import check_dump
-from probe.hooks import collectives
 from probe.records import tensors_of
 from tests.ranks.programs import ALL, SIZE, TOTAL, own
 from tests.support import coalescing
+from tests.support.observing import listen_to_collectives
 from tests.support.ranks import launch
 
 CPU = torch.device("cpu")
@@ -37,7 +37,9 @@ def batches(device, is_async, folder):
 def listener_leaves_inside_a_batch(folder):
     coalescing.install()
     rank, heard, before = dist.get_rank(), [], dict(vars(dist.ProcessGroup))
-    stop = collectives.listen(lambda call: lambda problem: heard.append((problem, [t.tolist() for t in call.received])))
+    stop = listen_to_collectives(
+        lambda call: lambda problem: heard.append((problem, [t.tolist() for t in call.received]))
+    )
     with dist._coalescing_manager(device=CPU, async_ops=True) as manager:
         dist.isend(own(rank), (rank + 1) % SIZE)
         dist.irecv(torch.zeros(6), (rank - 1) % SIZE)

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from probe import PrecisionDebugger, compare_dumps, open_dump
 from probe.analysis.check import check_dump
 from probe.analysis.overflow import check_overflow
-from probe.hooks import collectives
 from probe.hooks.collectives import hccl
 from probe.hooks.patches import Patches
 from probe.records import tensors_of
@@ -21,6 +20,7 @@ from tests.ranks import programs
 from tests.ranks.programs import SIZE, own
 from tests.support import coalescing
 from tests.support.hccl import ROUTES, import_torch_npu
+from tests.support.observing import listen_to_collectives
 from tests.support.ranks import launch
 
 ROWS = [1, 3, 2]
@@ -104,7 +104,7 @@ def listening(route, folder):
         heard.append(entry)
         return lambda problem: entry.extend([problem, [tensor.tolist() for tensor in call.received]])
 
-    stop = collectives.listen(listener)
+    stop = listen_to_collectives(listener)
     replaced_functions(*functions)
     stop()
     return heard, codes == [function.__code__ for function in functions]

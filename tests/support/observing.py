@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger, open_dump
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener
 
 
 class Recording:
@@ -54,6 +56,16 @@ def observe(folder, program, make_model=lambda: None, **settings):
     assert _outcome(recording.result, model) == plain
     recording.model = model
     return recording
+
+
+def listen_to_collectives(function):
+    """Returns the way to stop."""
+
+    class Collectives(Listener):
+        def collective_began(self, collective):
+            return function(collective)
+
+    return listen(Collectives())
 
 
 def bits(value):

@@ -3,6 +3,7 @@
 import functools
 import traceback
 import weakref
+from collections.abc import Callable
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from probe import op_facts, torch_internals
 from probe.hooks.collectives import hccl
 
+# Called once: with None when the program has waited and the result can be read, or else with why there is none.
+Ending = Callable[[str | None], None]
 Line = tuple[Any, ...]  # the calls along one line are made in the same order by all who take part
 
 _C10D_MODULES = (torch_internals.C10D_MODULE, hccl.MODULE)
@@ -21,7 +24,7 @@ _members: "weakref.WeakKeyDictionary[Any, tuple[int, ...]]" = weakref.WeakKeyDic
 
 
 class Collective:
-    """All ranks are global ones. `frame` is the innermost Python frame, and is valid only while the call starts."""
+    """One call, with global ranks. `frame` is the innermost Python frame, and is valid only while the call starts."""
 
     def __init__(self, kernel: str, arguments: dict[str, Any], frame: FrameType) -> None:
         self._kernel, self._arguments, self.frame = op_facts.table("c10d")[kernel], arguments, frame

@@ -22,11 +22,10 @@ import torch.distributed as dist
 
 from probe import torch_internals
 from probe.errors import warn
-from probe.hooks.patches import Patches, Undo
+from probe.hooks.patches import Function, Patches, Undo
 
 MODULE = "torch_npu.distributed.distributed_c10d"
 
-Function = Callable[..., Any]
 KernelCall = tuple[str, dict[str, Any]]  # an op of c10d.yaml, and its arguments by name
 Runner = Callable[[Sequence[KernelCall], Callable[[], Any]], Any]  # given the calls, and the way to go on
 

@@ -12,16 +12,15 @@ import torch
 
 from probe import torch_internals
 from probe.errors import warn
-from probe.hooks.collectives.call import Collective
+from probe.hooks.collectives.call import Collective, Ending
 from probe.hooks.guard import Guard
-from probe.hooks.patches import Patches, Undo
-
-Ending = Callable[[str | None], None]  # given None once the result can be read, or else why there is none
-Function = Callable[..., Any]
+from probe.hooks.patches import Function, Patches, Undo
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlight:
+    """A collective that has begun, and that the program has not been seen to wait for."""
+
     collective: Collective
     work: Any  # None inside a batch, until the batch has one
     endings: list[Ending]
@@ -89,7 +88,7 @@ class _Batches:
         return end_batch
 
 
-_flights: list[_Flight] = []
+_flights: list[_InFlight] = []
 _batches = _Batches()
 _while_in_flight = Patches()
 _lock = threading.RLock()
@@ -121,7 +120,7 @@ def follow(collective: Collective, work: Any, endings: list[Ending]) -> None:
         tell(endings, None)  # NCCL has put it on the current stream
         return
     memories = [torch_internals.storage_of(tensor) for tensor in collective.received]
-    flight = _Flight(collective, work, endings, memories, threading.get_ident(), is_batched or work is None)
+    flight = _InFlight(collective, work, endings, memories, threading.get_ident(), is_batched or work is None)
     with _lock:
         if not _flights:
             _watch_works()
@@ -237,7 +236,7 @@ def _backward_ended() -> None:
 
 
 @contextlib.contextmanager
-def _waiting_for(is_awaited: Callable[[_Flight], bool]) -> Iterator[None]:
+def _waiting_for(is_awaited: Callable[[_InFlight], bool]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -246,7 +245,7 @@ def _waiting_for(is_awaited: Callable[[_Flight], bool]) -> Iterator[None]:
     _end(is_awaited)
 
 
-def _end(is_over: Callable[[_Flight], bool], problem: str | None = None) -> None:
+def _end(is_over: Callable[[_InFlight], bool], problem: str | None = None) -> None:
     for flight in _take(is_over):
         collective = flight.collective
         if collective.line is None and problem is None:
@@ -255,7 +254,7 @@ def _end(is_over: Callable[[_Flight], bool], problem: str | None = None) -> None
         tell(flight.endings, problem)
 
 
-def _take(is_over: Callable[[_Flight], bool]) -> list[_Flight]:
+def _take(is_over: Callable[[_InFlight], bool]) -> list[_InFlight]:
     with _lock:
         over = list(filter(is_over, _flights.copy()))
         _flights[:] = [flight for flight in _flights if flight not in over]
@@ -264,5 +263,5 @@ def _take(is_over: Callable[[_Flight], bool]) -> list[_Flight]:
     return over
 
 
-def _writes(flight: _Flight, storage: Any) -> bool:
+def _writes(flight: _InFlight, storage: Any) -> bool:
     return any(memory is storage for memory in flight.memories)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe import hooks, torch_internals
-from probe.capture import environment
-from probe.hooks import collectives
+from probe import torch_internals
+from probe.hooks.collectives import call, ranks
 from probe.hooks.guard import Guard, report
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener
 from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
 from probe.monitor.frameworks.pytorch import updates
 from probe.monitor.frameworks.pytorch.gradients import LocalGradients
@@ -37,7 +38,7 @@ class TorchAdapter(Adapter):
         self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
 
     def rank(self) -> int:
-        return environment.current_rank()
+        return ranks.current_rank()
 
     def pipeline(self) -> tuple[int, list[int]]:
         with contextlib.suppress(Exception):  # no Megatron, or its groups are not set up
@@ -105,7 +106,7 @@ class TorchAdapter(Adapter):
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
         roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}
         watch = ModuleWatch(modules, roots, events, self.on_error)
-        stop_listening = hooks.listen_to_modules(watch.begin)
+        stop_listening = listen(watch)
 
         def undo() -> None:
             watch.is_on = False
@@ -117,25 +118,33 @@ class TorchAdapter(Adapter):
         return self._local.watch(parameter, take)
 
     def watch_collectives(self, listener: CollectiveListener) -> Undo:
-        return collectives.listen(functools.partial(self._collective_began, listener))
+        return listen(_CollectiveWatch(listener, self.on_error))
 
-    def _collective_began(self, listener: CollectiveListener, call: collectives.Collective) -> Any:
+
+class _CollectiveWatch(Listener):
+    """Tells the monitor of collectives, in its own terms."""
+
+    def __init__(self, listener: CollectiveListener, on_error: Callable[[Exception], None]) -> None:
+        self._listener, self._on_error = listener, on_error
+
+    def collective_began(self, collective: call.Collective) -> call.Ending | None:
         """Before the call, a buffer that only receives holds garbage."""
-        sent = [(call.slot("sends") or "", tensor) for tensor in call.sent]
-        sums_gradients = call.reduce is not None and torch_internals.backward_pass_id() >= 0
-        began = Collective(call.op, sent, sums_gradients)
+        sends, receives = collective.slot("sends"), collective.slot("receives")
+        sent = [(sends or "", tensor) for tensor in collective.sent]
+        sums_gradients = collective.reduce is not None and torch_internals.backward_pass_id() >= 0
+        began = Collective(collective.op, sent, sums_gradients)
 
         def end(problem: str | None) -> None:
-            received = [(call.slot("receives") or "", tensor) for tensor in call.received]
-            untouched = sent if call.slot("sends") != call.slot("receives") else []
+            received = [(receives or "", tensor) for tensor in collective.received]
+            untouched = sent if sends != receives else []
             if problem is None and take is not None:
-                with self.guard():
+                with Guard(self._on_error):
                     take(began._replace(arguments=sorted(received + untouched, key=lambda pair: pair[0])))
 
         take = None
-        with self.guard():
-            take = listener(began)
-        return take and end
+        with Guard(self._on_error):
+            take = self._listener(began)
+        return None if take is None else end
 
 
 ADAPTER = TorchAdapter

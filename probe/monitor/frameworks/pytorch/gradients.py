@@ -19,6 +19,8 @@ Take = Callable[[torch.Tensor], None]
 
 
 class LocalGradients:
+    """Hooks parameters, also those that FSDP2 gathers only while their module runs."""
+
     def __init__(self, modules: list[Named], on_error: Callable[[Exception], None]) -> None:
         self._on_error = on_error
         self._fsdp_units = {id(module.value): module for module in modules if _is_fsdp_unit(module.value)}
@@ -73,7 +75,8 @@ class LocalGradients:
         with Guard(self._on_error):
             self._seen_units.add(id(module))
             prefix = self._fsdp_units[id(module)].name
-            prefix += "." * bool(prefix and not prefix.endswith(":"))
+            if prefix and not prefix.endswith(":"):
+                prefix += "."
             for path, tensor in module.named_parameters():
                 parameter, take = self._sharded.get(prefix + path, (None, None))
                 if parameter and take and tensor is not parameter.value and id(tensor) not in self._whole:

@@ -9,22 +9,23 @@ import torch
 
 from probe import torch_internals
 from probe.errors import warn
-from probe.hooks import device_graphs
 from probe.hooks.guard import Guard
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener
 from probe.monitor import table
 from probe.monitor.table import UNREAD, Figures
 from probe.records import SUMMARY
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
 from probe.summary.results import Result
-from probe.summary.tensors import EXCHANGES, densify, find_on_host, kind_of, lies_in_memory
+from probe.summary.tensors import EXCHANGES, densify, find_on_host, lies_in_memory, memory_layout_of
 
 if HAS_NATIVE:
     from probe.summary._native import measure_tensor
 
 
-class Meter:
-    """Call it with torch functions disabled."""
+class Meter(Listener):
+    """Measures tensors. Call it with torch functions disabled."""
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self._on_error = on_error
@@ -39,21 +40,21 @@ class Meter:
 
     def measure(self, tensor: torch.Tensor, eps: float, count_zeros: bool) -> Figures:
         if found := find_on_host(tensor):
-            kind = found[0]
+            memory = found[0]
         else:
             dense, _ = densify(tensor)
             if dense is None:
                 return UNREAD
             with torch_internals.unobserved():
                 tensor = torch.view_as_real(dense) if dense.is_complex() else dense
-            kind = kind_of(tensor)
-        if not (kind.geometry.span and lies_in_memory(tensor, kind)):
+            memory = memory_layout_of(tensor)
+        if not (memory.geometry.span and lies_in_memory(tensor, memory)):
             return UNREAD
-        if not (kind.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
+        if not (memory.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
             self._warn_once(f"the monitor has no readings of the tensors that it met while {obstacle}.")
             return UNREAD
-        if kind.on_host:
-            return table.measure(tensor.data_ptr(), kind.geometry, tensor.numel(), eps)
+        if memory.on_host:
+            return table.measure(tensor.data_ptr(), memory.geometry, tensor.numel(), eps)
         filled_later = bytearray(UNREAD)
         deliver = functools.partial(_deliver, filled_later, tensor.numel(), count_zeros)
         self._summariser().submit(tensor, deliver, eps=eps if count_zeros else 0.0)
@@ -80,7 +81,7 @@ class Meter:
         if self._devices is None:
             self._devices = DeviceSummariser(self._on_error, self._warn_once)
             self._exchanges.clear()  # from now on a copy may be filling any tensor of the host's
-            self._stop_listening = device_graphs.listen(self)
+            self._stop_listening = listen(self)
         return self._devices
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from probe import hooks
-from probe.capture.optimizers import before_update, is_caller
 from probe.errors import ProbeError
 from probe.hooks import loss_scalers
 from probe.hooks.guard import Guard
-from probe.hooks.listeners import Arguments
+from probe.hooks.install import listen
+from probe.hooks.listeners import Listener, ReadScale
+from probe.hooks.optimizers import is_caller
 from probe.hooks.patches import Patches
 from probe.monitor.frameworks import Progress, Undo
 
@@ -50,8 +50,8 @@ def to_follow(given: Any, model_parameters: set[int]) -> list[Any]:
     return followed
 
 
-class Updates(loss_scalers.Listener):
-    """A `switchboard.OptimizerListener`."""
+class Updates(Listener):
+    """Tells `progress` of the updates of the monitored optimizers."""
 
     def __init__(self, optimizers: list[Any], progress: Progress, on_error: Callable[[Exception], None]) -> None:
         self._optimizers, self._progress, self._on_error = optimizers, progress, on_error
@@ -61,19 +61,18 @@ class Updates(loss_scalers.Listener):
 
     def install(self) -> Undo:
         patches = Patches()
-        patches.add(lambda: hooks.listen(self))
-        patches.add(lambda: loss_scalers.listen(self))
+        patches.add(lambda: listen(self))
         for index, optimizer in enumerate(self._optimizers):
             if not isinstance(optimizer, Optimizer):
                 patches.wrap(optimizer, "step", functools.partial(self._heard, index))
         return patches.clear
 
-    def update_began(self, optimizer: Optimizer, frame: FrameType, arguments: Arguments) -> Arguments:
+    def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
         index = self._indices.get(id(optimizer))
         if index is None or (index in self._frames and is_caller(self._frames[index], frame)):
-            return arguments  # as for `super().step()`
+            return  # as for `super().step()`
         self._frames[index] = frame
-        return before_update(arguments, functools.partial(self._progress.update_began, index))
+        self._progress.update_began(index)
 
     def update_ended(self, optimizer: Optimizer, frame: FrameType) -> None:
         index = self._indices.get(id(optimizer), -1)
@@ -97,7 +96,7 @@ class Updates(loss_scalers.Listener):
 
     # ---- what a GradScaler does ----
 
-    def scaled(self, losses: Any, read_scale: loss_scalers.ReadScale) -> None:
+    def scaled(self, losses: Any, read_scale: ReadScale) -> None:
         with Guard(self._on_error):
             self._progress.scale_changed(read_scale)
 
@@ -110,9 +109,11 @@ class Updates(loss_scalers.Listener):
 
     def scaler_stepped(self, optimizer: Optimizer) -> None:
         was_skipped, self._was_skipped = self._was_skipped, False
-        if was_skipped and not self._optimizers:
+        if not was_skipped:
+            return
+        if not self._optimizers:
             self._progress.update_ended(-1, skipped=True)
-        for index in self._indices_in(optimizer) if was_skipped else ():
+        for index in self._indices_in(optimizer):
             self._progress.update_began(index)
             self._progress.update_ended(index, skipped=True)
 

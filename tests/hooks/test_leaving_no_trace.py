@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import catalog, modules, ops, optimizers, provenance, reading, recorder, selection
+from probe.capture import catalog, modules, ops, optimizers, reading, recorder, selection, tables
 from probe.hooks import compiled, gradients
 from probe.store import writer
 from probe.summary import host
@@ -235,13 +235,13 @@ PARTS = [
     (reading.TensorReader, "read"),
     (catalog, "_name_of"),
     (ops.HOOKModule, "arguments"),
-    (modules.ModuleSubject, "arguments"),
+    (modules.ModuleCallee, "arguments"),
     (modules.ModuleNames, "adopt"),
-    (optimizers.OptimizerSubject, "state"),
-    (compiled, "_module_behind"),
-    (gradients.InputEdges, "wire"),
+    (optimizers.OptimizerCallee, "state"),
+    (compiled, "module_behind"),
+    (gradients.InputEdges, "find_ports"),
     (gradients.Window, "cut"),
-    (provenance.Provenance, "produced"),
+    (tables.Provenance, "produced"),
     (selection.Selection, "choose"),
     (recorder, "locate"),
     (writer.StepWriter, "record"),
@@ -253,7 +253,7 @@ def test_an_error_inside_the_probe_never_reaches_the_program(tmp_path, monkeypat
     def run():
         torch.manual_seed(0)
         model = Mlp()
-        result = train(model), torch.compile(torch.sin, disable=name != "_module_behind", backend="eager")(leaf(2))
+        result = train(model), torch.compile(torch.sin, disable=name != "module_behind", backend="eager")(leaf(2))
         torch.einsum("ij,jk->ik", leaf(2, 2), leaf(2, 2)).sum().backward()  # its result is a view
         torch.optim.SGD(model.parameters()).step()
         return bits([result, list(model.parameters())])

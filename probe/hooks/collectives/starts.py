@@ -16,14 +16,12 @@ import torch
 import torch.distributed as dist
 
 from probe import op_facts, torch_internals
+from probe.hooks import ops
 from probe.hooks.collectives import hccl, waits
-from probe.hooks.collectives.call import Collective, Line
-from probe.hooks.collectives.waits import Ending, unseen
-from probe.hooks.patches import Patches, Undo
-
-# Called just before a collective starts. What it returns is called once: with None when the program has waited and
-# the result can be read, or else with the reason why there is none. Both run with torch functions disabled.
-Listener = Callable[[Collective], Ending | None]
+from probe.hooks.collectives.call import Collective, Ending, Line
+from probe.hooks.collectives.waits import unseen
+from probe.hooks.listeners import listeners
+from probe.hooks.patches import Patches
 
 
 class _ThreadState(threading.local):
@@ -31,27 +29,28 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_listeners: list[Listener] = []
 _counts: collections.Counter[Line] = collections.Counter()
-_kernels, _for_listeners = Patches(), Patches()
+_kernels, _for_listeners = Patches(), Patches()  # never lifted, since compiled code communicates too
 _lock = threading.Lock()
 _is_counting = False
 
 
-def listen(listener: Listener) -> Undo:
-    """Until the returned function is called. Collectives that began before then are still followed to their end."""
+def update_patches() -> None:
+    """After the listeners have changed. Collectives that have begun are still followed to their end."""
     if not dist.is_available():
-        return lambda: None
+        return
     with _lock:
-        if not _listeners:
-            if not _is_counting:
-                _install()
+        if not (listeners.to_collectives or _is_counting):
+            _kernels.clear()
+        elif _kernels.is_empty:
+            _install()
+        if not listeners.to_collectives:
+            _for_listeners.clear()
+        elif _for_listeners.is_empty:
             waits.watch(_for_listeners)
-        _listeners.append(listener)
-    return functools.partial(_stop_listening, listener)
 
 
-class Numbering:
+class SequenceNumbers:
     """Numbers the calls along each line, from the moment it is made.
 
     A number pairs a call across ranks only if none is missed, so from then on the process counts all of them.
@@ -59,25 +58,13 @@ class Numbering:
 
     def __init__(self) -> None:
         global _is_counting
-        with _lock:
-            if dist.is_available() and not (_is_counting or _listeners):
-                _install()
-            _is_counting, self._start = True, _counts.copy()
+        _is_counting, self._start = True, _counts.copy()
+        update_patches()
 
     def of(self, collective: Collective) -> int | None:
         """None while a message from any rank has not arrived."""
         line = collective.line
         return None if line is None or collective.count is None else collective.count - self._start[line]
-
-
-def _stop_listening(listener: Listener) -> None:
-    with _lock:
-        if listener in _listeners:
-            _listeners.remove(listener)
-        if not _listeners:
-            _for_listeners.clear()
-            if not _is_counting:
-                _kernels.clear()
 
 
 def _install() -> None:
@@ -95,7 +82,6 @@ def _run(kernel: str, proceed: Callable[[], Any], arguments: dict[str, Any]) -> 
 
 def _run_vendor_call(calls: Sequence[hccl.KernelCall], proceed: Callable[[], Any]) -> Any:
     """Runs a function of a vendor's, and reports it as the calls that torch would make for the same purpose."""
-    from probe.hooks import ops
 
     def proceed_unreported() -> Any:
         resume_recording_ops = ops.suspend()
@@ -146,9 +132,9 @@ def _begin(collective: Collective) -> list[Ending]:
     _count(collective)
     if collective.line is None:
         endings.append(lambda _: _count(collective))
-    for listener in list(_listeners):
+    for listener in listeners.to_collectives:
         with unseen():
-            endings += filter(None, [listener(collective)])
+            endings += filter(None, [listener.collective_began(collective)])
     return endings
 
 

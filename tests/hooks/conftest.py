@@ -1,0 +1,1 @@
+from tests.capture.conftest import observe, record  # noqa: F401 - fixtures
