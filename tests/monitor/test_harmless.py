@@ -15,7 +15,7 @@ from torch import nn
 
 from probe import PrecisionDebugger, compare_dumps, open_dump
 from probe.monitor import Monitor, MonitorFactory
-from tests.capture.test_leaving_no_trace import hooks_on, state_of_torch
+from tests.hooks.test_leaving_no_trace import hooks_on, state_of_torch
 from tests.monitor.models import batch, loss_of, mlp, run, train
 from tests.monitor.outputs import ALERT, ALL, RULES, anomalies, monitor, rows, steps
 from tests.support.observing import bits
