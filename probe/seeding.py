@@ -61,10 +61,9 @@ def _remove_dropout() -> None:
 def _without_dropout(rate: dict[str, Any], function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # A packed sequence brings one more argument, which moves `num_layers` to where the rate was.
-        position = rate["position"] + (
-            rate.get("shifts_when_packed", False) and len(args) > 4 and type(args[4]) is bool
-        )
+        position = rate["position"]
+        if rate.get("shifts_when_packed") and len(args) > 4 and type(args[4]) is bool:
+            position += 1  # a packed sequence brings one more argument
         if len(args) > position:
             args = (*args[:position], rate["off"], *args[position + 1 :])
         elif rate["keyword"] in kwargs:

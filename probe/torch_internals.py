@@ -39,6 +39,8 @@ no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.Di
 
 
 class _OwnCalls(threading.local):
+    """How deep one thread is in `unobserved`."""
+
     depth = 0
 
 
@@ -154,7 +156,9 @@ _NATIVE_HOMES = [(torch.Tensor, vars(_C.TensorBase))] + [
 
 def native_function_behind(function: Any) -> Callable[..., Any] | None:
     """The method or builtin that a program has hidden by putting this function in its place."""
-    for home, natives in () if is_torchs_own(function) else _NATIVE_HOMES:
+    if is_torchs_own(function):
+        return None
+    for home, natives in _NATIVE_HOMES:
         for name in vars(home).keys() & natives.keys():
             if getattr(home, name, None) is function:
                 return natives[name]  # type: ignore[no-any-return]
@@ -561,11 +565,13 @@ def in_gradient_hooks() -> bool:
 
 def is_reducers_call(frame: FrameType) -> bool:
     """Whether DDP's C++ started the collective whose kernel runs in this frame."""
-    for caller, _ in traceback.walk_stack(frame.f_back) if in_gradient_hooks() else ():
+    if not in_gradient_hooks():
+        return False
+    for caller, _ in traceback.walk_stack(frame.f_back):
         home, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
         if name != "__torch_dispatch__" and not home.startswith(("probe.", "torch._", "torch.utils._")):
             return name == "_engine_run_backward"
-    return in_gradient_hooks()  # on a device's thread
+    return True  # on a device's thread
 
 
 def is_nested_backward() -> bool:

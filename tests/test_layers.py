@@ -117,7 +117,7 @@ def test_no_modules_import_each_other():
         ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file.read_text()
         for file in PACKAGE.rglob("*.py")
     }
-    assert len(cycles(import_graph(sources))) <= 3
+    assert cycles(import_graph(sources)) == []
 
 
 @pytest.mark.parametrize("part", ["cli", "integrations"])

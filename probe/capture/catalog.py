@@ -121,7 +121,9 @@ def _own_name(function: Function) -> str | None:
 
 def _listed() -> Iterator[tuple[Function, str]]:
     for family, prefix in op_facts.FAMILIES.items():
-        for name in op_facts.table(family) if prefix in _NAMESPACES else ():
+        if prefix not in _NAMESPACES:
+            continue
+        for name in op_facts.table(family):
             try:
                 function = operator.attrgetter(name)(_NAMESPACES[prefix])
             except AttributeError:

@@ -36,6 +36,8 @@ _NEVER_AWAITED = "the program had not waited for it when the step ended"
 
 
 class _CollectiveCallee(Callee):
+    """One call of a collective, whose arguments are known beforehand."""
+
     is_seen_anywhere = True
 
     def __init__(self, op: str, arguments: Arguments) -> None:

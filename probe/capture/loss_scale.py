@@ -32,7 +32,7 @@ class LossScaleLog(Listener):
     def scaled(self, losses: Any, read_scale: ReadScale) -> None:
         with self._recorder.guard():
             self._mark(Stage.SCALED, scale := read_scale())
-            for loss in losses if isinstance(losses, list | tuple) else [losses]:
+            for loss in torch_internals.leaves(losses):
                 if (node := getattr(loss, "grad_fn", None)) is not None:
                     self._recorder.backward.keep(node.register_prehook(functools.partial(self._begin_pass, scale)))
 

@@ -65,7 +65,7 @@ class GradientCache:
         """`token` changes whenever foreign code may have run; None means that it has. Nodes run in falling order."""
         if token is None or token != self._token or not 0 <= self._place - 2 * node <= 2:
             self._known, self._token = {}, token
-        self._place = 2 * node + (not has_run)
+        self._place = 2 * node if has_run else 2 * node + 1
 
     def read(
         self, port: GradientPort, gradient: torch.Tensor, with_values: bool, cache: ReadCache, *, is_spent: bool

@@ -36,6 +36,8 @@ _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an 
 
 
 class _ThreadState(threading.local):
+    """The calls that one thread is inside."""
+
     def __init__(self) -> None:
         self.open_calls: list[Call] = []  # containers only
         self.resumed: tuple[int, Call] | None = None  # the call whose backward code runs, and in which pass

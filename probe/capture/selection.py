@@ -57,14 +57,20 @@ class RangeScope:
 
 
 class APIRangeScope(RangeScope):
+    """Level L1: ops."""
+
     kinds = RangeScope.kinds | {"op"}
 
 
 class ModuleRangeScope(RangeScope):
+    """Level L0: modules."""
+
     kinds = RangeScope.kinds | {"module", "parameter_grad"}
 
 
 class MixRangeScope(RangeScope):
+    """Level mix: ops and modules."""
+
     kinds = APIRangeScope.kinds | ModuleRangeScope.kinds
 
 

@@ -96,6 +96,8 @@ class ParameterWatch(Callee):
 
 
 class _Saved(Callee):
+    """A value that is given to `save()`."""
+
     kind = "saved"
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

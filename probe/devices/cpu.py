@@ -10,6 +10,8 @@ _ONEDNN_SWITCHES = {"convolutions": "conv", "recurrent": "rnn"}
 
 
 class Cpu(Device):
+    """The host."""
+
     numerics_variables = (
         "ATEN_CPU_CAPABILITY",
         "DNNL_DEFAULT_FPMATH_MODE",

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Cuda(Device):
+    """NVIDIA's GPUs, and AMD's under ROCm."""
+
     numerics_variables = (
         "CUBLAS_WORKSPACE_CONFIG",
         "NCCL_ALGO",

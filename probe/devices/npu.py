@@ -37,6 +37,8 @@ _QUEUE_ERROR = "The Inner error is reported as above"
 
 
 class Npu(Device):
+    """A device of torch_npu's."""
+
     numerics_variables = (*_DETERMINISM_VARIABLES, "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE")
 
     def __init__(self) -> None:

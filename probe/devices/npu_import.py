@@ -14,6 +14,8 @@ _NAME = "torch_npu"
 
 
 class _Interceptor(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An import hook for torch_npu."""
+
     def __init__(self, prepare: Callable[[], object]) -> None:
         self._prepare = prepare
 

@@ -39,6 +39,8 @@ def _adapt(module: ModuleType) -> None:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """An import hook for Accelerate's state module."""
+
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == _STATE else None
         if spec is not None and spec.origin is not None:
@@ -47,6 +49,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader(SourceFileLoader):
+    """Loads that module, and then adapts it."""
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _adapt(module)

@@ -16,6 +16,8 @@ _SCORES_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True)
 class Attention:
+    """The operands of one attention, in a common layout."""
+
     query: Tensor
     key: Tensor  # it may have fewer heads, each shared by neighbouring query heads
     value: Tensor
@@ -119,7 +121,7 @@ class Attention:
         return tensor if sharers == 1 else tensor.unsqueeze(2).expand(-1, -1, sharers, -1, -1).flatten(1, 2)
 
 
-Method = Callable[[Attention], Tensor]
+Formula = Callable[[Attention], Tensor]
 
 
 def check_sink(sink: Tensor | None, heads: int) -> None:

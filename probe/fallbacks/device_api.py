@@ -76,6 +76,8 @@ class _HostStream:
 
 
 class _HostEvent:
+    """An event that keeps the time by the host's clock."""
+
     __init__ = synchronize = wait = reset = constant(None)
     query = constant(True)
 
@@ -87,11 +89,15 @@ class _HostEvent:
 
 
 class _NoContext(contextlib.nullcontext[None]):
+    """A context manager that takes any arguments and does nothing."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
 
 class _HostPool:
+    """A memory pool that does nothing."""
+
     id = (0, 0)
     __init__ = constant(None)
 
@@ -175,6 +181,8 @@ _CUDA_NAMES = {"NPUGraph": "CUDAGraph", "SyncLaunchStream": "Stream", "ExternalE
 
 
 class _CubeMathType(enum.IntEnum):
+    """The vendor's choices of precision for matmuls."""
+
     KEEP_DTYPE = 0
     ALLOW_FP32_DOWN_PRECISION = 1
     USE_FP16 = 2

@@ -19,9 +19,8 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from probe import torch_internals
 from probe.hooks.ops import original_call
-from probe.hooks.patches import Patches
+from probe.hooks.patches import Function, Patches
 
-Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
 _DEVICE_POSITIONS = {torch.device: 0, torch.Tensor.to: 1, torch_internals.PARSE_TO: 0}
@@ -53,6 +52,8 @@ def _actual(index: int | None) -> str:
 
 
 class _DeviceMode(TorchFunctionMode):
+    """A function mode that puts the actual device in the place of an NPU."""
+
     stays_beneath = True  # the probe's own mode, so that records show a call as it was written
 
     def __torch_function__(
@@ -241,6 +242,8 @@ def _load_storage(storage: Any, location: str) -> Any:
 
 def _translating_generator(original: Any) -> type:
     class Lookalike(type(original)):  # type: ignore[misc]
+        """A metaclass that keeps `isinstance` working for the class that is replaced."""
+
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, original)
 

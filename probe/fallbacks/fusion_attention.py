@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probe.fallbacks.attention import Attention, Method, check_sink, joined
+from probe.fallbacks.attention import Attention, Formula, check_sink, joined
 from probe.fallbacks.kernel import Invalid, Unsettled, kernel, refuse_given, widened
 from probe.fallbacks.layouts import chosen_layout, from_bnsd, packed_sequences, split_heads, with_rope
 from probe.fallbacks.masks import Sparsity
@@ -20,7 +20,7 @@ _SHORTENED_PSE_ROWS = 1024
 _COPIES = 8  # of each statistic, along its last axis
 
 
-def _versions(method: Method, prefix_of_names: str) -> list[Callable[..., Any]]:
+def _versions(method: Formula, prefix_of_names: str) -> list[Callable[..., Any]]:
     """The op and its versions 2 and 3. Version 2 can do all that the others can."""
 
     def fusion_attention_v2(

@@ -65,7 +65,9 @@ class Sparsity:
             raise Invalid(f"layout TND takes a mask of two axes, not one of shape {list(mask.shape)}")
         if mode in (7, 8) and index == (count - 1 if mode == 7 else 0):
             if self.before < column_count or (mode == 7 and self.after > 0):
-                needs = f"pre_tockens >= {column_count}{' and next_tockens <= 0' * (mode == 7)}"
+                needs = f"pre_tockens >= {column_count}"
+                if mode == 7:
+                    needs += " and next_tockens <= 0"
                 raise Invalid(f"sparse_mode {mode} needs {needs}")
             mode = 4
         prefix = self.prefix[index : index + 1] if self.prefix and len(self.prefix) >= count else None

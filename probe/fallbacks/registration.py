@@ -6,16 +6,14 @@ looks to the probe as any op's does, and nothing inside it is recorded.
 
 import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from probe import op_facts, torch_internals
 from probe.errors import ProbeError
-from probe.hooks.patches import Patches
-
-Function = Callable[..., Any]
+from probe.hooks.patches import Function, Patches
 
 # Above autograd too, so that gradients come from the function's own ops and not from the vendor's backward kernel.
 _VENDOR_KEYS = [f"{layer}{device}" for device in ("PrivateUse1", "CPU", "CUDA") for layer in ("", "Autograd")]

@@ -21,6 +21,8 @@ _DTYPES = "*, int? customize_dtype=None, int? input_dtype=None"
 
 
 class _Format(enum.IntEnum):
+    """The vendor's storage formats."""
+
     NCHW = 0
     NHWC = 1
     ND = 2

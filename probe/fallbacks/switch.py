@@ -25,6 +25,8 @@ from probe.hooks.patches import Patches
 
 @dataclass
 class _State:
+    """Which fallbacks the process has in use."""
+
     paths: dict[str, str] = field(default_factory=dict)  # of the fallbacks in use, by op
     patches: Patches = field(default_factory=Patches)
     stands_in: bool = False

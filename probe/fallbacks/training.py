@@ -6,6 +6,8 @@ import torch
 
 
 class Autocast(torch.autocast):
+    """`torch.npu.amp.autocast`."""
+
     def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
         super().__init__("npu", dtype, enabled, cache_enabled)
 
@@ -53,12 +55,12 @@ class _FusedOptimizer(torch.optim.Optimizer):
 
 
 class NpuFusedSGD(_FusedOptimizer, torch.optim.SGD):
-    pass
+    """The vendor's SGD."""
 
 
 class NpuFusedAdam(_FusedOptimizer, torch.optim.Adam):
-    pass
+    """The vendor's Adam."""
 
 
 class NpuFusedAdamW(_FusedOptimizer, torch.optim.AdamW):
-    pass
+    """The vendor's AdamW."""

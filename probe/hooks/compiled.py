@@ -33,6 +33,8 @@ class _Region:
 
 
 class _ThreadState(threading.local):
+    """The compiled call that one thread is inside."""
+
     region: _Region | None = None
 
 

@@ -21,6 +21,8 @@ from probe.hooks.patches import Function, Patches
 
 
 class _Running(threading.local):
+    """The scaler's methods that one thread is inside."""
+
     def __init__(self) -> None:
         self.methods: set[str] = set()
 

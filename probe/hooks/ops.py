@@ -22,6 +22,8 @@ from probe.hooks.patches import Function, Patches
 
 
 class _OpMode(TorchFunctionMode):
+    """Hands each call to the interceptor."""
+
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -22,6 +22,8 @@ from probe.store.dump import step_path
 
 
 class _Depth(threading.local):
+    """How many calls of modules one thread is inside."""
+
     calls = 0
 
 

@@ -11,6 +11,8 @@ from probe.summary import host, numpy_kernel
 
 
 class Result(NamedTuple):
+    """What is found out about one tensor."""
+
     summary: bytes  # a row of `records.SUMMARY`. For a monitor, its sketch and digest mean nothing.
     values: Array | None = None  # flat, if they crossed to the host
     small_count: int = 0  # for a monitor: the elements whose magnitude is under its eps

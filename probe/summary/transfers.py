@@ -29,6 +29,8 @@ Receive = Callable[[Array], None]  # given bytes that are valid only during the 
 
 @dataclass(eq=False)
 class _Transfer:
+    """One batch on its way to the host."""
+
     serial: int
     memory: Array | None  # on the host: the serial number, and from _ALIGNMENT on the data. None once it is received.
     parts: list[tuple[int, int, Receive]]  # start, end, and who gets those bytes

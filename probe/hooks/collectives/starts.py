@@ -25,6 +25,8 @@ from probe.hooks.patches import Patches
 
 
 class _ThreadState(threading.local):
+    """Where one thread is."""
+
     is_in_vendor_call = False  # which was reported as a whole, so the kernels that it runs are not
 
 

@@ -25,6 +25,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TorchAdapter(Adapter):
+    """Finds and measures the tensors of a torch model and its optimizers."""
+
     library_folder = torch_internals.TORCH_FOLDER
 
     def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
