@@ -1,4 +1,4 @@
-"""The C extensions are optional. Each does what Python code beside it does too, or only the ordinary cases of that."""
+"""Whether a C extension is usable. All are optional: Python code beside each does the same work, more slowly."""
 
 import importlib
 import os

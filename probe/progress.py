@@ -24,6 +24,8 @@ _tasks: list["Task"] = []  # outermost first
 
 @dataclass(eq=False)
 class Task:
+    """One piece of work, and how far it has come."""
+
     label: str
     total: int | None = None
     unit: str = ""
@@ -64,7 +66,7 @@ def track(items: Iterable[_T], label: str, unit: str = "", total: int | None = N
 
 
 class _Line:
-    """Drawn by a thread, so that it also moves during one long call."""
+    """The line on the terminal. A thread draws it, so that it also moves during one long call."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._width, self._start = stream, 0, time.monotonic()

@@ -35,26 +35,26 @@ class TerminationGuard:
         self._dying = threading.Lock()
         if not _on_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
             return
-        listener, bell = socket.socketpair()
-        bell.setblocking(False)
-        if (programs_own := signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)) != -1:
+        receiver, sender = socket.socketpair()
+        sender.setblocking(False)
+        if (programs_own := signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(programs_own)
-            listener.close()
-            bell.close()
+            receiver.close()
+            sender.close()
             return
-        self._sockets = listener, bell
+        self._sockets = receiver, sender
         signal.signal(signal.SIGTERM, self._handle)
-        threading.Thread(target=self._stand_by, args=(listener,), name="probe-sigterm", daemon=True).start()
+        threading.Thread(target=self._stand_by, args=(receiver,), name="probe-sigterm", daemon=True).start()
 
     def release(self) -> None:
         if self._sockets is None or not _on_main_thread():
             return
-        (_, bell), self._sockets = self._sockets, None
+        (_, sender), self._sockets = self._sockets, None
         if self._is_installed():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if (current := signal.set_wakeup_fd(-1)) != bell.fileno():
+        if (current := signal.set_wakeup_fd(-1)) != sender.fileno():
             signal.set_wakeup_fd(current)
-        bell.close()
+        sender.close()
 
     def _is_installed(self) -> bool:
         return bool(signal.getsignal(signal.SIGTERM) == self._handle)
@@ -70,9 +70,9 @@ class TerminationGuard:
         else:
             finisher.join(_GRACE_SECONDS)
 
-    def _stand_by(self, listener: socket.socket) -> None:
-        with listener, contextlib.suppress(OSError):
-            while received := listener.recv(64):
+    def _stand_by(self, receiver: socket.socket) -> None:
+        with receiver, contextlib.suppress(OSError):
+            while received := receiver.recv(64):
                 if signal.SIGTERM in received and self._is_installed():
                     time.sleep(_GRACE_SECONDS)
                     self._save_and_die()

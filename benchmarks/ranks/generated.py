@@ -9,11 +9,11 @@ from torch import nn
 
 from probe import PrecisionDebugger
 from probe.rank_lists import packed
-from probe.store.append_file import Chunking, StepFile
 from probe.store.dump import step_path
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
 from probe.store.trace import Trace
+from probe.store.writer import StepFile, step_layout
 
 FAULT = "Functional.gelu.2.forward"
 
@@ -86,7 +86,7 @@ def _tables(trace, size):
 def _write(folder, tables, header, rank, size):
     stored = {key: value for key, value in vars(header).items() if key != "tool"}
     header = json.dumps(stored | {"rank": rank, "world_size": size}).encode()
-    file = StepFile(step_path(folder, 0, rank), header, Chunking(np.inf))
+    file = StepFile(step_path(folder, 0, rank), header, step_layout())
     for name, rows in tables.items():
         file.append(name, rows)
-    file.close(Status.COMPLETE)
+    file.finish(Status.COMPLETE)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from probe.store.append_file import Chunking, StepFile
 from probe.store.dump import step_path
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
+from probe.store.writer import StepFile, step_layout
 
 
 def repeat_step(source, folder, records, *, extra_calls=0):
@@ -13,7 +13,7 @@ def repeat_step(source, folder, records, *, extra_calls=0):
     reader = StepReader(step_path(source, 0, 0))
     tables = {name: reader.table(name) for name in ("text", "strings", "summaries", "tensors", "records")}
     with reader.opened() as original:
-        file = StepFile(step_path(folder, 0, 0), original["header"][:].tobytes(), Chunking(np.inf))
+        file = StepFile(step_path(folder, 0, 0), original["header"][:].tobytes(), step_layout())
     file.append("text", tables["text"])
     file.append("strings", tables["strings"])
     sizes = {"call": int(tables["records"]["call"].max()) + 1, "row": len(tables["tensors"])}
@@ -33,5 +33,5 @@ def repeat_step(source, folder, records, *, extra_calls=0):
                 table[column] += np.where(table[column] == NONE, 0, position * size).astype(np.int32)
         for name, table in (("summaries", summaries), ("tensors", tensors), ("records", rows)):
             file.append(name, table)
-    file.close(Status.COMPLETE)
+    file.finish(Status.COMPLETE)
     return folder

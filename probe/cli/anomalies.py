@@ -1,17 +1,12 @@
-"""`msprobe anomalies`."""
-
-from __future__ import annotations
+"""The arguments of `msprobe anomalies`, and the files that it writes."""
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from probe.cli.verdicts import say
+from probe.cli.verdicts import Commands, say
+from probe.config.schema import as_numbers, parse_value
 from probe.errors import ProbeError, printable, warn
-
-if TYPE_CHECKING:
-    from probe.cli.verdicts import Commands
-    from probe.config.schema import Numbers
 
 
 def register(commands: Commands) -> None:
@@ -48,7 +43,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.topk < 1:
         raise ProbeError(f"--topk must be at least 1, not {arguments.topk}.")
     path = arguments.folder or arguments.data_path
-    review = review_run(path, top=arguments.topk, steps=_steps(arguments.step), rules=_rules(arguments))
+    steps = parse_value("--step", as_numbers, arguments.step.strip().removeprefix("[").removesuffix("]"))
+    review = review_run(path, top=arguments.topk, steps=steps, rules=_rules(arguments))
     page = anomalies.as_page(review) if arguments.html else None  # first, since it may find more damage
     folder = arguments.out_path or review.folder
     try:
@@ -63,19 +59,10 @@ def _run(arguments: argparse.Namespace) -> int:
     return 3 if review.damaged and not review.anomalies else 0
 
 
-def _steps(text: str) -> Numbers:
-    from probe.config.schema import as_numbers
-
-    try:
-        return as_numbers(text.strip().removeprefix("[").removesuffix("]"))
-    except ValueError as error:
-        raise ProbeError(f"--step {error}") from None
-
-
 def _rules(arguments: argparse.Namespace) -> list[Any]:
-    from probe.monitor.config import load_settings
+    from probe.monitor.config import load_monitor_config
 
-    rules = [] if arguments.config is None else list(load_settings(arguments.config).rules)
+    rules = [] if arguments.config is None else list(load_monitor_config(arguments.config).alert.rules)
     if arguments.config is not None and not rules:
         raise ProbeError(f"{arguments.config} has no rules. Add them under 'alert', or use --rule.")
     for text in arguments.rule:

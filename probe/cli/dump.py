@@ -1,4 +1,4 @@
-"""`msprobe dump`."""
+"""The arguments of `msprobe dump`."""
 
 import argparse
 

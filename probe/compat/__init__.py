@@ -32,6 +32,8 @@ _FOR_CHILDREN = str(Path(__file__).absolute().parent / "for_children")
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The importer of `msprobe` and its modules."""
+
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "msprobe":
             return None

@@ -2,8 +2,9 @@
 
 import codecs
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ from probe.errors import ProbeError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_YAML_VALUES = 25_000  # PyYAML is slow
+
+
+def read_config(source: Any, name_of_dict: str) -> tuple[str, Mapping[Any, Any]]:
+    """What errors are to call a config, and its content. `source` is a file or a dict."""
+    if isinstance(source, Mapping):
+        return name_of_dict, source
+    if isinstance(source, str | os.PathLike):
+        return str(source), read_mapping(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
+    raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -83,7 +93,7 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Limits size and depth, refuses repeated keys, and leaves out merge keys, whose expansion has no bound.
+    """A YAML loader that limits size and depth, and refuses repeated keys and merge keys, which expand unboundedly.
 
     Every scalar but null stays text, for its key to parse. YAML would read `010` as 8, and `1.10` as 1.1.
     """

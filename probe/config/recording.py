@@ -1,4 +1,7 @@
-"""The settings of a recording, from a file, a dict or keywords. mindstudio-probe's files load as they are."""
+"""The config of a recording, and following its file while the program runs.
+
+It comes from a file, a dict or keywords. mindstudio-probe's files load as they are.
+"""
 
 import contextlib
 import dataclasses
@@ -8,41 +11,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe.config.files import read_mapping
-from probe.config.schema import (
-    Numbers,
-    Parser,
-    as_byte_count,
-    as_flag,
-    as_items,
-    as_limit,
-    as_numbers,
-    as_path,
-    as_texts,
-    is_blank,
-    one_of,
-    wrong_value,
-)
-from probe.errors import ProbeError, suggest, warn
+from probe.config import schema
+from probe.config.files import read_config, read_mapping
+from probe.config.schema import Numbers, Parser, as_flag, as_limit, as_path, as_texts, one_of, setting, wrong_value
+from probe.errors import ProbeError, warn
 
 TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConfigFile:
     """The file that a config came from, and the keywords that beat it."""
 
     path: Path
     keywords: Mapping[str, Any]
-    stamp: tuple[int, ...] | None = None  # from just before it was read
+    stamp: tuple[int, ...] | None  # from just before it was read
 
-    def restamped(self) -> tuple[int, ...] | None:
-        """Changes whenever the file does."""
-        try:
-            status = self.path.stat()
-        except (OSError, ValueError):
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+def _stamp_of(path: Path) -> tuple[int, ...] | None:
+    """A value that changes whenever the file does."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _scope(value: Any) -> tuple[str, ...]:
@@ -54,7 +46,7 @@ def _scope(value: Any) -> tuple[str, ...]:
 
 def _data_mode(value: Any) -> tuple[str, ...]:
     parse = one_of("all", "forward", "backward", "input", "output")
-    return tuple(sorted({parse(item) for item in as_items(value)})) or ("all",)
+    return tuple(sorted({parse(item) for item in schema.as_items(value)})) or ("all",)
 
 
 def _npu_ops(value: Any) -> bool | tuple[str, ...]:
@@ -74,10 +66,6 @@ def _fallback_map(value: Any) -> tuple[tuple[str, str], ...]:
         if not (isinstance(name, str) and name.removeprefix("NPU.").isidentifier() and isinstance(path, str)):
             raise ValueError(f"must give import paths by op name, as in npu_swiglu: my_ops.swiglu. See {name!r:.60}.")
     return tuple((name.removeprefix("NPU."), path) for name, path in given.items())
-
-
-def _setting(default: Any, parse: Parser) -> Any:
-    return dataclasses.field(default=default, metadata={"parse": parse})
 
 
 # mindstudio-probe's files may have a block for each of these, whatever their task.
@@ -102,35 +90,35 @@ _LEVEL = one_of(
 
 @dataclass(frozen=True)
 class Config:
-    """docs/config.md explains each key."""
+    """The keys of a recording, which docs/config.md explains."""
 
-    task: str = _setting("statistics", one_of(*TASKS, refused=_OTHER_TASKS))
-    level: str = _setting("mix", _LEVEL)
-    dump_path: Path = _setting(Path("dump"), as_path)  # noqa: RUF009
-    step: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
-    rank: Numbers = _setting(Numbers(), as_numbers)  # noqa: RUF009
-    scope: tuple[str, ...] = _setting((), _scope)
-    list: tuple[str, ...] = _setting((), as_texts)
-    tensor_list: tuple[str, ...] = _setting((), as_texts)
-    data_mode: tuple[str, ...] = _setting(("all",), _data_mode)
-    risk_level: str = _setting("ALL", one_of("ALL", "FOCUS", "CORE"))
-    add_ops: tuple[str, ...] = _setting((), as_texts)
-    drop_ops: tuple[str, ...] = _setting((), as_texts)
-    auto_step: bool | None = _setting(None, as_flag)
-    overwrite: bool = _setting(False, as_flag)
-    max_bytes: int | None = _setting(None, as_byte_count)
-    compress: bool = _setting(False, as_flag)
-    force_eager: bool = _setting(False, as_flag)
-    extra_info: bool = _setting(True, as_flag)
-    dump_enable: bool | None = _setting(None, as_flag)
-    overflow_nums: int = _setting(1, as_limit)
-    bench_path: Path | None = _setting(None, as_path)  # noqa: RUF009
-    diff_nums: int = _setting(1, as_limit)
-    white_list: tuple[str, ...] = _setting((), as_texts)
-    black_list: tuple[str, ...] = _setting((), as_texts)
-    npu_fallback: bool | tuple[str, ...] = _setting(False, _npu_ops)
-    npu_fallback_map: tuple[tuple[str, str], ...] = _setting((), _fallback_map)
-    followed: Origin | None = dataclasses.field(default=None, compare=False)  # no key: a file with dump_enable
+    task: str = setting("statistics", one_of(*TASKS, refused=_OTHER_TASKS))
+    level: str = setting("mix", _LEVEL)
+    dump_path: Path = setting(Path("dump"), as_path)
+    step: Numbers = setting(Numbers, schema.as_numbers)
+    rank: Numbers = setting(Numbers, schema.as_numbers)
+    scope: tuple[str, ...] = setting((), _scope)
+    list: tuple[str, ...] = setting((), as_texts)
+    tensor_list: tuple[str, ...] = setting((), as_texts)
+    data_mode: tuple[str, ...] = setting(("all",), _data_mode)
+    risk_level: str = setting("ALL", one_of("ALL", "FOCUS", "CORE"))
+    add_ops: tuple[str, ...] = setting((), as_texts)
+    drop_ops: tuple[str, ...] = setting((), as_texts)
+    auto_step: bool | None = setting(None, as_flag)
+    overwrite: bool = setting(False, as_flag)
+    max_bytes: int | None = setting(None, schema.as_byte_count)
+    compress: bool = setting(False, as_flag)
+    force_eager: bool = setting(False, as_flag)
+    extra_info: bool = setting(True, as_flag)
+    dump_enable: bool | None = setting(None, as_flag)
+    overflow_nums: int = setting(1, as_limit)
+    bench_path: Path | None = setting(None, as_path)
+    diff_nums: int = setting(1, as_limit)
+    white_list: tuple[str, ...] = setting((), as_texts)
+    black_list: tuple[str, ...] = setting((), as_texts)
+    npu_fallback: bool | tuple[str, ...] = setting(False, _npu_ops)
+    npu_fallback_map: tuple[tuple[str, str], ...] = setting((), _fallback_map)
+    followed: ConfigFile | None = dataclasses.field(default=None, compare=False)  # no key: a file with dump_enable
 
     def includes(self, word: str, opposite: str) -> bool:
         """Whether `data_mode` keeps a phase or a side. Naming neither of a pair keeps both."""
@@ -141,7 +129,7 @@ class Config:
         return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
 
 
-_PARSERS: dict[str, Parser] = {f.name: f.metadata["parse"] for f in dataclasses.fields(Config) if f.metadata}
+_PARSERS = schema.parsers_of(Config)
 
 _NEEDED_TASKS = {
     "tensor_list": "statistics",
@@ -172,15 +160,10 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     if isinstance(source, Config) and not any(value is not None for value in keywords.values()):
         return source
     file = None
-    if source is None or isinstance(source, Mapping):
-        origin, given = "the config", source or {}
-    elif isinstance(source, str | os.PathLike):
-        path = Path(os.path.expanduser(source))  # noqa: PTH111 - never raises
-        file = Origin(path.absolute(), keywords)
-        file = dataclasses.replace(file, stamp=file.restamped())
-        origin, given = str(source), read_mapping(path)
-    else:
-        raise ProbeError(f"The config must be the path of a JSON or YAML file, or a dict, not {type(source).__name__}.")
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 - never raises
+        file = ConfigFile(path, keywords, _stamp_of(path))
+    origin, given = read_config({} if source is None else source, "the config")
     top, blocks = _parse_with_blocks(given, origin)
     overrides, more_blocks = _parse_with_blocks(keywords, "the arguments")
     task = overrides.get("task") or top.get("task") or Config.task
@@ -202,8 +185,7 @@ def _parse_with_blocks(given: Mapping[Any, Any], origin: str) -> tuple[dict[str,
 def _parse_block(block: Any, task: str, origin: str) -> dict[str, Any]:
     if block is None:
         return {}
-    if not isinstance(block, Mapping):
-        raise ProbeError(f"In {origin}, {task!r} {wrong_value('a block of keys and values', block)}")
+    block = schema.parse_value(f"In {origin}, {task!r}", schema.as_block, block)
     where = f"the {task!r} block of {origin}"
     settings = _parse(_normalise_keys(block, where), where)
     if "task" in settings:
@@ -222,25 +204,14 @@ def _normalise_keys(given: Mapping[Any, Any], origin: str) -> dict[str, Any]:
 
 
 def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    settings = {}
-    for key, value in given.items():
-        if key not in _PARSERS and key not in _INERT:
-            raise ProbeError(f"Unknown key {key!r:.60} in {origin}. {suggest(key, [*_PARSERS, *_INERT, *TASKS])}")
-        if value is None or (key in ("bench_path", "error_data_path") and is_blank(value)):
-            continue
-        try:
-            if key in _PARSERS:
-                settings[key] = _PARSERS[key](value)
-                continue
-            parse, harmless, reason = _INERT[key]
-            if parse(value) not in harmless:
-                warn(f"{key!r} in {origin} has no effect: {reason}.")
-        except ValueError as error:
-            raise ProbeError(f"In {origin}, {key!r} {error}") from None
+    blank = [key for key in ("bench_path", "error_data_path") if schema.is_blank(given.get(key))]
+    parsers = _PARSERS | {key: parse for key, (parse, _, _) in _INERT.items()}
+    settings = schema.parse_keys(parsers, {**given, **dict.fromkeys(blank)}, origin, also_suggest=TASKS)
+    for key in [key for key in settings if key in _INERT]:
+        _, harmless, reason = _INERT[key]
+        if settings.pop(key) not in harmless:
+            warn(f"{key!r} in {origin} has no effect: {reason}.")
     return settings
-
-
-# Follows a config file that has `dump_enable` while the program runs.
 
 
 # These are read anew for each step. The others have been built into the run.
@@ -249,13 +220,15 @@ _PLAIN_TASKS = ("statistics", "tensor", "structure")
 
 
 class Reloader:
-    def __init__(self, config: Config, origin: Origin) -> None:
-        self._wanted, self._origin = config, origin
-        self._stamp = origin.stamp
+    """Follows a config file that has `dump_enable` while the program runs."""
+
+    def __init__(self, config: Config, file: ConfigFile) -> None:
+        self._wanted, self._file = config, file
+        self._stamp = file.stamp
 
     def current(self, running: Config, *, between_steps: bool, check: Callable[[Config], object]) -> Config:
         """Costs one `stat` while the file is unchanged, and never raises. `check` may refuse new settings."""
-        if (stamp := self._origin.restamped()) != self._stamp:
+        if (stamp := _stamp_of(self._file.path)) != self._stamp:
             self._stamp = stamp
             try:
                 self._read(check)
@@ -266,15 +239,16 @@ class Reloader:
         return dataclasses.replace(running, dump_enable=self._wanted.dump_enable)
 
     def _read(self, check: Callable[[Config], object]) -> None:
-        old, new = self._wanted, load_config(self._origin.path, **self._origin.keywords)
+        old, new = self._wanted, load_config(self._file.path, **self._file.keywords)
         if new.dump_enable is None:
-            raise ProbeError(f"{self._origin.path} has lost dump_enable. Put it back, as true or false.")
+            raise ProbeError(f"{self._file.path} has lost dump_enable. Put it back, as true or false.")
         followed = [*_FOLLOWED, "dump_enable"]
-        followed += ["task"] * (old.task in _PLAIN_TASKS and new.task in _PLAIN_TASKS and not old.bench_path)
+        if old.task in _PLAIN_TASKS and new.task in _PLAIN_TASKS and not old.bench_path:
+            followed.append("task")
         wanted = dataclasses.replace(old, **{key: getattr(new, key) for key in followed})
         check(wanted)
         self._wanted, settings = wanted, new.as_json()
         if fixed := [key for key, value in wanted.as_json().items() if value != settings[key]]:
             warn(f"{', '.join(fixed)} cannot change while the program runs, and will apply only to its next run.")
         if new.dump_enable != old.dump_enable:
-            warn(f"dump_enable in {self._origin.path} has switched recording {'on' if new.dump_enable else 'off'}.")
+            warn(f"dump_enable in {self._file.path} has switched recording {'on' if new.dump_enable else 'off'}.")

@@ -1,17 +1,25 @@
-"""Parsers for the values of a config. Each raises a ValueError whose text goes on from the name of the key."""
+"""The schema of every config: a dataclass whose fields are made by `setting`, each with the parser of its value.
 
+A parser raises a ValueError whose text goes on from the name of the key.
+"""
+
+import contextlib
+import dataclasses
 import itertools
+import json
+import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from probe.errors import suggest
+from probe.errors import ProbeError, suggest
 
 Parser = Callable[[Any], Any]
+_Config = TypeVar("_Config")
 
 MAX_LIST_LENGTH = 10_000
 MAX_NUMBER = 10**12
@@ -36,6 +44,47 @@ class Numbers:
 
     def __str__(self) -> str:
         return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in self.ranges) or "all"
+
+
+def setting(default: Any, parse: Parser) -> Any:
+    """A field that is a key of a config. A default that is a function is called for each config."""
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata={"parse": parse})
+    return dataclasses.field(default=default, metadata={"parse": parse})
+
+
+def parsers_of(schema: Any) -> dict[str, Parser]:
+    return {field.name: field.metadata["parse"] for field in dataclasses.fields(schema) if field.metadata}
+
+
+def fill(schema: type[_Config], given: Mapping[Any, Any], where: str) -> _Config:
+    """The dataclass with the given values. `where` names their source in an error."""
+    return schema(**parse_keys(parsers_of(schema), given, where))
+
+
+def parse_keys(
+    parsers: Mapping[str, Parser], given: Mapping[Any, Any], where: str, also_suggest: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The parsed values of the keys that are given, to lay over defaults or another source. None is "not given"."""
+    values = {}
+    for key, value in given.items():
+        refuse_unknown(key, parsers, where, also_suggest)
+        if value is not None:
+            values[key] = parse_value(f"In {where}, {key!r}", parsers[key], value)
+    return values
+
+
+def refuse_unknown(key: Any, known: Collection[str], where: str, also_suggest: Iterable[str] = ()) -> None:
+    if key not in known:
+        raise ProbeError(f"Unknown key {key!r:.60} in {where}. {suggest(str(key), [*known, *also_suggest])}")
+
+
+def parse_value(what: str, parse: Parser, value: Any) -> Any:
+    """`what` begins the sentence of the error."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ProbeError(f"{what} {error}") from None
 
 
 def wrong_value(expected: str, value: Any) -> ValueError:
@@ -91,7 +140,9 @@ def as_path(value: Any) -> Path:
 
 
 def as_texts(value: Any) -> tuple[str, ...]:
-    items = [] if is_blank(value) else as_items(value)
+    if is_blank(value):
+        return ()
+    items = as_items(value)
     for item in items:
         if not isinstance(item, str) or not item.strip():
             raise wrong_value("a list of names in quotes", item)
@@ -105,16 +156,19 @@ def is_whole(value: Any) -> bool:
 
 
 def as_numbers(value: Any) -> Numbers:
+    if is_blank(value):
+        return Numbers()
     if isinstance(value, range) and not value:
         raise ValueError("is an empty range. Give the numbers to record, or leave it out for all.")
     if isinstance(value, range) and value.step == 1:
         value = f"{value[0]}-{value[-1]}"
     expected = f'numbers from 0 to {MAX_NUMBER:,} or ranges such as "4-6"'
     ranges = []
-    for item in [] if is_blank(value) else as_items(value):
+    for item in as_items(value):
         if not isinstance(item, str) and not is_whole(item):
             raise wrong_value(expected, item)
-        for part in as_items(item.split(",")) if isinstance(item, str) else [str(int(item))]:
+        text = item if isinstance(item, str) else str(int(item))
+        for part in as_items(text.split(",")):
             match = re.fullmatch(r"\s*([0-9]{1,13})\s*(?:-\s*([0-9]{1,13})\s*)?", part)
             if not match or int(match[2] or match[1]) > MAX_NUMBER:
                 raise wrong_value(expected, item)
@@ -123,6 +177,36 @@ def as_numbers(value: Any) -> Numbers:
                 raise ValueError(f'has the range {low}-{high}, which runs backward. Write "{high}-{low}".')
             ranges.append((low, high))
     return Numbers(tuple(sorted(set(ranges))))
+
+
+def whole_from(lowest: int) -> Parser:
+    def parse(value: Any) -> int:
+        number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+        if not is_whole(number) or number < lowest:
+            raise wrong_value(f"a whole number from {lowest}", value)
+        return int(number)
+
+    return parse
+
+
+def as_non_negative(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return float(value)
+    raise wrong_value("a number from 0", value)
+
+
+def as_any(value: Any) -> Any:
+    """For the options of users' own monitors and rules. YAML's scalars arrive as text."""
+    with contextlib.suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def as_block(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise wrong_value("a block of keys and values", value)
+    return dict(value)
 
 
 def as_limit(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""For the `Trainer` of Lightning, imported as `lightning` or as `pytorch_lightning`."""
+"""The callback for the `Trainer` of Lightning, imported as `lightning` or as `pytorch_lightning`."""
 
 import importlib
 import importlib.util
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from probe.integrations.session import Session, Settings
+from probe.integrations.session import Integration
 
 __all__ = ["ProbeCallback"]
 
@@ -26,19 +26,11 @@ else:
     Callback = type("Callback", _callback_classes(), {})
 
 
-class ProbeCallback(Callback):
+class ProbeCallback(Integration, Callback):
     """Dumps, monitors, profiles and brakes. A step is an update with all its micro-batches, numbered as
     `trainer.global_step` is when it begins."""
 
-    def __init__(
-        self,
-        config: Settings = None,
-        monitor: Settings = None,
-        profiling: Settings = None,
-        brake_step: int | None = None,
-    ) -> None:
-        self._session = Session(config, monitor, profiling, brake_step)
-        self._step, self._max_steps = 0, -1
+    _step, _max_steps = 0, -1
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._max_steps = trainer.max_steps

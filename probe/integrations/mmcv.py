@@ -1,13 +1,11 @@
-"""For the runners of MMCV 1.x. Importing this registers `ProbeHook`."""
+"""The hook for the runners of MMCV 1.x. Importing this registers `ProbeHook`."""
 
+import functools
 from typing import Any
 
 from probe.errors import ProbeError
-from probe.hooks.patches import Patches
 from probe.integrations import gradients
-from probe.integrations.braking import exit_together
-from probe.integrations.idle_parameters import IdleParameters
-from probe.integrations.session import Session, Settings
+from probe.integrations.session import Integration, Session, exit_together
 
 try:
     from mmcv.parallel import is_module_wrapper
@@ -21,22 +19,13 @@ __all__ = ["ProbeHook"]
 
 
 @HOOKS.register_module()
-class ProbeHook(Hook):
+class ProbeHook(Integration, Hook):
     """Dumps, monitors, profiles and brakes, and names parameters that get no gradient.
 
     A step is an iteration, numbered as `runner.iter`.
     """
 
-    def __init__(
-        self,
-        config: Settings = None,
-        monitor: Settings = None,
-        profiling: Settings = None,
-        brake_step: int | None = None,
-    ) -> None:
-        self._session, self._patches = Session(config, monitor, profiling, brake_step), Patches()
-        self._brake = _Brake(self._session)
-        self._idle: IdleParameters | None = None
+    _idle: gradients.IdleParameters | None = None
 
     def before_run(self, runner: Any) -> None:
         if any(base.__name__.startswith("IPU") for base in type(runner).__mro__):
@@ -51,16 +40,19 @@ class ProbeHook(Hook):
         optimizers = runner.optimizer.values() if isinstance(runner.optimizer, dict) else [runner.optimizer]
         micro_batches = max((getattr(hook, "cumulative_iters", 1) for hook in updaters), default=1)
         self._session.begin(model, [optimizer for optimizer in optimizers if optimizer is not None], micro_batches)
-        self._idle = IdleParameters(model, self._patches)
-        for hook in updaters if self._session.is_monitoring else ():
-            gradients.announce(self._patches, hook, "clip_grads", self._session.before_clipping)
+        self._idle = gradients.IdleParameters(model, self._patches)
+        if self._session.is_monitoring:
+            for hook in updaters:
+                gradients.announce(self._patches, hook, "clip_grads", self._session.before_clipping)
 
     def before_train_iter(self, runner: Any) -> None:
         self._session.begin_step(runner.iter)
 
     def after_train_iter(self, runner: Any) -> None:
         self._session.end_step()
-        for name, shape in self._idle.newly_idle() if self._idle else ():
+        if self._idle is None:
+            return
+        for name, shape in self._idle.newly_idle():
             runner.logger.error(f"precision-probe: {name}, of shape {shape}, got no gradient in step {runner.iter}.")
 
     def after_run(self, runner: Any) -> None:
@@ -73,9 +65,13 @@ class ProbeHook(Hook):
         place = others.index(updaters[-1]) + 1 if updaters else 0
         runner._hooks = [*others[:place], self, *others[place:], self._brake]  # the runner is walking the old list
 
+    @functools.cached_property
+    def _brake(self) -> "_Brake":
+        return _Brake(self._session)
+
 
 class _Brake(Hook):
-    """Comes last, so that the final iteration is logged and saved as any other."""
+    """The hook that ends training at `brake_step`. It comes last, so that the last iteration is logged and saved."""
 
     priority = 100
 

@@ -1,4 +1,4 @@
-"""For MMEngine. Importing this registers `ProbeHook` and two optimizer wrappers that clip with a fused kernel."""
+"""The hook for MMEngine. Importing this registers `ProbeHook` and two optimizer wrappers with fused clipping."""
 
 import functools
 from typing import Any
@@ -8,29 +8,17 @@ from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper, OptimWrapperDict
 from mmengine.registry import HOOKS, OPTIM_WRAPPERS
 
-from probe.hooks.patches import Patches
 from probe.integrations import gradients
-from probe.integrations.braking import exit_together
-from probe.integrations.session import Session, Settings
+from probe.integrations.session import Integration, Session, exit_together
 
 __all__ = ["FusedClipAmpOptimWrapper", "FusedClipOptimWrapper", "ProbeHook"]
 
 
 @HOOKS.register_module()
-class ProbeHook(Hook):
+class ProbeHook(Integration, Hook):
     """Dumps, monitors, profiles and brakes. A step is an iteration, numbered as `runner.iter`."""
 
     priority = "VERY_HIGH"  # so that a step ends before the averaging, logging and saving of other hooks
-
-    def __init__(
-        self,
-        config: Settings = None,
-        monitor: Settings = None,
-        profiling: Settings = None,
-        brake_step: int | None = None,
-    ) -> None:
-        self._session, self._patches = Session(config, monitor, profiling, brake_step), Patches()
-        self._brake = None if brake_step is None else _Brake(self._session)
 
     def before_train(self, runner: Any) -> None:
         built = runner.optim_wrapper
@@ -46,7 +34,7 @@ class ProbeHook(Hook):
             if self._session.is_monitoring and hasattr(wrapper, "clip_func"):
                 before = functools.partial(self._session.before_clipping, wrapper.optimizer)
                 gradients.announce(self._patches, wrapper, "clip_func", before)
-        if self._brake is not None and self._brake not in runner.hooks:
+        if self._session.has_brake and self._brake not in runner.hooks:
             runner.register_hook(self._brake)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
@@ -59,9 +47,13 @@ class ProbeHook(Hook):
         self._patches.clear()
         self._session.end()
 
+    @functools.cached_property
+    def _brake(self) -> "_Brake":
+        return _Brake(self._session)
+
 
 class _Brake(Hook):
-    """Comes last, so that the final iteration is logged and saved as any other."""
+    """The hook that ends training at `brake_step`. It comes last, so that the last iteration is logged and saved."""
 
     priority = "LOWEST"
 
@@ -79,7 +71,7 @@ class _Brake(Hook):
 
 @OPTIM_WRAPPERS.register_module()
 class FusedClipOptimWrapper(OptimWrapper):
-    """Clips by norm with the optimizer's `clip_grad_norm_fused_`, where it has one."""
+    """An `OptimWrapper` that clips by norm with the optimizer's `clip_grad_norm_fused_`, where it has one."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -88,7 +80,7 @@ class FusedClipOptimWrapper(OptimWrapper):
 
 @OPTIM_WRAPPERS.register_module()
 class FusedClipAmpOptimWrapper(AmpOptimWrapper):
-    """The same, in mixed precision."""
+    """An `AmpOptimWrapper` that clips in the same way."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

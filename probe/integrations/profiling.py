@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from probe import devices
-from probe.errors import ProbeError, suggest, warn
+from probe.config.schema import refuse_unknown
+from probe.errors import ProbeError, warn
 from probe.hooks.collectives import ranks
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The steps to profile, as the arguments of `torch.profiler.schedule`."""
+
     wait: int = 1
     warmup: int = 1
     active: int = 1
@@ -29,6 +32,8 @@ _SCHEDULE_KEYS = tuple(field.name for field in dataclasses.fields(Schedule))
 
 @dataclass(frozen=True)
 class ProfilingPlan:
+    """The `profiling` option, checked."""
+
     path: Path
     level: int
     schedule: Schedule
@@ -42,7 +47,8 @@ class ProfilingPlan:
             raise ProbeError(f"profiling must be a folder, or a dict of path, level and schedule, not {option!r:.60}.")
         rest = dict(option)
         path, level, schedule = rest.pop("path", "profile"), rest.pop("level", 0), rest.pop("schedule", None)
-        _refuse_unknown(rest, "profiling", ("path", "level", "schedule", *_SCHEDULE_KEYS))
+        for key in rest:
+            refuse_unknown(key, ("path", "level", "schedule", *_SCHEDULE_KEYS), "profiling")
         if type(level) is not int or level not in (0, 1, 2):
             raise ProbeError(
                 f"profiling has no level {level!r:.60}. Use 0 (the device alone), 1 (the host and shapes too) "
@@ -52,7 +58,7 @@ class ProfilingPlan:
 
 
 class Profiler:
-    """It runs from the moment that it is made."""
+    """A profiler that runs from the moment that it is made."""
 
     def __init__(self, plan: ProfilingPlan, model: nn.Module) -> None:
         self._plan, self._steps = plan, 0
@@ -107,17 +113,12 @@ def _schedule(given: Any, beside: Mapping[str, Any]) -> Schedule:
         names = ", ".join(_SCHEDULE_KEYS)
         raise ProbeError(f"The schedule of profiling must be a dict, or the five numbers {names}, not {given!r:.60}.")
     numbers = dict(given or {})
-    _refuse_unknown(numbers, "the schedule of profiling", _SCHEDULE_KEYS)
+    for key in numbers:
+        refuse_unknown(key, _SCHEDULE_KEYS, "the schedule of profiling")
     for key in numbers.keys() & beside.keys():
         raise ProbeError(f"profiling gives {key!r} both in its schedule and beside it. Remove one.")
     for key, value in (numbers := numbers | dict(beside)).items():
-        least = int(key == "active")
+        least = 1 if key == "active" else 0
         if type(value) is not int or value < least:
             raise ProbeError(f"In profiling, {key!r} must be a whole number from {least}, not {value!r:.60}.")
     return Schedule(**numbers)
-
-
-def _refuse_unknown(given: Mapping[Any, Any], where: str, known: tuple[str, ...]) -> None:
-    for key in given:
-        if key not in known:
-            raise ProbeError(f"Unknown key {key!r:.60} in {where}. {suggest(str(key), known)}")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from probe.config.recording import load_config
 from probe.debugger import PrecisionDebugger
 from probe.errors import ProbeError
+from probe.hooks.patches import Patches
 from probe.integrations.profiling import Profiler, ProfilingPlan
 from probe.store.schema import Status
 
@@ -22,8 +25,24 @@ if TYPE_CHECKING:
 Settings = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
+class Integration:
+    """The base of each framework's hook or callback, which takes the four options."""
+
+    def __init__(
+        self,
+        config: Settings = None,
+        monitor: Settings = None,
+        profiling: Settings = None,
+        brake_step: int | None = None,
+    ) -> None:
+        self._session, self._patches = Session(config, monitor, profiling, brake_step), Patches()
+
+
 class Session:
-    """Making one only checks the options, so that it can be copied or sent to another process until it begins."""
+    """The debugger, monitor and profiler of one training, which an integration tells where each step begins and ends.
+
+    Making one only checks the options, so that it can be copied or sent to another process until it begins.
+    """
 
     def __init__(self, config: Settings, monitor: Settings, profiling: Settings, brake_step: int | None) -> None:
         if config is not None:
@@ -43,6 +62,10 @@ class Session:
     @property
     def is_monitoring(self) -> bool:
         return self._monitor is not None
+
+    @property
+    def has_brake(self) -> bool:
+        return self._brake_step is not None
 
     def brakes_after(self, steps_done: int) -> bool:
         return self._brake_step is not None and steps_done >= self._brake_step
@@ -113,3 +136,17 @@ def _make_monitor(config: str | os.PathLike[str] | Mapping[str, Any]) -> Trainer
     from probe.monitor import TrainerMonitorV2
 
     return TrainerMonitorV2(config, patch_optimizer_step=False)
+
+
+def exit_together() -> NoReturn:
+    """End a training whose loop has no way out within an epoch: with status 0, once every rank has written."""
+    if dist.is_available() and dist.is_initialized():
+        dist.barrier()
+        atexit.register(_leave_the_group)  # not now, since the program's own `finally` may do so
+    raise SystemExit(0)
+
+
+def _leave_the_group() -> None:
+    """A group whose threads outlive the interpreter can abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,29 +1,19 @@
-"""For the `Trainer` of Transformers."""
+"""The callback for the `Trainer` of Transformers."""
 
 from typing import Any
 
 from accelerate import Accelerator
 from transformers import TrainerCallback
 
-from probe.hooks.patches import Patches
 from probe.integrations import gradients
-from probe.integrations.session import Session, Settings
+from probe.integrations.session import Integration
 
 __all__ = ["ProbeCallback"]
 
 
-class ProbeCallback(TrainerCallback):
+class ProbeCallback(Integration, TrainerCallback):
     """Dumps, monitors, profiles and brakes. A step is an update with all its micro-batches, numbered as
     `state.global_step` is when it begins."""
-
-    def __init__(
-        self,
-        config: Settings = None,
-        monitor: Settings = None,
-        profiling: Settings = None,
-        brake_step: int | None = None,
-    ) -> None:
-        self._session, self._patches = Session(config, monitor, profiling, brake_step), Patches()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
         self._session.begin(model, [optimizer], args.gradient_accumulation_steps)

@@ -51,7 +51,7 @@ def _warn_without_torch() -> None:
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
-    """Calls back once torch has been imported, and no module of the probe's is half imported because of it."""
+    """An import hook that calls back once torch is imported, and no module of the probe's is half imported."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

@@ -16,7 +16,7 @@ from probe.errors import ProbeError
 
 
 class _NotFound(ProbeError):
-    """Kept apart from the errors that the program itself may get from the probe."""
+    """There is no such program. Kept apart from the errors that the program itself may get from the probe."""
 
 
 def run(name: str, arguments: Sequence[str], *, is_module: bool) -> int:

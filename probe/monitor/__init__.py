@@ -1,9 +1,7 @@
 """Watches a whole training run, to learn which of its steps to dump."""
 
-from probe.monitor.factory import MonitorFactory
-from probe.monitor.monitors import Monitor
-from probe.monitor.rule_registry import register_rule
-from probe.monitor.rules import Rule
+from probe.monitor.monitors import Monitor, MonitorFactory
+from probe.monitor.rules import Rule, register_rule
 from probe.monitor.table import Reading
 from probe.monitor.trainer import TrainerMonitorV2
 

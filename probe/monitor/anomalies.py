@@ -1,15 +1,18 @@
-"""An anomaly, the order of cause and effect among anomalies, and `anomaly.json`."""
+"""Anomalies: finding them with rules, their order of cause and effect, and `anomaly.json`."""
 
 import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe.monitor.table import Metric
+from probe.monitor.rules import Rule, judged_rows
+from probe.monitor.table import Metric, Table
+from probe.store.drafts import drafted
 
 FILE_NAME, FOLDER_NAME = "anomaly.json", "anomaly_detected"
 
@@ -21,9 +24,15 @@ _STAGES = {"actv": _FORWARD} | dict.fromkeys(
 )
 _END = b"\n}\n"
 
+# A repeat is an anomaly of a metric that had one in the step before. A run that has turned to NaN for good would fill
+# the disk with them, so past this many a step keeps only its earliest anomaly and the new ones.
+_MAX_REPEATS = 10_000
+
 
 @dataclass(frozen=True)
 class Anomaly:
+    """A reading that a rule fired on, with the fields of an entry of `anomaly.json`."""
+
     rank: int
     step: int
     micro_step: int
@@ -36,7 +45,7 @@ class Anomaly:
 
     @classmethod
     def of(cls, entry: Any) -> "Anomaly | None":
-        """None if a field is missing, or of the wrong type."""
+        """From an entry of a file. None if a field is missing, or of the wrong type."""
         if not isinstance(entry, dict):
             return None
         entry = entry | {"group_mates": entry.get("group_mates") or []}
@@ -63,12 +72,60 @@ class Anomaly:
         return self.step, self.micro_step, self.stage, *place, self.rank
 
 
+class Detector:
+    """Applies rules to one rank's tables, step after step."""
+
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        on_error: Callable[[Exception], None],
+        pp_stage: int = 0,
+        group_mates: list[int] | None = None,
+    ) -> None:
+        self._rules, self._on_error, self._pp_stage, self._group_mates = rules, on_error, pp_stage, group_mates
+        self._firing: set[Metric] = set()
+        self._repeats = 0
+
+    def detect(self, table: Table) -> list[Anomaly]:
+        """One anomaly for each metric, however many rules fire on however many of its readings."""
+        judged = judged_rows(table)
+        findings: dict[int, list[str]] = {}
+        for rule in self._rules:
+            try:
+                for row, finding in rule._scan(table, judged):
+                    findings.setdefault(row, []).append(f"{type(rule).__name__}: {finding}")
+            except Exception as error:  # a user's rule must not silence the others
+                self._on_error(error)
+        first_rows = {table.metrics[row]: row for row in sorted(findings, reverse=True)}
+        repeated, self._firing = self._firing & first_rows.keys(), set(first_rows)
+        self._repeats += len(repeated)
+        found = [self._anomaly(table, row, findings[row]) for row in first_rows.values()]
+        found.sort(key=Anomaly.position)
+        if self._repeats <= _MAX_REPEATS:
+            return found
+        return found[:1] + [anomaly for anomaly in found[1:] if table.metrics[anomaly.call_id] not in repeated]
+
+    def _anomaly(self, table: Table, row: int, findings: list[str]) -> Anomaly:
+        metric = table.metrics[row]
+        return Anomaly(
+            rank=table.rank,
+            step=table.step,
+            micro_step=table.micro_steps[row],
+            pp_stage=self._pp_stage,
+            vpp_stage=max(metric.vpp_stage or 0, 0),
+            call_id=row,
+            tag_name=tag_of(metric, table.rank),
+            message="; ".join(findings),
+            group_mates=self._group_mates or [table.rank],
+        )
+
+
 def tag_of(metric: Metric, rank: int) -> str:
     return f"{metric.name}/rank{rank}/{_KINDS.get(metric.scope, metric.scope)}"
 
 
 def as_object(anomalies: Iterable[Anomaly]) -> dict[str, Any]:
-    """In order. A key is made unique, since a file of another's making need not name its rank."""
+    """The JSON object of the anomalies, in order. A key is made unique, since a foreign one may lack its rank."""
     entries: dict[str, Any] = {}
     for anomaly in anomalies:
         key = anomaly.key if anomaly.key not in entries else f"{anomaly.key}_{len(entries)}"
@@ -107,26 +164,26 @@ def _salvage(text: str) -> list[Any]:
 
 
 class AnomalyFile:
-    """Valid JSON after every step, at a cost that does not grow: one write replaces the closing brace."""
+    """One rank's `anomaly.json`. Each change replaces it whole, so that it is valid JSON whenever its writer dies."""
 
     def __init__(self, output_dir: Path, rank: int) -> None:
         self._path = path = output_dir / FOLDER_NAME / f"rank{rank}" / FILE_NAME
-        path.parent.mkdir(parents=True, exist_ok=True)
         earlier, problem = read_anomalies(path) if path.exists() else ([], None)
         if problem is not None:
             path.with_suffix(".damaged").write_bytes(path.read_bytes())
         self._earlier = {anomaly.key for anomaly in earlier}  # a run that repeats steps may find them again
-        self._is_empty = not earlier
-        draft = path.with_suffix(".tmp")
-        draft.write_bytes(b"{" + _lines(earlier) + _END)
-        draft.replace(path)
+        self._separator = b"," if earlier else b""
+        with drafted(path, sole_writer=True) as draft:
+            draft.write_bytes(b"{" + _lines(earlier) + _END)
 
     def append(self, anomalies: list[Anomaly]) -> None:
         if lines := _lines(anomaly for anomaly in anomalies if anomaly.key not in self._earlier):
-            with self._path.open("r+b", buffering=0) as file:
-                file.seek(-len(_END), os.SEEK_END)
-                file.write(b"," * (not self._is_empty) + lines + _END)
-            self._is_empty = False
+            with drafted(self._path, sole_writer=True) as draft:
+                shutil.copyfile(self._path, draft)
+                with draft.open("r+b") as file:
+                    file.seek(-len(_END), os.SEEK_END)
+                    file.write(self._separator + lines + _END)
+            self._separator = b","
 
 
 def _lines(anomalies: Iterable[Anomaly]) -> bytes:

@@ -9,18 +9,18 @@ from typing import Any
 
 from probe.config.schema import Numbers
 from probe.errors import ProbeError
-from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, read_anomalies
-from probe.monitor.detection import Detector
+from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, Detector, read_anomalies
 from probe.monitor.outputs import csv_files, hdf5_file
-from probe.monitor.rule_registry import make_rule
+from probe.monitor.rules import AnomalyTurbulence, make_rule
 from probe.monitor.table import Table
-from probe.monitor.turbulence import AnomalyTurbulence
 
 DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}})
 
 
 @dataclass
 class Review:
+    """What `msprobe anomalies` found in a run's folder."""
+
     folder: Path
     statistics: dict[int, Path]  # each rank's folder
     steps: Numbers
@@ -108,5 +108,7 @@ def _statistics(path: Path) -> dict[int, Path]:
 
 
 def _has_statistics(folder: Path) -> bool:
-    names = (file.name for file in folder.iterdir()) if folder.is_dir() else ()
+    if not folder.is_dir():
+        return False
+    names = (file.name for file in folder.iterdir())
     return any(name == hdf5_file.FILE_NAME or csv_files.FILE_NAME.fullmatch(name) for name in names)

@@ -16,7 +16,9 @@ _MAX_ROWS = 1_000_000
 Row = tuple[Metric, int, Figures, float]  # with the micro-batch, and the loss scale that the figures carry
 
 
-class Recording:
+class StepState:
+    """The rows of the current step so far, its loss scale, and the warnings that were given already."""
+
     adapter: Adapter
     rank: int
 
@@ -31,7 +33,7 @@ class Recording:
         self._said: set[str] = set()
 
     def has_room(self) -> bool:
-        """For the readings whose number has no natural bound."""
+        """Whether another reading is wanted. Asked for those whose number has no natural bound."""
         if self.is_open and len(self.rows) >= _MAX_ROWS:
             self.is_open = False
             self.say(f"a step has over {_MAX_ROWS:,} readings, and the rest are left out. Is step() ever called?")
@@ -65,7 +67,7 @@ class Recording:
         return Table(self.rank, self.step, metrics, micro_steps, values[:, :-1])
 
     def say(self, message: str, key: str | None = None) -> None:
-        """Once."""
+        """Warn once for each key, which is the message itself by default."""
         if (key or message) not in self._said:
             self._said.add(key or message)
             warn(message)

@@ -5,14 +5,19 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from probe import shutdown
+from probe.config.schema import as_non_negative, parse_value, whole_from
 from probe.errors import ProbeError, warn
 from probe.monitor import outputs
 from probe.monitor.alerts import Alerts
-from probe.monitor.config import Settings, load_settings, not_negative, whole
-from probe.monitor.factory import MonitorFactory
+from probe.monitor.config import MonitorConfig, load_monitor_config
 from probe.monitor.frameworks import adapter_class
-from probe.monitor.session import Session
-from probe.monitor.step import Recording
+from probe.monitor.monitors import Monitor, MonitorFactory
+from probe.monitor.outputs import Writer
+from probe.monitor.step import StepState
+
+_running: list["MonitoredRun"] = []
+_exit_hook_pid: int | None = None
 
 
 class TrainerMonitorV2:
@@ -23,14 +28,14 @@ class TrainerMonitorV2:
     """
 
     def __init__(
-        self, config_path: "str | os.PathLike[str] | Mapping[str, Any]", fr: str | None = None, **settings: Any
+        self, config_path: "str | os.PathLike[str] | Mapping[str, Any]", fr: str | None = None, **keys: Any
     ) -> None:
-        self._settings = load_settings(config_path, **{"framework": fr} | settings)
-        self._options = _enabled_monitors(self._settings)
-        self._adapter_class = adapter_class(self._settings.framework)
-        self._output_class = outputs.writer_class(self._settings.format)
-        self._alerts = Alerts(self._settings)
-        self._session: Session | None = None
+        self._config = load_monitor_config(config_path, **{"framework": fr} | keys)
+        self._options = _enabled_monitors(self._config)
+        self._adapter_class = adapter_class(self._config.framework)
+        self._output_class = outputs.writer_class(self._config.format)
+        self._alerts = Alerts(self._config)
+        self._run: MonitoredRun | None = None
         self._step: int | None = None  # None: 0, unless the folder holds an earlier run
         self._has_stopped = False
 
@@ -44,71 +49,71 @@ class TrainerMonitorV2:
         pp_stage: int | None = None,
     ) -> "TrainerMonitorV2":
         """Begin to watch. A list of models is a rank's virtual pipeline stages; `optimizer` may be a list too."""
-        if self._session is not None:
-            if self._session.watches(model, optimizer):  # as from inside the loop
+        if self._run is not None:
+            if self._run.watches(model, optimizer):  # as from inside the loop
                 return self
             raise ProbeError("The monitor is running already, on another model or optimizer. Call stop() first.")
-        recording = Recording()
+        step_state = StepState()
         for name, count in {"grad_acc_steps": grad_acc_steps, "micro_batch_number": micro_batch_number}.items():
             if count is not None:
-                recording.micro_batches = _checked(name, whole(1), count)
-        pp_stage = None if pp_stage is None else _checked("pp_stage", whole(0), pp_stage)
-        recording.adapter = self._adapter_class(model, optimizer, recording.note_error)
-        recording.rank = recording.adapter.rank()
-        framework = self._settings.framework
-        monitors = [MonitorFactory.get(framework, name)(name, own, recording) for name, own in self._options.items()]
+                step_state.micro_batches = parse_value(name, whole_from(1), count)
+        pp_stage = None if pp_stage is None else parse_value("pp_stage", whole_from(0), pp_stage)
+        step_state.adapter = self._adapter_class(model, optimizer, step_state.note_error)
+        step_state.rank = step_state.adapter.rank()
+        framework = self._config.framework
+        monitors = [MonitorFactory.get(framework, name)(name, own, step_state) for name, own in self._options.items()]
         output = None
-        if recording.rank in self._settings.rank:
+        if step_state.rank in self._config.rank:
             ops = {name: own["ops"] for name, own in self._options.items()}
             try:
-                output = self._output_class(self._settings, recording.rank, ops)
-                self._alerts.open(recording, pp_stage)
+                output = self._output_class(self._config, step_state.rank, ops)
+                self._alerts.open(step_state, pp_stage)
             except OSError as error:
                 if output is not None:
                     output.close()
                 raise ProbeError(
-                    f"Cannot write to {self._settings.output_dir}: {error.strerror or error}. Change output_dir."
+                    f"Cannot write to {self._config.output_dir}: {error.strerror or error}. Change output_dir."
                 ) from None
-        self._session = Session(self._settings, recording, monitors, output, self._alerts, self._step)
+        self._run = MonitoredRun(self._config, step_state, monitors, output, self._alerts, self._step)
         return self
 
     def step(self, *, skipped: bool = False) -> None:
         """End a step, unless the optimizer does. `skipped` marks an update that a loss scaler of your own left out."""
-        if self._session is not None:
-            self._session.step(skipped)
+        if self._run is not None:
+            self._run.step(skipped)
         elif not self._has_stopped:  # a loop may well outlast its monitor
             raise ProbeError("The monitor is not running. Call start() before step().")
 
     def stop(self) -> None:
         """Write the step in flight, close the files, and remove every hook. Safe to repeat."""
-        session, self._session = self._session, None
-        if session is not None:
-            self._step, self._has_stopped = session.close(), True
+        run, self._run = self._run, None
+        if run is not None:
+            self._step, self._has_stopped = run.close(), True
 
     def set_init_step(self, step: int) -> None:
         """Number the current step, as a resumed run needs to. It also ends a `pause()`."""
-        self._step = _checked("The step", whole(0), step)
-        if self._session is not None:
-            self._session.renumber(self._step)
+        self._step = parse_value("The step", whole_from(0), step)
+        if self._run is not None:
+            self._run.renumber(self._step)
 
     def pause(self) -> None:
         """Take no readings until `set_init_step()` or the end of this step."""
-        if self._session is not None:
-            self._session.pause()
+        if self._run is not None:
+            self._run.pause()
 
     def before_clipping(self, optimizer: Any = None) -> None:
         """Call it just before clipping, to record the gradients of one optimizer, or of all, as `unclipped`."""
-        if self._session is not None:
-            self._session.before_clipping(optimizer)
+        if self._run is not None:
+            self._run.before_clipping(optimizer)
 
     def set_loss_scale(self, scale: float) -> None:
         """Declare a scale that no `GradScaler` applies, and that is divided out again before the optimizer steps."""
-        if self._session is None and not self._has_stopped:
+        if self._run is None and not self._has_stopped:
             raise ProbeError("The monitor is not running. Call start() before set_loss_scale().")
-        if not 0 < (scale := _checked("The loss scale", not_negative, scale)) < math.inf:
+        if not 0 < (scale := parse_value("The loss scale", as_non_negative, scale)) < math.inf:
             raise ProbeError("The loss scale must be greater than 0.")
-        if self._session is not None:
-            self._session.set_loss_scale(scale)
+        if self._run is not None:
+            self._run.set_loss_scale(scale)
 
     def __enter__(self) -> "TrainerMonitorV2":
         return self
@@ -117,22 +122,230 @@ class TrainerMonitorV2:
         self.stop()
 
 
-def _enabled_monitors(settings: Settings) -> dict[str, dict[str, Any]]:
+class MonitoredRun:
+    """A monitor from `start()` to `stop()`: follows the optimizer as a `Progress`, and hands each step's table on.
+
+    `output` is None on a rank that is not monitored.
+    """
+
+    def __init__(
+        self,
+        config: MonitorConfig,
+        step_state: StepState,
+        monitors: list[Monitor],
+        output: Writer | None,
+        alerts: Alerts,
+        first_step: int | None,
+    ) -> None:
+        self._config, self._step_state, self._adapter = config, step_state, step_state.adapter
+        self._monitors, self._output, self._alerts = monitors, output, alerts
+        self._follows_optimizer = config.patch_optimizer_step and bool(self._adapter.optimizers)
+        self._steps_ended = self._steps_recorded = 0
+        self._is_selected = False
+        self._numbering_note: str | None = None  # held back for a step, in which the program may give the number
+        if first_step is None:
+            first_step = self._first_step()
+        self._stop_listening = self._adapter.watch_progress(self)
+        self._begin_step(first_step)
+        _close_at_exit(self)
+
+    # ---- what the adapter hears ----
+
+    def scale_changed(self, read_scale: Callable[[], float]) -> None:
+        self._step_state.unscaled.clear()
+        if self._is_selected:
+            self._step_state.scale = read_scale()
+
+    def gradients_unscaled(self, optimizer: int) -> None:
+        self._step_state.unscaled.add(optimizer)
+
+    def update_began(self, optimizer: int) -> None:
+        self._notify("before_update", optimizer)
+
+    def update_ended(self, optimizer: int, *, skipped: bool) -> None:
+        self._step_state.skipped |= skipped
+        if not skipped:
+            self._notify("after_update", optimizer)
+        if self._follows_optimizer and optimizer == len(self._adapter.optimizers) - 1:
+            self._next_step()
+
+    # ---- what the program says ----
+
+    def watches(self, model: Any, optimizer: Any) -> bool:
+        return bool(self._adapter.model == model and self._adapter.optimizer == optimizer)
+
+    def step(self, skipped: bool) -> None:
+        if self._follows_optimizer and not skipped:
+            self._step_state.say(
+                "the optimizer ends the monitor's steps, so step() does nothing. "
+                "To end them yourself, set patch_optimizer_step to false."
+            )
+            return
+        self._step_state.skipped |= skipped
+        if not self._adapter.optimizers:
+            self._notify("before_update", None)
+            if not self._step_state.skipped:
+                self._notify("after_update", None)
+        self._next_step()
+
+    def renumber(self, step: int) -> None:
+        self._numbering_note = None
+        if step != self._step_state.step and self._step_state.rows:
+            self._write_step()
+        self._begin_step(step)
+
+    def pause(self) -> None:
+        self._step_state.is_open = False
+        self._alerts.dumper.pause()
+
+    def before_clipping(self, optimizer: Any) -> None:
+        if not self._adapter.optimizers:
+            self._notify("before_clipping", None)
+        for index in self._adapter.indices_of(optimizer):
+            self._notify("before_clipping", index)
+
+    def set_loss_scale(self, scale: float) -> None:
+        self._step_state.scale = scale
+        self._step_state.unscaled.update(range(len(self._adapter.optimizers)))
+
+    def close(self) -> int:
+        """Returns the number of the next step."""
+        if self not in _running:
+            return self._step_state.step
+        _running.remove(self)
+        in_flight = bool(self._step_state.rows)  # collectives after the last step do not make another
+        if in_flight:
+            self._write_step()
+        self._detach()
+        self._alerts.close()
+        if self._output is not None:
+            with self._adapter.guard():
+                self._output.close()
+            if reason := self._why_empty():
+                warn(f"the monitor recorded no whole step on rank {self._step_state.rank}: {reason}.")
+        return self._step_state.step + 1 if in_flight else self._step_state.step
+
+    def disown(self) -> None:
+        """In a forked child, which inherits the hooks and the open files, but is not the run."""
+        self._step_state.is_open = False
+        output, self._output = self._output, None
+        if output is not None:
+            output.disown()
+
+    # ---- steps ----
+
+    def _first_step(self) -> int:
+        """A run that continues earlier files has resumed from a checkpoint, which may be older than their end."""
+        config = self._config
+        after_files = 0 if self._output is None else outputs.next_step(self._output)
+        if not after_files:
+            return 0
+        if self._follows_optimizer and (step := self._adapter.updates_made()):
+            reason = "the optimizer's count of updates"
+        elif config.selects_any_from(after_files):
+            step, reason = after_files, "where they end"
+        else:
+            step, reason = 0, "since they reach stop_step"
+        self._numbering_note = (
+            f"{config.output_dir} holds an earlier run's files, and the monitor adds to them from step {step}, "
+            f"{reason}. For another number, call set_init_step(); for a new run, change output_dir."
+        )
+        return step
+
+    def _next_step(self) -> None:
+        if self._numbering_note is not None:
+            warn(self._numbering_note)
+            self._numbering_note = None
+        self._write_step()
+        self._steps_ended += 1
+        self._begin_step(self._step_state.step + 1)
+
+    def _write_step(self) -> None:
+        step_state, table = self._step_state, None
+        if self._is_selected:
+            self._steps_recorded += 1
+            step_state.is_open = True
+            self._notify("end_step")
+            with self._adapter.guard():
+                self._adapter.settle()
+                table = step_state.take_table()
+        self._adapter.end_step()
+        step_state.skipped = False
+        if table is None or self._output is None:
+            return
+        with self._adapter.guard():
+            self._alerts.review(table)
+        with self._adapter.guard():
+            try:
+                self._output.write(table)
+            except OSError as error:
+                step_state.say(f"cannot write step {table.step} ({error}), and will keep trying.", key="write")
+
+    def _begin_step(self, step: int) -> None:
+        self._step_state.step = step
+        has_room = self._output is not None and self._steps_recorded < self._config.collect_times
+        self._select(has_room and self._config.selects(step))
+        if self._output is not None:
+            self._alerts.dumper.begin_step(step, self._adapter.model)
+
+    def _select(self, is_selected: bool) -> None:
+        if is_selected != self._is_selected:
+            self._step_state.is_open = True
+            self._notify("start" if is_selected else "stop")
+        self._step_state.is_open = self._is_selected = is_selected
+
+    def _detach(self) -> None:
+        self._select(False)
+        self._stop_listening()
+        self._adapter.close()
+
+    def _notify(self, event: str, *arguments: Any) -> None:
+        if not self._step_state.is_open:
+            return
+        for monitor in self._monitors:
+            with self._adapter.guard():
+                getattr(monitor, event)(*arguments)
+
+    def _why_empty(self) -> str | None:
+        if not self._steps_ended:
+            return "the optimizer never stepped" if self._follows_optimizer else "step() was never called"
+        if self._steps_recorded or not self._monitors:
+            return None
+        last = self._step_state.step - 1
+        return f"it ran for steps {last - self._steps_ended + 1} to {last}, which were not selected"
+
+
+def _enabled_monitors(config: MonitorConfig) -> dict[str, dict[str, Any]]:
     enabled = {}
-    for name, given in settings.monitors.items():
-        monitor, where = MonitorFactory.get(settings.framework, name), f"the {name!r} monitor of {settings.origin}"
+    for name, given in config.monitors.items():
+        monitor, where = MonitorFactory.get(config.framework, name), f"the {name!r} monitor of {config.origin}"
         if given is not None and not isinstance(given, Mapping):
             raise ProbeError(f'Write {where} as a block of keys and values, such as {{"enabled": true}}.')
         if (options := monitor._parse(given or {}, where))["enabled"]:
             enabled[name] = options
     if not enabled:
         example = '"monitors": {"weight_grad": {"enabled": true}}'
-        warn(f"{settings.origin} enables no monitor, so nothing will be recorded. Add, for example, {example}.")
+        warn(f"{config.origin} enables no monitor, so nothing will be recorded. Add, for example, {example}.")
     return enabled
 
 
-def _checked(what: str, parse: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise ProbeError(f"{what} {error}") from None
+def _close_at_exit(run: MonitoredRun) -> None:
+    global _exit_hook_pid
+    _running.append(run)
+    if _exit_hook_pid != os.getpid():
+        _exit_hook_pid = os.getpid()
+        shutdown.at_exit(_close_all)
+
+
+def _close_all() -> None:
+    for run in list(_running):
+        run.close()
+
+
+def _disown_all() -> None:
+    while _running:
+        _running.pop().disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

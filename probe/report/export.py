@@ -11,6 +11,7 @@ import numpy as np
 
 from probe.errors import ProbeError
 from probe.records import TensorInfo, numpy_dtype, tensors_of
+from probe.store.drafts import drafted
 from probe.store.tensor_names import TensorName
 from probe.store.trace import Trace
 
@@ -75,21 +76,14 @@ def _named_tensors(
 
 
 def _write(path: Path, info: TensorInfo) -> None:
-    """Under another name first, so that a failure leaves no half file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            if path.suffix == ".npy":
-                values = info.numpy()
-                np.save(file, values.view(f"u{values.itemsize}") if _needs_raw_bits(info) else values)
-            else:
-                import torch
+    with drafted(path) as draft, draft.open("wb") as file:
+        if path.suffix == ".npy":
+            values = info.numpy()
+            np.save(file, values.view(f"u{values.itemsize}") if _needs_raw_bits(info) else values)
+        else:
+            import torch
 
-                torch.save(info.load(), file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+            torch.save(info.load(), file)
 
 
 def _needs_raw_bits(info: TensorInfo) -> bool:

@@ -15,6 +15,7 @@ from probe.progress import track
 from probe.report import csv_table
 from probe.report.html import report_page
 from probe.report.spreadsheets import Cell, write_csv, write_xlsx
+from probe.store.drafts import drafted
 
 
 def refuse_unwritable(folder: Path) -> None:
@@ -58,15 +59,8 @@ def _table(graded_files: Sequence[FileGrades]) -> Generator[Sequence[Cell], None
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Under another name first, so that a failure leaves no half file."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with drafted(path) as draft, draft.open("wb") as file:
             yield file
-        draft.replace(path)
     except OSError as error:
         raise ProbeError(f"Cannot write {path}: {error.strerror}. Free space, or give another -o.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -1,4 +1,7 @@
-"""Tensors' values on their way to the heap of a step's file."""
+"""The heap of a step's file: tensors' bytes on their way to it, and their lossless compression.
+
+Codec 0 is none; codec n is zlib over n byte planes.
+"""
 
 import collections
 import struct
@@ -7,7 +10,7 @@ import zlib
 import numpy as np
 
 from probe.records import Array
-from probe.store.append_file import StepFile
+from probe.store.append_file import AppendFile
 from probe.store.schema import BLOB
 
 Data = bytes | memoryview
@@ -16,15 +19,15 @@ _SMALL_BYTES = 256 << 10  # these are joined, since each write has a fixed cost
 _pack_blob = struct.Struct("<16sqqB").pack
 
 
-class Values:
-    """Recording threads add to `pending`, and the writer's thread takes from it."""
+class HeapQueue:
+    """Values that wait for the disk. Recording threads add to `pending`, and the writer's thread takes from it."""
 
     def __init__(self, *, compress: bool) -> None:
         self.pending: collections.deque[tuple[bytes, Data, int]] = collections.deque()  # hash, bytes, item size
         self.saved_bytes = 0  # by compression
         self._compress = compress
 
-    def write(self, file: StepFile, count: int) -> None:
+    def write(self, file: AppendFile, count: int) -> None:
         if not count:
             return
         rows, offset = bytearray(), file.length("heap")
@@ -44,17 +47,14 @@ class Values:
         file.append("blobs", np.frombuffer(rows, BLOB))
 
 
-def _write_joined(file: StepFile, pieces: list[Data]) -> None:
+def _write_joined(file: AppendFile, pieces: list[Data]) -> None:
     if joined := b"".join(pieces):
         file.append("heap", np.frombuffer(joined, np.uint8))
     pieces.clear()
 
 
-# Lossless compression of tensor bytes. Codec 0 is none; codec n is zlib over n byte planes.
-
-
-def compress(data: bytes | memoryview, item_size: int) -> tuple[bytes | memoryview, int]:
-    """Signs and exponents repeat where mantissas do not, so like bytes are gathered first."""
+def compress(data: Data, item_size: int) -> tuple[Data, int]:
+    """Returns the bytes and their codec. Signs and exponents repeat, so like bytes are gathered first."""
     packer = zlib.compressobj(level=1, strategy=zlib.Z_RLE)
     planes = np.frombuffer(data, np.uint8).reshape(-1, item_size).T
     packed = b"".join(packer.compress(plane.tobytes()) for plane in planes) + packer.flush()

@@ -22,9 +22,23 @@ import xxhash
 
 from probe.forms import Form, encode_form
 from probe.records import SUMMARY, Array
-from probe.store.append_file import Chunking, StepFile, free_bytes
-from probe.store.heap import Data, Values
-from probe.store.schema import BLOB, FIRST_TICKET, LATE, NONE, TABLES, TENSOR_COLUMNS, Status
+from probe.store.append_file import AppendFile, FileLayout, free_bytes
+from probe.store.drafts import drafted
+from probe.store.heap import Data, HeapQueue
+from probe.store.schema import (
+    BLOB,
+    CHECKED,
+    FIRST_TICKET,
+    FORMAT,
+    LATE,
+    NONE,
+    STATE,
+    TABLES,
+    TENSOR_COLUMNS,
+    VERSION,
+    Status,
+    state_checksum,
+)
 
 _Key = TypeVar("_Key")
 TensorRows = Sequence[int]  # the columns of schema.TENSOR, row after row
@@ -40,10 +54,57 @@ _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
 _REMEMBERED_BLOBS = 1 << 18
 
+_CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048, "notes": 1024}
+_TIGHT_BYTES = 4 << 20
+
 _RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_offset = struct.Struct("<q").pack
 _pack_late = struct.Struct("<ii").pack
+
+
+def step_layout(room: float = math.inf) -> FileLayout:
+    """Large chunks are faster, but a file with little room must not spend it on their empty parts."""
+    shrink = 32 if room < _TIGHT_BYTES else 1
+    chunk_rows = {name: _CHUNK_BYTES[name] // shrink // dtype.itemsize for name, dtype in TABLES.items()}
+    return FileLayout({"format": np.bytes_(FORMAT), "version": VERSION}, STATE, TABLES, chunk_rows, shrink / 256)
+
+
+class StepFile(AppendFile):
+    """A step's file, whose state adds a status and checksums. Raises FileExistsError rather than replace a file."""
+
+    def __init__(self, path: Path, header: bytes, layout: FileLayout) -> None:
+        self._hashes = {name: xxhash.xxh3_64() for name in CHECKED}
+        self._hashes["header"].update(header)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_remove_if_empty, path.parent)
+            with drafted(path, overwrite=False) as draft:
+                super().__init__(draft, layout, header=header)
+                on_failure.callback(self.close)
+                self.commit_as(Status.IN_FLIGHT)
+            on_failure.pop_all()
+
+    def append(self, table: str, rows: Array) -> None:
+        super().append(table, rows)
+        if table in self._hashes:
+            self._hashes[table].update(rows.view(np.uint8).data)
+
+    def commit_as(self, status: Status) -> None:
+        self._state["status"] = status
+        self.commit()
+
+    def finish(self, status: Status) -> int:
+        """Commits and closes. Returns the file's size."""
+        try:
+            self.commit_as(status)
+        finally:
+            size = self.close()
+        return size
+
+    def _complete_state(self) -> None:
+        self._state["file_size"] = self.size
+        self._state["checksums"] = np.array([running.intdigest() for running in self._hashes.values()], np.uint64)
+        self._state["own_checksum"] = state_checksum(self._state)
 
 
 class InternTable(dict[_Key, int]):
@@ -60,7 +121,10 @@ class InternTable(dict[_Key, int]):
 
 
 class StepWriter:
-    """The file appears with the first record. After a failure, `on_halt` is told why and all else is dropped."""
+    """Takes one step's records. The file appears with the first of them.
+
+    After a failure, `on_halt` is told why and all else is dropped.
+    """
 
     def __init__(
         self,
@@ -77,13 +141,13 @@ class StepWriter:
         self._header = json.dumps(header, allow_nan=False).encode()
         self._on_halt, self._compress = on_halt, compress
         budget, self._free_bytes = math.inf if max_bytes is None else max_bytes, free_bytes(path)
-        self._chunking = Chunking(min(budget, self._free_bytes))
-        self._max_payload = self._chunking.payload(budget - len(self._header))
+        self._layout = step_layout(min(budget, self._free_bytes))
+        self._max_payload = self._layout.payload(budget - len(self._header))
         self._status = self._progress = self._committed_status = Status.IN_FLIGHT
         self._file: StepFile | None = None
 
         self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
-        self._values = Values(compress=compress)
+        self._values = HeapQueue(compress=compress)
         strings, forms, summaries = self._intern_tables = (
             InternTable(self._store_string),
             InternTable[Form](lambda form: self._store_string(encode_form(form))),
@@ -166,7 +230,9 @@ class StepWriter:
 
     def note(self, kind: str, message: str, data: object = None) -> None:
         """Something that a reader of this step must be told. `data` says the same to a program."""
-        note = {"kind": kind, "message": message} | ({} if data is None else {"data": data})
+        note: dict[str, object] = {"kind": kind, "message": message}
+        if data is not None:
+            note["data"] = data
         row = struct.pack("<i", self._add_string(json.dumps(note)))
         self._buffers["notes"] += row
 
@@ -294,12 +360,12 @@ class StepWriter:
             self._halt(Status.WRITE_FAILED, reason)
             if self._file is not None:
                 with contextlib.suppress(Exception):
-                    self._file.commit(Status.WRITE_FAILED)
+                    self._file.commit_as(Status.WRITE_FAILED)
 
     def _finish(self) -> None:
         file, self._file, self._broken = self._file, None, True
         if file is not None:
-            self._final_size = file.close(self._status)
+            self._final_size = file.finish(self._status)
 
     def _write_batch(self) -> None:
         # A step counts as complete only once its file is closed.
@@ -313,13 +379,13 @@ class StepWriter:
         if self._file is None:
             if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
                 return
-            self._file = StepFile(self.path, self._header, self._chunking)
+            self._file = StepFile(self.path, self._header, self._layout)
         self._values.write(self._file, value_count)
         for name, buffer in self._buffers.items():
             if size := sizes[name]:
                 self._file.append(name, np.frombuffer(buffer[:size], TABLES[name]))
                 del buffer[:size]
-        self._file.commit(status)
+        self._file.commit_as(status)
         self._flushed_bytes, self._committed_status = accepted, status
         self._max_backlog = _backlog_for(self._free_bytes - self._file.size)
         self._wake_backlog = min(self._wake_backlog, self._max_backlog)
@@ -332,6 +398,11 @@ class StepWriter:
 @functools.lru_cache(maxsize=64)
 def _packer_of_tensors(count: int) -> Callable[..., bytes]:
     return struct.Struct("<" + "iii?" * count).pack
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _backlog_for(free: float) -> float:

@@ -15,7 +15,7 @@ from probe import ProbeError
 from probe.config.recording import TASKS, Config, load_config
 
 KEYS = list(Config().as_json())
-PEERS_CONFIG = {
+MINDSTUDIO_CONFIG = {
     "task": "tensor",
     "dump_path": "./转储 a",
     "rank": [],
@@ -34,10 +34,10 @@ def test_defaults():
 
 
 def test_only_the_tasks_block_applies_and_keywords_beat_it(caplog):
-    config = load_config(PEERS_CONFIG)
+    config = load_config(MINDSTUDIO_CONFIG)
     assert (config.list, [step for step in range(9) if step in config.step]) == (("gelu",), [0, 2, 4, 5, 6])
-    assert load_config(PEERS_CONFIG, task="statistics").list == ("unused",)
-    assert load_config(PEERS_CONFIG, list="relu", level=None) == dataclasses.replace(config, list=("relu",))
+    assert load_config(MINDSTUDIO_CONFIG, task="statistics").list == ("unused",)
+    assert load_config(MINDSTUDIO_CONFIG, list="relu", level=None) == dataclasses.replace(config, list=("relu",))
     assert not caplog.text
 
 
@@ -51,11 +51,11 @@ def test_a_key_without_effect_is_reported(caplog):
 @pytest.mark.parametrize("name", ["c.json", "配置 1.JSON", "c.yml", "config"])
 def test_however_the_file_was_saved(tmp_path, encoding, newline, name):
     if name.endswith(".yml"):
-        text = yaml.safe_dump(PEERS_CONFIG, allow_unicode=True)
+        text = yaml.safe_dump(MINDSTUDIO_CONFIG, allow_unicode=True)
     else:
-        text = json.dumps(PEERS_CONFIG, indent="\t", ensure_ascii=False)
+        text = json.dumps(MINDSTUDIO_CONFIG, indent="\t", ensure_ascii=False)
     (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
-    assert load_config(tmp_path / name) == load_config(PEERS_CONFIG)
+    assert load_config(tmp_path / name) == load_config(MINDSTUDIO_CONFIG)
 
 
 @pytest.mark.parametrize(

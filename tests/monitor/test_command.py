@@ -16,7 +16,7 @@ from tests.monitor.models import batch, mlp, run
 from tests.monitor.outputs import ALERT, ALL, anomalies, monitor
 from tests.support.browser import browser, complaints, requests  # noqa: F401
 
-PEER = Path(__file__).parent / "peer"
+PEER = Path(__file__).parent / "mindstudio"
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import resource
 import shutil
 import sys
 import time
@@ -49,7 +50,7 @@ def norms(folder, kind):
     return [(int(row["step"]), pytest.approx(float(row["norm"]), rel=1e-6)) for row in found]
 
 
-def test_the_layout_is_the_peers(tmp_path):
+def test_the_layout_is_mindstudios(tmp_path):
     model = nn.Sequential()
     model.add_module("module", mlp())  # as under DDP
     optimizer = torch.optim.Adam(model.parameters())
@@ -61,7 +62,7 @@ def test_the_layout_is_the_peers(tmp_path):
     for name in config["monitors"]:
         ours, theirs = (
             (folder / f"rank_0/{name}_step0-1.csv").read_text().splitlines()
-            for folder in (tmp_path / "made/here", HERE / "peer/monitor_v2")
+            for folder in (tmp_path / "made/here", HERE / "mindstudio/monitor_v2")
         )
         assert ours[0] == theirs[0]
         assert sorted(line.split(",")[:-5] for line in ours) == sorted(line.split(",")[:-5] for line in theirs)
@@ -148,7 +149,7 @@ def test_a_rerun_whose_range_is_used_up_records_it_again(tmp_path):
     assert [step for step, _ in norms(tmp_path, "hdf5")] == [0, 2, 0, 2]
 
 
-def test_the_peers_habits(tmp_path, caplog):
+def test_the_habits_that_mindstudio_allows(tmp_path, caplog):
     """It lets a loop call `start` in each pass, and `step` after `stop`."""
     optimizer = torch.optim.Adam((model := mlp()).parameters())
     watching = monitor(tmp_path, "weight_grad", async_write=True)
@@ -183,6 +184,21 @@ def test_a_kill_loses_at_most_the_step_in_flight(tmp_path, kind):
         assert found == list(range(len(found))) and len(found) - done in (told, told + 1)
         assert done in {entry["step"] for entry in anomalies(tmp_path)}
         done = len(found)
+
+
+def test_a_write_that_is_cut_short_leaves_the_anomalies_whole(tmp_path):
+    def program():
+        alert = {"rules": [{"rule_name": "AnomalyNan", "args": {"threshold": 0}}]}
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+        monitor(tmp_path, "param", alert=alert).start(model, optimizer)
+        train(model, optimizer, 2)
+        limit = (tmp_path / "anomaly_detected/rank0/anomaly.json").stat().st_size + 100
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        train(model, optimizer, 1)
+
+    run_forked(program)
+    assert {entry["step"] for entry in anomalies(tmp_path)} == {0, 1}
+    assert steps(tmp_path, "param") == [0, 1, 2]
 
 
 def test_a_torn_line_is_dropped_and_other_columns_are_refused(tmp_path):

@@ -70,8 +70,13 @@ def test_nan_inf_and_magnitude_but_no_mask(tmp_path):
     assert fired(tmp_path / "limited", tensors, "AnomalyNan", threshold=50) == [1, 2, 3, 4]
 
 
+def test_a_mask_that_bfloat16_has_rounded_is_still_a_mask(tmp_path):
+    fill = torch.tensor(-10000, dtype=torch.bfloat16).item()
+    assert fired(tmp_path, [[0, fill], [0, -9000]], "AnomalyNan", threshold=50) == [1]
+
+
 def test_one_entry_for_each_metric_and_in_the_end_one_for_each_step(tmp_path, monkeypatch):
-    monkeypatch.setattr("probe.monitor.detection._MAX_REPEATS", 40)
+    monkeypatch.setattr("probe.monitor.anomalies._MAX_REPEATS", 40)
     model = nn.Identity()
     alert = {"rules": [*RULES, {"rule_name": "AnomalyNan", "args": {"threshold": 9}}]}
     with monitor(tmp_path, "module", alert=alert).start(model) as watching:

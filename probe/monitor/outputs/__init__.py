@@ -1,4 +1,4 @@
-"""Tables to and from files. Each step is on disk before the next begins."""
+"""The formats of the monitor's files, one module each. Each step is on disk before the next begins."""
 
 import abc
 import contextlib
@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from probe.errors import ProbeError
-from probe.monitor.config import Settings
+from probe.monitor.config import MonitorConfig
 from probe.monitor.table import Table
 
-_HOMES = {"csv": "csv_files", "hdf5": "hdf5_file", "tensorboard": "event_files"}
+_MODULES = {"csv": "csv_files", "hdf5": "hdf5_file", "tensorboard": "event_files"}
 
 
 class Writer(abc.ABC):
-    """`ops` holds the statistics that each monitor asks for."""
+    """Writes one rank's tables in one format. `ops` holds the statistics that each monitor asks for."""
 
-    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
-        self.folder = rank_folder(settings.output_dir, rank)
+    def __init__(self, config: MonitorConfig, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
+        self.folder = rank_folder(config.output_dir, rank)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.settings, self.rank, self.ops = settings, rank, ops
+        self.config, self.rank, self.ops = config, rank, ops
 
     @abc.abstractmethod
     def write(self, table: Table) -> None: ...
@@ -27,7 +27,7 @@ class Writer(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def last_step(folder: Path) -> int | None:
-        """Of the earlier runs in a rank's folder."""
+        """The last step of the earlier runs in a rank's folder."""
 
     def last_own_step(self) -> int | None:
         return self.last_step(self.folder)
@@ -44,20 +44,20 @@ def rank_folder(output_dir: Path, rank: int) -> Path:
 
 def writer_class(name: str) -> type[Writer]:
     try:
-        return importlib.import_module(f"{__name__}.{_HOMES[name]}").WRITER  # type: ignore[no-any-return]
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}").WRITER  # type: ignore[no-any-return]
     except ModuleNotFoundError as error:
         raise ProbeError(
             f"The format {name} needs {error.name}. Install it: pip install 'precision-probe[{name}]'."
         ) from None
 
 
-def next_step(writer: Writer, settings: Settings, rank: int) -> int:
+def next_step(writer: Writer) -> int:
     """Where an earlier run ended. A kill can fall between two ranks' writes, so they follow the first of them."""
-    own = writer.last_own_step()
+    config, own = writer.config, writer.last_own_step()
     if own is None:
         return 0
     leader = None
-    if rank != (first := settings.rank.first_from(0) or 0):
+    if writer.rank != (first := config.rank.first_from(0) or 0):
         with contextlib.suppress(OSError, ProbeError):
-            leader = writer.last_step(rank_folder(settings.output_dir, first))
-    return 1 + (leader if leader is not None and abs(leader - own) <= settings.step_interval else own)
+            leader = writer.last_step(rank_folder(config.output_dir, first))
+    return 1 + (leader if leader is not None and abs(leader - own) <= config.step_interval else own)

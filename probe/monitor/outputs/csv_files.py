@@ -1,4 +1,4 @@
-"""mindstudio-probe's layout: `rank_<R>/<monitor>_step<a>-<b>.csv`."""
+"""The format `csv`, in mindstudio-probe's layout: `rank_<R>/<monitor>_step<a>-<b>.csv`."""
 
 import contextlib
 import csv
@@ -12,20 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probe import extensions
 from probe.errors import ProbeError, inert
-from probe.monitor.config import Settings
+from probe.monitor.config import MonitorConfig
 from probe.monitor.outputs import Writer
 from probe.monitor.table import SKIPPED, STATISTICS, Metric, Table
 from probe.records import Array
-
-if extensions.is_usable("probe.monitor.outputs._digits"):
-    from probe.monitor.outputs._digits import fill
-else:
-
-    def fill(template: bytes, numbers: Array, /) -> bytes:
-        return template % tuple(numbers.ravel().tolist())
-
 
 FILE_NAME = re.compile(r"(\w+)_step([0-9]+)-([0-9]+)\.csv")
 
@@ -34,22 +25,24 @@ _FORMATS = dict.fromkeys(STATISTICS, "%.9g") | {"nans": "%d.0"}  # nine digits t
 _TAIL_BYTES = 1 << 16
 # The files of a step do not say how their rows were interleaved, so they are put in the order of a step's phases.
 _PHASES = ("forward", "backward", "unreduced", "comm", "unclipped", "reduced", "param_origin", "exp_avg", "exp_avg_sq")
-_RANKS = {scope: index for index, scope in enumerate(_PHASES)} | {SKIPPED: len(_PHASES) + 1}
+_SCOPE_ORDER = {scope: index for index, scope in enumerate(_PHASES)} | {SKIPPED: len(_PHASES) + 1}
 
 
-class _Form(NamedTuple):
+class _Template(NamedTuple):
     """One monitor's lines, lacking only the numbers."""
 
     header: bytes
-    template: bytes
+    text: bytes
     cells: tuple[Array, ...]  # index a table's values
 
 
 class CsvWriter(Writer):
-    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
-        super().__init__(settings, rank, ops)
+    """Appends a step to each monitor's file in a single write."""
+
+    def __init__(self, config: MonitorConfig, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
+        super().__init__(config, rank, ops)
         self._layout: tuple[list[Metric], list[int]] | None = None
-        self._forms: dict[str, _Form] = {}
+        self._templates: dict[str, _Template] = {}
         self._paths: dict[str, str] = {}  # the file that each monitor last wrote to
         for monitor, path in _latest_files(self.folder).items():
             _drop_torn_line(path)
@@ -58,12 +51,12 @@ class CsvWriter(Writer):
 
     def write(self, table: Table) -> None:
         if (layout := (table.metrics, table.micro_steps)) != self._layout:  # most steps are like the one before
-            self._layout, self._forms = layout, self._lay_out(table)
-        size = self.settings.step_count_per_record
-        first = table.step - (table.step - self.settings.start_step) % size
-        for monitor, form in self._forms.items():
-            template = form.template.replace(_STEP.encode(), b"%d" % table.step)
-            lines = fill(template, np.ascontiguousarray(table.values[form.cells], np.float64))
+            self._layout, self._templates = layout, self._lay_out(table)
+        size = self.config.step_count_per_record
+        first = table.step - (table.step - self.config.start_step) % size
+        for monitor, template in self._templates.items():
+            text = template.text.replace(_STEP.encode(), b"%d" % table.step)
+            lines = text % tuple(table.values[template.cells].ravel().tolist())
             self._append(monitor, f"{self.folder}/{monitor}_step{first}-{first + size - 1}.csv", lines)
 
     def _append(self, monitor: str, path: str, lines: bytes) -> None:
@@ -73,7 +66,7 @@ class CsvWriter(Writer):
             if size and path != self._paths.get(monitor):
                 self._check_header(monitor, Path(path))
             self._paths[monitor] = path
-            data = lines if size else self._forms[monitor].header + lines
+            data = lines if size else self._templates[monitor].header + lines
             if os.write(descriptor, data) < len(data):
                 os.ftruncate(descriptor, size)
                 raise OSError("the disk is full")
@@ -81,7 +74,9 @@ class CsvWriter(Writer):
             os.close(descriptor)
 
     def _header(self, monitor: str) -> bytes:
-        columns = ["vpp_stage", "step", "module_name", "scope", *["micro_step"] * (monitor == "weight_grad")]
+        columns = ["vpp_stage", "step", "module_name", "scope"]
+        if monitor == "weight_grad":
+            columns.append("micro_step")
         return f"{','.join([*columns, *self.ops[monitor]])}\n".encode()
 
     def _check_header(self, monitor: str, path: Path) -> None:
@@ -89,17 +84,17 @@ class CsvWriter(Writer):
             if file.readline().strip() not in (b"", self._header(monitor).strip()):
                 raise ProbeError(f"{path} has other columns than the config's ops. Restore them, or change output_dir.")
 
-    def _lay_out(self, table: Table) -> dict[str, _Form]:
+    def _lay_out(self, table: Table) -> dict[str, _Template]:
         rows: dict[str, list[int]] = {}
         for row, metric in enumerate(table.metrics):
             rows.setdefault(metric.monitor, []).append(row)
-        forms = {}
+        templates = {}
         for monitor, own in rows.items():
             numbers = ",".join(_FORMATS[op] for op in self.ops[monitor])
             lines = [f"{_label(table.metrics[row], table.micro_steps[row])},{numbers}\n" for row in own]
             columns = [STATISTICS.index(op) for op in self.ops[monitor]]
-            forms[monitor] = _Form(self._header(monitor), "".join(lines).encode(), np.ix_(own, columns))
-        return forms
+            templates[monitor] = _Template(self._header(monitor), "".join(lines).encode(), np.ix_(own, columns))
+        return templates
 
     @staticmethod
     def last_step(folder: Path) -> int | None:
@@ -157,7 +152,7 @@ def read_tables(folder: Path, rank: int, on_damage: Callable[[Path, str], None])
     """Also mindstudio-probe's own files."""
     for _, files in itertools.groupby(_files(folder), key=lambda file: file[0]):
         lines = [line for _, monitor, path in files for line in _read_lines(path, monitor, on_damage)]
-        lines.sort(key=lambda line: (line[0], _RANKS.get(line[1].scope, len(_PHASES))))
+        lines.sort(key=lambda line: (line[0], _SCOPE_ORDER.get(line[1].scope, len(_PHASES))))
         for step, own in itertools.groupby(lines, key=lambda line: line[0]):
             _, metrics, cells = zip(*own, strict=True)
             known = np.array([[cell is not None for cell in row] for row in cells])

@@ -1,16 +1,14 @@
-"""TensorBoard's event files, written without its background thread so that a kill loses no finished step."""
+"""The format `tensorboard`, written without TensorBoard's background thread so that a kill loses no finished step."""
 
 import itertools
 import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from probe.monitor.config import Settings
 from probe.monitor.outputs import Writer
 from probe.monitor.table import STATISTICS, Table, occurrences
 
@@ -18,11 +16,9 @@ _PREFIX = "events.out.tfevents."
 
 
 class EventWriter(Writer):
-    """Each run adds a file to the rank's folder, and TensorBoard joins them in the order of their names."""
+    """Writes an event for each step. Each run adds a file, and TensorBoard joins them in the order of their names."""
 
-    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
-        super().__init__(settings, rank, ops)
-        self._records: RecordWriter | None = None
+    _records: RecordWriter | None = None  # opened for the first step
 
     def write(self, table: Table) -> None:
         if self._records is None:

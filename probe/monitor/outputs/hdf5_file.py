@@ -1,91 +1,72 @@
-"""`rank_<R>/monitor.h5`, which stays readable whenever its writer dies.
-
-Like a dump, it is a few tables that are made up front and only appended to, in SWMR mode. `state` says how much of
-each is whole, and is written last.
-"""
+"""The format `hdf5`: `rank_<R>/monitor.h5`, an `AppendFile` that holds all monitors and steps."""
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
 from probe.errors import ProbeError
-from probe.monitor.config import Settings
+from probe.monitor.config import MonitorConfig
 from probe.monitor.outputs import Writer
 from probe.monitor.table import STATISTICS, ZEROS, Metric, Table
 from probe.records import Array
-from probe.store.append_file import append_rows, disown_descriptor, reserve
+from probe.store.append_file import AppendFile, FileLayout
+from probe.store.drafts import drafted
 
 FILE_NAME, FORMAT, VERSION = "monitor.h5", "precision-probe monitor", 1
 
 _ROW = np.dtype([("step", "<i8"), ("metric", "<i4"), ("micro_step", "<i4"), *((name, "<f8") for name in STATISTICS)])
 _TABLES = {"metrics": np.dtype("u1"), "rows": _ROW}  # the first holds a line of JSON for each metric
 _STATE = np.dtype([(name, "<i8") for name in _TABLES])
-_CHUNK_BYTES = {"metrics": 4096, "rows": 65536}
+_CHUNK_ROWS = {"metrics": 4096, "rows": 65536 // _ROW.itemsize}
+_INDEX_BYTES = 65536  # a long run's chunk index grows in large blocks
 _BLOCK_ROWS = 1 << 17
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError)
 
 
 class Hdf5Writer(Writer):
-    def __init__(self, settings: Settings, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
-        super().__init__(settings, rank, ops)
-        path = self.folder / FILE_NAME
-        self._file = _reopen(path, rank)
-        self._state = self._file["state"][:]
-        self._numbers = {metric: number for number, metric in enumerate(_metrics(self._file))}
-        self._datasets = {name: self._file[name].id for name in ("state", *_TABLES)}
-        self._file.swmr_mode = True
-        self._descriptor = os.open(path, os.O_RDWR)
-        self._library_descriptor = self._file.id.get_vfd_handle()
+    """Appends each table as rows, after a line of JSON for each metric that is new."""
+
+    def __init__(self, config: MonitorConfig, rank: int, ops: Mapping[str, tuple[str, ...]]) -> None:
+        super().__init__(config, rank, ops)
+        attributes = {"format": np.bytes_(FORMAT), "version": VERSION, "rank": rank}
+        layout = FileLayout(attributes, _STATE, _TABLES, _CHUNK_ROWS, index_bytes=_INDEX_BYTES)
+        self._file = _open_to_append(self.folder / FILE_NAME, layout)
+        known = _metrics(self._file.hdf5, self._file.length("metrics"))
+        self._numbers = {metric: number for number, metric in enumerate(known)}
         self._metrics: list[Metric] | None = None
 
     def write(self, table: Table) -> None:
-        room = len(table.metrics) * _ROW.itemsize + 2 * _CHUNK_BYTES["rows"]
         if table.metrics != self._metrics:  # most steps are like the one before
-            self._introduce(table.metrics, room)
-        reserve(self._descriptor, self._file.id.get_filesize(), room)
+            self._lay_out(table.metrics)
         rows = self._rows
         rows["step"], rows["micro_step"] = table.step, table.micro_steps
         values = _values(rows)
         values[:] = table.values
         values[self._lacks_zeros, ZEROS] = np.nan
-        self._append("rows", rows)
-        self._file.flush()
-        self._datasets["state"].write(h5py.h5s.ALL, h5py.h5s.ALL, self._state, self._datasets["state"].get_type())
-        self._datasets["state"].flush()
+        self._file.append("rows", rows)
+        self._file.commit()
 
-    def _introduce(self, metrics: list[Metric], room: int) -> None:
+    def _lay_out(self, metrics: list[Metric]) -> None:
         new = [metric for metric in dict.fromkeys(metrics) if metric not in self._numbers]
         if text := "".join(f"{json.dumps(metric._asdict())}\n" for metric in new).encode():
-            reserve(self._descriptor, self._file.id.get_filesize(), room + 2 * len(text))
-            self._append("metrics", np.frombuffer(text, np.uint8))
+            self._file.append("metrics", np.frombuffer(text, np.uint8))
         self._numbers |= {metric: number for number, metric in enumerate(new, len(self._numbers))}
         self._metrics, self._rows = metrics, np.zeros(len(metrics), _ROW)
         self._rows["metric"] = [self._numbers[metric] for metric in metrics]
         self._lacks_zeros = np.array(["zeros" not in self.ops[metric.monitor] for metric in metrics])
 
-    def _append(self, name: str, rows: Array) -> None:
-        append_rows(self._datasets[name], int(self._state[name][0]), rows)
-        self._state[name] += len(rows)
-
     def close(self) -> None:
-        try:
-            size = self._file.id.get_filesize()
-            self._file.close()
-            os.ftruncate(self._descriptor, size)
-        finally:
-            os.close(self._descriptor)
+        self._file.close()
 
     def disown(self) -> None:
-        disown_descriptor(self._library_descriptor)
+        self._file.disown()
 
     def last_own_step(self) -> int | None:
-        return _last_step(self._file)
+        return _last_step(self._file.hdf5)
 
     @staticmethod
     def last_step(folder: Path) -> int | None:
@@ -105,29 +86,20 @@ def _values(rows: Array) -> Array:
     return rows.view(np.float64).reshape(len(rows), -1)[:, -len(STATISTICS) :]
 
 
-def _reopen(path: Path, rank: int) -> h5py.File:
+def _open_to_append(path: Path, layout: FileLayout) -> AppendFile:
     """HDF5 never lets a killed writer's file be written again, so what is whole in it moves to a new one."""
-    # No lock: a forked child would inherit it, and some NFS mounts grant none.
-    options: dict[str, Any] = {"libver": ("v110", "v110"), "locking": False, "rdcc_nbytes": 0}
-    with contextlib.ExitStack() as stack:
+    if path.exists():
+        _open(path).close()
+        with contextlib.suppress(OSError):
+            return AppendFile(path, layout, resume=True)
+    with drafted(path, sole_writer=True) as draft, contextlib.closing(AppendFile(draft, layout)) as file:
         if path.exists():
-            _open(path).close()
-            with contextlib.suppress(OSError):
-                return h5py.File(path, "r+", **options)
-        earlier = stack.enter_context(_open(path)) if path.exists() else None
-        draft = path.with_name(f".{path.name}.tmp")
-        stack.callback(draft.unlink, missing_ok=True)
-        with h5py.File(draft, "w", **options) as file:
-            file.attrs.update(format=np.bytes_(FORMAT), version=VERSION, rank=rank)
-            # First, so that it lies within one page: a kill can cut a write in two only between pages.
-            state = file.create_dataset("state", data=np.zeros(1, _STATE) if earlier is None else earlier["state"][:])
-            for name, dtype in _TABLES.items():
-                length, chunk = int(state[name][0]), _CHUNK_BYTES[name] // dtype.itemsize
-                table = file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(chunk,))
-                for block in _blocks(length) if earlier is not None else ():
-                    table[block] = earlier[name][block]  # type: ignore[index]
-        draft.replace(path)
-    return h5py.File(path, "r+", **options)
+            with _open(path) as earlier:
+                for name in _TABLES:
+                    for block in _blocks(int(earlier["state"][name][0])):
+                        file.append(name, earlier[name][block])
+            file.commit()
+    return AppendFile(path, layout, resume=True)
 
 
 def _blocks(length: int) -> Iterator[slice]:
@@ -135,7 +107,7 @@ def _blocks(length: int) -> Iterator[slice]:
 
 
 def _open(path: Path) -> h5py.File:
-    """Whether its writer is done, at work or dead."""
+    """Opens a file to read, whether its writer is done, at work or dead."""
     with contextlib.ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(h5py.File(path, "r", swmr=True, locking=False))
@@ -143,15 +115,15 @@ def _open(path: Path) -> h5py.File:
                 raise ValueError("it has another format")
             if (version := file.attrs["version"]) > VERSION:
                 raise ProbeError(f"{path} has format version {version}. Upgrade precision-probe to read it.")
-            _metrics(file)
+            _metrics(file, int(file["state"]["metrics"][0]))
         except _DAMAGE as error:
             raise ProbeError(f"{path} is damaged, or no monitor's file: {error!s:.200}. Move it away.") from None
         on_failure.pop_all()
     return file
 
 
-def _metrics(file: h5py.File, length: int | None = None) -> list[Metric]:
-    text = file["metrics"][: int(file["state"]["metrics"][0]) if length is None else length].tobytes()
+def _metrics(file: h5py.File, length: int) -> list[Metric]:
+    text = file["metrics"][:length].tobytes()
     return [Metric(**json.loads(line)) for line in text.splitlines()]
 
 

@@ -49,6 +49,8 @@ _IN_PLACE = {
 
 
 class MindSporeAdapter(Adapter):
+    """Finds tensors through the hooks of cells and parameters, and by wrapping the collectives."""
+
     library_folder = f"{Path(mindspore.__file__).parent}{os.sep}"
 
     def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
@@ -56,7 +58,8 @@ class MindSporeAdapter(Adapter):
         if mindspore.get_context("mode") != mindspore.PYNATIVE_MODE:
             raise ProbeError("A graph cannot be monitored. Call mindspore.set_context(mode=mindspore.PYNATIVE_MODE).")
         self.adopt(nn.Cell, lambda cell: cell.cells_and_names(), lambda cell: cell.parameters_and_names())
-        self.optimizers = [*optimizer] if isinstance(optimizer, list | tuple) else [optimizer] * (optimizer is not None)
+        if optimizer is not None:
+            self.optimizers = [*optimizer] if isinstance(optimizer, list | tuple) else [optimizer]
         if not all(isinstance(own, nn.Cell) and hasattr(own, "parameters") for own in self.optimizers):
             raise ProbeError("optimizer must be one of MindSpore's, such as nn.Adam. Check the config's 'framework'.")
         self._gradients: dict[int, Tensor] = {}  # as given to the optimizer that is running, by the parameter's id
@@ -94,8 +97,8 @@ class MindSporeAdapter(Adapter):
         own, names = self.optimizers[optimizer], {id(parameter.value): parameter for parameter in self.parameters}
         for index, tensor in enumerate(own.parameters):
             for scope, attributes in _MOMENTS.items():
-                for moments in [getattr(own, name) for name in attributes if hasattr(own, name)][:1]:
-                    yield names.get(id(tensor)) or Named(-1, tensor.name, tensor), scope, moments[index]
+                if found := [getattr(own, name) for name in attributes if hasattr(own, name)]:
+                    yield names.get(id(tensor)) or Named(-1, tensor.name, tensor), scope, found[0][index]
 
     def watch_progress(self, progress: Progress) -> Undo:
         def before(index: int, optimizer: Any, arguments: Any, keywords: Any) -> None:
@@ -154,12 +157,14 @@ class MindSporeAdapter(Adapter):
     def watch_collectives(self, listener: CollectiveListener) -> Undo:
         patches = Patches()
         for name, op in _PRIMITIVES.items():
-            patches.wrap(getattr(ops, name), "__call__", functools.partial(self._heard, listener, op, False))
+            patches.wrap(getattr(ops, name), "__call__", functools.partial(self._wrap_collective, listener, op, False))
         for op in _IN_PLACE:  # beneath the public functions, which a program may have imported by name
-            patches.wrap(mint_distributed, f"dist_comm_{op}_op", functools.partial(self._heard, listener, op, True))
+            patches.wrap(
+                mint_distributed, f"dist_comm_{op}_op", functools.partial(self._wrap_collective, listener, op, True)
+            )
         return patches.clear
 
-    def _heard(self, listener: CollectiveListener, op: str, in_place: bool, call: Callable[..., Any]) -> Any:
+    def _wrap_collective(self, listener: CollectiveListener, op: str, in_place: bool, call: Callable[..., Any]) -> Any:
         def run(*arguments: Any) -> Any:
             position, take = _IN_PLACE[op] if in_place else 0, None
             with self.guard():
@@ -194,7 +199,8 @@ def _slots(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, mindspore.Tensor):
         yield prefix or "0", value
     elif isinstance(value, Mapping | tuple | list):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, part in parts:
             yield from _slots(part, f"{prefix}.{key}" if prefix else str(key))
 
 

@@ -24,7 +24,7 @@ def widened(tensor: Tensor) -> Array:
 
 
 class CallGradients:
-    """Made before the call, which may change its inputs. `report` gets a side, a slot and a gradient."""
+    """Gives `report` the side, slot and value of each gradient of one call. Made before the call changes its inputs."""
 
     def __init__(self, inputs: Slots, report: Callable[[str, str, Tensor], None]) -> None:
         self._report = report
@@ -41,7 +41,8 @@ class CallGradients:
                 same_input = self._slots.get((node._unique_id(), tensor._output_index))
                 node.register_prehook(hook(self._arrive, slot, same_input, tensor._output_index))
                 handed_back.add(same_input)
-                pending += [node] * (same_input is None)
+                if same_input is None:
+                    pending.append(node)
         seen = set()
         while pending and self._slots:
             if (node := pending.pop())._unique_id() in seen:
