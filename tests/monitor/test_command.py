@@ -16,7 +16,7 @@ from tests.monitor.models import batch, mlp, run
 from tests.monitor.outputs import ALERT, ALL, anomalies, monitor
 from tests.support.browser import browser, complaints, requests  # noqa: F401
 
-PEER = Path(__file__).parent / "mindstudio"
+MINDSTUDIO = Path(__file__).parent / "mindstudio"
 
 
 @pytest.fixture
@@ -29,15 +29,15 @@ def analyse(tmp_path, capsys):
     return call
 
 
-def test_the_peers_anomalies_come_in_its_order_and_form(analyse):
-    """`order.json` holds the keys of the peer's own analysis."""
-    order = json.loads((PEER / "order.json").read_text())
-    entries = {k: v for path in PEER.glob("*/*/anomaly.json") for k, v in json.loads(path.read_text()).items()}
-    found = analyse(PEER / "anomaly_detected", "-k", 100)
+def test_mindstudios_anomalies_come_in_its_order_and_form(analyse):
+    """`order.json` holds the keys of mindstudio-probe's own analysis."""
+    order = json.loads((MINDSTUDIO / "order.json").read_text())
+    entries = {k: v for path in MINDSTUDIO.glob("*/*/anomaly.json") for k, v in json.loads(path.read_text()).items()}
+    found = analyse(MINDSTUDIO / "anomaly_detected", "-k", 100)
     assert found == entries and list(found) == order
-    assert list(analyse(PEER)) == order[:8] and "has no gradient, which is no fault" in analyse.out
-    assert analyse(PEER, "-s", 9) == {} and "in the chosen steps (9)" in analyse.out
-    assert list(analyse(PEER, "-s", "[2, 3]", "--topk", 3)) == [k for k in order if entries[k]["step"] == 2][:3]
+    assert list(analyse(MINDSTUDIO)) == order[:8] and "has no gradient, which is no fault" in analyse.out
+    assert analyse(MINDSTUDIO, "-s", 9) == {} and "in the chosen steps (9)" in analyse.out
+    assert list(analyse(MINDSTUDIO, "-s", "[2, 3]", "--topk", 3)) == [k for k in order if entries[k]["step"] == 2][:3]
     assert analyse.out.startswith("First anomaly: step 2, rank 1") and len(analyse.out.splitlines()) == 7
 
 
@@ -79,7 +79,7 @@ def test_causes_come_first(tmp_path, analyse):
     ],
 )
 def test_a_damaged_file_is_reported_and_the_rest_kept(tmp_path, analyse, damage, kept):
-    shutil.copytree(PEER / "anomaly_detected", folder := tmp_path / "in")
+    shutil.copytree(MINDSTUDIO / "anomaly_detected", folder := tmp_path / "in")
     (path := folder / "rank0/anomaly.json").write_text(damage(path.read_text()))
     ranks = [entry["rank"] for entry in analyse(folder, "-k", 100).values()]
     assert (ranks.count(0), ranks.count(1)) == (kept, 37) and f"Damaged: {path}" in analyse.out
@@ -88,10 +88,10 @@ def test_a_damaged_file_is_reported_and_the_rest_kept(tmp_path, analyse, damage,
         assert json.loads(analyse.out)["damaged"][0]["path"] == str(path)
 
 
-def test_rules_on_the_peers_statistics(analyse):
-    first, *_ = analyse(PEER / "monitor_v2", "--rule", "AnomalyTurbulence:threshold=5,warmup=1").values()
+def test_rules_on_mindstudios_statistics(analyse):
+    first, *_ = analyse(MINDSTUDIO / "monitor_v2", "--rule", "AnomalyTurbulence:threshold=5,warmup=1").values()
     assert (first["step"], first["rank"], first["tag_name"]) == (2, 1, ".input.0/rank1/actv")
-    assert analyse(PEER / "monitor_v2") == {} and "still warming up" in analyse.out
+    assert analyse(MINDSTUDIO / "monitor_v2") == {} and "still warming up" in analyse.out
 
 
 @pytest.mark.parametrize("kind", ["csv", "hdf5"])
@@ -109,7 +109,7 @@ def test_damaged_statistics(tmp_path, analyse):
     run(monitor(out := tmp_path / "out", "weight_grad", options={"ops": ["norm"]}), 13, spike_at=12)
     (out / "rank_0/weight_grad_step0-0.csv").write_text("vpp_stage,step,module_name,scope,norm\n-1,zero\n")
     (out / "rank_1").mkdir()
-    (out / "rank_1/monitor.h5").write_bytes((PEER.parent / "version1/rank_0/monitor.h5").read_bytes()[:3000])
+    (out / "rank_1/monitor.h5").write_bytes((MINDSTUDIO.parent / "version1/rank_0/monitor.h5").read_bytes()[:3000])
     assert {entry["step"] for entry in analyse(out).values()} == {12}
     assert analyse.out.count("Damaged: ") == 2
 
@@ -118,21 +118,21 @@ def test_bad_usage(tmp_path, analyse):
     for folder, options, message in [
         (tmp_path / "absent", [], "does not exist"),
         (tmp_path, [], "no anomaly.json and no statistics"),
-        (PEER, ["-k", 0], "at least 1"),
-        (PEER, ["-s", "[one]"], "--step must be"),
-        (PEER, ["--rule", "AnomalyNan"], "no statistics"),
-        (PEER / "monitor_v2", ["--rule", "AnomalyNan:5"], "must be written like"),
-        (PEER / "monitor_v2", ["--rule", "Nope"], "Unknown rule"),
+        (MINDSTUDIO, ["-k", 0], "at least 1"),
+        (MINDSTUDIO, ["-s", "[one]"], "--step must be"),
+        (MINDSTUDIO, ["--rule", "AnomalyNan"], "no statistics"),
+        (MINDSTUDIO / "monitor_v2", ["--rule", "AnomalyNan:5"], "must be written like"),
+        (MINDSTUDIO / "monitor_v2", ["--rule", "Nope"], "Unknown rule"),
     ]:
         analyse(folder, *options, status=2)
         assert message in analyse.err
 
 
 def test_it_needs_no_torch_and_writes_beside_its_input(tmp_path):
-    shutil.copytree(PEER / "monitor_v2", tmp_path / "in")
+    shutil.copytree(MINDSTUDIO / "monitor_v2", tmp_path / "in")
     code = "import sys; from probe.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     command = [sys.executable, "-c", code, "anomalies", tmp_path / "in", "--html"]
-    subprocess.run(command, check=True, cwd=PEER.parents[2])
+    subprocess.run(command, check=True, cwd=MINDSTUDIO.parents[2])
     assert (tmp_path / "in/anomalies.html").exists() and (tmp_path / "in/anomaly_analyse.json").exists()
 
 
