@@ -15,11 +15,18 @@ from typing import Any
 _GRACE_SECONDS = 1.0
 _SAVE_SECONDS = 15.0  # a disk that hangs must not make the process immortal
 
+_registered: set[tuple[int, Callable[[], None]]] = set()  # with the process
+
 
 def at_exit(callback: Callable[[], None]) -> None:
-    """Also in a forked `multiprocessing` worker, which skips `atexit`. The callback may run twice."""
-    atexit.register(callback)
-    multiprocessing.util.Finalize(None, callback, exitpriority=0)
+    """Call back at exit, also in a forked `multiprocessing` worker, which skips `atexit`.
+
+    Registering a callback again in the same process does nothing. It may still run twice.
+    """
+    if (key := (os.getpid(), callback)) not in _registered:
+        _registered.add(key)
+        atexit.register(callback)
+        multiprocessing.util.Finalize(None, callback, exitpriority=0)
 
 
 class TerminationGuard:

@@ -5,20 +5,6 @@ import argparse
 from probe.cli.verdicts import Commands
 from probe.errors import ProbeError
 
-_SETTINGS = (
-    "dump_path",
-    "task",
-    "level",
-    "step",
-    "rank",
-    "list",
-    "overwrite",
-    "max_bytes",
-    "compress",
-    "force_eager",
-    "npu_fallback",
-)
-
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
@@ -57,18 +43,19 @@ def register(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from probe.config.recording import load_config
+    from probe.config.recording import KEYS, load_config
     from probe.launch import Plan, command
 
     script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
     words = (arguments.module or []) + script
     if not words:
         raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, or -m MODULE.")
+    overrides = {key: value for key, value in vars(arguments).items() if key in KEYS}
     plan = Plan(
         program=words[0],
         is_module=bool(arguments.module),
         arguments=words[1:],
-        config=load_config(arguments.config, **{key: getattr(arguments, key) for key in _SETTINGS}, auto_step=False),
+        config=load_config(arguments.config, **overrides, auto_step=False),
         names_folder=arguments.dump_path is not None,
         seed=arguments.seed,
         rm_dropout=arguments.rm_dropout,

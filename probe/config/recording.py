@@ -125,11 +125,11 @@ class Config:
         return "all" in self.data_mode or word in self.data_mode or opposite not in self.data_mode
 
     def as_json(self) -> dict[str, Any]:
-        values = {key: getattr(self, key) for key in _PARSERS}
+        values = {key: getattr(self, key) for key in KEYS}
         return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
 
 
-_PARSERS = schema.parsers_of(Config)
+KEYS = schema.parsers_of(Config)
 
 _NEEDED_TASKS = {
     "tensor_list": "statistics",
@@ -205,7 +205,7 @@ def _normalise_keys(given: Mapping[Any, Any], origin: str) -> dict[str, Any]:
 
 def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
     blank = [key for key in ("bench_path", "error_data_path") if schema.is_blank(given.get(key))]
-    parsers = _PARSERS | {key: parse for key, (parse, _, _) in _INERT.items()}
+    parsers = KEYS | {key: parse for key, (parse, _, _) in _INERT.items()}
     settings = schema.parse_keys(parsers, {**given, **dict.fromkeys(blank)}, origin, also_suggest=TASKS)
     for key in [key for key in settings if key in _INERT]:
         _, harmless, reason = _INERT[key]

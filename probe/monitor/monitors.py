@@ -10,20 +10,20 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar
 
 from probe.config import schema
 from probe.config.schema import Numbers, Parser, as_flag, as_numbers, as_texts, whole_from, wrong_value
 from probe.errors import ProbeError, warn
+from probe.hooks.patches import Undo
 from probe.monitor import table
-from probe.monitor.frameworks import FRAMEWORKS, Collective, Named, Tensor, Undo, framework_named
+from probe.monitor.frameworks import FRAMEWORKS, Collective, Named, Tensor, framework_named
 from probe.monitor.step import WHOLE_STEP, StepState
 from probe.monitor.table import NORM, STATISTICS, UNUSED, Figures, Metric
 
 Label = tuple[Any, ...]  # a virtual pipeline stage, a name and a scope; then any further parts of the name
 Line = tuple[str, int]  # of source code
 Keys = Mapping[str, tuple[Parser, Any]]  # how each option of a monitor is parsed, and its default
-_M = TypeVar("_M", bound="type[Monitor]")
 
 _NO_GRADIENT = table.pack(0, 0, 0, 0, 0, 1, 1)
 _PHASES = {"input": "forward", "output": "forward", "grad_output": "backward", "grad_input": "backward"}
@@ -390,14 +390,6 @@ _classes = {framework: dict(_BUILT_IN) for framework in FRAMEWORKS}
 
 class MonitorFactory:
     """The monitors that a config can name, keyed by framework and name."""
-
-    @overload
-    @staticmethod
-    def register(framework: str, name: str) -> Callable[[_M], _M]: ...
-
-    @overload
-    @staticmethod
-    def register(framework: str, name: str, monitor: _M) -> _M: ...
 
     @staticmethod
     def register(framework: str, name: str, monitor: Any = None) -> Any:

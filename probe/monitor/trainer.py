@@ -17,7 +17,6 @@ from probe.monitor.outputs import Writer
 from probe.monitor.step import StepState
 
 _running: list["MonitoredRun"] = []
-_exit_hook_pid: int | None = None
 
 
 class TrainerMonitorV2:
@@ -147,7 +146,8 @@ class MonitoredRun:
             first_step = self._first_step()
         self._stop_listening = self._adapter.watch_progress(self)
         self._begin_step(first_step)
-        _close_at_exit(self)
+        _running.append(self)
+        shutdown.at_exit(_close_all)
 
     # ---- what the adapter hears ----
 
@@ -216,7 +216,9 @@ class MonitoredRun:
         in_flight = bool(self._step_state.rows)  # collectives after the last step do not make another
         if in_flight:
             self._write_step()
-        self._detach()
+        self._select(False)
+        self._stop_listening()
+        self._adapter.close()
         self._alerts.close()
         if self._output is not None:
             with self._adapter.guard():
@@ -294,11 +296,6 @@ class MonitoredRun:
             self._notify("start" if is_selected else "stop")
         self._step_state.is_open = self._is_selected = is_selected
 
-    def _detach(self) -> None:
-        self._select(False)
-        self._stop_listening()
-        self._adapter.close()
-
     def _notify(self, event: str, *arguments: Any) -> None:
         if not self._step_state.is_open:
             return
@@ -327,14 +324,6 @@ def _enabled_monitors(config: MonitorConfig) -> dict[str, dict[str, Any]]:
         example = '"monitors": {"weight_grad": {"enabled": true}}'
         warn(f"{config.origin} enables no monitor, so nothing will be recorded. Add, for example, {example}.")
     return enabled
-
-
-def _close_at_exit(run: MonitoredRun) -> None:
-    global _exit_hook_pid
-    _running.append(run)
-    if _exit_hook_pid != os.getpid():
-        _exit_hook_pid = os.getpid()
-        shutdown.at_exit(_close_all)
 
 
 def _close_all() -> None:

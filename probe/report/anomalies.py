@@ -28,7 +28,7 @@ _ABSENT = -1.0  # below every norm
 def headline(review: Review) -> str:
     if review.anomalies:
         first = review.anomalies[0]
-        return f"First anomaly: step {first.step}, rank {first.rank}, {printable(_metric(first))}"
+        return f"First anomaly: step {first.step}, rank {first.rank}, {printable(_name(first))} ({first.stage_name})"
     if review.damaged:
         return "No anomaly in what could be read, but some files are damaged."
     chosen = f" in the chosen steps ({review.steps})" if review.steps.ranges else ""
@@ -102,10 +102,6 @@ def as_page(review: Review) -> str:
 
 def _name(anomaly: Anomaly) -> str:
     return re.sub(r"/rank\d+(?=/)", "", anomaly.tag_name).rpartition("/")[0] or anomaly.tag_name
-
-
-def _metric(anomaly: Anomaly) -> str:
-    return f"{_name(anomaly)} ({anomaly.stage_name})"
 
 
 def _may_be_no_gradient(anomaly: Anomaly) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from probe.errors import ProbeError
+from probe.hooks.patches import Undo
 from probe.monitor.table import Figures
 
 FRAMEWORKS = ("pytorch", "mindspore")  # each is a package here
 _ALIASES = {"pt": "pytorch", "torch": "pytorch", "ms": "mindspore"}
 
-Undo = Callable[[], None]
 Tensor = Any
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-import importlib
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from probe.errors import ProbeError
 from probe.monitor.config import MonitorConfig
 from probe.monitor.table import Table
 
-_MODULES = {"csv": "csv_files", "hdf5": "hdf5_file", "tensorboard": "event_files"}
+_WRITERS = {"csv": "csv_files:CsvWriter", "hdf5": "hdf5_file:Hdf5Writer", "tensorboard": "event_files:EventWriter"}
 
 
 class Writer(abc.ABC):
@@ -44,7 +44,7 @@ def rank_folder(output_dir: Path, rank: int) -> Path:
 
 def writer_class(name: str) -> type[Writer]:
     try:
-        return importlib.import_module(f"{__name__}.{_MODULES[name]}").WRITER  # type: ignore[no-any-return]
+        return pkgutil.resolve_name(f"{__name__}.{_WRITERS[name]}")  # type: ignore[no-any-return]
     except ModuleNotFoundError as error:
         raise ProbeError(
             f"The format {name} needs {error.name}. Install it: pip install 'precision-probe[{name}]'."

@@ -107,9 +107,6 @@ class CsvWriter(Writer):
         return max(steps, default=None)
 
 
-WRITER = CsvWriter
-
-
 def _label(metric: Metric, micro_step: int) -> str:
     stage = "" if metric.vpp_stage is None else metric.vpp_stage
     micro = f",{micro_step + 1}" if metric.monitor == "weight_grad" else ""

@@ -44,6 +44,3 @@ class EventWriter(Writer):
             if (last := max(steps, default=None)) is not None:
                 return int(last)
         return None
-
-
-WRITER = EventWriter

@@ -74,9 +74,6 @@ class Hdf5Writer(Writer):
             return _last_step(file)
 
 
-WRITER = Hdf5Writer
-
-
 def _last_step(file: h5py.File) -> int | None:
     count = int(file["state"]["rows"][0])
     return int(file["rows"][count - 1]["step"]) if count else None

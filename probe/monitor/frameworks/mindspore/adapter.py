@@ -1,5 +1,6 @@
 """The adapter for MindSpore in PyNative mode. Tensors are read on the host, through `asnumpy`."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from mindspore import communication, nn, ops
 from mindspore.mint.distributed import distributed as mint_distributed
 
 from probe.errors import ProbeError, warn
-from probe.hooks.patches import Patches
+from probe.hooks.patches import Patches, Undo
 from probe.monitor import table
 from probe.monitor.frameworks import (
     Adapter,
@@ -22,7 +23,6 @@ from probe.monitor.frameworks import (
     Named,
     Progress,
     Tensor,
-    Undo,
 )
 from probe.monitor.frameworks.mindspore.graph import CallGradients, widened
 from probe.records import Array
@@ -110,11 +110,11 @@ class MindSporeAdapter(Adapter):
         def after(index: int, *_: Any) -> None:
             progress.update_ended(index, skipped=False)
 
-        handles = []
+        hooks = contextlib.ExitStack()
         for index, optimizer in enumerate(self.optimizers):
-            handles.append(optimizer.register_forward_pre_hook(self._hook(before, index), with_kwargs=True))
-            handles.append(optimizer.register_forward_hook(self._hook(after, index)))
-        return functools.partial(_remove, handles)
+            hooks.callback(optimizer.register_forward_pre_hook(self._hook(before, index), with_kwargs=True).remove)
+            hooks.callback(optimizer.register_forward_hook(self._hook(after, index)).remove)
+        return hooks.close
 
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
         open_calls: dict[str, tuple[int, CallGradients]] = {}
@@ -138,11 +138,11 @@ class MindSporeAdapter(Adapter):
                 gradients.attach(outputs, self._hook)
                 self._calls.append(gradients)
 
-        handles = []
+        hooks = contextlib.ExitStack()
         for module in modules:
-            handles.append(module.value.register_forward_pre_hook(self._hook(before, module), with_kwargs=True))
-            handles.append(module.value.register_forward_hook(self._hook(after, module)))
-        return functools.partial(_remove, handles)
+            hooks.callback(module.value.register_forward_pre_hook(self._hook(before, module), with_kwargs=True).remove)
+            hooks.callback(module.value.register_forward_hook(self._hook(after, module)).remove)
+        return hooks.close
 
     def watch_gradient(self, parameter: Named, take: Callable[[Tensor], None]) -> Undo:
         def receive(gradient: Tensor) -> None:
@@ -206,11 +206,6 @@ def _slots(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def _leaves(position: int, value: Any) -> list[tuple[str, Tensor]]:
     return [(str(position), tensor) for _, tensor in _slots(value)]
-
-
-def _remove(handles: list[Any]) -> None:
-    while handles:
-        handles.pop().remove()
 
 
 @functools.cache

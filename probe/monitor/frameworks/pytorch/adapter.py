@@ -14,7 +14,8 @@ from probe.hooks.collectives import call, ranks
 from probe.hooks.guard import Guard, report
 from probe.hooks.install import listen
 from probe.hooks.listeners import Listener
-from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress, Undo
+from probe.hooks.patches import Undo
+from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress
 from probe.monitor.frameworks.pytorch import updates
 from probe.monitor.frameworks.pytorch.gradients import LocalGradients
 from probe.monitor.frameworks.pytorch.meter import Meter

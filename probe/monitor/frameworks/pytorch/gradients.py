@@ -13,7 +13,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from probe import devices, torch_internals
 from probe.devices.errors import computed_on
 from probe.hooks.guard import Guard
-from probe.monitor.frameworks import Named, Undo
+from probe.hooks.patches import Undo
+from probe.monitor.frameworks import Named
 
 Take = Callable[[torch.Tensor], None]
 

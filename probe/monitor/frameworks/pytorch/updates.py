@@ -13,8 +13,8 @@ from probe.hooks.guard import Guard
 from probe.hooks.install import listen
 from probe.hooks.listeners import Listener, ReadScale
 from probe.hooks.optimizers import is_caller
-from probe.hooks.patches import Patches
-from probe.monitor.frameworks import Progress, Undo
+from probe.hooks.patches import Patches, Undo
+from probe.monitor.frameworks import Progress
 
 
 def torch_optimizers(optimizer: Any) -> list[Optimizer]:
