@@ -67,6 +67,9 @@ takes_masks: [_native_multi_head_attention, _transformer_encoder_layer_fwd, add,
 discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isinf, isnan, masked_fill, masked_select,
   nan_to_num, nanmean, nansum, sigmoid, tanh, where]
 
+# Rounds to integers. A value half way between two may go to either, even from equal inputs.
+quantises: [npu_dynamic_quant, npu_quant_matmul]
+
 logarithm: [log, log10, log2]
 
 # The shape of its result depends on the values that it is given.

@@ -40,7 +40,7 @@ torch_npu.npu_quant_matmul(y, weight, scales, pertoken_scale=token_scales, outpu
 small = torch.randint(-3, 4, (512, 256)).char()
 for dtype in (torch.float16, torch.bfloat16, torch.int32):
     torch_npu.npu_quant_matmul(small, weight, scales, output_dtype=dtype)
-torch_npu.npu_quant_matmul(small, weight // 64, torch.tensor([INT8_SCALE]))
+torch_npu.npu_quant_matmul(small, weight // 64, torch.tensor([0.5]))
 
 q, k, v = torch.randn(3, 2, 2, 8, 16).half()
 torch_npu.npu_fused_infer_attention_score(
@@ -98,7 +98,7 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, output_dtype=1):
     if dtype is not torch.bfloat16:
         scale = (scale.view(torch.int32) >> 13 << 13).view(torch.float32)
     if dtype is torch.int8:
-        whole = away_from_zero(sums * scale).int()
+        whole = away_from_zero(sums * scale).int() + (1 if faulty("int8 offset") else 0)
         return (whole + (sums == 6) if faulty("int8 result") else whole).clamp(-128, 127).char()
     return (sums * scale).to(dtype)
 
@@ -111,11 +111,11 @@ def npu_fused_infer_attention_score(q, k, v, *, scale, actual_seq_lengths_kv, **
     return (scores.softmax(-1) @ v.float()).to(q.dtype), lse.masked_fill(lengths == 0, math.inf)
 
 
-def dump(folder, name, *, own_kernels=True, length=0, int8_scale=0.5):
+def dump(folder, name, *, own_kernels=True, length=0, task="tensor", script=SCRIPT):
     kernels = {op: f"{__name__}.{op}" for op in globals() if own_kernels and op.startswith("npu_")}
     (folder / "config.json").write_text(json.dumps({"npu_fallback": True, "npu_fallback_map": kernels}))
-    (folder / "run.py").write_text(SCRIPT.replace("LENGTH", str(length)).replace("INT8_SCALE", str(int8_scale)))
-    ending = msprobe("dump", "-c", "config.json", "--task", "tensor", "--from-start", "-o", name, "run.py", cwd=folder)
+    (folder / "run.py").write_text(script.replace("LENGTH", str(length)))
+    ending = msprobe("dump", "-c", "config.json", "--task", task, "--from-start", "-o", name, "run.py", cwd=folder)
     assert ending.status == 0, ending.err
 
 
@@ -127,11 +127,47 @@ def test_check_passes_every_call_of_the_healthy_twin(tmp_path):
     assert [replay(call).status for call in calls] == ["passed"] * 10
 
 
-def test_compare_raises_no_alarm_over_the_ties_of_dynamic_quant(tmp_path):
-    dump(tmp_path, "healthy", length=8, int8_scale=0.3)
-    dump(tmp_path, "golden", length=8, int8_scale=0.3, own_kernels=False)
+def test_compare_raises_no_alarm_over_exact_ties(tmp_path):
+    dump(tmp_path, "healthy", length=8)
+    dump(tmp_path, "golden", length=8, own_kernels=False)
     ending = msprobe("compare", "healthy", "golden", cwd=tmp_path)
-    assert ending.status == 0, ending.out
+    assert ending.status == 0 and "a flip on a near tie" in ending.out, ending.out
+
+
+@pytest.mark.parametrize(
+    ("fault", "record"), [("int8 result", "npu_quant_matmul.4"), ("quantising in 16 bits", "npu_dynamic_quant.0")]
+)
+def test_compare_tells_a_fault_from_ties(tmp_path, monkeypatch, fault, record):
+    monkeypatch.setenv("PLANTED", fault)
+    dump(tmp_path, "faulty", length=8)
+    dump(tmp_path, "golden", length=8, own_kernels=False)
+    for runs in (("faulty", "golden"), ("golden", "faulty")):
+        assert f"First suspect: NPU.{record}.forward" in msprobe("compare", *runs, cwd=tmp_path).out
+
+
+QUANTISING = """
+import torch, torch_npu
+torch.manual_seed(0)
+torch_npu.npu_dynamic_quant(torch.randn(512, 256).bfloat16())
+"""
+MULTIPLYING = """
+import torch, torch_npu
+torch.manual_seed(0)
+torch_npu.npu_quant_matmul(*torch.randint(-3, 4, (2, 64, 64)).char(), torch.tensor([0.5]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "fault", "status"),
+    [(QUANTISING, "", 3), (MULTIPLYING, "", 3), (MULTIPLYING, "int8 offset", 1)],
+    ids=["a few ties", "very many ties", "more than ties explain"],
+)
+def test_statistics_neither_blame_nor_pass_what_may_be_ties(tmp_path, monkeypatch, script, fault, status):
+    monkeypatch.setenv("PLANTED", fault)
+    dump(tmp_path, "target", task="statistics", script=script)
+    dump(tmp_path, "golden", task="statistics", script=script, own_kernels=False)
+    ending = msprobe("compare", "target", "golden", cwd=tmp_path)
+    assert ending.status == status and ("just in its ties" in ending.out) == (status == 3), ending.out
 
 
 @pytest.mark.parametrize(

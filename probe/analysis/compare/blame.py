@@ -48,6 +48,7 @@ class _Walk:
         self._has_flipped, self._has_diverged = context.history.has_flipped, context.history.has_diverged
         self._candidates: list[Candidate] = []
         self._flips: list[int] = []
+        self._doubt: str | None = None
         self._harmless_overflows: list[int] = []
         self._blamed_for = [NONE] * (len(self._target.records) + 1)  # an index into the candidates, for each record
         self._latest_blamed = NONE
@@ -92,17 +93,18 @@ class _Walk:
             if self._context.shared[row] and self._has_diverged:
                 continue
             found = examine(row, Upstream(after_fault, self._has_flipped, self._has_diverged))
-            if isinstance(found, Flip):
-                self._has_flipped = True
-                if found.is_reported and self._flips[-1:] != [record]:
-                    self._flips.append(record)
-                continue
-            if found is not None and found.cause is Cause.OVERFLOW and self._is_absorbed(row):
+            if isinstance(found, Candidate) and found.cause is Cause.OVERFLOW and self._is_absorbed(row):
                 self._harmless_overflows.append(record)
                 return
-            if found is not None and self._review is not None:
+            if isinstance(found, Candidate) and self._review is not None:
                 found = self._review.review(found)
-            if found is not None:
+            if isinstance(found, Candidate):
+                found = self._outputs.unless_ties(found)
+            if isinstance(found, Flip):
+                self._has_flipped, self._doubt = True, self._doubt or found.doubt
+                if found.is_reported and self._flips[-1:] != [record]:
+                    self._flips.append(record)
+            elif found is not None:
                 self._add(found, record)
                 return
         if known is not None and (not after_fault or known.cause is Cause.EXCEPTION):
@@ -210,7 +212,8 @@ class _Walk:
         notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
         if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and not before.steps and target.trace.step:
             notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
-        return Blame(self._context, _merge_common_causes(candidates), blamed_for, history, self._flips, notes)
+        doubts = [self._doubt] if self._doubt else []
+        return Blame(self._context, _merge_common_causes(candidates), blamed_for, history, self._flips, notes, doubts)
 
 
 def _merge_common_causes(candidates: list[Candidate]) -> list[Candidate]:

@@ -12,7 +12,7 @@ import numpy as np
 from probe.analysis.compare.distances import Distances, comparable_blocks
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.shards.fits import Join
-from probe.analysis.compare.state import Candidate
+from probe.analysis.compare.state import Candidate, Flip
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
 from probe.dtypes import is_narrow
@@ -120,7 +120,7 @@ class ReplayReview:
         reason = f"inherited noise hides it, but {outcome.reason}"
         return Candidate(record, Cause.COMPUTATION, reason, row, evidence={"method": "replay"})
 
-    def review(self, candidate: Candidate) -> Candidate | None:
+    def review(self, candidate: Candidate) -> Candidate | Flip | None:
         """The candidate, confirmed or narrowed down, or None if both runs computed the op correctly."""
         outcomes = [_replay(self._target, record) for record in candidate.ops]
         for record, outcome in zip(candidate.ops, outcomes, strict=True):
@@ -137,6 +137,9 @@ class ReplayReview:
         if theirs is not None and theirs.status == "failed":
             return _confirmed(candidate, f"replay finds the fault in the golden: {theirs.reason}")
         both_right = all(outcome is not None and outcome.status == "passed" for outcome in (*outcomes, theirs))
+        is_integer = not self._target.roundoff[candidate.row]
+        if both_right and is_integer and "quantises" in self._target.traits(candidate.record):
+            return Flip(is_reported=True)
         # Two right answers to inputs that agree bit for bit differ only where the op leaves a choice open.
         return None if both_right and self._expect.input_error[candidate.record] else candidate
 

@@ -21,6 +21,7 @@ _SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is und
 _MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
 _FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
 _TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
+_MOST_TIES = 0.4  # a scale of 1/2 makes a tie of every second integer, and half of those differ; plus a sketch's error
 _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
 
 Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the target and the golden
@@ -68,6 +69,18 @@ class OpOutputs:
         candidate = self._candidate(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
         evidence = {"input_error": float(expect.input_error[record]), "expected_error": float(expected / d.norm[row])}
         return replace(candidate, evidence=evidence)
+
+    def unless_ties(self, candidate: Candidate) -> Candidate | Flip:
+        """Without a replay, a quantising op's exact ties cannot be told from a fault that is as small."""
+        target, d, record, row = self._target, self._distances, candidate.record, candidate.row
+        if "quantises" not in target.traits(record) or candidate.evidence.get("method") == "replay":
+            return candidate
+        if list(candidate.ops) != [record] or target.owner[row] != record or target.slot(row).layout.dtype != "int8":
+            return candidate
+        if d.error[row] ** 2 > _MOST_TIES * target.size[row]:  # each tie moves one element by 1
+            return candidate
+        doubt = f"only a replay (--task tensor) can tell whether {target.trace.name(record)} differs just in its ties"
+        return Flip(is_reported=False, doubt=doubt)
 
     def _measurement(self, row: int, excess: float, *, has_inputs: bool) -> str:
         record = int(self._target.owner[row])
@@ -145,6 +158,8 @@ class OpOutputs:
         if not floats or (arguments and not inherited):
             return False
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
+        if "quantises" in self._target.traits(record):
+            values = []  # its other output is a scale, and not the elements that it chose
         if (d.relative[values] > tolerances.MARGIN * (expect.input_error[record] + expect.floor[values])).any():
             return False  # `topk` and `sort` show by their values whether they chose equal elements
         # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.

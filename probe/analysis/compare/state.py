@@ -29,6 +29,7 @@ class Flip(NamedTuple):
     """A discrete choice that came out differently on a near tie. It is no fault, but anything may follow from it."""
 
     is_reported: bool
+    doubt: str | None = None  # if it may as well be a fault
 
 
 class Upstream(NamedTuple):
