@@ -158,8 +158,8 @@ class Dataflow:
 
     def slot(self, row: int) -> Slot:
         record = int(self.owner[row])
-        slots = self.outputs(record) if self.is_output[row] else self.inputs(record)
-        return slots[row - slots[0].row]
+        form, start = ("outputs", "first_output") if self.is_output[row] else ("inputs", "first_input")
+        return Slot(*self.layouts(int(self.records[form][record]))[row - int(self.records[start][record])], int(row))
 
     def summary(self, row: int) -> np.void | None:
         index = self.summary_index[row]

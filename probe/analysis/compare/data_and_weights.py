@@ -1,5 +1,6 @@
 """Judges a differing tensor that no recorded op produced: data, a weight, or the work of ops that went unseen."""
 
+import bisect
 import collections
 import functools
 import math
@@ -64,10 +65,17 @@ class DataAndWeights:
         return Candidate(int(target.owner[row]), Cause.CHANGED_TENSOR, f"{wording.NOT_FROM_BACKWARD}: {what}", row)
 
     def _summed_error(self, shape: tuple[int, ...], before: int) -> float:
-        target, terms = self._target, [term for term in self._gradients_by_shape[shape] if term < before]
-        passes = 1 + max((int(target.records["count"][target.owner[term]]) for term in terms), default=0)
-        own = passes * np.nan_to_num(self._distances.error[terms]).max(initial=0.0)
-        return float(own + self._history.accumulated.get(shape, 0.0))
+        terms = bisect.bisect_left(self._gradients_by_shape[shape], before)
+        return float(self._running_errors[shape][terms] + self._history.accumulated.get(shape, 0.0))
+
+    @functools.cached_property
+    def _running_errors(self) -> dict[tuple[int, ...], Array]:
+        """By shape, for the first 0, 1, 2... gradients: the largest error in them, once for each backward pass."""
+        target, running = self._target, {}
+        for shape, rows in self._gradients_by_shape.items():
+            passes = 1 + np.maximum.accumulate(target.records["count"][target.owner[rows]])
+            running[shape] = np.append(0.0, passes * np.maximum.accumulate(np.nan_to_num(self._distances.error[rows])))
+        return running
 
     def _examine_data(self, row: int, noise: float) -> Candidate | None:
         """Input data. It may have been made from earlier results through NumPy or Python, and then has their noise."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,19 @@ _RECENT_ROWS = 128
 _OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
+class _Call(NamedTuple):
+    """What the outputs of one record have in common. An optimizer's step has thousands, so it is worked out once."""
+
+    record: int
+    op: str
+    dtype: str
+    operands: dict[str, dict[str, Operand]]  # by the list position or parameter that they serve; "" if they serve all
+    arguments: dict[str, Any]
+    results: dict[str, Operand]
+    gradient: Operand | None
+    depth: int
+
+
 class Expectations:
     """The errors around each record as arrays, and the error to expect in any one output, worked out on demand."""
 
@@ -30,6 +43,7 @@ class Expectations:
         self.distances = d = distances
         self.target, self.golden, self.golden_of = distances.target, distances.golden, distances.golden_of
         target = self.target
+        self._latest_call: _Call | None = None
         # For each record: the largest relative error on each side, and the roundoff of its coarsest dtype.
         self.output_error = target.largest(d.relative, outputs=True)
         self.input_error = target.largest(d.relative, outputs=False)
@@ -125,22 +139,30 @@ class Expectations:
 
     def expected_error(self, record: int, output: Slot) -> float:
         """The norm that the difference in one output would have if the op were right in both runs."""
+        if self._latest_call is None or self._latest_call.record != record:
+            self._latest_call = self._call(record)
+        call = self._latest_call
+        if self.target.is_backward[record] and call.gradient is None:
+            return math.inf
+        own = output.name.rpartition(".")[2] if op_facts.is_foreach(call.op) else output.name.partition(".")[2]
+        operands = call.operands.get(own, {}) | call.operands.get("", {})
+        result = self.operand(output, call.dtype)
+        case = Case(output.name, result, operands, call.arguments, call.results, call.gradient, call.depth)
+        resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * result.norm
+        return math.hypot(tolerances.expected_error(call.op, case), resolution)
+
+    def _call(self, record: int) -> _Call:
         target, dtype, forward = self.target, self.dtype(record), int(self.target.forward[record])
-        operands, gradient, results = self._operands(self.forward_inputs(record), dtype), None, {}
+        op, gradient, results = target.op(record) if forward != NONE else "", None, {}
         if target.is_backward[record]:
             arriving = self._operands(target.inputs(record), dtype)
-            if not arriving:
-                return math.inf
-            gradient = max(arriving.values(), key=lambda operand: operand.error)
+            gradient = max(arriving.values(), key=lambda operand: operand.error, default=None)
             results = self._operands(target.outputs(forward), dtype) if forward != NONE else {}
-        op = target.op(record) if forward != NONE else ""
-        if op_facts.is_foreach(op):
-            index = output.name.rpartition(".")[2]
-            operands = {slot: x for slot, x in operands.items() if slot.partition(".")[2] in (index, "")}
-        arguments, depth = target.arguments(record), self._depth(record)
-        case = Case(output.name, self.operand(output, dtype), operands, arguments, results, gradient, depth)
-        resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * case.output.norm
-        return math.hypot(tolerances.expected_error(op, case), resolution)
+        is_split = op_facts.is_foreach(op) or op.startswith("Optimizer.")
+        operands: dict[str, dict[str, Operand]] = {}
+        for slot, operand in self._operands(self.forward_inputs(record), dtype).items():
+            operands.setdefault(slot.partition(".")[2] if is_split else "", {})[slot] = operand
+        return _Call(record, op, dtype, operands, target.arguments(record), results, gradient, self._depth(record))
 
     def operand(self, slot: Slot, dtype: str) -> Operand:
         d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size

@@ -33,6 +33,7 @@ class OpOutputs:
     def __init__(self, expect: Expectations, baseline: Array | None) -> None:
         self._expect, self._baseline = expect, baseline
         self._target, self._distances = expect.target, expect.distances
+        self._given: dict[int, tuple[list[Slot], Differences] | None] = {}  # for the latest record
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
         # What may have reached an argument through `.item()`, up to each row.
         self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
@@ -50,10 +51,11 @@ class OpOutputs:
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, expect, d = self._target, self._expect, self._distances
         record, output = int(target.owner[row]), target.slot(row)
-        inputs = expect.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
-        if any(expect.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
+        if record not in self._given:
+            self._given = {record: self._given_to(record)}
+        if (given := self._given[record]) is None:
             return None
-        arguments = expect.differing_arguments(record)
+        inputs, arguments = given
         if upstream.has_flipped and (arguments or "data_source" in target.traits(record)):
             return None  # a flipped choice may have reached it through Python
         if math.isinf(d.error[row]):
@@ -69,6 +71,14 @@ class OpOutputs:
         candidate = self._candidate(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
         evidence = {"input_error": float(expect.input_error[record]), "expected_error": float(expected / d.norm[row])}
         return replace(candidate, evidence=evidence)
+
+    def _given_to(self, record: int) -> tuple[list[Slot], Differences] | None:
+        """A record's inputs and differing arguments. None if anything may follow from them."""
+        target, expect = self._target, self._expect
+        inputs = expect.forward_inputs(record) + (target.inputs(record) if target.is_backward[record] else [])
+        if any(expect.is_discontinuous(slot.row) for slot in inputs) or self._has_unknown_inputs(record):
+            return None
+        return inputs, expect.differing_arguments(record)
 
     def unless_ties(self, candidate: Candidate) -> Candidate | Flip:
         """Without a replay, a quantising op's exact ties cannot be told from a fault that is as small."""
