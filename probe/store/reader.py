@@ -118,8 +118,9 @@ class StepReader:
     def settings(self) -> list[dict[str, Any]]:
         """Each state in which the step's settings were seen: the header's, and then any that a note has changed."""
         with self.explaining_damage():
-            first = dict(self.header.settings)
-            states = [first, *(first | changes for changes in self.note_data("settings"))]
+            states = [dict(self.header.settings)]
+            for changes in self.note_data("settings"):
+                states.append(states[-1] | changes)
         return [{name: value for name, value in state.items() if value is not None} for state in states]
 
     @functools.cached_property

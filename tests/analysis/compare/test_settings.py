@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from benchmarks.faults.kernels import MATMULS, Kernel
-from probe import compare_dumps, open_dump
+from probe import PrecisionDebugger, compare_dumps, devices, open_dump
 from probe.capture import environment
 from probe.cli import main
 from probe.records import Layout
 from probe.store import trace
-from probe.store.writer import StepWriter
+from tests.analysis.conftest import train
 
 
 def with_mantissa(bits):
@@ -26,7 +26,13 @@ def with_mantissa(bits):
 @pytest.fixture
 def claim(monkeypatch):
     """Makes the next recordings say that they ran under a setting, which no CPU would act on."""
-    return lambda name, value: monkeypatch.setitem(environment._READERS, name, lambda: value)
+
+    def claim(name, value):
+        before = devices.settings
+        monkeypatch.setattr(devices, "settings", lambda: before() | {name: value})
+        monkeypatch.setitem(environment._READERS, name, lambda: value)
+
+    return claim
 
 
 @pytest.mark.parametrize(
@@ -95,33 +101,38 @@ def test_differing_settings_are_shown_and_equal_ones_are_not(record, claim, caps
     assert json.loads(capsys.readouterr().out)["settings"]["seed"] == {"target": 2, "golden": 0}
 
 
-@pytest.fixture
-def end_with(monkeypatch):
-    """Makes the next recordings note that these settings had changed when their step ended."""
-    close = StepWriter.close
-
-    def end_with(**changes):
-        monkeypatch.setattr(StepWriter, "close", lambda self, *a: self.note("settings", "", changes) or close(self, *a))
-
-    return end_with
-
-
 @pytest.mark.parametrize(("first", "last"), [("highest", "high"), ("high", "highest")])
 @pytest.mark.parametrize(("bits", "status"), [(10, 0), (5, 1)])
-def test_a_switch_that_is_set_during_the_step_counts(record, claim, end_with, tmp_path, first, last, bits, status):
+def test_a_switch_that_is_set_during_the_step_counts(record, claim, tmp_path, first, last, bits, status):
+    def switching(model, x):
+        train(model, x)
+        claim("matmul_precision", last)
+
     golden = record(task="tensor")
     claim("matmul_precision", first)
-    end_with(matmul_precision=last)
-    target = str(record(kernel=with_mantissa(bits), task="tensor"))
+    target = str(record(switching, kernel=with_mantissa(bits), task="tensor"))
     assert (main(["compare", target, str(golden)]), main(["check", target])) == (status, status)
     assert main(["export", target, "Functional.linear.0.forward", "--repro", str(tmp_path / "repro")]) == 0
     script = (tmp_path / "repro/repro.py").read_text()
     assert "set_float32_matmul_precision('high')" in script and ("FAILED_SLOT = None" in script) == (status == 0)
 
 
-def test_settings_that_the_header_lacked_are_shown_and_their_note_is_not(record, end_with):
-    golden = record()
-    end_with(gpu="H100")
-    target = record()
-    assert compare_dumps(target, golden).notes == ["settings differ: gpu H100 against unset"]
+@pytest.mark.parametrize(("bits", "status"), [(10, 0), (5, 1)])
+def test_the_live_task_follows_such_a_switch(record, claim, bits, status):
+    def switching(model, x):
+        claim("matmul_precision", "high")
+        train(model, x)
+
+    assert main(["check", str(record(switching, kernel=with_mantissa(bits), task="acc_check"))]) == status
+
+
+def test_settings_that_the_header_lacked_are_shown_and_their_notes_are_not(record, claim):
+    def with_two_notes(model, x):
+        train(model, x)
+        claim("gpu", "H100")
+        PrecisionDebugger.stop()
+        claim("cuda", "12.8")
+
+    golden, target = record(), record(with_two_notes)
+    assert compare_dumps(target, golden).notes == ["settings differ: gpu H100 against unset; cuda 12.8 against unset"]
     assert open_dump(target).notes == []
