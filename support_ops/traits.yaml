@@ -67,6 +67,9 @@ takes_masks: [_native_multi_head_attention, _transformer_encoder_layer_fwd, add,
 discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isinf, isnan, masked_fill, masked_select,
   nan_to_num, nanmean, nansum, sigmoid, tanh, where]
 
+# Of those, the ones that can put the dtype's largest value in the place of an Inf.
+saturates: [clamp, clamp_max, clamp_min, nan_to_num]
+
 # Rounds to integers. A value half way between two may go to either, even from equal inputs.
 quantises: [npu_dynamic_quant, npu_quant_matmul]
 

@@ -13,7 +13,7 @@ from probe.analysis.dataflow import OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
 from probe.analysis.overflow.across_ranks import FileOnsets, Onset, OnsetChains
-from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled
+from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled, saturates
 from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
 from probe.dtypes import FORMATS
 from probe.records import Array, Flag
@@ -116,6 +116,8 @@ def _harm(flow: Dataflow, origin: Origin) -> list[str]:
         harm.append(f"reaches the scalar result of {trace.name(loss)}")
     if gradients:
         harm.append(f"spoils the gradients in {wording.listed([trace.name(at) for at in gradients], most=1)}")
+    if clamp := next((at for at in (*origin.absorbers, *forward) if saturates(flow, at)), None):
+        harm.append(f"is clamped to the end of its dtype's range by {trace.name(clamp)}")
     if not harm and origin.absorbers:
         harm.append(f"is turned into ordinary but wrong values by {trace.name(origin.absorbers[0])}")
     return harm

@@ -10,6 +10,7 @@ from probe.analysis.collectives import CallKey, CollectiveRecord
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.nonfinite import HALF_LIMIT, what_it_makes
 from probe.analysis.result import Cause
+from probe.dtypes import FORMATS
 from probe.records import Array
 from probe.store.schema import NONE
 
@@ -185,6 +186,15 @@ def is_handled(flow: Dataflow, origin: Origin) -> bool:
     is_root = np.append(flow.records["kind"] == MODULE, False) & (flow.parent == NONE)
     escapes = bool((flow.is_backward | is_root)[origin.reached].any())
     is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
-    is_removed = bool(absorbers) and (is_exact or all("discards" in flow.traits(record) for record in absorbers))
+    is_discarded = all("discards" in flow.traits(record) and not saturates(flow, record) for record in absorbers)
+    is_removed = bool(absorbers) and (is_exact or is_discarded)
     is_removed |= is_exact and not flow.trace.header.tool.records_every_op  # the op that did it may have no record
     return is_removed and not escapes and origin.first_nan in (NONE, origin.record)
+
+
+def saturates(flow: Dataflow, record: int) -> bool:
+    """Whether it clamps to the end of its dtype's range. A bound there serves only to hide an overflow."""
+    if "saturates" not in flow.traits(record):
+        return False
+    outputs = ((flow.summary(slot.row), FORMATS.get(slot.layout.dtype)) for slot in flow.outputs(record))
+    return any(s is not None and kind and max(s["max"], -s["min"]) > kind.largest / 2 for s, kind in outputs)

@@ -61,11 +61,37 @@ def test_an_inf_is_followed_to_its_harm(record):
         lambda x: (x + torch.tensor([0, -1e9]).repeat(48).half()).softmax(-1),
         lambda x: x * torch.where(x > 0, x.detach().log(), 0),
         lambda x: x.clamp(-65504, 65504),
+        lambda x: x + (x.detach() * 30).exp().clamp(max=10),
     ],
-    ids=["-inf", "finfo.min", "masked_fill", "log of a mask", "-1e9 cast to half", "masked out by where", "clamp"],
+    ids=[
+        "-inf",
+        "finfo.min",
+        "masked_fill",
+        "log of a mask",
+        "-1e9 cast to half",
+        "masked out by where",
+        "clamp",
+        "a bound of the model's",
+    ],
 )
 def test_deliberate_infinities_are_no_finding(record, activation):
     assert check_overflow(record(edit=with_activation(activation), dtype=HALF)).verdict == "agrees"
+
+
+def clamped_as_in_t5(x):
+    limit = torch.where(x.isinf().any(), 65504 - 1000, 65504)
+    return x.clamp(-limit, limit)
+
+
+@pytest.mark.parametrize("clamp", [clamped_as_in_t5, lambda x: x.clamp(-6e4, 6e4), torch.nan_to_num])
+def test_an_overflow_that_the_model_clamps_is_found(record, clamp):
+    def checked(factor):
+        edit = with_activation(lambda x: clamp(x * 300 * factor) / 6e4)
+        return check_overflow(record(lambda model, x: model(x), edit=edit, dtype=HALF))
+
+    (suspect,) = checked(300).suspects
+    assert (suspect.module, suspect.op) == ("1.act", "Tensor.mul") and "is clamped to the end" in suspect.reason
+    assert checked(3).verdict == "agrees"
 
 
 @pytest.mark.parametrize("model", ["gpt2", "bert", "t5"])
