@@ -1,14 +1,19 @@
-"""Whether one call made a NaN, an Inf or a saturated value out of inputs that had none."""
+"""Whether one call made a NaN, an Inf or a saturated value of its own, and whether a step ends in NaN."""
 
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from probe import dtypes, op_facts
+from probe.analysis.collectives import rows_of_dry_runs
+from probe.analysis.dataflow import MODULE, Dataflow
 from probe.dtypes import FORMATS
 from probe.op_facts import ignored_slots
 from probe.records import Record, TensorInfo, tensors_of
+from probe.store.schema import NONE
+from probe.store.trace import Trace
 
 HALF_LIMIT = FORMATS["float16"].largest  # where a saturating NPU leaves what overflows
 
@@ -49,3 +54,27 @@ def what_it_makes(record: Record, forward: Record | None) -> str | None:
 def _is_pinned(info: TensorInfo, low_is_given: bool, high_is_given: bool, inputs: Iterable[Any]) -> bool:
     was_pinned = any(summary["min"] == -HALF_LIMIT for summary in inputs) or high_is_given
     return not was_pinned and (info.max == HALF_LIMIT or (info.min == -HALF_LIMIT and not low_is_given))
+
+
+def nan_result(trace: Trace) -> str | None:
+    """A doubt, if the program is left with a NaN in a scalar such as the loss, in a model's output or in a weight."""
+    if not trace.summaries["nan_count"].any():
+        return None
+    flow = Dataflow(trace)
+    owner, is_forward = flow.owner, ~flow.in_backward[flow.owner]
+    takes_tensors = flow.records["first_output"] > flow.records["first_input"]
+    is_scalar = (flow.size == 1) & np.append(flow.is_leaf_op & takes_tensors, False)[owner]
+    if flow.uses_float16:  # the norm of scaled gradients may overflow by design
+        is_scalar &= flow.requires_grad | ~np.logical_or.accumulate(flow.is_backward)[owner]
+    is_model = (np.append(flow.records["kind"] == MODULE, False) & (flow.parent == NONE))[owner]
+    is_weight = np.append(flow.optimizer_steps, False)[owner] & (flow.per_row(lambda s, _: s.startswith("param.")) > 0)
+    results = flow.is_output & is_forward & (is_scalar | is_model | is_weight) & (flow.statistic("nan_count") > 0)
+    # An op that reads it and gives numbers either removes it, or passes it on to a later result.
+    computes = flow.is_leaf_op & flow.any_row(flow.is_output & (flow.roundoff > 0))
+    for row in np.flatnonzero(results & ~flow.may_be_uninitialised & ~rows_of_dry_runs(flow)).tolist():
+        is_passed_on = flow.has_exact_origin[row] and not flow.is_leaf_op[owner[row]]
+        readers = owner[flow.uses(int(flow.origin[row]) if is_passed_on else row)]
+        if is_weight[row] or not computes[readers[readers > owner[row]]].any():
+            command = shlex.join(["msprobe", "overflow_check", str(trace.reader.path.parent)])
+            return f"{trace.name(owner[row])} gives NaN in step {trace.step} (`{command}` finds where it began)"
+    return None

@@ -88,6 +88,13 @@ class Header:
 
     def chosen_ranks(self, ranks: set[int]) -> set[int]:
         """Those of these ranks that the run was told to record."""
-        chosen = str(self.config.get("rank"))  # "all", or "0, 4-6"
+        return self._chosen("rank", ranks)
+
+    def chosen_steps(self, steps: set[int]) -> set[int]:
+        """Those of these steps that the run is known to have been told to record."""
+        return self._chosen("step", steps) if "step" in self.config else set()
+
+    def _chosen(self, key: str, numbers: set[int]) -> set[int]:
+        chosen = str(self.config.get(key))  # "all", or "0, 4-6"
         spans = [range(int(low), int(high or low) + 1) for low, high in re.findall(r"(\d+)(?:-(\d+))?", chosen)]
-        return {rank for rank in ranks if not spans or any(rank in span for span in spans)}
+        return {number for number in numbers if not spans or any(number in span for span in spans)}

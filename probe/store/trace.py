@@ -59,8 +59,8 @@ class Trace:
 
     @property
     def lost_its_end(self) -> bool:
-        """Whether the program may have run on after the last record: it was killed, or recording had to end."""
-        return self.reader.status not in (Status.COMPLETE, Status.STOPPED, Status.INTERRUPTED)
+        """Whether the step was cut short: the program died or was killed, or recording had to end."""
+        return self.reader.status not in (Status.COMPLETE, Status.STOPPED)
 
     @property
     def has_probe_errors(self) -> bool:

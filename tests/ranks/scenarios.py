@@ -287,6 +287,17 @@ def forgotten_gradient(folder, faulty):
 
 
 @with_twin
+def past_the_wrapper(folder, faulty):
+    def backward(model, x):
+        loss = models.plain_backward(model.module if faulty else model, x)
+        dist.all_reduce(loss.detach())
+        return loss
+
+    for task in TASKS:
+        models.train(models.ddp(models.Mlp()), folder / task, backward=backward, task=task)
+
+
+@with_twin
 def replicated_dtensor(folder, faulty):
     model = models.tensor_parallel(models.Mlp())
     with torch.no_grad():

@@ -19,6 +19,7 @@ from probe.analysis.check.replicas import RankParameters, parameters_of
 from probe.analysis.collectives import collectives_of
 from probe.analysis.grades import FileGrades, Grade, as_float32
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
+from probe.analysis.nonfinite import nan_result
 from probe.analysis.replay import facts, replay
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.replay.shards import replay_locally
@@ -28,12 +29,11 @@ from probe.errors import ProbeError, counted
 from probe.progress import track
 from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
-from probe.store.schema import Status
 from probe.store.trace import Trace
 
 # With a smaller share of the computing ops checked, finding nothing says little.
 _ENOUGH = 0.5
-_WHOLE = (Status.COMPLETE, Status.STOPPED)
+_INCOMPLETE = "Nothing was found, but some steps or ranks are missing or incomplete; the notes say which."
 
 
 def check_dump(
@@ -87,6 +87,7 @@ class FileCheck:
     failures: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)  # by op and phase
     suspects: list[Suspect] = field(default_factory=list)
     replaced_notes: set[str] = field(default_factory=set)  # the live task's, which the summary replaces
+    doubts: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
     parameters: RankParameters | None = None
     graded: FileGrades | None = None
@@ -117,6 +118,10 @@ def check_file(options: CheckOptions, reader: StepReader) -> FileCheck:
                     file.suspects.append(_suspect(options.path, trace, row, outcome))
         if options.joins_ranks and (trace.header.is_multi_rank or facts.COLLECTIVE in file.counts.not_checked):
             _add_rank_parts(trace, file, options.op_filter)
+        if (nan := nan_result(trace)) is not None:
+            file.doubts.append(f"No op failed, but {nan}.")
+        if trace.lost_its_end:
+            file.doubts.append(_INCOMPLETE)
         file.graded = grade_replays(trace, outcomes) if options.with_grades else None
     return file
 
@@ -179,13 +184,14 @@ class _Totals:
         self._suspects: list[tuple[int, Suspect]] = []  # each with its position in its step
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()
         self._replaced_notes: set[str] = set()
-        self._rerun, self._is_cut_short = "", False
+        self._rerun = ""
+        self._doubts: list[str] = []
 
     def add(self, file: FileCheck) -> None:
         reader, self._rerun = file.reader, self._rerun or file.rerun
         self._counts.add(vars(file.counts))
         self._replaced_notes |= file.replaced_notes
-        self._is_cut_short |= reader.header.is_multi_rank and reader.status not in _WHOLE
+        self._doubts += file.doubts
         listed = self._failures.copy()
         for suspect in file.suspects:
             listed[suspect.op, suspect.phase] += 1
@@ -228,13 +234,16 @@ class _Totals:
             replicas = counted(len(across_ranks.replicas.compared), "replicated parameter")
             done += f", {counted(across_ranks.paired, 'collective')} and {replicas} compared across ranks"
         found = sorted(self._suspects + across_ranks.suspects, key=lambda at: (at[1].step, at[0], at[1].rank))
-        doubts, agreement = [], "rounding explains every difference."
-        if self._is_cut_short or missing.doubts:
-            doubts.append("Nothing was found, but some ranks are missing or incomplete; the notes say which.")
+        doubts, agreement = list(self._doubts), "rounding explains every difference."
+        if missing.doubts:
+            doubts.append(_INCOMPLETE)
+        if (unjoined := across_ranks.replicas.doubt) is not None:
+            doubts.append(unjoined)
         if (remedy := self._why_too_little_was_replayed()) is not None:
             saw_numbers = self._verified or across_ranks.replicas.compared or not self._unverified
             if compared and saw_numbers and not counts.checked and not counts.failed:  # all that statistics can show
-                agreement = f"the ranks agree. {remedy}"
+                verified = "the ranks agree" if across_ranks.replicas.compared else "the collectives are right"
+                agreement = f"{verified}. {remedy}"
             else:
                 doubts.append(remedy)
         summaries: dict[Verdict, str] = {

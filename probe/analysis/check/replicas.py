@@ -62,6 +62,7 @@ class RankParameters:
     parameters: dict[str, _Parameter]
     uses_ddp: bool
     has_experts: bool  # or anything else that an all-to-all serves: these may start alike and differ by design
+    may_be_split: bool  # it communicates from inside the model or by messages, as shards and stages do
 
 
 def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> RankParameters:
@@ -97,7 +98,9 @@ def parameters_of(trace: Trace, collectives: Sequence[CollectiveRecord]) -> Rank
     uses_ddp = bool(flow.where_op("DistributedDataParallel".__eq__).any())
     has_experts = any(collective.pattern == "all_to_all" for collective in collectives)
     seen = {name: parameter for name, parameter in parameters.items() if parameter.snapshots}
-    return RankParameters(trace.reader, seen, uses_ddp, has_experts)
+    is_inside = flow.in_backward | np.append(flow.records["parent"] != NONE, False)
+    may_be_split = has_experts or any(one.is_message or is_inside[one.record] for one in collectives)
+    return RankParameters(trace.reader, seen, uses_ddp, has_experts, may_be_split)
 
 
 def _full_name(flow: Dataflow, record: int, slot: str) -> str:
@@ -119,10 +122,21 @@ class Replicas:
         self._groups: dict[tuple[str, int], Hashable] = {}  # by name and rank: what earlier steps have shown
         self._last: dict[tuple[str, int], int] = {}  # each replica's digest when the previous step ended
         self._reported: set[str] = set()
+        self._apart: list[int] = []  # ranks that train the same parameters, each by itself
+
+    @property
+    def doubt(self) -> str | None:
+        if self.compared or not self._apart:
+            return None
+        return (
+            f"No replica was compared: rank {as_ranges(self._apart)} train parameters of the same names to different "
+            "values, and share no gradient. Is a DDP model called through .module?"
+        )
 
     def suspects(self, files: Sequence[RankParameters]) -> Iterator[tuple[int, Suspect]]:
         """The suspects of one step, each with its position in it."""
         self._learn_groups(files)
+        self._apart = self._apart or _ranks_that_train_apart(files)
         groups: dict[tuple[str, Hashable], list[RankParameters]] = collections.defaultdict(list)
         for file in files:
             for name, parameter in file.parameters.items():
@@ -197,6 +211,15 @@ class Replicas:
                 odd = sorted((file for files in classes.values() for file in files), key=lambda file: file.reader.rank)
                 return moment, odd, usual
         return None
+
+
+def _ranks_that_train_apart(files: Sequence[RankParameters]) -> list[int]:
+    ends: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = collections.defaultdict(dict)  # by names, then by rank
+    for file in files:
+        trained = {name: p.snapshots[_END] for name, p in file.parameters.items() if _END in p.snapshots}
+        if trained and not file.may_be_split and not any(end.shard for end in trained.values()):
+            ends[tuple(trained)][file.reader.rank] = tuple(end.digest for end in trained.values())
+    return next((sorted(by_rank) for by_rank in ends.values() if len(set(by_rank.values())) > 1), [])
 
 
 def _suspect(

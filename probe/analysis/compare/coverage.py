@@ -17,6 +17,7 @@ from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
 from probe.analysis.compare.unmatched_ops import first_unread_op
 from probe.analysis.dataflow import Dataflow
+from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
 from probe.dtypes import is_narrow, roundoff
 from probe.records import Array, Flag
@@ -175,6 +176,8 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
             doubts.append(f"step {trace.step} of the {run} is incomplete{where}")
         if trace.has_probe_errors:
             doubts.append(f"the probe failed to record part of the {run}")
+        if (nan := nan_result(trace)) is not None:
+            doubts.append(f"in the {run}, {nan}")
     errors = expect.output_error[~target.is_backward & (expect.output_error > 0) & np.isfinite(expect.output_error)]
     counts = CoverageCounts(set_aside=d.set_aside.records)
     counts.count_file(d)

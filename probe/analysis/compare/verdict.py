@@ -41,6 +41,7 @@ def conclude(
     totals = _Totals(bitwise=bitwise)
     totals.notes += [*target.mixed_runs(), *golden.mixed_runs()]
     totals.add_unpaired(files)
+    totals.doubts += _early_ends(target, golden, files)
     if golden.world_size not in (1, target.world_size):
         sizes = f"the target is a job of {target.world_size} and the golden of {golden.world_size} ranks"
         totals.notes.append(f"{sizes}; shards are put together only against a golden of one process")
@@ -49,6 +50,20 @@ def conclude(
     for step in steps:
         totals.add_step(step)
     return totals.findings()
+
+
+def _early_ends(target: Dump, golden: Dump, files: FilePairs) -> Iterator[str]:
+    """A run that dies between two steps leaves only whole files. It shows by lacking steps that it was to record."""
+    for last in files.files[-1:]:
+        sides = [("target", target, last[0]), ("golden", golden, last[1])]
+        for (run, dump, end), (other_run, other, other_end) in (sides, sides[::-1]):
+            is_whole_run = end.path.parent.parent == dump.path  # and not one step that the user picked
+            later = {end.step + step - other_end.step for step in other.steps if step > other_end.step}
+            if is_whole_run and end.step == dump.steps[-1] and end.header.chosen_steps(later):
+                yield (
+                    f"the {run} ends after step {end.step} and the {other_run} goes on, so it may have died "
+                    "(if it was meant to end there, record it with --step)"
+                )
 
 
 class _Totals:

@@ -144,6 +144,24 @@ def test_shards_and_stages_are_no_replicas(dumps, command, path):
     assert_quiet(command(dumps(*path.split("/"))))
 
 
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("step", [0, 1])
+def test_ranks_that_share_no_gradient_do_not_agree(dumps, task, step):
+    result = check_dump(dumps("past_the_wrapper faulty", task), step=step)
+    assert result.verdict == "inconclusive" and "No replica was compared" in result.summary
+    assert_quiet(check_dump(dumps("past_the_wrapper healthy", task), step=step))
+
+
+def test_ranks_are_said_to_agree_only_if_replicas_were_compared(dumps):
+    assert "the ranks agree" in check_dump(dumps("past_the_wrapper healthy", "statistics")).summary
+    assert "the collectives are right" in check_dump(dumps("fully_sharded", "statistics")).summary
+
+
+def test_ranks_that_all_end_in_nan_do_not_agree(dumps):
+    result = check_dump(dumps("nan_past_a_mask faulty", "ddp"))
+    assert result.verdict == "inconclusive" and "gives NaN" in result.summary
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_nan_spread_past_a_harmless_mask(dumps, wrapper):
     result = check_overflow(dumps("nan_past_a_mask faulty", wrapper))

@@ -150,7 +150,7 @@ class Job:
         if self.fault == "summing_hook":
             wrapped.register_comm_hook(None, _summing_hook)
         optimizers = _optimizers(model)
-        debugger = PrecisionDebugger(dump_path=folder, task=self.task, level=self.level)
+        debugger = PrecisionDebugger(dump_path=folder, task=self.task, level=self.level, step=range(self.steps))
         for step in range(self.steps):
             words = self._own_batch(step, rank, size)
             with debugger.record(wrapped), kernel:
