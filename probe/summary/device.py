@@ -20,12 +20,14 @@ from probe.summary import self_test, torch_reducer
 from probe.summary.host_reducer import HostReducer
 from probe.summary.keys import TILE
 from probe.summary.results import Deliver, Reducer, Result, result_by_waiting
-from probe.summary.transfers import OUTBOX_BYTES, Outbox, Receiver
+from probe.summary.torch_reducer import TorchReducer
+from probe.summary.transfers import Outbox, Receiver
 
 CAPTURING = "a graph was being captured"
 
 # What the buffers of one card may hold between launches. A reduction in torch ops takes up to 290 MB more.
 _RESIDENT_BYTES = 160 << 20
+_LEAST_ROOM_BYTES = 1 << 20
 _TRITON, _TORCH_OPS = "the Triton kernel", "torch ops"
 # Why the kernel cannot be used, by card and dtype. It lasts for the process, since each attempt to compile is slow.
 _triton_failures: dict[tuple[torch.device, torch.dtype], str] = {}
@@ -34,13 +36,13 @@ _triton_failures: dict[tuple[torch.device, torch.dtype], str] = {}
 class _Lane:
     """The buffers of one stream."""
 
-    def __init__(self, card: torch.device, stream: Any, receiver: Receiver) -> None:
+    def __init__(self, card: torch.device, stream: Any, receiver: Receiver, room: int) -> None:
         self.card, self.stream, self.device = card, stream, devices.named(card.type)
         self.may_compute = self.device.may_compute_summaries()
-        self.outbox = Outbox(card, functools.partial(self.device.wait, stream), receiver)
+        self.outbox = Outbox(card, functools.partial(self.device.wait, stream), receiver, room)
         self.to_host = HostReducer(self.outbox)
         self.reducers: dict[object, Reducer] = {}
-        self.device_bytes = OUTBOX_BYTES
+        self.device_bytes = self.outbox.capacity
 
     def send(self, *, on_schedule: bool = False) -> None:
         with self.device.selected(self.card, self.stream):
@@ -185,22 +187,23 @@ class DeviceSummariser:
         stream = devices.named(card.type).current_stream(card)
         key = (card, getattr(stream, "stream_id", None))
         if key not in self._lanes:
-            self._make_room(card, OUTBOX_BYTES, keeping=None)
-            self._lanes[key] = _Lane(card, stream, self._receiver)
+            self._lanes[key] = _Lane(card, stream, self._receiver, self._room_on(card, keeping=None))
         return self._lanes[key]
 
-    def _make_room(self, card: torch.device, size: int, *, keeping: _Lane | None) -> None:
-        """A program with many streams or dtypes would otherwise get buffers without limit."""
+    def _room_on(self, card: torch.device, *, keeping: _Lane | None) -> int:
+        """The bytes that a new buffer may take: a third of what is left. When that is little, the old ones go."""
         lanes = {key: lane for key, lane in self._lanes.items() if lane.card == card}
-        if sum(lane.device_bytes for lane in lanes.values()) + size <= _RESIDENT_BYTES:
-            return
+        room = (_RESIDENT_BYTES - sum(lane.device_bytes for lane in lanes.values())) // 3
+        if room >= _LEAST_ROOM_BYTES:
+            return room
         self.send()
         self._wait()
         for key, lane in lanes.items():
             lane.reducers.clear()
-            lane.device_bytes = OUTBOX_BYTES
+            lane.device_bytes = lane.outbox.capacity
             if lane is not keeping:
                 del self._lanes[key]
+        return self._room_on(card, keeping=keeping)
 
     def _add(self, lane: _Lane, tensor: torch.Tensor, deliver: Deliver, with_values: bool, eps: float | None) -> None:
         if lane.may_compute and not with_values:
@@ -252,10 +255,11 @@ class DeviceSummariser:
                 lane.reducers[method] = with_triton
                 lane.device_bytes += with_triton.device_bytes
             return lane.reducers[method]
-        key = (tensor.dtype, eps)
+        key = (tensor.dtype, eps is None)
         if key not in lane.reducers:
-            self._make_room(lane.card, torch_reducer.BUFFER_TILES * TILE * tensor.itemsize, keeping=lane)
-            lane.reducers[key] = with_torch = torch_reducer.TorchReducer(lane.outbox, lane.card, tensor.dtype, eps)
+            room = self._room_on(lane.card, keeping=lane)
+            with_torch = TorchReducer(lane.outbox, lane.card, tensor.dtype, room, for_monitor=eps is not None)
+            lane.reducers[key] = with_torch
             lane.device_bytes += with_torch.buffer.nbytes
         return lane.reducers[key]
 

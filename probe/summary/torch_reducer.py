@@ -58,6 +58,7 @@ class _Job:
     """One tensor, which may be spread over several buffers."""
 
     count: int
+    eps: float | None
     deliver: Deliver
     totals: Totals = field(default_factory=Totals)
     small_count: int = 0
@@ -79,18 +80,19 @@ class _Part(NamedTuple):
 
 
 class TorchReducer:
-    """A `Reducer` for one dtype and one eps."""
+    """A `Reducer` for one dtype, and for either a dump or a monitor. Its buffer takes at most `room` bytes."""
 
-    def __init__(self, outbox: Outbox, device: torch.device, dtype: torch.dtype, eps: float | None) -> None:
-        self._outbox, self._eps = outbox, eps
-        most = min(BUFFER_TILES, outbox.capacity // (_TILE_BYTES + _GROUP_BYTES))  # whose results fit the outbox
-        self.buffer = allocate(device, dtype, most * TILE, TILE)
+    def __init__(self, outbox: Outbox, card: torch.device, dtype: torch.dtype, room: int, *, for_monitor: bool) -> None:
+        self._outbox, self._for_monitor = outbox, for_monitor
+        with_results_that_fit = outbox.capacity // (_TILE_BYTES + _GROUP_BYTES)
+        tiles = min(BUFFER_TILES, with_results_that_fit, room // (TILE * dtype.itemsize))
+        self.buffer = allocate(card, dtype, tiles * TILE, TILE)
         self._capacity = self._tiles_at_once = len(self.buffer) // TILE
         self._parts: list[_Part] = []
         self._has_filled_up = False  # since the last scheduled flush
 
     def add(self, tensor: torch.Tensor, eps: float | None, deliver: Deliver) -> None:
-        job, start = _Job(tensor.numel(), deliver), 0
+        job, start = _Job(tensor.numel(), eps, deliver), 0
         while start < job.count:
             if self._parts and self._parts[-1].tiles.stop == self._capacity:
                 self.flush()
@@ -130,37 +132,41 @@ class TorchReducer:
         most = self._outbox.capacity // dtype.itemsize // TILE * TILE
         for part in parts:
             for elements in self.buffer[part.tiles.start * TILE :][: part.size].split(most):
-                receive = functools.partial(_receive_elements, part.job, dtype, self._eps)
+                receive = functools.partial(_receive_elements, part.job, dtype)
                 self._outbox.put(elements.nbytes, functools.partial(_copy, elements.view(torch.uint8)), receive)
 
     def _reduce(self, plan: torch.Tensor, tile_count: int, results: torch.Tensor) -> None:
         tiles = self.buffer[: tile_count * TILE].view(tile_count, TILE)
-        filled, keys, groups, position_keys, positions, constants = plan.split([tile_count] * 3 + [TILE, TILE, 3])
+        per_tile, position_keys, positions, constants = plan.split([4 * tile_count, TILE, TILE, 3])
+        filled, keys, groups, thresholds = per_tile.view(4, -1)
         digests = results[: 8 * tile_count].view(torch.int64)
         figures = results[8 * tile_count : _TILE_BYTES * tile_count].view(torch.float32).view(_FIGURE_COUNT, -1)
-        if self._eps is None:
+        if not self._for_monitor:
             columns = results[_TILE_BYTES * tile_count :].view(torch.float32).view(-1, WIDTH).zero_()
         scratch = _Scratch.of(min(self._tiles_at_once, tile_count), tiles.device)
         for first in range(0, tile_count, self._tiles_at_once):
             own = slice(first, first + self._tiles_at_once)
             piece = _Piece(tiles[own], scratch, positions, filled[own])
-            if self._eps is None:
+            if not self._for_monitor:
                 piece.digest(keys[own], position_keys, digests[own])
-            sketched = piece.measure(_Figures(*figures[:, own]), constants.view(torch.float32), self._eps)
-            if self._eps is None:
+            eps = thresholds[own].view(torch.float32) if self._for_monitor else None
+            sketched = piece.measure(_Figures(*figures[:, own]), constants.view(torch.float32), eps)
+            if not self._for_monitor:
                 columns.index_add_(0, groups[own], piece.signed_columns(sketched))
 
 
 def _plan(parts: Sequence[_Part]) -> Array:
     """All that the device needs to know about a buffer, for one transfer."""
-    filled, keys, groups = [], [], []
+    filled, keys, groups, thresholds = [], [], [], []
     for part in parts:
         numbers = np.arange(part.tiles.stop - part.tiles.start)
         filled.append(np.minimum(part.size - TILE * numbers, TILE))
         keys.append(tile_keys(part.start // TILE, len(numbers)))
         groups.append(part.groups.start + numbers // _GROUP)
+        thresholds.append(np.full(len(numbers), float32_threshold(part.job.eps or 0.0)).view(np.int32))
     constants = np.array([-np.inf, np.inf, 0], np.float32).view(np.int32)
-    return np.concatenate([*filled, *keys, *groups, POSITION_KEYS, np.arange(TILE), constants]).astype(np.int32)
+    per_tile = [*filled, *keys, *groups, *thresholds]
+    return np.concatenate([*per_tile, POSITION_KEYS, np.arange(TILE), constants]).astype(np.int32)
 
 
 class _Scratch(NamedTuple):
@@ -196,7 +202,7 @@ class _Piece:
         torch.mul(tile_keys[:, None], position_keys, out=self._keys)
         torch.sum(self._wide.copy_(self._words).mul_(self._keys), 1, out=out)
 
-    def measure(self, out: _Figures, constants: torch.Tensor, eps: float | None) -> torch.Tensor:
+    def measure(self, out: _Figures, constants: torch.Tensor, eps: torch.Tensor | None) -> torch.Tensor:
         """Returns the elements that belong in the sketch, and zeros for the others."""
         (minus_inf, plus_inf, zero), finite, mask = constants, self._finite, self._mask
         spare, work = self._wide.view(torch.float32).view(2, -1, TILE)
@@ -209,7 +215,7 @@ class _Piece:
         magnitudes = torch.abs(values, out=work)
         if eps is not None:
             count(torch.eq(values, minus_inf, out=mask), out.negative_inf_count)
-            count(torch.lt(magnitudes, float(float32_threshold(eps)), out=mask), out.small_count)
+            count(torch.lt(magnitudes, eps[:, None], out=mask), out.small_count)
         count(torch.lt(magnitudes, plus_inf, out=finite), out.finite_count)
         limit = extreme_limit(str(self._tiles.dtype).removeprefix("torch."))
         count(sketched := torch.lt(magnitudes, limit, out=mask), out.sketched_count)
@@ -252,7 +258,7 @@ def _receive(parts: Sequence[_Part], data: Array) -> None:
         totals.extreme_sum += float(own.extreme_sum.sum())
         totals.sketched_norm = math.hypot(totals.sketched_norm, math.sqrt((own.squares * own.scale**2).sum()))
         totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(own.extreme_squares.sum()) / EXTREME_SCALE)
-        if len(columns):  # for a dump
+        if job.eps is None:
             totals.digest += int(digests[part.tiles].sum())
             totals.columns += columns[part.groups].sum(axis=0, dtype=np.float64)
         else:
@@ -265,11 +271,11 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
     target.copy_(source)
 
 
-def _receive_elements(job: _Job, dtype: torch.dtype, eps: float | None, data: Array) -> None:
+def _receive_elements(job: _Job, dtype: torch.dtype, data: Array) -> None:
     geometry = flat_geometry(dtype, len(data) // dtype.itemsize)
     values = data.view(geometry.element)
     numpy_kernel.add(job.totals, values, geometry.dtype)
-    if eps is not None:
-        job.small_count += numpy_kernel.count_small(values, geometry.dtype, eps)
+    if job.eps is not None:
+        job.small_count += numpy_kernel.count_small(values, geometry.dtype, job.eps)
         job.negative_inf_count += int(np.count_nonzero(values == -np.inf))
     job.deliver_if_whole()

@@ -77,9 +77,12 @@ class Receiver:
 class Outbox:
     """A buffer on the device that gathers what one stream has for the host. Use it with that stream current."""
 
-    def __init__(self, device: torch.device, wait_for_stream: Callable[[], None], receiver: Receiver) -> None:
+    def __init__(
+        self, device: torch.device, wait_for_stream: Callable[[], None], receiver: Receiver, room: int
+    ) -> None:
         self._device, self._wait_for_stream, self._receiver = device, wait_for_stream, receiver
-        self._buffer = allocate(device, torch.uint8, OUTBOX_BYTES, _SMALLEST_OUTBOX_BYTES)
+        size = min(OUTBOX_BYTES, 1 << room.bit_length() - 1)  # a power of two, as the host's buffers are
+        self._buffer = allocate(device, torch.uint8, size, _SMALLEST_OUTBOX_BYTES)
         self.capacity = len(self._buffer) - _ALIGNMENT
         self._serial_on_device = self._buffer[self.capacity :][:4].view(torch.int32)
         self._serials = itertools.count(1)

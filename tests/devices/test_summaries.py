@@ -145,6 +145,23 @@ def test_many_streams_and_dtypes_share_a_bounded_amount_of_memory(tmp_path):
     assert state.peak_memory - before < 170 << 20
 
 
+@on_npu
+def test_a_few_streams_take_turns_without_a_wait(tmp_path):
+    """As those of FSDP do."""
+    streams = [torch.npu.Stream() for _ in range(3)]
+    tensors = [torch.ones(5000, dtype=dtype).npu() for dtype in (torch.float32, torch.bfloat16)]
+
+    def take_turns():
+        for stream in streams:
+            with torch.npu.stream(stream):
+                for tensor in tensors:
+                    tensor.neg()
+        return state.waits
+
+    first, second = record(tmp_path, lambda: (take_turns(), take_turns()), task="statistics").result
+    assert first == second
+
+
 def large_tensors():
     values = torch.randn(700, 1500, generator=torch.Generator().manual_seed(0))
     values[5, 7] = math.nan

@@ -190,6 +190,16 @@ def test_a_device_counts_small_magnitudes_and_negative_infinities_for_a_monitor(
         assert_monitors_figures(result, tensor, eps)
 
 
+def test_tensors_of_one_buffer_may_each_have_their_own_eps():
+    tensor, results = torch.arange(2.0 * TILE), []
+    summariser = device.DeviceSummariser(results.append, results.append)
+    for eps in (10.0, 0.0, 5000.5):
+        summariser.submit(tensor, results.append, eps=eps)
+    summariser.drain()
+    summariser.close()
+    assert [result.small_count for result in results] == [10, 0, 5001]
+
+
 def one_element(x, rng):
     x[rng.integers(len(x)), rng.integers(x.shape[1])] += 1
     return x
