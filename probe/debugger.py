@@ -29,7 +29,6 @@ Model = nn.Module | Sequence[nn.Module] | None
 
 _current: "PrecisionDebugger | None" = None
 _unfinished: list["PrecisionDebugger"] = []  # so that a debugger lives on without a reference to it
-_exit_hook_pid: int | None = None
 _custom_apis: dict[tuple[int, str], Patches] = {}
 _dumped_modules: list[nn.Module] = []  # given to `module_dump`, the latest last
 _dump_names: dict[int, str] = {}  # their names, by id
@@ -257,6 +256,21 @@ def module_dump_end() -> None:
         _dump_names.pop(id(_dumped_modules.pop()), None)
 
 
+def any_is_in_step() -> bool:
+    return any(debugger._is_in_step for debugger in _unfinished)
+
+
+@contextlib.contextmanager
+def keeping_current() -> Iterator[None]:
+    """For a debugger of the probe's own: calls on the class must go on meaning the program's."""
+    global _current
+    programs_own = _current
+    try:
+        yield
+    finally:
+        _current = programs_own
+
+
 def _named_models(model: Model) -> list[tuple[str, nn.Module]]:
     if model is None or isinstance(model, nn.Module):
         return [] if model is None else [("", model)]
@@ -282,12 +296,9 @@ def _whole_number(value: Any, what: str) -> int:
 
 
 def _finish_at_exit(debugger: PrecisionDebugger) -> None:
-    global _exit_hook_pid
     if debugger not in _unfinished:
         _unfinished.append(debugger)
-    if _exit_hook_pid != os.getpid():
-        _exit_hook_pid = os.getpid()
-        shutdown.at_exit(_finish_all)
+    shutdown.at_exit(_finish_all)
 
 
 def _finish_all() -> None:

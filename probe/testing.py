@@ -70,22 +70,21 @@ def _check_arguments(runs: Mapping[str, object], seed: int) -> None:
             )
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise ProbeError(f"The seed must be a whole number from 0 to {2**32 - 1}, not {seed!r:.60}.")
-    if any(other._is_in_step for other in debugger._unfinished):
+    if debugger.any_is_in_step():
         raise ProbeError("A PrecisionDebugger is in the middle of a step. Call its step() before assert_runs_match().")
 
 
 def _record(function: Callable[[], object], folder: Path, seed: int, config: Mapping[str, Any]) -> bool:
     """Returns whether anything was recorded."""
-    current = debugger._current
-    recording = debugger.PrecisionDebugger({"overwrite": True, **config}, dump_path=folder)
-    try:
-        with _seeded(seed), recording.record():
-            # So that a last op that only one of them has cannot change the result unseen.
-            if _holds_a_tensor(returned := function()):
-                recording.save(returned, "returned", save_backward=False)
-    finally:
-        debugger._current = current
-        recording._skip_at_exit()
+    with debugger.keeping_current():
+        recording = debugger.PrecisionDebugger({"overwrite": True, **config}, dump_path=folder)
+        try:
+            with _seeded(seed), recording.record():
+                # So that a last op that only one of them has cannot change the result unseen.
+                if _holds_a_tensor(returned := function()):
+                    recording.save(returned, "returned", save_backward=False)
+        finally:
+            recording._skip_at_exit()
     return bool(recording._run.files)
 
 

@@ -662,6 +662,15 @@ def _watch_return(frame: FrameType, receive: Callable[[Any], None]) -> None:
     install(notice)
 
 
+def in_cudagraph_trees() -> bool:
+    """Whether this call comes from code that was compiled with mode "reduce-overhead".
+
+    While that warms up, new tensors go into its graphs' memory pool, and it raises if one of them outlives the call.
+    """
+    homes = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch._inductor.cudagraph_trees" in homes
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     torch._dynamo.eval_frame.skip_code(function.__code__)
 

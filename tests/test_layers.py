@@ -1,4 +1,4 @@
-"""Data flows one way, and so do imports: capture, summary, store, analysis, report."""
+"""Data flows one way, and so do imports: hooks, capture, store, analysis, report."""
 
 import ast
 import re
@@ -19,8 +19,10 @@ MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "capture": {*_TORCH, "summary", "store", "hooks"},
     "fallbacks": {*_TORCH, "hooks"},
     "analysis": {*_TORCH, "summary", "store", "fallbacks"},
+    "monitor": {*_TORCH, "summary", "store", "hooks", "debugger", "shutdown"},
     "report": {"store", "analysis", "monitor"},
-    "monitor": {*_TORCH, "summary", "store", "hooks", "report", "debugger", "shutdown"},
+    "integrations": {"devices", "hooks", "store", "debugger", "monitor"},
+    "launch": {*_TORCH, "hooks", "store", "debugger", "run", "seeding", "shutdown"},
 }
 
 # The files directly in analysis/ are shared, and import none of its folders.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe import extensions, torch_internals
+from probe import devices, extensions, torch_internals
 from probe.capture.read_cache import CachedRead, ReadCache, TensorRead
 from probe.forms import encode_layout
 from probe.hooks import device_graphs
@@ -54,6 +54,8 @@ class TensorReader(Listener):
         self._takes_shortcuts = summarise and not self.holds_values
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
         self._stop_listening = listen(self)
+        if summarise and devices.any_is_started():
+            self._summariser()
 
     def fastest(self, *, for_gradients: bool) -> CachedRead:
         """`read` or `read_gradient`, with C in front of it where that can help."""
@@ -120,9 +122,6 @@ class TensorReader(Listener):
         with Guard(self._notes.note_error):
             if self._devices is not None:
                 self._devices.release()
-
-    def graph_replayed(self) -> None:
-        self._notes.note("opaque", "a captured graph was replayed, and the ops inside it have no records")
 
     def send(self) -> None:
         if self._devices is not None:

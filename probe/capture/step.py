@@ -167,6 +167,14 @@ class StepCapture(Interceptor):
         else:
             self._leave_module(module, call, result)
 
+    def graph_replayed(self) -> None:
+        if self.recorder.muted:
+            return
+        if self.recorder.thread.open_calls or torch_internals.backward_pass_id() >= 0:
+            self.recorder.note("opaque", "a captured graph was replayed inside a call, and its ops have no records")
+        else:
+            self.recorder.note("unseen", "a captured graph was replayed, and nothing that it computed has a record")
+
     # ---- modules ----
 
     def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -12,7 +12,7 @@ from probe.devices.cpu import Cpu
 from probe.devices.cuda import Cuda
 from probe.devices.npu import Npu
 
-__all__ = ["ACCELERATORS", "KNOWN", "Device", "is_capturing", "named", "read_settings", "settings"]
+__all__ = ["ACCELERATORS", "KNOWN", "Device", "any_is_started", "is_capturing", "named", "read_settings", "settings"]
 
 ACCELERATORS = (Cuda(), Npu(), Device("xpu"))
 KNOWN = (Cpu(), *ACCELERATORS)
@@ -23,6 +23,11 @@ def named(name: str) -> Device:
     """The kind of a device such as "cuda" or "npu:1". One that is not known gets the defaults."""
     device_type = name.partition(":")[0]
     return next((device for device in KNOWN if device.type == device_type), Device(device_type))
+
+
+def any_is_started() -> bool:
+    """Whether the program uses an accelerator."""
+    return any(device.is_started() for device in ACCELERATORS)
 
 
 def is_capturing() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -41,6 +42,12 @@ class Device:
     def is_started(self) -> bool:
         """Whether the program uses it. Until then, most questions would start it, and on the wrong card."""
         return bool(self._ask("is_initialized"))
+
+    def cards_in_use(self) -> list[str]:
+        """Such as "cuda:1". Asking opens no context."""
+        if not self.is_started():
+            return []
+        return [f"{self.type}:{n}" for n in range(self._ask("device_count") or 0) if self._ask("memory_reserved", n)]
 
     # ---- settings ----
 
@@ -113,6 +120,16 @@ class Device:
         return False
 
     # ---- summaries ----
+
+    def spare_bytes(self, device: torch.device) -> float:
+        """The memory of this card that the program has never needed. Infinite if the backend cannot tell."""
+        backend = self.backend
+        try:
+            with self.selected(device, None):
+                free, _ = backend.mem_get_info(device)
+                return float(free + backend.memory_reserved(device) - backend.max_memory_allocated(device))
+        except AttributeError:
+            return math.inf
 
     def has_private_format(self, tensor: torch.Tensor) -> bool:
         """Such a tensor's storage is padded and tiled: it cannot be viewed or sliced, and its size tells nothing."""

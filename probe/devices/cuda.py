@@ -2,12 +2,19 @@
 
 import functools
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from probe.devices.base import Device, OperandFormats, Settings, read_settings
 
 if TYPE_CHECKING:
     import torch
+
+# These come from a kernel that ran earlier, and every later call gets them too.
+_KERNEL_ERRORS = re.compile(
+    "device-side assert|illegal (memory access|instruction)|misaligned address|unspecified launch failure"
+    "|launch timed out|hardware stack error|invalid program counter|uncorrectable (ECC|NVLink) error"
+)
 
 
 class Cuda(Device):
@@ -78,6 +85,9 @@ class Cuda(Device):
         import torch
 
         return torch.cuda.CUDAGraph if torch.backends.cuda.is_built() else None
+
+    def is_deferred_error(self, error: Exception) -> bool:
+        return _KERNEL_ERRORS.search(str(error)) is not None
 
     @functools.cache  # noqa: B019 - there is one instance
     def triton_programs(self, device: "torch.device") -> int:

@@ -25,7 +25,7 @@ def device_call(action: Callable[[], _Result]) -> _Result:
     """
     try:
         return action()
-    except Exception as error:
+    except RuntimeError as error:
         if not (belongs_to_program(error) or is_out_of_memory(error) or _fails_again(action, error)):
             setattr(error, _MARK, True)
         raise

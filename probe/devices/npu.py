@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -32,8 +33,12 @@ _CUBE_MATH_FORMATS = {
     "USE_FP32_ADD": None,
 }
 _FIRST_SOC_WITH_FLOAT32 = 220  # Ascend 910B1. Earlier chips multiply float32 matrices in float16.
-# The task queue raises this once, in whichever call comes next, and then drops every launch in silence.
-_QUEUE_ERROR = "The Inner error is reported as above"
+# The task queue raises the first of these once, in whichever call comes next, and then drops every launch in silence.
+# The others are a kernel that failed as it ran, and the faults of a card or its links.
+_DEFERRED_ERRORS = re.compile(
+    "The Inner error is reported as above|ACL stream synchronize failed|UCE ERROR|HBM MULTI BIT ECC ERROR|FORCE STOP"
+    "|SUSPECT (MEM|REMOTE) ERROR|HCCS LINK ERROR|HCCL OP RETRY FAILED"
+)
 
 
 class Npu(Device):
@@ -48,6 +53,9 @@ class Npu(Device):
         if self.backend is None:
             with contextlib.suppress(ImportError):
                 importlib.import_module("torch_npu")
+
+    def is_started(self) -> bool:
+        return self._is_real() and super().is_started()
 
     def settings(self) -> dict[str, Any]:
         found = read_settings({"torch_npu": lambda: str(sys.modules["torch_npu"].__version__)})
@@ -112,7 +120,7 @@ class Npu(Device):
         return getattr(self.backend, "NPUGraph", None) if self._is_real() else None
 
     def is_deferred_error(self, error: Exception) -> bool:
-        return _QUEUE_ERROR in str(error)
+        return _DEFERRED_ERRORS.search(str(error)) is not None
 
     def has_private_format(self, tensor: torch.Tensor) -> bool:
         format_of = getattr(sys.modules.get("torch_npu"), "get_npu_format", None)

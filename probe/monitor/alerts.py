@@ -105,7 +105,7 @@ class AnomalyDumper:
     def _start(self, step: int, model: Any) -> None:
         from probe import debugger
 
-        if any(other._is_in_step for other in debugger._unfinished):
+        if debugger.any_is_in_step():
             raise ProbeError("the program's own debugger is running.")
         if self._steps_left == self._steps:
             warn(f"dumping from step {step} to {self._config.dump_path}, because of the anomaly.")
@@ -115,13 +115,10 @@ class AnomalyDumper:
     def _record(self, step: int, model: Any) -> None:
         from probe import debugger
 
-        programs_own = debugger._current  # what calls on the class must go on meaning
-        try:
+        with debugger.keeping_current():
             self._debugger = self._debugger or debugger.PrecisionDebugger(config=self._config)
             self._debugger.set_init_step(step)
             self._debugger.start(model)
-        finally:
-            debugger._current = programs_own
 
     def _end_step(self) -> None:
         if self._debugger is not None and self._dumping is not None:

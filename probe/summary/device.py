@@ -27,7 +27,8 @@ CAPTURING = "a graph was being captured"
 
 # What the buffers of one card may hold between launches. A reduction in torch ops takes up to 290 MB more.
 _RESIDENT_BYTES = 160 << 20
-_LEAST_ROOM_BYTES = 1 << 20
+# On a card that is nearly full, they hold less, since the program must not run out of memory because of them.
+_SHARE_OF_SPARE, _LEAST_BUDGET_BYTES = 1 / 8, 4 << 20
 _TRITON, _TORCH_OPS = "the Triton kernel", "torch ops"
 # Why the kernel cannot be used, by card and dtype. It lasts for the process, since each attempt to compile is slow.
 _triton_failures: dict[tuple[torch.device, torch.dtype], str] = {}
@@ -65,6 +66,7 @@ class DeviceSummariser:
         self._lock = threading.RLock()  # autograd has a thread for each card
         self._cards: set[torch.device] = set()
         self._lanes: dict[tuple[torch.device, int | None], _Lane] = {}
+        self._budgets: dict[torch.device, int] = {}
         self._is_trusted: dict[tuple[str, torch.device, torch.dtype, bool], bool] = {}
         self._copying: dict[tuple[torch.device, int | None], Any] = {}  # streams with copies to the host under way
         self._next_send = time.monotonic() + send_seconds
@@ -79,6 +81,8 @@ class DeviceSummariser:
                 return CAPTURING if devices.named(tensor.device.type).is_capturing() else None
             if not (self._copying or tensor.is_pinned()):
                 return None
+            if not self._cards:
+                self._cards = {torch.device(card) for one in devices.ACCELERATORS for card in one.cards_in_use()}
             if self._is_capturing():
                 return CAPTURING
             for card in list(self._cards):  # for the copies that were not seen
@@ -106,16 +110,8 @@ class DeviceSummariser:
             device = devices.named(tensor.device.type)
             if device.open_captures:  # another thread has begun one just now
                 return
-            if device.has_private_format(tensor):
-                deliver(device_call(lambda: result_by_waiting(tensor, eps)))
-                return
             began = time.monotonic()
-            try:
-                self._add(self._lane_for(tensor.device), tensor, deliver, with_values, eps)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._note(f"{tensor.device} had no memory left for summaries, so the program waited for each tensor")
+            if device.has_private_format(tensor) or not self._enqueue(tensor, deliver, with_values, eps):
                 deliver(device_call(lambda: result_by_waiting(tensor, eps)))
             if began >= self._next_send:
                 self.send(on_schedule=True)
@@ -183,19 +179,25 @@ class DeviceSummariser:
 
     # ---- choosing a reducer ----
 
-    def _lane_for(self, card: torch.device) -> _Lane:
+    def _lane_for(self, card: torch.device) -> _Lane | None:
+        """None where we must not allocate."""
         stream = devices.named(card.type).current_stream(card)
         key = (card, getattr(stream, "stream_id", None))
         if key not in self._lanes:
+            if torch_internals.in_cudagraph_trees():
+                return None
             self._lanes[key] = _Lane(card, stream, self._receiver, self._room_on(card, keeping=None))
         return self._lanes[key]
 
     def _room_on(self, card: torch.device, *, keeping: _Lane | None) -> int:
         """The bytes that a new buffer may take: a third of what is left. When that is little, the old ones go."""
+        if card not in self._budgets:
+            spare = device_call(lambda: devices.named(card.type).spare_bytes(card))
+            self._budgets[card] = int(min(_RESIDENT_BYTES, max(spare * _SHARE_OF_SPARE, _LEAST_BUDGET_BYTES)))
         lanes = {key: lane for key, lane in self._lanes.items() if lane.card == card}
-        room = (_RESIDENT_BYTES - sum(lane.device_bytes for lane in lanes.values())) // 3
-        if room >= _LEAST_ROOM_BYTES:
-            return room
+        left = self._budgets[card] - sum(lane.device_bytes for lane in lanes.values())
+        if left >= self._budgets[card] // 50:
+            return left // 3
         self.send()
         self._wait()
         for key, lane in lanes.items():
@@ -203,14 +205,24 @@ class DeviceSummariser:
             lane.device_bytes = lane.outbox.capacity
             if lane is not keeping:
                 del self._lanes[key]
-        return self._room_on(card, keeping=keeping)
+        return self._budgets[card] // 4
 
-    def _add(self, lane: _Lane, tensor: torch.Tensor, deliver: Deliver, with_values: bool, eps: float | None) -> None:
-        if lane.may_compute and not with_values:
-            for method in self._methods_for(lane, tensor):
-                if self._try(method, lane, tensor, eps, deliver):
-                    return
-        lane.to_host.add(tensor, eps, deliver)
+    def _enqueue(self, tensor: torch.Tensor, deliver: Deliver, with_values: bool, eps: float | None) -> bool:
+        """Returns False if there is no way but to wait for the tensor."""
+        try:
+            if (lane := self._lane_for(tensor.device)) is None:
+                return False
+            if lane.may_compute and not with_values:
+                for method in self._methods_for(lane, tensor):
+                    if self._try(method, lane, tensor, eps, deliver):
+                        return True
+            lane.to_host.add(tensor, eps, deliver)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self._note(f"{tensor.device} had no memory left for summaries, so the program waited for each tensor")
+            return False
+        return True
 
     def _methods_for(self, lane: _Lane, tensor: torch.Tensor) -> Iterator[str]:
         if lane.device.triton_programs(lane.card) and _has_triton():

@@ -86,7 +86,7 @@ class TorchReducer:
         self._outbox, self._for_monitor = outbox, for_monitor
         with_results_that_fit = outbox.capacity // (_TILE_BYTES + _GROUP_BYTES)
         tiles = min(BUFFER_TILES, with_results_that_fit, room // (TILE * dtype.itemsize))
-        self.buffer = allocate(card, dtype, tiles * TILE, TILE)
+        self.buffer = allocate(card, dtype, max(tiles, 1) * TILE, TILE)
         self._capacity = self._tiles_at_once = len(self.buffer) // TILE
         self._parts: list[_Part] = []
         self._has_filled_up = False  # since the last scheduled flush
@@ -194,9 +194,9 @@ class _Piece:
 
     def __init__(self, tiles: torch.Tensor, scratch: _Scratch, positions: torch.Tensor, filled: torch.Tensor) -> None:
         self._tiles, self._wide, self._keys = tiles, scratch.wide[: len(tiles)], scratch.keys[: len(tiles)]
-        self._padding, self._finite, self._mask = scratch.masks[:, : len(tiles)]
-        torch.ge(positions, filled[:, None], out=self._padding)
-        self._words = tiles.view(_WORDS[tiles.itemsize]).masked_fill_(self._padding, 0)
+        self._is_filled, self._finite, self._mask = scratch.masks[:, : len(tiles)]
+        torch.lt(positions, filled[:, None], out=self._is_filled)
+        self._words = tiles.view(_WORDS[tiles.itemsize]).mul_(self._is_filled)  # an NPU has no masked_fill for int16
 
     def digest(self, tile_keys: torch.Tensor, position_keys: torch.Tensor, out: torch.Tensor) -> None:
         torch.mul(tile_keys[:, None], position_keys, out=self._keys)
@@ -220,7 +220,7 @@ class _Piece:
         limit = extreme_limit(str(self._tiles.dtype).removeprefix("torch."))
         count(sketched := torch.lt(magnitudes, limit, out=mask), out.sketched_count)
 
-        usable = self._padding.logical_xor_(finite)  # padding is zero, and so is finite
+        usable = self._is_filled.logical_and_(finite)
         torch.amax(torch.where(usable, values, minus_inf, out=work), 1, out=out.high)
         torch.amin(torch.where(usable, values, plus_inf, out=work), 1, out=out.low)
 

@@ -81,7 +81,7 @@ class Outbox:
         self, device: torch.device, wait_for_stream: Callable[[], None], receiver: Receiver, room: int
     ) -> None:
         self._device, self._wait_for_stream, self._receiver = device, wait_for_stream, receiver
-        size = min(OUTBOX_BYTES, 1 << room.bit_length() - 1)  # a power of two, as the host's buffers are
+        size = min(OUTBOX_BYTES, max(1 << room.bit_length() - 1, _SMALLEST_OUTBOX_BYTES))  # a power of two
         self._buffer = allocate(device, torch.uint8, size, _SMALLEST_OUTBOX_BYTES)
         self.capacity = len(self._buffer) - _ALIGNMENT
         self._serial_on_device = self._buffer[self.capacity :][:4].view(torch.int32)

@@ -34,7 +34,7 @@ def summarise(
     table: tl.tensor,
     position_keys: tl.tensor,
     mixers: tl.tensor,
-    byte_values: tl.tensor,  # for a dtype of one byte, the number that each of the 256 words stands for
+    byte_values: tl.tensor,  # for a dtype of one byte, the bits of the float32 that each of the 256 words stands for
     scratch: tl.tensor,
     row: tl.tensor,
     count: tl.tensor,
@@ -206,7 +206,8 @@ def _decoded(
     words: tl.tensor, byte_values: tl.tensor, exists: tl.tensor, ENCODING: tl.constexpr, REAL: tl.constexpr
 ) -> tl.tensor:
     if ENCODING == "byte":  # a table serves every float8, also on a GPU that cannot convert it
-        values = tl.load(byte_values + (words.to(tl.int32) & 0xFF), exists, 0.0)
+        # It holds bits, since Triton up to 3.6 fails to compile a sum that is taken straight from such a load.
+        values = tl.load(byte_values + (words.to(tl.int32) & 0xFF), exists, 0).to(tl.float32, bitcast=True)
     elif ENCODING == "bfloat16":
         values = (words.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif ENCODING == "float16":

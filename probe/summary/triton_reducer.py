@@ -94,7 +94,7 @@ class TritonReducer:
         run = kernel.summarise[(min(math.ceil(tiles / chunk_tiles), self._programs),)]
         self._rows.append((launch.size, None))  # a launch that fails may have written to its row
         with self._device.selected(self._card, None):  # Triton launches on the current card
-            device_call(lambda: run(*arguments, **launch.constants, FOR_MONITOR=eps is not None, **OPTIONS))
+            run(*arguments, **launch.constants, FOR_MONITOR=eps is not None, **OPTIONS)
         self._rows[row] = (launch.size, deliver)
 
     def flush(self) -> None:
@@ -115,7 +115,7 @@ class TritonReducer:
             return self._scratch  # the kernel does not look at it
         if dtype not in self._byte_values:
             numbers = np.arange(256, dtype=np.uint8).view(flat_geometry(dtype, 1).element)
-            self._byte_values[dtype] = self._outbox.upload(numbers.astype(np.float32))
+            self._byte_values[dtype] = self._outbox.upload(numbers.astype(np.float32).view(np.int32))
         return self._byte_values[dtype]
 
 

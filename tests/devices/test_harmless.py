@@ -14,7 +14,7 @@ from tests.capture.models import Mlp
 from tests.devices.runs import missing
 from tests.monitor.outputs import ALL, monitor, rows
 from tests.support import fake_npu, npu_runtime
-from tests.support.npu_runtime import state
+from tests.support.npu_runtime import MEMORY, state
 from tests.support.observing import Recording, record
 from tests.support.on_npu import on_npu
 
@@ -120,6 +120,17 @@ def test_a_module_whose_inputs_met_the_error_leaves_the_recorder_in_order(tmp_pa
         state.is_dead = False
         x.neg()
     assert [(one.name, one.module) for one in Recording(tmp_path / "dump").records] == [("Tensor.neg.0.forward", "")]
+
+
+@pytest.mark.parametrize("words", ["CUDA error: device-side assert triggered", "UCE ERROR, [ERROR] ERR00100"])
+@on_npu
+def test_an_error_that_stays_is_not_taken_for_the_probes_own(tmp_path, words):
+    x = torch.ones(50).npu()
+    with contextlib.ExitStack() as broken, pytest.raises(RuntimeError, match=words[:9]):  # noqa: SIM117
+        with PrecisionDebugger(dump_path=tmp_path).record():
+            x.neg()
+            broken.enter_context(mock.patch.object(npu_runtime, "enqueue", side_effect=RuntimeError(words)))
+    assert not Recording(tmp_path).errors
 
 
 # ---- threads and cards ----
@@ -250,6 +261,48 @@ def test_a_step_that_only_replays_a_graph_is_not_said_to_agree(tmp_path):
     assert compare_dumps(tmp_path, tmp_path).verdict == "inconclusive"
 
 
+@on_npu
+def test_a_replay_leaves_a_doubt_unless_a_recorded_call_shows_its_result(tmp_path):
+    x, graph = torch.ones(5000).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = x.exp()
+
+    class Graphed(torch.nn.Module):
+        def forward(self):
+            graph.replay()
+            return y
+
+    bare = record(tmp_path / "bare", lambda: (x.neg(), graph.replay())).folder
+    assert compare_dumps(bare, bare).verdict == "inconclusive"
+    inside = record(tmp_path / "inside", lambda model: (x.neg(), model()), Graphed()).folder
+    assert compare_dumps(inside, inside).verdict == "identical"
+
+
+@on_npu
+def test_nothing_of_the_probes_is_left_in_the_memory_pool_of_compiled_graphs(tmp_path):
+    """Cudagraph trees warm up on a stream of their own, and check afterwards what is still allocated."""
+    x = torch.ones(5000).npu()
+
+    def warm_up():
+        with torch.npu.stream(torch.npu.Stream()):
+            before = MEMORY["in use"]
+            x.neg_()
+            return MEMORY["in use"] - before
+
+    in_trees = eval("lambda run: run()", {"__name__": "torch._inductor.cudagraph_trees"})
+    recording = record(tmp_path, lambda: (in_trees(warm_up), warm_up()), task="statistics")
+    assert recording.result[0] == 0 < recording.result[1]
+    assert [one.outputs["0"].max for one in recording.records] == [-1, 1]
+
+
+@on_npu
+def test_on_a_card_that_is_nearly_full_the_program_keeps_its_room(tmp_path):
+    x = torch.ones(5000).npu()
+    state.memory_limit = MEMORY["in use"] + 100_000_000
+    recording = record(tmp_path, lambda: (x.neg(), torch.ones(21_000_000, device="npu").max()), task="statistics")
+    assert not missing(recording)
+
+
 # ---- copies to the host ----
 
 _unused_numbers = itertools.count(100)
@@ -277,6 +330,13 @@ def test_the_destination_of_a_copy_is_read_only_once_it_has_landed(tmp_path, cop
     assert program().min() != number  # so the simulated copy is still under way
     recording, expected = record(tmp_path, program, list=selected), [(number, number)] * (2 - len(selected))
     assert [(one.outputs["0"].min, one.outputs["0"].max) for one in recording.records] == expected
+
+
+@on_npu
+def test_a_copy_that_began_before_the_step_has_landed_too(tmp_path):
+    state.landing_seconds, number = None, next(_unused_numbers)
+    on_host = torch.full((50,), float(number)).npu().to("cpu", non_blocking=True)
+    assert record(tmp_path, on_host.flatten).records[0].inputs["0"].min == number
 
 
 class Offload(torch.nn.Module):

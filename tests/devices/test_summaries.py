@@ -13,8 +13,8 @@ from tests.capture.models import Mlp
 from tests.devices.runs import TASKS, assert_same_summaries, missing, summarise_on, train_on
 from tests.monitor.models import batch, loss_of, mlp
 from tests.monitor.outputs import ALL, OPS, monitor, rows
-from tests.support.fake_npu import FAULTS, MEMORY, TRAFFIC, aten
-from tests.support.npu_runtime import state
+from tests.support.fake_npu import FAULTS, TRAFFIC, aten
+from tests.support.npu_runtime import MEMORY, state
 from tests.support.observing import record
 from tests.support.on_npu import on_npu
 

@@ -181,6 +181,16 @@ def test_data_parallel_training(observe, nccl, wrapper):
     assert wrapper != "DDP" or dump.where(op="Distributed.all_reduce")[-1].outputs["mutated.0"].missing is None
 
 
+def test_a_collective_inside_compiled_graphs(observe, nccl):
+    from torch.distributed._functional_collectives import all_reduce
+
+    def program():
+        step = torch.compile(lambda x: all_reduce(x.sin(), "sum", dist.group.WORLD).cos(), mode="reduce-overhead")
+        return [step(batch()).clone() for _ in range(4)]
+
+    assert observe(program).records
+
+
 @pytest.mark.parametrize("device", [None, "cuda:0"])
 def test_coalesced_collectives(observe, nccl, device):
     def program():

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from probe import PrecisionDebugger
 from tests.ranks import models
 from tests.support.observing import listen_to_collectives
+from tests.support.older_torch import allow_pipelines_on_gloo
 
 SIZE = 3
 
@@ -156,6 +157,7 @@ def with_and_without(name, folder):
 
 
 def pipeline(folder):
+    allow_pipelines_on_gloo()
     rank, results = dist.get_rank(), []
     for debugger in (None, PrecisionDebugger(dump_path=folder)):
         torch.manual_seed(rank)

@@ -187,6 +187,8 @@ def described(folder, rank):
     """Every record's name, and all that a collective's record says but for the name of its group."""
     found = []
     for record in open_dump(folder).records(step=0, rank=rank):
+        if record.op == "Torch.view_as_real" and torch.__version__ < "2.13":
+            continue  # there, torch's own isend shows how it sends complex numbers
         found.append(record.name)
         if record.op.startswith("Distributed."):
             sides = record.inputs, record.outputs

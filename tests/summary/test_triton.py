@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -116,7 +117,7 @@ class Uncompilable:
         return self.launch
 
     def launch(self, *args, **kwargs):
-        raise RuntimeError("Failed to find C compiler")
+        raise RuntimeError(f"the C compiler failed on {tempfile.mktemp()}")  # each attempt has other words
 
 
 class Miscompiled:
@@ -192,10 +193,12 @@ def test_the_common_cases_compile_to_wide_loads_and_stay_in_registers(
     ("capability", "dtype", "shape", "stride"),
     [
         (80, torch.float8_e4m3fn, (4096, 4096), (1, 4096)),
+        (90, torch.bool, (4096, 4096), (4096, 1)),
+        (90, torch.bfloat16, (8, 64, 56, 56), (200704, 1, 3584, 64)),
         (90, torch.float64, (2**33,), (1,)),
         (80, torch.int64, (2,) * 6, (1, 2, 4, 8, 16, 32)),
     ],
-    ids=["transposed float8", "huge float64", "six axes of int64"],
+    ids=["transposed float8", "mask", "channels last", "huge float64", "six axes of int64"],
 )
 def test_the_rare_cases_compile(capability, dtype, shape, stride):
     assert f".target sm_{capability}" in compiled(dtype, shape, stride, capability).asm["ptx"]

@@ -21,6 +21,7 @@ def install(module=None):
         _LIBRARIES.append(library := torch.library.Library("npu", "FRAGMENT"))
         library.define("get_npu_format(Tensor self) -> int")
         library.impl("get_npu_format", lambda tensor: getattr(tensor.untyped_storage(), "format", 2), "PrivateUse1")
+        library.impl("get_npu_format", torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     module = module or sys.modules.get("torch_npu") or module_from_spec(ModuleSpec("torch_npu", None))
     vars(module).update(
         __version__=f"{torch.__version__}.simulated",

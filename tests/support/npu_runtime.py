@@ -35,7 +35,7 @@ class State:
     waits: int = 0
     contexts: set = field(default_factory=set)  # the cards that have one
     callers: set = field(default_factory=set)  # the names of the threads that have made a call
-    memory_limit: float = float("inf")
+    memory_limit: int = 64 << 30
     peak_memory: int = 0
     saturates: bool = False
     overflow_flag: bool = False  # of the whole device; in saturation mode, a loss scaler reads it
@@ -43,12 +43,13 @@ class State:
 
 
 state = State()
+MEMORY = collections.Counter()  # bytes "in use", on both cards together
 _landing = threading.RLock()
 _stream_ids = itertools.count(1)
 
 
 def reset():
-    vars(state).update(vars(State()))
+    vars(state).update(vars(State(peak_memory=MEMORY["in use"])))
     npu_backend.library().set_card(0)
     torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32, torch.npu.matmul.cube_math_type = True, False, None
 
@@ -214,6 +215,9 @@ def device_module():
     m.get_rng_state = lambda device=None: torch.get_rng_state()
     m.set_rng_state = lambda rng_state, device=None: torch.set_rng_state(rng_state)
     m.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    m.mem_get_info = lambda device=None: (state.memory_limit - MEMORY["in use"], state.memory_limit)
+    m.memory_reserved = lambda device=None: MEMORY["in use"] if card_of(device) in state.contexts else 0
+    m.max_memory_allocated = lambda device=None: state.peak_memory
     m.get_device_name = lambda device=None: "Ascend910B4"
     m.conv = types.SimpleNamespace(allow_hf32=True)
     m.matmul, m.CubeMathType = types.SimpleNamespace(allow_hf32=False, cube_math_type=None), CubeMathType

@@ -1,6 +1,7 @@
 """What older releases of torch lack on a CPU, although they have it on an accelerator."""
 
 import functools
+import types
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -35,6 +36,19 @@ def allow_fsdp_on_cpu():
     factors = functools.partial(_fsdp_collectives._get_gradient_divide_factors, reduce_dtype=torch.float16)
     _fsdp_collectives._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas)
     _ways_back.append(override_kernels(*schemas_named("fsdp::split_with_sizes_copy"), ["CPU"], _split_unversioned))
+
+
+def allow_pipelines_on_gloo():
+    """Torch 2.7 keeps only the last work of a batch. NCCL gives just one, but gloo then drops the others and hangs."""
+    if not torch.__version__.startswith("2.7."):
+        return
+    from torch.distributed.pipelining import schedules
+
+    def batch(ops, desc=None):
+        works = torch.distributed.batch_isend_irecv(ops) if ops else []
+        return types.SimpleNamespace(wait=lambda: [work.wait() for work in works]) if works else None
+
+    schedules._batch_p2p = batch
 
 
 def _split_unversioned(whole, sizes, dim=0, *, out):

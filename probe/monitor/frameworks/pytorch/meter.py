@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from probe import torch_internals
+from probe import devices, torch_internals
 from probe.errors import warn
 from probe.hooks.guard import Guard
 from probe.hooks.install import listen
@@ -33,6 +33,8 @@ class Meter(Listener):
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
         self._stop_listening: Callable[[], None] = lambda: None
         self._warn_once = functools.cache(warn)
+        if devices.any_is_started():
+            self._summariser()
 
     def fastest_measure(self) -> Callable[[torch.Tensor, float, bool], Figures]:
         """`measure`, with C in front of it where there is any."""
