@@ -21,7 +21,7 @@ from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
-from probe.summary.results import Result
+from probe.summary.results import DeviceResult
 from probe.summary.tensors import (
     EXCHANGES,
     PLAIN_TYPES,
@@ -181,7 +181,7 @@ class TensorReader(Listener):
         self._summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
         return tickets
 
-    def _deliver(self, summary_ticket: int, blob_ticket: int, result: Result) -> None:
+    def _deliver(self, summary_ticket: int, blob_ticket: int, result: DeviceResult) -> None:
         self._writer.redeem(summary_ticket, self._writer.summary(result.summary))
         if result.values is not None and blob_ticket != NONE:
             self._writer.redeem(blob_ticket, self._writer.blob(result.values))

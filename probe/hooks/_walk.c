@@ -10,7 +10,7 @@ static const unsigned long long LEAF = ULLONG_MAX; /* also the result after an e
 
 typedef struct {
     PyObject *number_method, *slots_at, *bases, *pending, *leaving, *term_counts;
-    PyObject *seen; /* nodes, and slots that have a tap */
+    PyObject *seen; /* nodes, and slots that have a port */
     unsigned long long first, end;
     int has_leaves;
 } Walk;
@@ -33,12 +33,12 @@ static Outcome count_term(Walk *w, PyObject *slot) {
     return !count || PyDict_SetItem(w->term_counts, slot, count) ? FAILED : DONE;
 }
 
-static Outcome add_tap(Walk *w, PyObject *slots, PyObject *node, Py_ssize_t position, PyObject *to_leaf) {
+static Outcome add_port(Walk *w, PyObject *slots, PyObject *node, Py_ssize_t position, PyObject *to_leaf) {
     PyObject *slot = PyList_GetItem(slots, 0);
-    OWNED tap = slot ? Py_BuildValue("nOOO", position, slot, Py_None, to_leaf) : NULL;
-    OWNED none_yet = tap ? PyList_New(0) : NULL;
-    PyObject *taps = none_yet ? PyDict_SetDefault(w->leaving, node, none_yet) : NULL;
-    return !taps || PyList_Append(taps, tap) ? FAILED : count_term(w, slot);
+    OWNED port = slot ? Py_BuildValue("nOOO", position, slot, Py_None, to_leaf) : NULL;
+    OWNED none_yet = port ? PyList_New(0) : NULL;
+    PyObject *ports = none_yet ? PyDict_SetDefault(w->leaving, node, none_yet) : NULL;
+    return !ports || PyList_Append(ports, port) ? FAILED : count_term(w, slot);
 }
 
 static Outcome reach_leaf(Walk *w, PyObject *accumulator, PyObject *node, Py_ssize_t position) {
@@ -47,7 +47,7 @@ static Outcome reach_leaf(Walk *w, PyObject *accumulator, PyObject *node, Py_ssi
     OWNED key = PyLong_FromVoidPtr(leaf);
     if (!key) return FAILED;
     PyObject *slots = PyDict_GetItem(w->slots_at, key);
-    return slots ? add_tap(w, slots, node, position, Py_True) : DONE;
+    return slots ? add_port(w, slots, node, position, Py_True) : DONE;
 }
 
 static Outcome follow(Walk *w, PyObject *node, Py_ssize_t position, PyObject *edge) {
@@ -55,7 +55,7 @@ static Outcome follow(Walk *w, PyObject *node, Py_ssize_t position, PyObject *ed
     PyObject *following = PyTuple_GET_ITEM(edge, 0);
     if (following == Py_None) return DONE;
     PyObject *slots = PyDict_GetItem(w->slots_at, edge);
-    if (slots) return add_tap(w, slots, node, position, Py_False);
+    if (slots) return add_port(w, slots, node, position, Py_False);
     const int is_seen = PySet_Contains(w->seen, following);
     if (is_seen) return is_seen < 0 ? FAILED : DONE;
     const unsigned long long number = number_of(w, following);
@@ -74,7 +74,7 @@ static Outcome visit(Walk *w, PyObject *node) {
     return outcome;
 }
 
-static PyObject *find_taps(PyObject *module, PyObject *args) {
+static PyObject *find_ports(PyObject *module, PyObject *args) {
     (void)module;
     Walk w;
     PyObject *roots, *root;
@@ -95,7 +95,7 @@ static PyObject *find_taps(PyObject *module, PyObject *args) {
     return outcome == FAILED ? NULL : outcome == DONE ? PyTuple_Pack(2, leaving, term_counts) : Py_NewRef(Py_None);
 }
 
-static PyMethodDef methods[] = {{"find_taps", find_taps, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {{"find_ports", find_ports, METH_VARARGS, NULL}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_walk", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__walk(void) {

@@ -1,6 +1,6 @@
 from typing import Any
 
-def find_taps(
+def find_ports(
     number_method: str,
     roots: dict[Any, Any],
     first: int,

@@ -21,7 +21,7 @@ from probe.summary.tensors import is_plain
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
 
 if _HAS_WALK := extensions.is_usable("probe.hooks._walk"):
-    from probe.hooks._walk import find_taps
+    from probe.hooks._walk import find_ports
 
 
 class Window(NamedTuple):
@@ -134,7 +134,7 @@ class InputEdges:
         autocast = has_leaves and torch_internals.any_autocast()
         if _HAS_WALK and not (autocast or call_ports.handed_back or self._stale or len(slots_at) < len(self.order)):
             method = torch_internals.SEQUENCE_NUMBER_METHOD
-            if found := find_taps(method, call_ports.arriving, first, end, slots_at, self._bases, has_leaves):
+            if found := find_ports(method, call_ports.arriving, first, end, slots_at, self._bases, has_leaves):
                 call_ports.leaving, call_ports.term_counts = found
                 return
         self._share_out(self._walk(call_ports, range(first, end), autocast), call_ports, by_position)

@@ -63,8 +63,9 @@ class Trace:
         return self.reader.status not in (Status.COMPLETE, Status.STOPPED)
 
     @property
-    def has_probe_errors(self) -> bool:
-        return any(note["kind"] == "error" for note in self.notes)
+    def lacks_records(self) -> bool:
+        """Whether the probe met an error, or the program replayed a graph that no recorded call encloses."""
+        return any(note["kind"] in ("error", "unseen") for note in self.notes)
 
     def string(self, index: int) -> str:
         text = self._strings.get(index)

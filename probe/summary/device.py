@@ -19,7 +19,7 @@ from probe.devices.errors import belongs_to_program, device_call, is_out_of_memo
 from probe.summary import self_test, torch_reducer
 from probe.summary.host_reducer import HostReducer
 from probe.summary.keys import TILE
-from probe.summary.results import Deliver, Reducer, Result, result_by_waiting
+from probe.summary.results import Deliver, DeviceResult, Reducer, result_by_waiting
 from probe.summary.torch_reducer import TorchReducer
 from probe.summary.transfers import Outbox, Receiver
 
@@ -277,7 +277,7 @@ class DeviceSummariser:
 
     def _passes_self_test(self, reducer: Reducer, lane: _Lane, dtype: torch.dtype, eps: float | None) -> bool:
         """The program waits for this, once for each card and dtype."""
-        results: list[Result] = []
+        results: list[DeviceResult] = []
         reducer.add(device_call(lambda: self_test.known_tensor(dtype).to(lane.card)), eps, results.append)
         reducer.flush()
         lane.outbox.send()

@@ -10,7 +10,7 @@ from probe.records import Array
 from probe.summary import host, numpy_kernel
 
 
-class Result(NamedTuple):
+class DeviceResult(NamedTuple):
     """What is found out about one tensor."""
 
     summary: bytes  # a row of `records.SUMMARY`. For a monitor, its sketch and digest mean nothing.
@@ -19,7 +19,7 @@ class Result(NamedTuple):
     negative_inf_count: int = 0  # for a monitor
 
 
-Deliver = Callable[[Result], None]
+Deliver = Callable[[DeviceResult], None]
 
 
 class Reducer(Protocol):
@@ -35,17 +35,17 @@ class Reducer(Protocol):
         """The same, at regular times. It may be left out once if flushing is dear and has just been done."""
 
 
-def result_on_host(values: Array, dtype: torch.dtype, eps: float | None) -> Result:
+def result_on_host(values: Array, dtype: torch.dtype, eps: float | None) -> DeviceResult:
     """From a tensor's flat values."""
     geometry = flat_geometry(dtype, values.size)
     summary = host.summarise(values.ctypes.data, geometry)
     if eps is None:
-        return Result(summary, values)
+        return DeviceResult(summary, values)
     small_count = numpy_kernel.count_small(values, geometry.dtype, eps) if eps else 0
-    return Result(summary, values, small_count, int(np.count_nonzero(values == -np.inf)))
+    return DeviceResult(summary, values, small_count, int(np.count_nonzero(values == -np.inf)))
 
 
-def result_by_waiting(tensor: torch.Tensor, eps: float | None) -> Result:
+def result_by_waiting(tensor: torch.Tensor, eps: float | None) -> DeviceResult:
     """Through `.cpu()`: the one op that works on every tensor, and needs no buffer of ours on the device."""
     copy = tensor.detach().cpu().contiguous()
     return result_on_host(flat_geometry(copy.dtype, copy.numel()).view(copy.data_ptr()).copy(), copy.dtype, eps)

@@ -8,7 +8,7 @@ import torch
 
 from probe.records import SUMMARY
 from probe.summary.keys import TILE
-from probe.summary.results import Result, result_by_waiting
+from probe.summary.results import DeviceResult, result_by_waiting
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def known_tensor(dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(numbers > 50 if dtype is torch.bool else numbers).to(dtype)
 
 
-def is_right(result: Result, dtype: torch.dtype, eps: float | None) -> bool:
+def is_right(result: DeviceResult, dtype: torch.dtype, eps: float | None) -> bool:
     reference = result_by_waiting(known_tensor(dtype), eps)
     got, expected = (np.frombuffer(one.summary, SUMMARY)[0] for one in (result, reference))
     if any(got[name] != expected[name] for name in ("max", "min", "nan_count", "inf_count", "extreme_count")):

@@ -18,7 +18,7 @@ from probe.records import Array
 from probe.summary import numpy_kernel
 from probe.summary.keys import POSITION_KEYS, TILE, WIDTH, extreme_limit, tile_keys
 from probe.summary.numpy_kernel import EXTREME_SCALE, Totals
-from probe.summary.results import Deliver, Result, flat_geometry, float32_threshold
+from probe.summary.results import Deliver, DeviceResult, flat_geometry, float32_threshold
 from probe.summary.transfers import Outbox, allocate, copy_range
 
 # Those whose every value is exact in float32.
@@ -66,7 +66,7 @@ class _Job:
 
     def deliver_if_whole(self) -> None:
         if self.totals.count == self.count:
-            self.deliver(Result(self.totals.summary(), None, self.small_count, self.negative_inf_count))
+            self.deliver(DeviceResult(self.totals.summary(), None, self.small_count, self.negative_inf_count))
 
 
 class _Part(NamedTuple):

@@ -16,7 +16,7 @@ from probe.records import SUMMARY, Array, numpy_dtype
 from probe.summary import triton_kernel as kernel
 from probe.summary.host import merged_axes
 from probe.summary.keys import MIXER_BITS, POSITION_KEYS, TILE, extreme_limit
-from probe.summary.results import Deliver, Result, flat_geometry, float32_threshold
+from probe.summary.results import Deliver, DeviceResult, flat_geometry, float32_threshold
 from probe.summary.transfers import Outbox
 
 OPTIONS = {"num_warps": 16, "enable_fp_fusion": True}
@@ -125,7 +125,7 @@ def _receive(rows: Sequence[tuple[int, Deliver | None]], data: Array) -> None:
     counts = cells[:, [kernel.SMALL.value, kernel.NEGATIVE_INFS.value]].tolist()
     for (_, deliver), summary, (small, negative_infs) in zip(rows, summaries, counts, strict=True):
         if deliver is not None:
-            deliver(Result(summary.tobytes(), None, small, negative_infs))
+            deliver(DeviceResult(summary.tobytes(), None, small, negative_infs))
 
 
 def _summaries(cells: Array, counts: Array) -> Array:

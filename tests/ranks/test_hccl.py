@@ -50,7 +50,8 @@ def gather_on(root, gather, sent, group=None, **options):
 def replaced_functions(batch_isend_irecv, gather, gather_object):
     rank, pair, objects = dist.get_rank(), dist.new_group([1, 2]), [None] * SIZE
     results = [exchange(batch_isend_irecv, own(rank)) * 2, exchange(batch_isend_irecv, -own(rank), tag=5)]
-    results += [torch.view_as_real(exchange(batch_isend_irecv, own(rank) * 1j))]
+    if torch.__version__ >= "2.13":  # before that, torch's own isend of complex numbers has one more record, of a view
+        results += [torch.view_as_real(exchange(batch_isend_irecv, own(rank) * 1j))]
     results += gather_on(1, gather, own(rank))[1] or []
     work, pieces = gather_on(0, gather, own(rank) + 1, async_op=True)
     work.wait()
@@ -187,8 +188,6 @@ def described(folder, rank):
     """Every record's name, and all that a collective's record says but for the name of its group."""
     found = []
     for record in open_dump(folder).records(step=0, rank=rank):
-        if record.op == "Torch.view_as_real" and torch.__version__ < "2.13":
-            continue  # there, torch's own isend shows how it sends complex numbers
         found.append(record.name)
         if record.op.startswith("Distributed."):
             sides = record.inputs, record.outputs

@@ -13,7 +13,7 @@ import torch
 from probe.records import SKETCH_SIZE, SUMMARY
 from probe.summary import device, host, numpy_kernel, torch_reducer, transfers
 from probe.summary.keys import TILE, WIDTH
-from probe.summary.results import Result
+from probe.summary.results import DeviceResult
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 OTHERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float8_e5m2, torch.cfloat]
@@ -115,7 +115,7 @@ def assert_is_summary_of(result, tensor):
 def test_all_paths_give_the_true_statistics_and_one_digest_and_sketch(path, dtype):
     tensors = samples(dtype)
     for tensor, row in zip(tensors, PATHS[path](tensors), strict=True):
-        assert_is_summary_of(Result(row), tensor)
+        assert_is_summary_of(DeviceResult(row), tensor)
 
 
 @pytest.mark.parametrize("path", ["best on the host", "plain C", "NumPy"])

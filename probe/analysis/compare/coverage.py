@@ -174,7 +174,7 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         if trace.lost_its_end:
             where = f" on rank {trace.rank}" if trace.header.is_multi_rank else ""
             doubts.append(f"step {trace.step} of the {run} is incomplete{where}")
-        if trace.has_probe_errors:
+        if trace.lacks_records:
             doubts.append(f"the probe failed to record part of the {run}")
         if (nan := nan_result(trace)) is not None:
             doubts.append(f"in the {run}, {nan}")

@@ -86,7 +86,7 @@ def _examine(shared_masks: Collection[CallKey], with_grades: bool, reader: StepR
     onsets = {id(origin): _as_onset(flow, origin) for origin in search.origins()}
     sent = {key: onsets.get(id(origin)) for key, origin in search.sent.items()}
     found = FileOnsets(trace.rank, list(onsets.values()), sent, [call.key for call in collectives if call.sends])
-    is_whole = not (trace.lost_its_end or trace.has_probe_errors)
+    is_whole = not (trace.lost_its_end or trace.lacks_records)
     graded = _grade(flow) if with_grades else None
     return _Examined(found, len(trace) - unjudged, unjudged, is_whole, graded)
 

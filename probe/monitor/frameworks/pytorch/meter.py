@@ -17,7 +17,7 @@ from probe.monitor.table import UNREAD, Figures
 from probe.records import SUMMARY
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
-from probe.summary.results import Result
+from probe.summary.results import DeviceResult
 from probe.summary.tensors import EXCHANGES, densify, find_on_host, lies_in_memory, memory_layout_of
 
 if HAS_NATIVE:
@@ -87,7 +87,7 @@ class Meter(Listener):
         return self._devices
 
 
-def _deliver(target: bytearray, count: int, count_zeros: bool, result: Result) -> None:
+def _deliver(target: bytearray, count: int, count_zeros: bool, result: DeviceResult) -> None:
     high, low, mean, norm, _sketched_norm, nans, infs, *_ = np.frombuffer(result.summary, SUMMARY)[0].item()
     zeros = result.small_count / count if count_zeros else math.nan
     if nans or infs:
