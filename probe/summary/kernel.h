@@ -1,4 +1,4 @@
-/* Statistics, sketch and digest in one pass. keys.py defines the function, and portable.py is the same in NumPy.
+/* Statistics, sketch and digest in one pass. keys.py defines the function, and numpy_kernel.py is the same in NumPy.
  *
  * A tensor is read tile by tile. A tile of ordinary float32, bfloat16 or float16 values takes a vectorised
  * path in float32; any other tile is done in float64. */

@@ -216,7 +216,7 @@ def device_module():
     m.set_rng_state = lambda rng_state, device=None: torch.set_rng_state(rng_state)
     m.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     m.mem_get_info = lambda device=None: (state.memory_limit - MEMORY["in use"], state.memory_limit)
-    m.memory_reserved = lambda device=None: MEMORY["in use"] if card_of(device) in state.contexts else 0
+    m.memory_reserved = lambda device=None: max(MEMORY["in use"], 512) if card_of(device) in state.contexts else 0
     m.max_memory_allocated = lambda device=None: state.peak_memory
     m.get_device_name = lambda device=None: "Ascend910B4"
     m.conv = types.SimpleNamespace(allow_hf32=True)
