@@ -86,12 +86,16 @@ class Run:
 
     def pause(self) -> None:
         """Make all that was recorded readable."""
-        if self.capture is not None:
-            try:
-                self._note_changed_settings(self.capture.recorder)
-                self.capture.recorder.drain()
-            finally:
-                self.capture.recorder.writer.mark_stopped(True)
+        if self.capture is None:
+            return
+        recorder = self.capture.recorder
+        try:
+            self._note_changed_settings(recorder)
+            if recorder.summariser is not None:
+                with recorder.guard():
+                    recorder.summariser.drain()
+        finally:
+            recorder.writer.mark_stopped(True)
 
     def end_step(self, status: Status = Status.COMPLETE) -> None:
         """Raises only a device's error that belongs to the program, and finishes the file even then."""
@@ -201,7 +205,8 @@ class Run:
     def _save_before_dying(self) -> None:
         self.halted = True
         if (capture := self.capture) is not None:
-            capture.recorder.drain_before_dying(_STUCK_DEVICE_SECONDS)
+            if capture.recorder.summariser is not None:
+                capture.recorder.summariser.drain_before_dying(_STUCK_DEVICE_SECONDS)
             self._close_file(capture.recorder.writer, Status.INTERRUPTED)
 
 

@@ -74,7 +74,8 @@ class CollectiveRecords(Listener):
             named, changed, result = _as_called(collective)
             call = self._write(collective.op, Arguments(flatten(named.items()), changed, detail, None, promise), result)
             if call is not None:
-                self._recorder.send()
+                if self._recorder.summariser is not None:
+                    self._recorder.summariser.send()  # since the call may hang
                 self._recorder.writer.flush()
                 return self._await(functools.partial(self._end, collective, call, deliveries))
         return None

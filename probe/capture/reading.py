@@ -49,13 +49,13 @@ class TensorReader(Listener):
 
     def __init__(self, writer: StepWriter, notes: Notes, *, summarise: bool) -> None:
         self._writer, self._notes, self._summarise = writer, notes, summarise
-        self._devices: DeviceSummariser | None = None
+        self.summariser: DeviceSummariser | None = None  # once a device is in use
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], TensorRead | None] = lambda *_: None
         self._takes_shortcuts = summarise and not self.holds_values
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
         self._stop_listening = listen(self)
         if summarise and devices.any_is_started():
-            self._summariser()
+            self._started_summariser()
 
     def fastest(self, *, for_gradients: bool) -> CachedRead:
         """`read` or `read_gradient`, with C in front of it where that can help."""
@@ -116,40 +116,28 @@ class TensorReader(Listener):
     def copy_began(self, card: torch.device) -> None:
         """The program has started a `non_blocking` copy from this card to the host."""
         if self._summarise:
-            self._summariser().copy_began(card)
+            self._started_summariser().copy_began(card)
 
     def capture_begins(self) -> None:
         with Guard(self._notes.note_error):
-            if self._devices is not None:
-                self._devices.release()
-
-    def send(self) -> None:
-        if self._devices is not None:
-            self._devices.send()
-
-    def drain(self, timeout: float | None = None) -> None:
-        if self._devices is not None:
-            self._devices.drain(timeout)
-
-    def drain_before_dying(self, timeout: float) -> None:
-        if self._devices is not None:
-            self._devices.drain_before_dying(timeout)
+            if self.summariser is not None:
+                self.summariser.release()
 
     def close(self) -> None:
         host.forget()
         self._stop_listening()
-        if self._devices is not None:
-            self._devices.close()
+        if self.summariser is not None:
+            self.summariser.close()
 
-    def _summariser(self) -> DeviceSummariser:
-        if self._devices is None:
+    def _started_summariser(self) -> DeviceSummariser:
+        if self.summariser is None:
             note = functools.partial(self._notes.note, "device")
-            self._devices = DeviceSummariser(self._notes.note_error, note, _SEND_SECONDS)
+            self.summariser = DeviceSummariser(self._notes.note_error, note, _SEND_SECONDS)
             # From now on a copy may be filling any tensor of the host's, which the shortcuts would not ask about.
             self._takes_shortcuts = False
             self._exchanges.clear()
             device_graphs.patch_classes()
-        return self._devices
+        return self.summariser
 
     def _read_plain(
         self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, text: str, with_values: bool, cache: ReadCache
@@ -159,7 +147,9 @@ class TensorReader(Listener):
             return _unread(layout, 'the task is "structure"')
         if not lies_in_memory(tensor, memory):
             return _unread(layout, "its memory had been freed")
-        if not (memory.on_host and self._devices is None) and (obstacle := self._summariser().prepare(tensor)):
+        if not (memory.on_host and self.summariser is None) and (
+            obstacle := self._started_summariser().prepare(tensor)
+        ):
             self._notes.note("opaque", f"some tensors have no statistics, since {obstacle}")
             return _unread(layout, obstacle)
         key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
@@ -178,7 +168,7 @@ class TensorReader(Listener):
         if memory.on_host or not memory.geometry.span:
             return self._read_host(tensor.data_ptr(), memory.geometry, with_values)
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE
-        self._summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
+        self._started_summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
         return tickets
 
     def _deliver(self, summary_ticket: int, blob_ticket: int, result: DeviceResult) -> None:

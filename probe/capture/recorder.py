@@ -28,6 +28,7 @@ from probe.hooks.guard import Guard, Notes
 from probe.records import Flag, Layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
+from probe.summary.device import DeviceSummariser
 from probe.torch_internals import backward_pass_id, no_torch_function
 
 NamedTensors = Sequence[tuple[str, torch.Tensor]]
@@ -264,18 +265,10 @@ class Recorder:
 
     # ---- the end of the step ----
 
-    def send(self) -> None:
-        """Start the summaries that are still on a device on their way, before a call that may hang."""
-        self._reader.send()
-
-    def drain(self) -> None:
-        """Wait for the summaries that are still on a device."""
-        with self.guard():
-            self._reader.drain()
-
-    def drain_before_dying(self, timeout: float) -> None:
-        """The same from a thread of ours, while the program's may be stuck."""
-        self._reader.drain_before_dying(timeout)
+    @property
+    def summariser(self) -> DeviceSummariser | None:
+        """It has the summaries that are still on a device."""
+        return self._reader.summariser
 
     def close(self, timeout: float | None = None) -> None:
         while self.thread.open_calls:
@@ -289,7 +282,8 @@ class Recorder:
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._tables.close()
         try:
-            self._reader.drain(timeout)
+            if self.summariser is not None:
+                self.summariser.drain(timeout)
         finally:
             self._reader.close()
 

@@ -1,5 +1,6 @@
 """What the hooks can tell, and who is listening. The recorder, the monitor and `msprobe dump` are all listeners."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -80,41 +81,41 @@ class Listener:
     def graph_replayed(self) -> None: ...
 
 
-class Interceptor(Listener):
+class Interceptor(Listener, abc.ABC):
     """The one listener through which calls are made, while a step is recorded. A `call_*` returns the call's result."""
 
     sees_ops = False  # or else only modules
     forces_eager = False
     user_functions: Sequence[tuple[Any, str, str]] = ()  # to be wrapped: an owner, its attribute, and the op's name
 
+    @abc.abstractmethod
     def call_op(self, function: Function, args: Args, kwargs: Kwargs, types: Sequence[type]) -> Any:
         """`types` are the classes among the arguments that have a `__torch_function__`."""
-        raise NotImplementedError
 
-    def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any: ...
 
-    def call_user_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def call_user_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any: ...
 
-    def call_autograd_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def call_autograd_function(self, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any: ...
 
+    @abc.abstractmethod
     def call_rebound_op(self, op: str, original: Function, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """`function` has taken the name of the op `original`, and may or may not go on to call it."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def call_script(self, script: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """`script` is a function or a method of TorchScript's."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def compiled_call_began(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> TakeResult:
         """What this returns is given the result, or `...` if the call has none that can be seen."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def is_running(self, module: nn.Module) -> bool:
         """Whether the innermost open call is this module's."""
-        raise NotImplementedError
 
 
 class Listeners:

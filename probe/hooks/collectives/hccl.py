@@ -9,11 +9,8 @@ function is taken as a whole, and described by the `c10d` calls that torch makes
 """
 
 import functools
-import importlib.abc
 import inspect
-import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -41,10 +38,7 @@ def intercept(patches: Patches, run: Runner) -> None:
             elif function is not None:
                 _warn_unrecorded(name, "something has replaced it")
 
-    if MODULE in sys.modules:
-        patch(sys.modules[MODULE])
-    else:
-        patches.add(_ImportWatcher(patch).install)
+    patches.after_import(MODULE, patch)
 
 
 def _reporting(run: Runner, describe: Function, function: Function) -> Function:
@@ -181,32 +175,3 @@ def _wrap_in_place(function: FunctionType, make: Callable[[Function], Function])
 def _call_wrapper(*args: Any, _probe_wrapper: Function, **kwargs: Any) -> Any:
     """Runs with the vendor's globals, so it must use none."""
     return _probe_wrapper(*args, **kwargs)
-
-
-class _ImportWatcher(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Hands over the vendor's module as soon as it has been imported in the usual way."""
-
-    def __init__(self, on_import: Callable[[ModuleType], None]) -> None:
-        self._on_import = on_import
-
-    def install(self) -> Undo:
-        sys.meta_path.insert(0, self)
-        return self._remove
-
-    def _remove(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == MODULE else None
-        if spec is not None:
-            spec.loader, spec.loader_state = self, spec.loader
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        spec = module.__spec__
-        assert spec is not None
-        loader = spec.loader_state
-        spec.loader, spec.loader_state, module.__loader__ = loader, None, loader
-        loader.exec_module(module)
-        self._on_import(module)

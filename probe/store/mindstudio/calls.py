@@ -335,7 +335,7 @@ def _detach_from_earlier_calls(entries: list[JsonRecord]) -> None:
 
 # ---- gradients ----
 #
-# They are given the slots of their forward tensors. support_ops/peer_gradients.yaml says for which ops that works.
+# They get the slots of their forward tensors. support_ops/mindstudio_gradients.yaml says for which ops that works.
 
 
 def as_listed(gradients: Any) -> Slots:
@@ -377,7 +377,7 @@ def of_op(op: str, arriving: Any, leaving: Any, inputs: Slots, outputs: Slots) -
 
 
 def _slots_of_node(op: str, given: dict[str, Tensor], count: int) -> list[str]:
-    table, name = op_facts.table("peer_gradients"), op_facts.base_name(op)
+    table, name = op_facts.table("mindstudio_gradients"), op_facts.base_name(op)
     if op_facts.is_foreach(op):
         return []
     if name in table["for_matrices"] and all(len(given[s].layout.shape) == 2 for s in "01" if s in given):
