@@ -11,6 +11,7 @@ from probe.torch_internals import override_kernels, schemas_named
 HAS_LIST_REDUCE_SCATTER = torch.__version__ >= "2.8"  # in gloo
 _GLOO_REFUSALS = ("Cannot use ReduceOp.AVG with Gloo", "ProcessGroupGloo does not support reduce_scatter")
 _ways_back = []  # a kernel vanishes with its way back
+_groups = []
 
 
 def lack_behind(failure):
@@ -49,6 +50,12 @@ def allow_pipelines_on_gloo():
         return types.SimpleNamespace(wait=lambda: [work.wait() for work in works]) if works else None
 
     schedules._batch_p2p = batch
+
+
+def keep_groups_alive():
+    """Up to 2.7 at least, a gloo group that is freed holds the GIL and waits for its thread, which may need the GIL."""
+    if torch.__version__ < "2.10":
+        _groups.extend(torch.distributed.distributed_c10d._world.pg_map)
 
 
 def _split_unversioned(whole, sizes, dim=0, *, out):

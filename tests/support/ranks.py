@@ -154,6 +154,7 @@ def _serve(folder):
         own_store.set(f"done{rank}", "")
         if outcome[0]:  # or else closing its connections is what frees the others
             own_store.wait([f"done{other}" for other in range(size)], patience)
+            older_torch.keep_groups_alive()
         dist.destroy_process_group()
 
 
