@@ -13,7 +13,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "anomalies",
         help="list a monitored run's earliest anomalies, over all ranks",
-        epilog="Exit status: 0 done, 2 bad usage or input, 3 no anomaly was found but a file is damaged.",
+        epilog="Exit status: 0 done, 2 bad usage or input, 3 none found, but nothing was judged or a file is damaged.",
     )
     add = parser.add_argument
     add("folder", nargs="?", metavar="DIR", type=Path, help="the monitor's output_dir")
@@ -56,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
             _write(page_path, page)
     if page is not None and not arguments.json:
         say(f"Page: {printable(str(page_path))}")
-    return 3 if review.damaged and not review.anomalies else 0
+    return 3 if not review.anomalies and (review.damaged or not review.has_judged) else 0
 
 
 def _rules(arguments: argparse.Namespace) -> list[Any]:

@@ -15,6 +15,11 @@ from probe.monitor.rules import AnomalyTurbulence, make_rule
 from probe.monitor.table import Table
 
 DEFAULT_RULES = ({"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}})
+# What no healthy run shows, even in its first steps. The live rules may have been absent, or still warming up.
+_GROSS_RULES = (
+    {"rule_name": "AnomalyNan"},
+    {"rule_name": "AnomalyTurbulence", "args": {"threshold": 1000, "warmup": 1}},
+)
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Review:
     anomalies: list[Anomaly] = field(default_factory=list)  # the earliest, causes first
     total: int = 0
     rank_count: int = 0
+    has_judged: bool = False  # whether a rule is known to have seen a reading
     damaged: dict[Path, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -54,6 +60,10 @@ def review_run(path: Path, *, top: int, steps: Numbers, rules: Sequence[Any] = (
         lacking = "no statistics in CSV or HDF5 to apply rules to" if rules else f"no {FILE_NAME} and no statistics"
         raise ProbeError(f"{path} holds {lacking}. Give the monitor's output_dir.")
     review.anomalies = heapq.nsmallest(top, _counted(review, found), key=Anomaly.position)
+    if review.statistics and not rules and not review.anomalies:
+        review.anomalies = heapq.nsmallest(top, _counted(review, _detected(review, _GROSS_RULES)), key=Anomaly.position)
+        if review.anomalies:
+            review.notes.append("The rules reported nothing, so the statistics were searched for NaN and gross jumps.")
     return review
 
 
@@ -70,6 +80,9 @@ def _recorded(review: Review, files: list[Path]) -> Iterator[Anomaly]:
         anomalies, problem = read_anomalies(path)
         if problem is not None:
             review.damaged[path] = problem
+        # Event files cannot be read back, but show that there were readings.
+        events = path.absolute().parent.parent.parent.glob("rank_*/events.out.tfevents.*")
+        review.has_judged |= bool(anomalies) or any(events)
         yield from anomalies
 
 
@@ -81,8 +94,10 @@ def _detected(review: Review, entries: Sequence[Any]) -> Iterator[Anomaly]:
         detector = Detector(rules, _refuse)
         for count, table in enumerate(review.tables(rank), 1):
             longest = max(longest, count)
+            is_ready = any(not isinstance(rule, AnomalyTurbulence) or count > rule.warmup for rule in rules)
+            review.has_judged |= is_ready and table.step in review.steps and bool(table.metrics)
             yield from detector.detect(table)
-    if longest <= warmup and warmup:
+    if longest <= warmup and warmup and entries is not _GROSS_RULES:
         review.notes.append(
             f"AnomalyTurbulence was still warming up when the {longest} recorded steps ended. "
             "To judge so short a run: --rule AnomalyTurbulence:threshold=5,warmup=1"

@@ -32,6 +32,8 @@ def headline(review: Review) -> str:
     if review.damaged:
         return "No anomaly in what could be read, but some files are damaged."
     chosen = f" in the chosen steps ({review.steps})" if review.steps.ranges else ""
+    if not review.has_judged:
+        return f"Nothing was judged{chosen}: no rule saw a reading. Check that the config enables a monitor."
     return f"No anomalies on {counted(review.rank_count, 'rank')}{chosen}."
 
 

@@ -91,7 +91,8 @@ def test_a_damaged_file_is_reported_and_the_rest_kept(tmp_path, analyse, damage,
 def test_rules_on_mindstudios_statistics(analyse):
     first, *_ = analyse(MINDSTUDIO / "monitor_v2", "--rule", "AnomalyTurbulence:threshold=5,warmup=1").values()
     assert (first["step"], first["rank"], first["tag_name"]) == (2, 1, ".input.0/rank1/actv")
-    assert analyse(MINDSTUDIO / "monitor_v2") == {} and "still warming up" in analyse.out
+    assert analyse(MINDSTUDIO / "monitor_v2", "-s", "0-1") == {} and "still warming up" in analyse.out
+    assert next(iter(analyse(MINDSTUDIO / "monitor_v2").values()))["step"] == 2 and "gross jumps" in analyse.out
 
 
 @pytest.mark.parametrize("kind", ["csv", "hdf5"])
@@ -112,6 +113,51 @@ def test_damaged_statistics(tmp_path, analyse):
     (out / "rank_1/monitor.h5").write_bytes((MINDSTUDIO.parent / "version1/rank_0/monitor.h5").read_bytes()[:3000])
     assert {entry["step"] for entry in analyse(out).values()} == {12}
     assert analyse.out.count("Damaged: ") == 2
+
+
+@pytest.mark.parametrize("kind", ["csv", "hdf5"])
+@pytest.mark.parametrize(
+    ("factor", "rules"),
+    [(1, ALERT["rules"]), (1e4, ALERT["rules"]), (torch.nan, ALERT["rules"][1:])],
+    ids=["healthy", "a jump during warm-up", "NaN without its rule"],
+)
+def test_an_empty_file_is_not_trusted_over_the_statistics(tmp_path, analyse, kind, factor, rules):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with monitor(out := tmp_path / "out", *ALL, alert={"rules": rules}, format=kind).start(model, optimizer):
+        for step in range(5):
+            optimizer.zero_grad()
+            model(batch(step) * (factor if step == 4 else 1)).square().mean().backward()
+            optimizer.step()
+    assert anomalies(out) == []
+    assert {entry["step"] for entry in analyse(out).values()} == (set() if factor == 1 else {4})
+
+
+@pytest.mark.parametrize("kind", ["csv", "hdf5"])
+def test_the_overflows_of_a_loss_scale_stay_quiet(tmp_path, analyse, kind):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    optimizer = torch.optim.Adam(model.parameters())
+    with monitor(out := tmp_path / "out", *ALL, alert=ALERT, format=kind).start(model, optimizer):
+        for step in range(9):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batch(step)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**22 and analyse(out) == {}
+
+
+def test_a_run_in_which_nothing_was_judged(tmp_path, analyse):
+    run(monitor(tmp_path / "nothing", alert=ALERT), 3)
+    analyse(tmp_path / "nothing", status=3)
+    assert analyse.out.startswith("Nothing was judged")
+    run(monitor(out := tmp_path / "out", "module", alert=ALERT), 3)
+    assert analyse(out) == {}
+    analyse(out, "-s", 9, status=3)
+    analyse(out, "--rule", "AnomalyTurbulence:threshold=5", status=3)
+    run(monitor(tmp_path / "events", "module", alert=ALERT, format="tensorboard"), 3)
+    assert analyse(tmp_path / "events") == {}
 
 
 def test_bad_usage(tmp_path, analyse):
