@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from probe import seeding
-from probe.analysis.live import DepartureInspector, OverflowInspector
+from probe.analysis.live import DepartureCheck, OverflowCheck
 from probe.capture import environment
 from probe.capture.catalog import Catalog
-from probe.capture.environment import numerics_settings
 from probe.capture.live_checks import HeldTensors, LiveCheck
 from probe.capture.loss_scale import LossScaleLog
 from probe.capture.recorder import Recorder
@@ -169,7 +168,7 @@ class Run:
         return not self.halted
 
     def _header(self, step: int, rank: int) -> dict[str, Any]:
-        self._settings = environment.numerics_settings()
+        self._settings = _numerics_settings()
         return {
             "step": step,
             "rank": rank,
@@ -181,13 +180,13 @@ class Run:
             "script": _script(),
             "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
-            "settings": self._settings | seeding.settings() | fallbacks.settings(),
+            "settings": self._settings | fallbacks.settings(),
         }
 
     def _note_changed_settings(self, recorder: Recorder) -> None:
         """A program may first use a device, or set a switch such as TF32, after `start()`."""
         with recorder.guard():
-            now = environment.device_settings()
+            now = environment.device_settings() | seeding.settings()
             changed = {name: value for name, value in now.items() if value != self._settings.get(name)}
             if changed and recorder.writer.record_count:  # a note alone would make an empty step's file
                 self._settings |= changed
@@ -218,6 +217,10 @@ def refuse_existing(path: Path) -> None:
         )
 
 
+def _numerics_settings() -> dict[str, Any]:
+    return environment.numerics_settings() | seeding.settings()
+
+
 def _script() -> str:
     """The program as `msprobe dump` would be given it: a file's name, or "-m" and a module's."""
     if (spec := getattr(sys.modules.get("__main__"), "__spec__", None)) is not None and spec.name != "__main__":
@@ -228,12 +231,12 @@ def _script() -> str:
 def _live_check_for(config: Config) -> LiveCheck | None:
     """The analysis that judges records as they are made. None if the task knows beforehand which tensors it keeps."""
     if config.task == "acc_check":
-        from probe.analysis.check.live import AccuracyInspector, OpFilter
+        from probe.analysis.check.live import AccuracyCheck, OpFilter
 
-        return AccuracyInspector(OpFilter(config.white_list, config.black_list), numerics_settings)
+        return AccuracyCheck(OpFilter(config.white_list, config.black_list), _numerics_settings)
     kind = "module" if config.level == "L0" else "op"
     if config.task == "overflow_check":
-        return OverflowInspector(config.overflow_nums, kind)
+        return OverflowCheck(config.overflow_nums, kind)
     if config.bench_path is not None:
-        return DepartureInspector(config.bench_path, config.diff_nums, kind)
+        return DepartureCheck(config.bench_path, config.diff_nums, kind)
     return None

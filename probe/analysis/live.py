@@ -1,4 +1,4 @@
-"""Inspectors for the tasks that keep only the tensors of the records that go wrong."""
+"""Live checks for the tasks that keep only the tensors of the records that go wrong."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ from probe.store.trace import Trace
 
 
 class _Limited:
-    """An inspector that keeps up to `limit` records in the whole run; -1 means all."""
+    """A live check that keeps up to `limit` records in the whole run; -1 means all."""
 
     def __init__(self, limit: int, kind: str) -> None:
         self._left, self._kind = math.inf if limit < 0 else limit, kind
@@ -37,7 +37,7 @@ class _Limited:
         raise NotImplementedError
 
 
-class OverflowInspector(_Limited):
+class OverflowCheck(_Limited):
     """Task `overflow_check`: keeps the records that make a NaN or an Inf."""
 
     needs_forward = True
@@ -46,7 +46,7 @@ class OverflowInspector(_Limited):
         return what_it_makes(record, forward)
 
 
-class DepartureInspector(_Limited):
+class DepartureCheck(_Limited):
     """`bench_path`: keeps the first outputs whose bits differ from those of the same record in an earlier dump."""
 
     needs_forward = False

@@ -160,7 +160,7 @@ class StepWriter:
         self._accepted_bytes = self._flushed_bytes = self._promised_bytes = self._final_size = 0
         self._value_bytes_since_wake = 0
         self._max_backlog = _backlog_for(self._free_bytes)
-        self._wake_backlog = 0.0  # the first record goes at once, so that even an early kill leaves its step marked
+        self._wake_backlog = 0.0  # so that the first record is written at once
 
         self._append_lock = threading.RLock()
         self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
@@ -310,10 +310,12 @@ class StepWriter:
 
     def _apply_back_pressure(self) -> None:
         backlog = self._accepted_bytes - self._flushed_bytes
-        if backlog > self._max_backlog:
+        if not self._wake_backlog:  # once the file exists, even a sudden death leaves the step marked incomplete
+            self._wake_backlog = min(_WAKE_BYTES, self._max_backlog)
+            self.flush()
+        elif backlog > self._max_backlog:
             self.flush()
         elif backlog > self._wake_backlog and self._requests.empty():
-            self._wake_backlog = min(_WAKE_BYTES, self._max_backlog)
             self._requests.put(threading.Event())
         elif self._value_bytes_since_wake > _VALUE_BYTES and self._requests.empty():
             self._value_bytes_since_wake = 0

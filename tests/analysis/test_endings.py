@@ -60,6 +60,13 @@ def test_runs_that_die_alike_within_a_step(dump):
     assert compare_dumps(first / "step0", second / "step0").verdict == "identical"
 
 
+@pytest.mark.parametrize("ending", ["os._exit(0)", "os.kill(os.getpid(), 9)"])
+def test_runs_that_both_vanish_just_after_the_first_call_of_a_step(dump, ending):
+    first, second = (dump(name, between=f"model(torch.ones(8)); {ending}") for name in ("first", "second"))
+    result = compare_dumps(first, second)
+    assert result.verdict == "inconclusive" and "step 1 of the target is incomplete" in result.summary
+
+
 def nan_loss(model, x):
     loss = model(x).sqrt().mean()
     if not loss.isnan():

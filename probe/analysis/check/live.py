@@ -75,7 +75,7 @@ def _is_named(record: Record, name: str) -> bool:
     return any(f"{whole}.".startswith(f"{name}.") for whole in (record.name, record.module))
 
 
-class AccuracyInspector:
+class AccuracyCheck:
     """Task `acc_check`: replays each op as the program runs, and keeps the tensors of those that fail."""
 
     needs_forward = True

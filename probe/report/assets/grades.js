@@ -1,4 +1,4 @@
-// How a record fared, in the order of `Grade` in sheets.py. Each has a shape and a word as well as a colour.
+// How a record fared, in the order of `Grade` in analysis/grades.py. Each has a shape and a word as well as a colour.
 
 const [PASSED_OVER, IDENTICAL, AGREES, NOT_JUDGED, GOLDEN_ONLY, TARGET_ONLY, DIFFERS, INHERITS, SUSPECT] =
   Array(9).keys();

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from probe import compare_dumps, op_facts, seed_all, seeding
+from probe import PrecisionDebugger, compare_dumps, op_facts, seed_all, seeding
 from probe.analysis.check import check_dump
-from probe.analysis.check.live import AccuracyInspector, OpFilter
+from probe.analysis.check.live import AccuracyCheck, OpFilter
 from probe.analysis.replay import replay
 from probe.cli import main
 from tests.analysis.replay.test_repro import run
@@ -70,6 +70,16 @@ def test_it_may_be_set_in_the_middle_of_a_step(tmp_path):
     assert [outcome.status for name, outcome in found.items() if "dropout" in name] == ["passed"] * 3
 
 
+@pytest.mark.parametrize("task", ["tensor", "acc_check"])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_recorder_tells_the_check_of_it(tmp_path, task, is_late):
+    seed_all(rm_dropout=not is_late)
+    with PrecisionDebugger(dump_path=tmp_path, task=task).record():
+        seed_all(rm_dropout=True)
+        program()
+    assert check_dump(tmp_path).verdict == "agrees"
+
+
 def test_compare_does_not_blame_it_under_noise(tmp_path):
     def in_dtype(dtype):
         return record(tmp_path / str(dtype), lambda: backward(F.dropout(randn(64, 64, dtype=dtype, grad=True), 0.1)))
@@ -80,9 +90,9 @@ def test_compare_does_not_blame_it_under_noise(tmp_path):
 def test_the_live_task_asks_again_before_it_blames(tmp_path):
     call, _ = replays(record(tmp_path, program))["Functional.dropout.0.forward"]
     for later, fails in (({}, True), (seeding.settings(), False)):
-        inspector = AccuracyInspector(OpFilter(), iter([{}, later]).__next__)
-        inspector.begin_step(0, 0)
-        assert bool(inspector.inspect(call, None)) == fails
+        live_check = AccuracyCheck(OpFilter(), iter([{}, later]).__next__)
+        live_check.begin_step(0, 0)
+        assert bool(live_check.inspect(call, None)) == fails
 
 
 def test_a_reproducer_runs_with_the_rate_off(tmp_path, monkeypatch, capsys):
