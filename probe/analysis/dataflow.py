@@ -321,6 +321,14 @@ class Dataflow:
         rows = rows[np.argsort(self.origin[rows], kind="stable")]
         return self.origin[rows], rows
 
+    @functools.cached_property
+    def is_unread(self) -> Array:
+        """The outputs of forward ops that no later op reads. The program itself goes on with them, or drops them."""
+        is_leaf = np.append(self.is_leaf_op, False)[self.owner]
+        unread = self.is_output & is_leaf & ~self.is_backward[self.owner]
+        unread[self.producer[is_leaf & ~self.is_output]] = False
+        return np.asarray(unread)
+
     def uses(self, row: int) -> list[int]:
         origins, rows = self._uses_by_origin
         return list(rows[origins.searchsorted(np.int32(row)) : origins.searchsorted(np.int32(row + 1))].tolist())

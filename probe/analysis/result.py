@@ -31,6 +31,9 @@ class Cause(str, enum.Enum):
     CHANGED_TENSOR = "changed tensor"
     OVERFLOW = "overflow"
     EXCEPTION = "exception"
+    LOST_PRECISION = "lost precision"
+    AMPLIFICATION = "amplification"
+    TRAINING_STATE = "training state"
 
     def __str__(self) -> str:
         return self.value
@@ -239,6 +242,8 @@ def as_json(result: Result) -> str:
 
 def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
+    if result.verdict != "identical" and (outcomes := result.details.get("outcomes")):
+        yield _Line(f" {', '.join(_outcome_text(*entry) for entry in outcomes.items())}", "Outcomes:", _BOLD)
     for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
         title = f"{suspect.name}    step {suspect.step}, rank {suspect.rank}"
         yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
@@ -250,6 +255,15 @@ def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     yield from (_Line(f" {note}", "Note:", _YELLOW) for note in result.notes[: budget.notes])
     if (more := len(result.notes) - budget.notes) > 0:
         yield _Line(f"{counted(more, 'more note')}; --json or -o DIR lists all.")
+
+
+def _outcome_text(kind: str, outcome: Mapping[str, Any]) -> str:
+    if not outcome["error"]:
+        return f"{kind} equal"
+    if "target" in outcome:
+        digits = min(max(4, 2 - math.floor(math.log10(outcome["error"]))), 9)
+        return f"{kind} {outcome['target']:.{digits}g} against {outcome['golden']:.{digits}g}"
+    return f"{kind} off by {outcome['error']:.0e}"
 
 
 def _describe(suspect: Suspect, budget: _Budget) -> Iterator[_Line]:

@@ -54,6 +54,7 @@ class Operand:
     difference: float  # the norm of the measured difference
     noise: float  # the norm of its rounding inside the op
     underflow: float  # the part of that which does not shrink with its values
+    is_rounded: bool = False  # both runs hold it in the narrow dtype of the op already
 
     @property
     def error(self) -> float:
@@ -369,7 +370,9 @@ def _attention(case: Case) -> float:
     given = [value for slot, value in case.arguments.items() if slot in _SCALE_SLOTS and value]
     factor = float(given[0]) if given and isinstance(given[0], int | float) else 1 / math.sqrt(width)
     scale, gradient = math.sqrt(width) * factor, case.gradient
-    shift = _together([q.relative, k.relative]) * q.rms * k.rms * scale * q.unevenness
+    # A fused kernel keeps its scores in float32, so operands that it need not round add nothing to them.
+    errors = (x.difference / x.norm if x.is_rounded and x.norm and gradient is None else x.relative for x in (q, k))
+    shift = _together(errors) * q.rms * k.rms * scale * q.unevenness
     shift += sum(x.difference / math.sqrt(x.size) for x in bias)
     relative = _together([shift, v.relative * v.unevenness, 2 * case.output.noise / (case.output.norm or 1.0)])
     if gradient is None:

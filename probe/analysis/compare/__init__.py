@@ -34,7 +34,7 @@ from probe.analysis.compare.shards import explain, pipelines
 from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces, measure_shards
 from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
-from probe.analysis.compare.state import Blame, FromOtherRanks, History
+from probe.analysis.compare.state import UNTRACED_FLIP, Blame, FromOtherRanks, History
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
@@ -70,7 +70,7 @@ class FileTask:
     is_stage: bool = False  # this rank is a stage of a pipeline, and the golden is one process
 
     def after_a_flip(self) -> "FileTask":
-        return replace(self, history=replace(self.history, has_flipped=True))
+        return replace(self, history=replace(self.history, flips=UNTRACED_FLIP))
 
 
 # ---- one pair of files ----

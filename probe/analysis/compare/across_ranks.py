@@ -36,9 +36,12 @@ def next_histories(results: Mapping[int, FileResult], *, after_fault: bool) -> d
     if not next(iter(results.values())).file.header.is_multi_rank:
         return histories
     noise = max(history.noise for history in histories.values())
-    flipped = any(history.has_flipped for history in histories.values())
+    flips = max((history.flips for history in histories.values()), key=lambda one: (one.is_everywhere, one.size))
     diverged = after_fault or any(history.has_diverged for history in histories.values())
-    return {rank: replace(h, noise=noise, has_flipped=flipped, has_diverged=diverged) for rank, h in histories.items()}
+    return {
+        rank: replace(h, noise=noise, flips=replace(flips, digests=h.flips.digests), has_diverged=diverged)
+        for rank, h in histories.items()
+    }
 
 
 class ErrorPaths:

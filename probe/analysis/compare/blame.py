@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,19 @@ from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.evidence import ReplayReview
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.flips import Flips
+from probe.analysis.compare.last_ops import other_last_ops
+from probe.analysis.compare.lost_precision import lost_precision
 from probe.analysis.compare.op_inputs import OpInputs
-from probe.analysis.compare.op_outputs import OpOutputs, lossy_angles
+from probe.analysis.compare.op_outputs import OpOutputs
+from probe.analysis.compare.outcomes import unexplained_outcome
 from probe.analysis.compare.state import Blame, Candidate, Context, Flip, History, Upstream, first_cause_only
+from probe.analysis.compare.training import differing_optimizers, training_mistakes
+from probe.analysis.compare.unmatched_ops import UnmatchedOps
 from probe.analysis.dataflow import Slot
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.dtypes import is_narrow, roundoff
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
@@ -43,9 +49,12 @@ class _Walk:
 
     def __init__(self, expect: Expectations, context: Context, baseline: Array | None, review: ReplayReview | None):
         self._expect, self._target, self._context, self._review = expect, expect.target, context, review
-        self._unproduced = DataAndWeights(expect, context.history)
-        self._inputs, self._outputs = OpInputs(expect, self._unproduced, baseline), OpOutputs(expect, baseline)
-        self._has_flipped, self._has_diverged = context.history.has_flipped, context.history.has_diverged
+        self._reach = Flips(expect, context.history.flips)
+        self._unproduced = DataAndWeights(expect, context.history, self._reach)
+        self._unmatched = UnmatchedOps(expect)
+        self._inputs = OpInputs(expect, self._unmatched, self._unproduced, baseline)
+        self._outputs = OpOutputs(expect, baseline, self._reach)
+        self._has_diverged = context.history.has_diverged
         self._candidates: list[Candidate] = []
         self._flips: list[int] = []
         self._doubt: str | None = None
@@ -61,12 +70,17 @@ class _Walk:
             rows = rows[~context.exempt[rows]]
             for record, row in zip(target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((side.examine, row))
-        optimizers = list(self._differing_optimizers())
+        optimizers = list(differing_optimizers(self._expect))
         for optimizer in optimizers:  # the settings are the cause, and not each op that applies them
             for record in [optimizer.record, *np.flatnonzero(target.parent == optimizer.record).tolist()]:
                 rows_by_record.pop(record, None)
         # These faults are found without a tolerance.
-        evident = (*self._exceptions(), *lossy_angles(self._expect), *self._unproduced.frozen_weights(), *optimizers)
+        evident: tuple[Candidate, ...] = (
+            *self._exceptions(),
+            *lost_precision(self._expect),
+            *training_mistakes(self._expect),
+        )
+        evident += (*self._unproduced.frozen_weights(), *optimizers)
         known = {candidate.record: candidate for candidate in evident}
         noisy = set(self._review.noisy_ops()) if self._review else set()
         from_other_ranks = {candidate.record: candidate for candidate in context.candidates}
@@ -82,7 +96,27 @@ class _Walk:
             elif len(self._candidates) < _MAX_CANDIDATES:
                 self._examine(record, rows_by_record.get(record, []), known.get(record), record in noisy)
         self._inherit(done, len(target.records))
+        self._judge_outcomes()
         return self._finish()
+
+    def _judge_outcomes(self) -> None:
+        """If no op is to blame, the runs must still end alike, but for what follows from a flip."""
+        target, context = self._target, self._context
+        if self._candidates or self._has_diverged or context.reached is not None or context.history.flips.is_everywhere:
+            return
+        excused = context.exempt | self._reach.reached[target.owner]
+        last_ops = (one for one in other_last_ops(self._expect.distances) if not self._reach.reached[one.record])
+        found = next(last_ops, None) or unexplained_outcome(self._expect, excused, is_lowered=self._is_lowered())
+        if found is not None:
+            self._add(found, found.record)
+            self._inherit(found.record, len(target.records))
+
+    def _is_lowered(self) -> bool:
+        expect, computing = self._expect, self._target.ops_with("core") | ~self._target.is_leaf_op
+        if self._context.history.is_lowered or is_narrow(expect.roundoff.max()) or self._unproduced.rounded_weights:
+            return True
+        _, firsts = np.unique(np.where(computing, self._target.records["op"], NONE), return_index=True)
+        return any(is_narrow(roundoff(expect.dtype(record))) for record in firsts.tolist())  # as TF32 is
 
     def _examine(self, record: int, rows: list[tuple[_Examine, int]], known: Candidate | None, is_noisy: bool) -> None:
         forward = int(self._target.forward[record])
@@ -92,7 +126,7 @@ class _Walk:
         for examine, row in rows:
             if self._context.shared[row] and self._has_diverged:
                 continue
-            found = examine(row, Upstream(after_fault, self._has_flipped, self._has_diverged))
+            found = examine(row, Upstream(after_fault, self._reach.reaches(record), self._has_diverged))
             if isinstance(found, Candidate) and found.cause is Cause.OVERFLOW and self._is_absorbed(row):
                 self._harmless_overflows.append(record)
                 return
@@ -101,7 +135,8 @@ class _Walk:
             if isinstance(found, Candidate):
                 found = self._outputs.unless_ties(found)
             if isinstance(found, Flip):
-                self._has_flipped, self._doubt = True, self._doubt or found.doubt
+                self._reach.add(record, is_choice=found.is_choice)
+                self._doubt = self._doubt or found.doubt
                 if found.is_reported and self._flips[-1:] != [record]:
                     self._flips.append(record)
             elif found is not None:
@@ -183,14 +218,6 @@ class _Walk:
             reason = f"it raised in the {run} only: {flow.trace.record(at).error}"
             yield Candidate(record, Cause.EXCEPTION, reason, NONE)
 
-    def _differing_optimizers(self) -> Iterator[Candidate]:
-        """Steps with other numeric settings. These always count, since noise can hide even a tenfold learning rate."""
-        for record in np.flatnonzero(self._target.optimizer_steps & (self._expect.golden_of[:-1] != NONE)).tolist():
-            differences = self._expect.differing_arguments(record)
-            numeric = {name: pair for name, pair in differences.items() if _differ_in_value(*pair)}
-            if numeric and self._expect.output_error[record] > 0:
-                yield Candidate(record, Cause.ARGUMENT, wording.differing_arguments(numeric), NONE)
-
     def _finish(self) -> Blame:
         target, expect, d, before = self._target, self._expect, self._expect.distances, self._context.history
         blamed_for, differs = np.array(self._blamed_for), expect.output_error > 0
@@ -203,7 +230,8 @@ class _Walk:
         history = History(
             steps=before.steps + 1,
             noise=max(before.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0),
-            has_flipped=self._has_flipped,
+            flips=self._reach.history(),
+            is_lowered=self._is_lowered(),
             has_diverged=self._has_diverged or bool(candidates),
             differing=np.unique(target.digests[d.relative > 0]),
             weights=self._unproduced.weight_digests(),
@@ -212,6 +240,12 @@ class _Walk:
         notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
         if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and not before.steps and target.trace.step:
             notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
+        notes += [f"a weight is the other run's, rounded through {name}" for name in self._unproduced.rounded_weights]
+        if rewritten := list(dict.fromkeys(map(target.module, sorted(self._unmatched.rewritten_modules)))):
+            notes.append(
+                f"an equivalent rewrite in {wording.listed(rewritten, most=2)}: other ops give the same result"
+            )
+        notes += self._outputs.harmless_arguments()
         doubts = [self._doubt] if self._doubt else []
         return Blame(self._context, _merge_common_causes(candidates), blamed_for, history, self._flips, notes, doubts)
 
@@ -226,13 +260,6 @@ def _merge_common_causes(candidates: list[Candidate]) -> list[Candidate]:
             merged = replace(first, reason=f"{first.reason}; so do at least {len(rest):,} more", spoils=spoils)
             candidates = [merged if c is first else c for c in candidates if c is first or c.cause is not cause]
     return candidates
-
-
-def _differ_in_value(ours: Any, theirs: Any) -> bool:
-    """Whether two settings are different numbers. Switches such as `foreach` only choose the ops."""
-    numbers = [np.array(value) for value in (ours, theirs)]
-    comparable = numbers[0].shape == numbers[1].shape and all(array.dtype.kind in "if" for array in numbers)
-    return comparable and not np.allclose(numbers[0], numbers[1], rtol=1e-6, atol=0)
 
 
 # ---- bit for bit ----

@@ -13,7 +13,7 @@ import numpy as np
 from probe.analysis import tolerances, wording
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.state import Blame, Candidate, Context, History, first_cause_only
+from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Candidate, Context, History, first_cause_only
 from probe.analysis.dataflow import MODULE, OP, Slot
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNRELATED, UNSEEN_GAIN
@@ -33,7 +33,7 @@ def blame_from_statistics(expect: Expectations, context: Context) -> Blame:
         own = walk.first_candidate(records if context.reached is None else context.reached)
     history = replace(before, steps=before.steps + 1, noise=max(before.noise, walk.typical_shift))
     has_diverged = before.has_diverged or context.reached is not None
-    history = replace(history, has_flipped=walk.has_flipped, has_diverged=has_diverged)
+    history = replace(history, flips=UNTRACED_FLIP if walk.has_flipped else history.flips, has_diverged=has_diverged)
     return replace(first_cause_only(context, own, history, records), doubts=walk.doubts())
 
 
@@ -42,7 +42,7 @@ class _StatisticsWalk:
 
     def __init__(self, expect: Expectations, history: History) -> None:
         self._expect, self._history, self._target, d = expect, history, expect.target, expect.distances
-        self.has_flipped = history.has_flipped
+        self.has_flipped = history.flips.is_everywhere
         self._shift, is_float = d.shift, d.roundoff > 0
         self._floor = np.where(is_float, np.maximum(expect.floor, roundoff("float32")), expect.floor)
         self._level = self._noise_levels()

@@ -13,13 +13,13 @@ from probe.analysis.compare import mindstudio
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.loss_scale import Scaling
+from probe.analysis.compare.outcomes import Outcome, added_errors, measure_outcomes
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
-from probe.analysis.compare.unmatched_ops import first_unread_op
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
-from probe.dtypes import is_narrow, roundoff
+from probe.dtypes import roundoff
 from probe.records import Array, Flag
 from probe.store import scaling
 from probe.store.reader import StepReader
@@ -43,7 +43,6 @@ class CoverageCounts:
     _unmatched_ops: tuple[collections.Counter[str], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
-    _unread_ops: dict[str, str] = field(default_factory=dict)  # the first of each run
     _paired: int = 0
     _covered: list[int] = field(default_factory=lambda: [0, 0])
     _totals: list[int] = field(default_factory=lambda: [0, 0])
@@ -68,14 +67,6 @@ class CoverageCounts:
             if ops
         ]
 
-    def warnings(self) -> list[str]:
-        """What a verdict of "agrees" must not be taken to cover."""
-        return [
-            f"But only the {run} goes on to {where}, which changes a result. Nothing compared reads that, so if the "
-            "program uses it, the runs differ."
-            for run, where in self._unread_ops.items()
-        ]
-
     def add(self, other: "CoverageCounts") -> None:
         self.compared += other.compared
         self.unreadable += other.unreadable
@@ -83,7 +74,6 @@ class CoverageCounts:
         self.set_aside += other.set_aside
         self.all_bits_equal &= other.all_bits_equal
         self._paired += other._paired
-        self._unread_ops = other._unread_ops | self._unread_ops
         for side in (0, 1):
             self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
             self.unmatched_counts[side] += other.unmatched_counts[side]
@@ -116,9 +106,6 @@ class CoverageCounts:
         lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][d.golden_of[paired]])
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
-        has_partner = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
-        ends = {"target": first_unread_op(target, paired), "golden": first_unread_op(golden, has_partner)}
-        self._unread_ops = {run: where for run, where in ends.items() if where}
         ours, theirs = d.tools
         for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
             self._add_side(side, flow, done, d.kinds[side], ours.records_every_op != theirs.records_every_op)
@@ -157,7 +144,8 @@ class FileCoverage:
     settings: dict[str, dict[str, Any]]  # those that differ
     unknown_names: set[str]  # what the mappings name, and this file lacks
     typical_error: float
-    should_stay_close: bool  # nothing is narrower than float32, and no choice has flipped
+    outcomes: list[Outcome]
+    added_errors: dict[str, float]  # by module
     is_coarse: bool  # some tensors are known only by max, min, mean and norm
     was_cut_short: bool
     notes: list[str]
@@ -187,7 +175,8 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         settings=_differing_settings(target, golden),
         unknown_names=set(d.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
-        should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.has_flipped,
+        outcomes=measure_outcomes(d, blame.context.exempt),
+        added_errors=added_errors(expect),
         is_coarse=bool(d.is_coarse.any()),
         was_cut_short=any(flow.trace.reader.status is not Status.COMPLETE for flow in (target, golden)),
         notes=[*notes, *d.set_aside.notes],

@@ -11,6 +11,8 @@ import numpy as np
 from probe.analysis import wording
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.flips import Flips
+from probe.analysis.compare.lost_precision import rounded_through
 from probe.analysis.compare.state import Candidate, Flip, History, Upstream
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD
 from probe.analysis.result import Cause
@@ -24,14 +26,15 @@ _UNRECORDED_DEPTH = 16  # how many roundings may have gone into an input of a du
 class DataAndWeights:
     """Examines a tensor that no recorded op produced. Each distinct tensor is examined once."""
 
-    def __init__(self, expect: Expectations, history: History) -> None:
-        self._expect, self._history, self._distances = expect, history, expect.distances
+    def __init__(self, expect: Expectations, history: History, flips: Flips) -> None:
+        self._expect, self._history, self._distances, self._flips = expect, history, expect.distances, flips
         self._target = target = expect.target
         self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
         self._records_ops = bool((target.records["kind"] == OP).any())
         self._is_partial, self._misses_ops = target.trace.header.is_partial, target.trace.header.leaves_out_ops
         self._judged = set(history.differing.tolist())  # digests; those of the last step were judged there
         self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
+        self.rounded_weights: set[str] = set()  # the dtypes that some weight has been through in one run
 
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, history = self._target, self._history
@@ -44,15 +47,18 @@ class DataAndWeights:
         is_untouched = not is_gradient and target.origin[row] == NONE
         if self.is_gathered[row] or (is_untouched and self._is_weight(row)):
             return self._examine_weight(row)
-        if upstream.has_flipped or (upstream.after_fault and is_gradient):
+        if upstream.after_fault and is_gradient:
             return None
         is_own_work = target.is_output[row] and target.kind(record) != PARAMETER_GRAD
         container = record if is_own_work else self._expect.paired_container(record)
         noise = max(history.noise, self._expect.noise_before(row, with_gradients=is_gradient))
+        if is_untouched and (container == NONE or digest in self._passed_in):
+            found = self._examine_data(row, noise)
+            return found and (self._flips.explain_data(row) or found)
+        if upstream.has_flipped:
+            return None
         if may_be_gradient:
             return self._examine_accumulation(row, noise)
-        if is_untouched and (container == NONE or digest in self._passed_in):
-            return self._examine_data(row, noise)
         return self._examine_unseen_work(row, container, noise)
 
     def _examine_accumulation(self, row: int, noise: float) -> Candidate | None:
@@ -119,6 +125,9 @@ class DataAndWeights:
         if not is_parameter:
             expected = 2 * expected + UNSEEN_GAIN * expect.noise_before(row)
         if relative <= MARGIN * expected:
+            return None
+        if dtype := rounded_through(self._distances, row):
+            self.rounded_weights.add(dtype)
             return None
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
         is_matrix = is_parameter and len(layout.shape) > 1

@@ -98,6 +98,15 @@ class Expectations:
         others = (r for r in rows if d.roundoff[r] and target.digests[r] != target.digests[row])
         return float(max((d.relative[r] for r in others if d.relative[r] < math.inf), default=0.0))
 
+    def is_rewrite(self, module: int, row: int) -> bool:
+        """Whether a tensor inside a module is unlike its partner, while the module's own results agree."""
+        target, d = self.target, self.distances
+        if module == NONE or target.kind(module) != MODULE or not d.relative[row] > tolerances.UNRELATED:
+            return False
+        results = [slot.row for slot in target.outputs(module)]
+        limit = tolerances.MARGIN * (self.input_error[module] + self.floor[results])
+        return bool(results) and bool((d.relative[results] <= np.minimum(limit, tolerances.UNRELATED)).all())
+
     def paired_container(self, record: int) -> int:
         """The nearest call around a record that both runs have, in the record's phase."""
         target, outer = self.target, int(self.target.parent[record])
@@ -172,7 +181,9 @@ class Expectations:
         noise = math.hypot(rounding_noise(roundoff(dtype)) * norm, underflow)
         high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
         mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
-        return Operand(slot.layout.value_shape, size, norm, high, low, mean, float(d.error[slot.row]), noise, underflow)
+        is_rounded = bool(d.same_dtype[slot.row] and slot.layout.value_dtype == dtype and is_narrow(roundoff(dtype)))
+        difference = float(d.error[slot.row])
+        return Operand(slot.layout.value_shape, size, norm, high, low, mean, difference, noise, underflow, is_rounded)
 
     def bias_allowance(self, row: int) -> float:
         """A factor on the expected error of a parameter's gradient; 1 for other rows.

@@ -55,13 +55,12 @@ class FileResult:
 def result_of(
     expect: Expectations, calls: Sequence[CollectiveRecord], blame: Blame, *, bitwise: bool, with_grades: bool
 ) -> FileResult:
-    d, target, trace = expect.distances, expect.target, expect.target.trace
+    d, trace = expect.distances, expect.target.trace
     suspects = [(candidate.shown_by, as_suspect(candidate, expect)) for candidate in blame.candidates]
     if bitwise:  # a replay would pass a last bit, so what is left to ask is whether it is more than rounding
         command = shlex.join(["msprobe", "compare", str(trace.reader.path), str(d.golden.trace.reader.path)])
         suspects = [(record, replace(suspect, command=command)) for record, suspect in suspects]
-    place = {"step": trace.step, "rank": trace.rank}
-    flips = [(at, {"name": trace.name(at), "module": target.module(at), **place}) for at in blame.flips[:FLIPS_KEPT]]
+    flips = [(at, _flip_facts(expect, at)) for at in blame.flips[:FLIPS_KEPT]]
     # If only one run has skipped its update, the weights differ from now on, which is no new cause.
     history = replace(blame.history, has_diverged=True) if d.set_aside.doubts else blame.history
     return FileResult(
@@ -79,3 +78,14 @@ def result_of(
         has_unseen_links=d.is_sharded or (not calls and trace.header.is_multi_rank),
         clock=np.maximum.accumulate(d.golden_of).astype(np.int32) if d.is_sharded else None,
     )
+
+
+def _flip_facts(expect: Expectations, record: int) -> dict[str, Any]:
+    """With both choices, if there is just one, as a generated token is."""
+    target, trace, d = expect.target, expect.target.trace, expect.distances
+    facts = {"name": trace.name(record), "module": target.module(record), "step": trace.step, "rank": trace.rank}
+    for slot in target.outputs(record):
+        ours, theirs = target.summary(slot.row), d.golden.summary(int(d.partner[slot.row]))
+        if slot.layout.size == 1 and not d.roundoff[slot.row] and ours is not None and theirs is not None:
+            facts |= {"target": int(ours["max"]), "golden": int(theirs["max"])}
+    return facts

@@ -23,10 +23,12 @@ from probe.store.schema import NONE
 class OpInputs:
     """Examines the tensors that records read, and hands each to the part that can explain it."""
 
-    def __init__(self, expect: Expectations, unproduced: DataAndWeights, baseline: Array | None) -> None:
+    def __init__(
+        self, expect: Expectations, unmatched: UnmatchedOps, unproduced: DataAndWeights, baseline: Array | None
+    ) -> None:
         self._expect, self._baseline = expect, baseline
         self._target, self._golden, self._distances = expect.target, expect.golden, expect.distances
-        self._unmatched, self._unproduced = UnmatchedOps(expect), unproduced
+        self._unmatched, self._unproduced = unmatched, unproduced
         partner = self._distances.partner
         self._changed = _was_changed(self._target), _was_changed(self._golden)[partner]
         self._both_traced = self._target.has_exact_origin & self._golden.has_exact_origin[partner]

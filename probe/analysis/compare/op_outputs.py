@@ -1,7 +1,6 @@
 """Asks whether an op's output is further off than its inputs and its dtypes explain, and if so, why."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,9 @@ from probe import dtypes
 from probe.analysis import tolerances, wording
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.flips import Flips
 from probe.analysis.compare.state import Candidate, Flip, Upstream
-from probe.analysis.dataflow import MODULE, Dataflow, Slot
+from probe.analysis.dataflow import MODULE, Slot
 from probe.analysis.result import Cause
 from probe.records import Array, Flag
 from probe.store.schema import NONE
@@ -20,6 +20,8 @@ from probe.store.schema import NONE
 _SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
 _MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
 _FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
+_UNLIKELY = 0.01  # where fewer flips than this are to be expected, several take exact ties, or a fault
+_ARGUMENT_MARGIN = 2.0  # an argument that is known to differ needs room only for the two sketch estimates
 _TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
 _MOST_TIES = 0.4  # a scale of 1/2 makes a tie of every second integer, and half of those differ; plus a sketch's error
 _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
@@ -30,8 +32,8 @@ Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the 
 class OpOutputs:
     """Examines the outputs of the ops that both runs have."""
 
-    def __init__(self, expect: Expectations, baseline: Array | None) -> None:
-        self._expect, self._baseline = expect, baseline
+    def __init__(self, expect: Expectations, baseline: Array | None, flips: Flips) -> None:
+        self._expect, self._baseline, self._flips = expect, baseline, flips
         self._target, self._distances = expect.target, expect.distances
         self._given: dict[int, tuple[list[Slot], Differences] | None] = {}  # for the latest record
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
@@ -56,21 +58,67 @@ class OpOutputs:
         if (given := self._given[record]) is None:
             return None
         inputs, arguments = given
-        if upstream.has_flipped and (arguments or "data_source" in target.traits(record)):
-            return None  # a flipped choice may have reached it through Python
+        if (effect := self._effect_of_flip(row, inputs, arguments)) is not None:
+            return effect
         if math.isinf(d.error[row]):
             return self._examine_mismatch(row, inputs, arguments)
         is_stepped = not d.roundoff[row] or _is_stepped(target.op(record))
-        if is_stepped and not self._is_random(record) and self._is_flip(record, output, inputs, arguments):
-            return Flip(is_reported=not upstream.after_fault)
+        if is_stepped and self._draws_alike(record) and (flip := self._as_flip(record, output, inputs, arguments)):
+            return flip._replace(is_reported=not upstream.after_fault)
         expected = expect.expected_error(record, output) if d.roundoff[row] else 0.0
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
-        if not self._exceeds(row, inputs, excess, upstream.after_fault) or self._fills_a_mask(row, arguments):
+        is_beyond = self._exceeds(row, inputs, excess, upstream.after_fault)
+        if not is_beyond and not upstream.after_fault and self._shows_other_numbers(row, arguments):
+            is_beyond, excess = True, math.inf
+        if not is_beyond or self._fills_a_mask(row, arguments):
             return None
         candidate = self._candidate(row, arguments, self._measurement(row, excess, has_inputs=bool(inputs)))
         evidence = {"input_error": float(expect.input_error[record]), "expected_error": float(expected / d.norm[row])}
         return replace(candidate, evidence=evidence)
+
+    def _effect_of_flip(self, row: int, inputs: list[Slot], arguments: Differences) -> Flip | None:
+        """If a flip has reached the op through Python, or has moved a mask, which no norm shows."""
+        target, flips, record = self._target, self._flips, int(self._target.owner[row])
+        is_data = "data_source" in target.traits(record)
+        if is_data and not flips.is_in_flipped_call(record):
+            return flips.explain_data(row)
+        has_moved_mask = flips.reached[record] and any(
+            target.summary(s.row)["inf_count"] and self._distances.error[s.row] > 0 for s in inputs
+        )
+        if is_data or has_moved_mask or (arguments and flips.explains_arguments(row, arguments)):
+            return Flip(is_reported=False, is_choice=False)
+        return None
+
+    def _shows_other_numbers(self, row: int, arguments: Differences) -> bool:
+        """Whether the runs give the op other numbers, and its output is further off than its inputs and its rounding."""
+        expect, record = self._expect, int(self._target.owner[row])
+        if not _other_numbers(arguments) or self._inherited_from_python(row, arguments):
+            return False
+        return bool(self._distances.relative[row] > _ARGUMENT_MARGIN * (expect.input_error[record] + expect.floor[row]))
+
+    def harmless_arguments(self) -> list[str]:
+        """Notes on the ops that are given other numbers, where that is not seen to matter."""
+        target, golden, partners = self._target, self._expect.golden, self._expect.golden_of[:-1]
+        is_call = target.is_leaf_op & ~target.is_backward[:-1] & (partners != NONE) & ~self._flips.reached[:-1]
+        is_call &= ~np.append(target.optimizer_steps, False)[target.parent[:-1]] & ~target.ops_with("data_source")
+        records = np.flatnonzero(is_call)
+        forms = target.records["inputs"][records].astype(np.int64) << 32 | golden.records["inputs"][partners[records]]
+        notes: dict[str, str] = {}
+        for record in np.sort(records[np.unique(forms, return_index=True)[1]]).tolist():
+            row, numbers = (
+                int(target.records["first_output"][record]),
+                _other_numbers(self._expect.differing_arguments(record)),
+            )
+            if (
+                numbers
+                and not self._inherited_from_python(row, numbers)
+                and not any(map(dtypes.has_mask_argument, numbers.values()))
+            ):
+                notes.setdefault(
+                    target.op(record), f"{target.trace.name(record)} has {wording.differing_arguments(numbers)}"
+                )
+        return list(notes.values())
 
     def _given_to(self, record: int) -> tuple[list[Slot], Differences] | None:
         """A record's inputs and differing arguments. None if anything may follow from them."""
@@ -160,31 +208,49 @@ class OpOutputs:
     def _is_random(self, record: int) -> bool:
         return self._target.is_random(record) or self._expect.golden.is_random(int(self._expect.golden_of[record]))
 
-    def _is_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> bool:
-        """Whether near ties explain how many elements of a discrete result changed."""
+    def _draws_alike(self, record: int) -> bool:
+        """Whether an op draws no random numbers, or the same in both runs, so that only its inputs move its choice."""
+        if not self._is_random(record):
+            return True
+        ours, theirs = (flow.trace.reader.settings[0].get("seed") for flow in (self._target, self._expect.golden))
+        devices = {
+            flow.outputs(at)[0].layout.device.partition(":")[0]
+            for flow, at in ((self._target, record), (self._expect.golden, int(self._expect.golden_of[record])))
+        }
+        return ours is not None and ours == theirs and len(devices) == 1
+
+    def _as_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> Flip | None:
+        """If near ties can explain how many elements of a discrete result changed."""
         expect, d, size = self._expect, self._distances, output.layout.size
         floats = [slot for slot in inputs if d.roundoff[slot.row]]
         inherited = self._inherited_from_python(output.row, arguments)
         if not floats or (arguments and not inherited):
-            return False
+            return None
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
         if "quantises" in self._target.traits(record):
             values = []  # its other output is a scale, and not the elements that it chose
         if (d.relative[values] > tolerances.MARGIN * (expect.input_error[record] + expect.floor[values])).any():
-            return False  # `topk` and `sort` show by their values whether they chose equal elements
+            return None  # `topk` and `sort` show by their values whether they chose equal elements
         # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.
         rows = [slot.row for slot in floats]
         rounding = np.where(bool(values) | ~d.same_bits[rows], expect.floor[rows], 0.0)
         moved = inherited + max(d.relative[rows] + rounding)
         if not moved:
-            return False
+            return None
         # The squared error over that of one changed choice counts the changes. Near ties allow a share of them.
         chosen_from, result = (expect.operand(slot, "float64") for slot in (floats[0], output))
         step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
         is_ranking = output.layout.shape and (values or "argsort" in self._target.op(record))
         rivals = output.layout.shape[-1] if is_ranking else 1
         crowding = chosen_from.rms / chosen_from.spread if chosen_from.norm else 1.0
-        return bool(d.error[output.row] ** 2 / step <= _FEW_FLIPS + _TIE_DENSITY * moved * crowding * rivals * size)
+        changed, likely = min(d.error[output.row] ** 2 / step, size), _TIE_DENSITY * moved * crowding * rivals * size
+        if changed > _FEW_FLIPS + likely:
+            return None
+        is_replayed = self._target.has_values[rows].all() and not self._is_random(record)
+        if likely < _UNLIKELY and changed > 1 and not is_replayed and output.layout.dtype != "bool" and not values:
+            name = self._target.trace.name(record)
+            return Flip(True, f"only a replay (--task tensor) can tell whether {name} differs just in its ties")
+        return Flip(is_reported=True)
 
     def _has_unknown_inputs(self, record: int) -> bool:
         """Whether either run failed to read an input, which may then differ in any way."""
@@ -205,52 +271,13 @@ class OpOutputs:
         return both_fill and (bool(arguments) or not self._distances.same_dtype[row])
 
 
+def _other_numbers(arguments: Differences) -> Differences:
+    """Those that both runs give, as floats that differ by more than a rounding."""
+    numbers = {
+        name: pair for name, pair in arguments.items() if {type(value) for value in pair} in ({float}, {float, int})
+    }
+    return {name: pair for name, pair in numbers.items() if not math.isclose(*pair, rel_tol=1e-6)}
+
+
 def _is_stepped(op: str) -> bool:
     return tolerances.rule_for(op).jumps
-
-
-# ---- rounded angles ----
-
-_REACH = 8  # records between the rounding and the sine
-_HARMFUL = 10.0  # times the rounding error, in a run that is narrow throughout and so has that error anyway
-
-
-def lossy_angles(expect: Expectations) -> Iterator[Candidate]:
-    """The ops that round the angles of rotary or sinusoidal embeddings, where the golden does not.
-
-    This is the one place where a narrower dtype is a fault in itself. Rounding an angle of 500 to bfloat16 moves it by
-    up to a radian. Every op on the way is right for its dtype, so no tolerance catches it.
-    """
-    target, golden, d = expect.target, expect.golden, expect.distances
-    periodic = target.ops_with("periodic") & ~target.is_backward[:-1] & (expect.golden_of[:-1] != NONE)
-    is_narrow = dtypes.is_narrow(target.roundoff)
-    if not periodic.any() or not is_narrow.any():
-        return
-    limit = _HARMFUL if is_narrow.sum() > (target.roundoff > 0).sum() / 10 else 1.0
-    for record in np.flatnonzero(periodic).tolist():
-        culprit = _first_narrowing(target, record)
-        if culprit == NONE or _first_narrowing(golden, int(expect.golden_of[record])) != NONE:
-            continue
-        narrow, row = target.outputs(culprit)[0], int(target.records["first_output"][record])
-        excess = float(d.relative[row] / target.roundoff[narrow.row])
-        if excess > limit:
-            reason = (
-                f"it rounds angles to {narrow.layout.dtype}, which the golden does not; {target.trace.name(record)} "
-                f"then differs by {d.relative[row]:.0e}, {wording.times(excess)} that dtype's rounding"
-            )
-            yield Candidate(culprit, Cause.COMPUTATION, reason, row)
-
-
-def _first_narrowing(flow: Dataflow, record: int) -> int:
-    """The earliest op upstream in the same module that rounds to a narrow dtype. A stored narrow table is not one."""
-    found, frontier = [], {record}
-    for _ in range(_REACH):
-        rows = (flow.origin[slot.row] for at in frontier for slot in flow.inputs(at))
-        makers = {int(flow.owner[row]) for row in rows if row != NONE}
-        frontier = {at for at in makers if flow.module(at) == flow.module(record)}
-        for at in frontier:
-            made = max((flow.roundoff[slot.row] for slot in flow.outputs(at)), default=0.0)
-            given = max((flow.roundoff[slot.row] for slot in flow.inputs(at)), default=0.0)
-            if dtypes.is_narrow(made) and (made > given or not flow.traits(at) & {"view", "index", "cast"}):
-                found.append(at)
-    return min(found, default=NONE)

@@ -1,5 +1,6 @@
 """What goes into blaming one file, what comes out of it, and what one step carries into the next."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -26,18 +27,32 @@ class Candidate:
 
 
 class Flip(NamedTuple):
-    """A discrete choice that came out differently on a near tie. It is no fault, but anything may follow from it."""
+    """A discrete choice that came out differently on a near tie. It is no fault, nor is what depends on it."""
 
     is_reported: bool
     doubt: str | None = None  # if it may as well be a fault
+    is_choice: bool = True  # or else only the effect of an earlier one
 
 
 class Upstream(NamedTuple):
     """What has happened before the record that is being examined."""
 
     after_fault: bool  # an error that has been blamed reaches it
-    has_flipped: bool
+    has_flipped: bool  # it depends on a flip
     has_diverged: bool  # a fault in an earlier step or on another rank may have reached any tensor
+
+
+@dataclass(frozen=True)
+class FlipHistory:
+    """How the flips of earlier steps can reach this one."""
+
+    is_everywhere: bool = False  # by the weights, or by ways that were not recorded
+    digests: Array = field(default_factory=lambda: np.zeros(0, np.uint64))  # of the target's tensors that they reached
+    size: float = 0.0  # the norm of the differences in the integers that Python may have been handed
+    choice_left: bool = False  # one of those was the choice itself
+
+
+UNTRACED_FLIP = FlipHistory(is_everywhere=True, size=math.inf)  # anything may follow from it
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,8 @@ class History:
 
     steps: int = 0
     noise: float = 0.0  # the level of relative error that forward tensors have reached
-    has_flipped: bool = False
+    flips: FlipHistory = field(default_factory=FlipHistory)
+    is_lowered: bool = False  # a format coarser than float32 has had a part
     has_diverged: bool = False
     # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))

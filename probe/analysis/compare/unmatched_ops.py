@@ -71,6 +71,7 @@ class UnmatchedOps:
         self._is_compared = ~np.isnan(self._distances.error)
         self._golden_is_compared = np.zeros(len(self._golden.owner), bool)
         self._golden_is_compared[self._distances.partner[self._is_compared]] = True
+        self.rewritten_modules: set[int] = set()  # the records of those that reach the golden's result by another route
 
     def adds_up(self, row: int, terms: list[int]) -> bool:
         """Whether these are all the terms of a gradient. Sketches are linear, so either run can show that."""
@@ -112,6 +113,9 @@ class UnmatchedOps:
         size = difference(d, row)
         if math.isfinite(excess):
             size += f", {wording.times(excess)} what the inputs' error ({incoming:.0e}) and rounding explain"
+        if computes and expect.is_rewrite(container, row):
+            self.rewritten_modules.add(container)
+            return None
         if computes:
             return self._blame_ops(row, container, ours, theirs, size)
         name = wording.tensor_name(target, row)
@@ -120,9 +124,25 @@ class UnmatchedOps:
         if len(sources) > 1:
             if upstream.after_fault and not self._adds_up_in_golden(row, sources):
                 return None  # there a term went through a custom backward, which has been blamed
+            if (writer := self._overwriter(row, sources)) != NONE:
+                reason = f"it writes its result over the gradient that it was given, which is needed again: {name} of {target.trace.name(record)} {size}"
+                return Candidate(writer, Cause.CHANGED_TENSOR, reason, row)
             reason = f"autograd summed {name} from terms that agree, yet it {size}"
             return Candidate(record, Cause.COMPUTATION, reason, row)
         return Candidate(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
+
+    def _overwriter(self, row: int, terms: list[int]) -> int:
+        """The backward record that was given one of the terms, and whose result is in the sum instead of that."""
+        target, tolerance = self._target, 8 * self._expect.floor[row]
+        is_given = (target.is_backward & np.append(target.records["kind"] == OP, False))[
+            target.owner
+        ] & ~target.is_output
+        for term in terms:
+            others = [other for other in terms if other != term]
+            for record in target.owner[:row][(is_given & (target.digests == target.digests[term]))[:row]].tolist():
+                if any(_is_sum(target, row, [*others, slot.row], tolerance) for slot in target.outputs(record)):
+                    return int(record)
+        return NONE
 
     def _container_of_golden(self, record: int) -> int:
         golden, outer = self._golden, int(self._golden.parent[record])
@@ -144,6 +164,8 @@ class UnmatchedOps:
             expected += math.sqrt(incoming) * d.norm[row]
         if all(rule.is_mild for rule in rules):
             return float(max(expected, (d.error[passed_on] + noise * d.norm[passed_on]).sum()))
+        if not incoming and not is_backward and (gain := _attention_gain(ours, theirs)) is not None:
+            return float(gain * expected)
         if is_backward and d.norm[row]:  # a gradient far smaller than the one it came from has lost digits
             largest = (d.norm[passed_on] / np.sqrt(np.maximum(target.size[passed_on], 1))).max(initial=0.0)
             expected *= max(2.0, largest * math.sqrt(target.size[row]) / d.norm[row])
@@ -174,6 +196,20 @@ class UnmatchedOps:
         return Candidate(blamed, cause, reason, row, sorted(ours.computing))
 
 
+def _attention_gain(*stretches: _Stretch) -> float | None:
+    """For attention that one run spells out. It amplifies a rounding by as much as its scores are large."""
+    scores = []
+    for stretch in stretches:
+        for record in stretch.computing:
+            name = tolerances.rule_name(stretch.flow.op(record))
+            if name not in ("attention", "softmax", "matrix_product", "elementwise_product", "linear"):
+                return None
+            if name == "softmax":
+                scores.append(stretch.flow.summary(stretch.flow.inputs(record)[0].row))
+    peaks = [abs(float(summary["max"])) for summary in scores if summary is not None]
+    return min(max(0.5, *peaks), UNSEEN_GAIN) if peaks else None
+
+
 def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> bool:
     rows = [row, *terms]
     if (flow.summary_index[rows] == NONE).any() or (flow.size[rows] != flow.size[row]).any():
@@ -181,45 +217,3 @@ def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> boo
     summaries = flow.summaries[flow.summary_index[rows]]
     rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
     return bool(estimates.sketch_norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())
-
-
-def first_unread_op(flow: Dataflow, is_paired: Array) -> str | None:
-    """The name and line of the first op that only this run applies to a result, and after which nothing is compared.
-
-    Unmatched ops are judged where the runs meet again. After `model(x) * 2` they never do. It may be the fault or a
-    figure for a log, and the records cannot tell which, so the user is told.
-    """
-    is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
-    is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False)
-    is_lone[flow.forward[flow.is_backward]] = False  # the gradients show what it did
-    if not is_lone.any():
-        return None
-    maker = flow.owner[flow.origin]
-    is_result = _made_but_not_read(flow, is_paired, is_op)
-    is_judged = _reach_a_paired_record(flow, is_paired, maker)
-    for record in np.flatnonzero(is_lone & ~is_judged).tolist():
-        given = [slot.row for slot in flow.inputs(record) if is_result[maker[slot.row]]]
-        made = [slot.row for slot in flow.outputs(record)]
-        if not given or not made or flow.in_optimizer(record):
-            continue
-        if not flow.traits(record) & {"view", "cast", "index"} and flow.digests[made[0]] not in flow.digests[given]:
-            source = flow.trace.stack(int(flow.records["stack"][record])).source
-            return f"{flow.trace.name(record)} at {source}" if source else flow.trace.name(record)
-        is_result[record] = True  # it only hands the result on
-    return None
-
-
-def _made_but_not_read(flow: Dataflow, is_paired: Array, is_op: Array) -> Array:
-    """The paired records whose outputs no paired op reads."""
-    found = is_paired.copy()
-    found[flow.owner[flow.origin[(is_paired & is_op)[flow.owner] & ~flow.is_output]]] = False
-    found[NONE] = False
-    return found
-
-
-def _reach_a_paired_record(flow: Dataflow, is_paired: Array, maker: Array) -> Array:
-    found = is_paired.copy()
-    rows = np.flatnonzero(~is_paired[maker] & (maker != NONE))[::-1]
-    for reader, source in zip(flow.owner[rows].tolist(), maker[rows].tolist(), strict=True):
-        found[source] |= found[reader]
-    return found

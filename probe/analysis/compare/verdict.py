@@ -21,7 +21,8 @@ from probe.errors import as_ranges
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
 
-_PARTED = 0.05  # a typical error that float32 rounding reaches only through chaos
+_MODULES_RANKED = 10
+_NOTABLE_ERROR = 0.01  # added by one module; less is left to the JSON
 
 
 class StepResult(NamedTuple):
@@ -78,6 +79,8 @@ class _Totals:
         self.counts = CoverageCounts()
         self._file_notes: dict[str, list[str]] = collections.defaultdict(list)  # each message, and where
         self._flips: list[dict[str, Any]] = []
+        self._outcomes: dict[str, dict[str, Any]] = {}  # the worst of each kind
+        self._added_errors: collections.Counter[str] = collections.Counter()  # the most, by module
         self._settings: dict[str, dict[str, Any]] = {}
         self._unknown_names: set[str] | None = None
         self._unused_patterns: set[str] | None = None
@@ -108,8 +111,11 @@ class _Totals:
         self._typical_error = max(self._typical_error, coverage.typical_error)
         self._note_file(file, coverage.notes)
         self.doubts += coverage.doubts
-        if coverage.should_stay_close and self._typical_error > _PARTED:
-            self.doubts.append(f"the runs have parted by step {file.step} (typical error {self._typical_error:.0e})")
+        for outcome in coverage.outcomes:
+            if outcome.error >= self._outcomes.get(outcome.kind, {}).get("error", 0.0):
+                values = dict(zip(("target", "golden"), outcome.values or (), strict=False))
+                self._outcomes[outcome.kind] = {"error": outcome.error, "step": file.step, "rank": file.rank, **values}
+        self._added_errors |= collections.Counter(coverage.added_errors)
 
     def _add_result(self, result: FileResult, reached: int | None) -> None:
         flips = [flip for record, flip in result.flips if reached is None or record < reached]
@@ -162,13 +168,15 @@ class _Totals:
         if self._was_cut_short and any(counts.unmatched_counts):
             doubts.append("a step was cut short")
         unmatched = dict(zip(("target", "golden"), counts.unmatched, strict=True))
-        details = {"settings": self._settings, "flips": self._flips, "unmatched": unmatched}
+        modules = [{"module": m, "added_error": error} for m, error in self._added_errors.most_common(_MODULES_RANKED)]
+        details = {"outcomes": self._outcomes, "modules": modules}
+        details |= {"settings": self._settings, "flips": self._flips, "unmatched": unmatched}
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
             "diverged": compared,
             "inconclusive": f"No fault was found, but {next(iter(doubts), '')}; {compared}",
             "identical": f"Every tensor is equal bit for bit; {compared}",
-            "agrees": " ".join([f"{self._agreement()}; {compared}", *counts.warnings()]),
+            "agrees": f"{self._agreement()}; {compared}",
         }
         is_identical = counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors
         found = Findings(suspects, doubts, counts.coverage, summaries, self._all_notes(), details, (), is_identical)
@@ -201,10 +209,14 @@ class _Totals:
     def _all_notes(self) -> list[str]:
         notes = []
         if self._flips:
-            names = wording.listed([f"{flip['name']} (step {flip['step']})" for flip in self._flips], most=2)
+            names = wording.listed([_describe_flip(flip) for flip in self._flips], most=2)
             notes.append(f"a flip on a near tie in {names}: no fault, but what follows from it cannot agree")
         if self._settings:
             notes.append(describe_settings(self._settings))
+        if self.suspects and len(ranked := self._added_errors.most_common(3)) > 1 and ranked[0][1] > _NOTABLE_ERROR:
+            notes.append(
+                f"the modules that add the most error: {', '.join(f'{m} ({error:.0e})' for m, error in ranked)}"
+            )
         notes += self._assembly_notes()
         notes += self.counts.notes()
         if self._unknown_names:
@@ -212,6 +224,11 @@ class _Totals:
         for message, places in self._file_notes.items():
             notes.append(f"{message} ({wording.listed(places, most=2)})")
         return self.notes + notes
+
+
+def _describe_flip(flip: Mapping[str, Any]) -> str:
+    choices = f", {flip['target']} against {flip['golden']}" if "target" in flip else ""
+    return f"{flip['name']} (step {flip['step']}{choices})"
 
 
 def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:

@@ -1,0 +1,102 @@
+"""Unmatched ops are judged where the runs meet again. After `model(x) * 2` they never do, so those are judged here."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.analysis import estimates
+from probe.analysis.compare.distances import Distances
+from probe.analysis.compare.state import Candidate
+from probe.analysis.dataflow import OP, Dataflow
+from probe.analysis.result import Cause
+from probe.analysis.tolerances import MARGIN, UNSEEN_GAIN
+from probe.records import Array
+from probe.store.schema import NONE
+
+
+def other_last_ops(d: Distances) -> Iterator[Candidate]:
+    """The first op that only one run applies to a result, if that run is then left with other values."""
+    target, golden = d.target, d.golden
+    if any(flow.trace.header.is_partial or not flow.trace.header.tool.records_every_op for flow in (target, golden)):
+        return
+    if d.is_sharded or d.set_aside.records or any(flow.trace.lost_its_end for flow in (target, golden)):
+        return
+    golden_is_paired = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
+    ours, theirs = _last_ops(target, d.golden_of != NONE), _last_ops(golden, golden_is_paired)
+    if ours is not None and theirs is not None:
+        sides = [
+            (flow.summary(found.end), flow.roundoff[found.end]) for flow, found in ((target, ours), (golden, theirs))
+        ]
+        (mine, _), (other, _) = sides
+        noise = np.nan_to_num(d.relative[ours.start]) + max(unit for _, unit in sides) + estimates.SKETCH_RESOLUTION
+        if mine is None or other is None or target.size[ours.end] != golden.size[theirs.end]:
+            return
+        if not (error := estimates.sketch_distance(mine, other)) > MARGIN * UNSEEN_GAIN * noise:
+            return
+        reason = (
+            f"the golden ends with {golden.trace.name(theirs.record)} instead, and the results differ by {error:.0e}"
+        )
+        yield Candidate(ours.record, Cause.COMPUTATION, reason, NONE)
+    elif ours is not None:
+        yield Candidate(
+            ours.record,
+            Cause.COMPUTATION,
+            "only the target applies it to a result, and is left with other values",
+            NONE,
+        )
+    elif theirs is not None:
+        source = golden.trace.stack(int(golden.records["stack"][theirs.record])).source
+        reason = f"only the golden goes on from this result to {golden.trace.name(theirs.record)} at {source}, and is left with other values"
+        yield Candidate(
+            int(np.flatnonzero(d.golden_of == golden.owner[theirs.start])[0]), Cause.COMPUTATION, reason, NONE
+        )
+
+
+class _LastOps(NamedTuple):
+    """Ops of one run alone, that lead from a compared result to a tensor of its size that nothing reads."""
+
+    record: int  # the first that changes a value
+    start: int  # the row of the result
+    end: int
+
+
+def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
+    """What a module does inside shows in its outputs, and a scalar is a figure for a log. So neither counts."""
+    is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
+    is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False) & (flow.parent == NONE)
+    is_lone &= ~np.logical_or.accumulate(flow.is_backward)  # an update by hand shows in the next step's weights
+    is_lone[flow.forward[flow.is_backward]] = False  # the gradients show what it did
+    if not is_lone.any():
+        return None
+    maker = flow.owner[flow.origin]
+    is_result = _made_but_not_read(flow, is_paired, is_op)
+    is_judged = _reach_a_paired_record(flow, is_paired, maker)
+    chains: dict[int, _LastOps] = {}  # by their latest record
+    for record in np.flatnonzero(is_lone & ~is_judged).tolist():
+        given = [slot.row for slot in flow.inputs(record) if is_result[maker[slot.row]] or maker[slot.row] in chains]
+        made = [slot.row for slot in flow.outputs(record)]
+        if not given or not made or not flow.size[made[0]] == flow.size[given[0]] > 1 or not flow.roundoff[made[0]]:
+            continue
+        chain = chains.get(maker[given[0]], _LastOps(NONE, int(flow.origin[given[0]]), NONE))
+        changes = (
+            not flow.traits(record) & {"view", "cast", "index"} and flow.digests[made[0]] != flow.digests[given[0]]
+        )
+        chains[record] = _LastOps(record if changes and chain.record == NONE else chain.record, chain.start, made[0])
+    return next((chain for chain in chains.values() if chain.record != NONE and flow.is_unread[chain.end]), None)
+
+
+def _made_but_not_read(flow: Dataflow, is_paired: Array, is_op: Array) -> Array:
+    """The paired records whose outputs no paired op reads."""
+    found = is_paired.copy()
+    found[flow.owner[flow.origin[(is_paired & is_op)[flow.owner] & ~flow.is_output]]] = False
+    found[NONE] = False
+    return found
+
+
+def _reach_a_paired_record(flow: Dataflow, is_paired: Array, maker: Array) -> Array:
+    found = is_paired.copy()
+    rows = np.flatnonzero(~is_paired[maker] & (maker != NONE))[::-1]
+    for reader, source in zip(flow.owner[rows].tolist(), maker[rows].tolist(), strict=True):
+        found[source] |= found[reader]
+    return found

@@ -1,0 +1,179 @@
+"""A step's outcomes: what the program goes on with. Runs that end far apart do not agree, even if every op is right."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from probe.analysis import estimates, wording
+from probe.analysis.compare.distances import Distances
+from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.state import Candidate
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.result import Cause
+from probe.analysis.tolerances import UNRELATED
+from probe.dtypes import FORMATS, is_narrow
+from probe.records import Array
+from probe.store.schema import NONE
+
+_PARTED = 0.05  # an error that float32 rounding reaches only through chaos
+_LOST_DIRECTION = 0.9  # from here on, a gradient has less in common with the golden's than not
+_SMALLEST_RESULT = 16  # elements; less is a figure for a log, which may well be all noise
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The worst of one kind in one step."""
+
+    kind: str  # "output", "loss", "gradients" or "update"
+    error: float  # relative
+    row: int  # the target's tensor that has the most of it
+    values: tuple[float, float] | None = None  # of a loss, in the target and the golden
+
+
+class Updates(NamedTuple):
+    """What some tensors were changed by, all taken together. Sketches are linear, so it is after minus before."""
+
+    error: float  # relative
+    kept: float  # the share of the golden's update that the target's has too
+    size: float  # of the golden's, relative to the tensors
+
+
+def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
+    """`excused` marks the rows to leave out."""
+    target = d.target
+    is_measured = np.isfinite(d.relative) & (d.roundoff > 0) & ~excused
+    is_forward_output = target.is_output & ~target.in_backward[target.owner] & is_measured
+    is_outermost = (target.parent == NONE)[target.owner]
+    kind = np.append(target.records["kind"], NONE)[target.owner]
+    in_optimizer = np.append(target.optimizer_steps, False)[target.owner]
+    is_result = target.is_unread & (target.size >= _SMALLEST_RESULT) & ~in_optimizer & ~_after_backward(target)
+    results = is_forward_output & is_outermost & (is_result | ((kind == MODULE) & (target.size > 1)))
+    found = []
+    if results.any():
+        row = int(np.where(results, d.relative, -1).argmax())
+        found.append(Outcome("output", float(d.relative[row]), row))
+    has_backward = np.zeros(len(target.forward), bool)
+    has_backward[target.forward[target.is_backward]] = True
+    is_loss = is_forward_output & (target.size == 1) & target.requires_grad & has_backward[target.owner]
+    for row in np.flatnonzero(is_loss)[-1:].tolist():
+        values = float(target.statistic("max")[row]), float(d.golden_statistic("max")[row])
+        found.append(Outcome("loss", float(d.relative[row]), row, values))
+    gradients = _optimizer_rows(target, "grad.") & ~target.is_output & is_measured
+    if not gradients.any():
+        gradients = (kind == PARAMETER_GRAD) & is_measured
+    if gradients.any():
+        error = np.linalg.norm(d.error[gradients]) / (np.linalg.norm(d.norm[gradients]) or 1.0)
+        found.append(Outcome("gradients", float(error), int(np.where(gradients, d.error, -1).argmax())))
+    steps = [changed_parameters(target, record) for record in np.flatnonzero(target.optimizer_steps).tolist()]
+    pairs = [pair for step in steps for pair in step if is_measured[pair[1]]]
+    if (updates := measure_updates(d, pairs)) is not None:
+        found.append(Outcome("update", updates.error, pairs[0][1]))
+    return found
+
+
+def _after_backward(flow: Dataflow) -> Array:
+    """The rows that may be gradients or weights, which are judged as such."""
+    return np.asarray(np.logical_or.accumulate(flow.is_backward)[flow.owner])
+
+
+def _optimizer_rows(flow: Dataflow, prefix: str) -> Array:
+    if not flow.optimizer_steps.any():
+        return np.zeros(len(flow.owner), bool)
+    is_named = flow.per_row(lambda slot, _: slot.startswith(prefix)) > 0
+    return np.asarray(is_named & np.append(flow.optimizer_steps, False)[flow.owner])
+
+
+def changed_parameters(flow: Dataflow, step: int) -> list[tuple[int, int]]:
+    """The row of each parameter before and after an optimizer's step."""
+    before = {slot.name: slot.row for slot in flow.inputs(step) if slot.name.startswith("param.")}
+    return [(before[slot.name], slot.row) for slot in flow.outputs(step) if slot.name in before]
+
+
+def measure_updates(d: Distances, pairs: list[tuple[int, int]]) -> Updates | None:
+    """For rows before and after a change. None if the sketches do not show the golden's."""
+    rows = np.array(pairs, int).reshape(-1, 2)
+    rows = rows[(np.isfinite(d.error[rows]) & ~d.is_coarse[rows]).all(axis=1)]
+    if not len(rows) or d.is_sharded:
+        return None
+    ours, theirs = (
+        np.diff(flow.summaries["sketch"][flow.summary_index[at]].astype(np.float64), axis=1)[:, 0]
+        for flow, at in ((d.target, rows), (d.golden, d.partner[rows]))
+    )
+    our_norm, their_norm, error = (np.linalg.norm(estimates.sketch_norms(s)) for s in (ours, theirs, ours - theirs))
+    norm = np.linalg.norm(d.norm[rows[:, 0]])
+    if their_norm <= 8 * estimates.SKETCH_RESOLUTION * norm:
+        return None
+    kept = np.vdot(ours, theirs) / np.vdot(theirs, theirs)
+    return Updates(float(error / max(our_norm, their_norm)), float(kept), float(their_norm / (norm or their_norm)))
+
+
+# ---- too far apart ----
+
+
+def unexplained_outcome(expect: Expectations, excused: Array, *, is_lowered: bool) -> Candidate | None:
+    """For a step without a suspect. `is_lowered` tells whether a format coarser than float32 has had a part."""
+    d = expect.distances
+    for outcome in measure_outcomes(d, excused):
+        if outcome.kind == "gradients":  # they jump at every kink, and cancel as training goes on
+            limit = _LOST_DIRECTION if is_lowered else UNRELATED
+        elif outcome.kind == "output":
+            limit = UNRELATED if is_lowered else _PARTED
+        else:
+            continue  # a loss follows from the output, and an update from the gradients
+        if outcome.error > limit:
+            return _where_it_grew(expect, outcome)
+    return None
+
+
+def _where_it_grew(expect: Expectations, outcome: Outcome) -> Candidate:
+    target, d = expect.target, expect.distances
+    what = "the gradients are" if outcome.kind == "gradients" else f"{target.trace.name(target.owner[outcome.row])} is"
+    heading = f"no op is wrong, yet {what} off by {outcome.error:.0e}"
+    steps = [(row, given) for row, given in _path_to(d, outcome.row) if d.relative[row] > outcome.error / 10]
+    row, given = max(steps, key=lambda s: d.relative[s[0]] / (s[1] + d.roundoff[s[0]]), default=(outcome.row, None))
+    growth = f"from {given:.0e} to {d.relative[row]:.0e}" if given is not None else f"to {d.relative[row]:.0e}"
+    reason = f"{heading}; the error grows most here, {growth} in {wording.tensor_name(target, row)}"
+    dtype = expect.dtype(int(target.owner[row]))
+    if is_narrow(FORMATS[dtype].roundoff) and d.norm[row] < 4 * FORMATS[dtype].smallest * math.sqrt(target.size[row]):
+        reason += f", whose values underflow in {dtype}"
+        return Candidate(int(target.owner[row]), Cause.LOST_PRECISION, reason, row)
+    return Candidate(int(target.owner[row]), Cause.AMPLIFICATION, reason, row)
+
+
+def _path_to(d: Distances, row: int) -> Iterator[tuple[int, float]]:
+    """Follows the largest error upstream. Gives the output of each op on the way, and the error that it was given."""
+    target, seen, ours_of = d.target, set(), np.full(len(d.golden.owner), NONE)
+    ours_of[d.partner[d.partner != NONE]] = np.flatnonzero(d.partner != NONE)
+    while row not in seen:
+        seen.add(row)
+        record = int(target.owner[row])
+        is_made_here = target.is_output[row] and target.kind(record) <= MODULE and not target.has_contents[record]
+        upstream = [slot.row for slot in target.all_inputs(record)] if is_made_here else target.sources(row)
+        if not upstream and d.partner[row] != NONE:  # a gradient of zeros cannot be traced by its bits
+            upstream = ours_of[d.golden.sources(int(d.partner[row]))].tolist()
+        measured = [at for at in upstream if d.roundoff[at] and math.isfinite(d.relative[at])]
+        worst = max(measured, key=lambda at: d.relative[at], default=None)
+        if is_made_here:
+            yield row, 0.0 if worst is None else float(d.relative[worst])
+        if worst is None:
+            return
+        row = worst
+
+
+def added_errors(expect: Expectations) -> dict[str, float]:
+    """For each innermost module, the relative error that its forward pass adds to that of its inputs."""
+    target, d = expect.target, expect.distances
+    is_module = np.append(target.records["kind"] == MODULE, False) & ~target.in_backward
+    is_innermost = is_module.copy()
+    is_innermost[target.parent[is_module]] = False
+    errors = np.where(np.isfinite(d.relative) & (d.roundoff > 0), d.relative, 0.0)
+    is_argument = target.per_row(lambda slot, _: slot[0].isdigit()) > 0  # and not a parameter
+    given, made = target.largest(errors * is_argument, outputs=False), target.largest(errors, outputs=True)
+    added: dict[str, float] = {}
+    for record in np.flatnonzero(is_innermost & (made > given)).tolist():
+        module = target.module(record)
+        added[module] = max(added.get(module, 0.0), math.sqrt(made[record] ** 2 - given[record] ** 2))
+    return added
