@@ -9,7 +9,7 @@ C_SOURCES := $(shell find probe -name '*.[ch]')
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults bench bench-gpu setup
+.PHONY: test demo lint test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults faults-pretrained bench bench-gpu setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -39,6 +39,10 @@ test-oldest test-newest: test-%: .venv-%/.installed
 
 faults: setup
 	$(BIN)/python -m benchmarks.faults
+
+faults-pretrained: setup
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt peft
+	$(BIN)/python -m benchmarks.faults.pretrained
 
 bench: setup .venv-peer/.installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peer

@@ -1,6 +1,7 @@
 """Prints, for each pair, whether the first suspect is the planted fault, and then the score."""
 
 import argparse
+import itertools
 import shutil
 import sys
 import tempfile
@@ -9,16 +10,17 @@ from pathlib import Path
 import transformers
 
 from benchmarks.faults.cases import FAULTS, HEALTHY
+from benchmarks.faults.programs import known, programs_of
 from benchmarks.faults.runs import record
 from probe import compare_dumps
 
 
-def outcome(pair, result):
-    if pair.module is None:
+def outcome(case, result, *, is_healthy):
+    if is_healthy:
         return "quiet" if result.verdict in ("identical", "agrees") else "FALSE ALARM"
     if not result.suspects:
         return "MISSED"
-    return "found" if pair.is_blamed_by(result.suspects[0]) else "WRONG"
+    return "found" if case.is_blamed_by(result.suspects[0]) else "WRONG"
 
 
 def judge(pair, task, seed, folder):
@@ -33,6 +35,26 @@ def judge(pair, task, seed, folder):
     return results
 
 
+def judge_pairs(only, task, seed, folder):
+    for pair in FAULTS + HEALTHY:
+        if only in (label := f"{pair.target.model}: {pair.name}"):
+            for method, result in judge(pair, task, seed, folder).items():
+                yield label, method, outcome(pair, result, is_healthy=pair.module is None), result
+
+
+def judge_programs(only, task, seed, folder):
+    for group, module in {"programs": known}.items():
+        for program in programs_of(module):
+            if only not in f"{group}: {program.name}":
+                continue
+            golden = program.record("golden", folder / "golden", task=task, seed=seed)
+            for variant in ("faulty", "twin") if program.blame else ("twin",):
+                result = compare_dumps(program.record(variant, folder / variant, task=task, seed=seed), golden)
+                word = outcome(program, result, is_healthy=variant == "twin")
+                yield f"{program.name}, {variant}", f"{group}, {task}", word, result
+            shutil.rmtree(folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=("statistics", "tensor"), action="append")
@@ -42,13 +64,11 @@ def main():
     transformers.logging.set_verbosity_error()
     scores = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for pair in FAULTS + HEALTHY:
-            label = f"{pair.target.model}: {pair.name}"
-            for task in options.task or ("statistics", "tensor") if options.only in label else ():
-                for method, result in judge(pair, task, options.seed, Path(scratch, "pair")).items():
-                    scores.setdefault(method, []).append(word := outcome(pair, result))
-                    extra = f"(+{len(result.suspects) - 1})" if len(result.suspects) > 1 else ""
-                    print(f"{label:58} {method:20} {word} {extra}", repr(result) * word.isupper(), flush=True)
+        for task, cases in itertools.product(options.task or ("statistics", "tensor"), (judge_pairs, judge_programs)):
+            for label, method, word, result in cases(options.only, task, options.seed, Path(scratch, "pair")):
+                scores.setdefault(method, []).append(word)
+                extra = f"(+{len(result.suspects) - 1})" if len(result.suspects) > 1 else ""
+                print(f"{label:58} {method:20} {word} {extra}", repr(result) * word.isupper(), flush=True)
     print()
     for method, words in scores.items():
         healthy, found = words.count("quiet") + words.count("FALSE ALARM"), words.count("found")

@@ -113,7 +113,7 @@ class _Walk:
 
     def _is_lowered(self) -> bool:
         expect, computing = self._expect, self._target.ops_with("core") | ~self._target.is_leaf_op
-        if self._context.history.is_lowered or is_narrow(expect.roundoff.max()) or self._unproduced.rounded_weights:
+        if self._context.history.is_lowered or is_narrow(expect.roundoff.max()) or self._unproduced.round_trips:
             return True
         _, firsts = np.unique(np.where(computing, self._target.records["op"], NONE), return_index=True)
         return any(is_narrow(roundoff(expect.dtype(record))) for record in firsts.tolist())  # as TF32 is
@@ -240,7 +240,9 @@ class _Walk:
         notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
         if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and not before.steps and target.trace.step:
             notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
-        notes += [f"a weight is the other run's, rounded through {name}" for name in self._unproduced.rounded_weights]
+        notes += [
+            f"a tensor is the other run's, rounded through {name}" for name in sorted(self._unproduced.round_trips)
+        ]
         if rewritten := list(dict.fromkeys(map(target.module, sorted(self._unmatched.rewritten_modules)))):
             notes.append(
                 f"an equivalent rewrite in {wording.listed(rewritten, most=2)}: other ops give the same result"

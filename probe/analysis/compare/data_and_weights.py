@@ -34,7 +34,7 @@ class DataAndWeights:
         self._is_partial, self._misses_ops = target.trace.header.is_partial, target.trace.header.leaves_out_ops
         self._judged = set(history.differing.tolist())  # digests; those of the last step were judged there
         self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
-        self.rounded_weights: set[str] = set()  # the dtypes that some weight has been through in one run
+        self.round_trips: set[str] = set()  # the dtypes that a weight or data has been through in one run
 
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, history = self._target, self._history
@@ -87,7 +87,7 @@ class DataAndWeights:
         """Input data. It may have been made from earlier results through NumPy or Python, and then has their noise."""
         target, d = self._target, self._distances
         expected = min(max(self._floor(row), noise), UNRELATED / MARGIN) if d.roundoff[row] else 0.0
-        if d.relative[row] <= MARGIN * expected:
+        if d.relative[row] <= MARGIN * expected or self._is_rounded(row):
             return None
         heading = "it went wrong before the recorded part" if self._is_partial else "different input data"
         what = f"{wording.tensor_name(target, row)} {difference(d, row)}"
@@ -124,10 +124,7 @@ class DataAndWeights:
         expected = expect.floor[row]
         if not is_parameter:
             expected = 2 * expected + UNSEEN_GAIN * expect.noise_before(row)
-        if relative <= MARGIN * expected:
-            return None
-        if dtype := rounded_through(self._distances, row):
-            self.rounded_weights.add(dtype)
+        if relative <= MARGIN * expected or self._is_rounded(row):
             return None
         # Adam moves a vector whose gradient is all noise as far as any other, so only a matrix can stand out.
         is_matrix = is_parameter and len(layout.shape) > 1
@@ -142,6 +139,11 @@ class DataAndWeights:
             f"{layout.dtype}{list(layout.shape)}, {difference(self._distances, row)}, {when}"
         )
         return Candidate(int(target.owner[row]), Cause.WEIGHTS, reason, row)
+
+    def _is_rounded(self, row: int) -> bool:
+        if dtype := rounded_through(self._distances, row):
+            self.round_trips.add(dtype)
+        return dtype is not None
 
     def _may_have_drifted(self, row: int) -> bool:
         target, history, typical = self._target, self._history, self._typical_drift

@@ -47,7 +47,8 @@ def other_last_ops(d: Distances) -> Iterator[Candidate]:
         )
     elif theirs is not None:
         source = golden.trace.stack(int(golden.records["stack"][theirs.record])).source
-        reason = f"only the golden goes on from this result to {golden.trace.name(theirs.record)} at {source}, and is left with other values"
+        where = f"{golden.trace.name(theirs.record)} at {source}"
+        reason = f"only the golden goes on from this result to {where}, and is left with other values"
         yield Candidate(
             int(np.flatnonzero(d.golden_of == golden.owner[theirs.start])[0]), Cause.COMPUTATION, reason, NONE
         )

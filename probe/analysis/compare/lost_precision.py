@@ -1,4 +1,4 @@
-"""The places where a narrow dtype destroys what matters. Every op there is right for its dtype, so no tolerance tells."""
+"""Where a narrow dtype destroys what matters. Every op there is right for its dtype, so no tolerance tells."""
 
 import collections
 import math
@@ -20,7 +20,8 @@ from probe.store.schema import NONE
 _REACH = 12  # records between a rounding and the op that suffers from it
 _HARMFUL = 10.0  # times the rounding error, in a run that is narrow throughout and so has that error anyway
 _FEW_STEPS = 4.0  # values whose spread is this many steps of their dtype take little more than a dozen values
-_MOST = 0.5  # of an update
+_LEAST_KEPT = 0.5  # of an update
+_READS_DIFFERENCES = ("ranking", "normalisation", "channel_normalisation")  # names of error rules
 
 
 def lost_precision(expect: Expectations) -> Iterator[Candidate]:
@@ -109,7 +110,7 @@ def _is_narrower(d: Distances, row: int) -> bool:
 
 
 def _crowded_values(expect: Expectations) -> Iterator[Candidate]:
-    """A ranking or a normalisation reads only the differences between values, which a large offset leaves no bits for."""
+    """A ranking or a normalisation reads only how values differ, and a large offset leaves no bits for that."""
     target, d = expect.target, expect.distances
     reads_differences = target.where_op(lambda op: tolerances.rule_name(op) in _READS_DIFFERENCES) & target.is_leaf_op
     for record in np.flatnonzero(
@@ -139,9 +140,6 @@ def _crowded_values(expect: Expectations) -> Iterator[Candidate]:
             yield Candidate(int(target.owner[row]), Cause.LOST_PRECISION, reason, row)
 
 
-_READS_DIFFERENCES = ("ranking", "normalisation", "channel_normalisation")
-
-
 # ---- updates ----
 
 
@@ -152,7 +150,7 @@ def _lost_updates(expect: Expectations) -> Iterator[Candidate]:
     for record, pairs in (steps | _changes_in_place(target)).items():
         narrow = [pair for pair in pairs if _is_narrower(d, pair[1])]
         updates = measure_updates(d, narrow)
-        if updates is not None and updates.kept < 1 - _MOST and updates.size < target.roundoff[narrow[0][1]]:
+        if updates is not None and updates.kept < _LEAST_KEPT and updates.size < target.roundoff[narrow[0][1]]:
             reason = (
                 f"its updates round away: they are {updates.size:.0e} of the values, which are kept in "
                 f"{target.slot(narrow[0][1]).layout.dtype}, and only {max(updates.kept, 0):.0%} of them arrives"

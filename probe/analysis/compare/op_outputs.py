@@ -83,15 +83,14 @@ class OpOutputs:
         is_data = "data_source" in target.traits(record)
         if is_data and not flips.is_in_flipped_call(record):
             return flips.explain_data(row)
-        has_moved_mask = flips.reached[record] and any(
-            target.summary(s.row)["inf_count"] and self._distances.error[s.row] > 0 for s in inputs
-        )
+        rows = [slot.row for slot in inputs if self._distances.error[slot.row] > 0] if flips.reached[record] else []
+        has_moved_mask = target.summaries["inf_count"][target.summary_index[rows]].any()
         if is_data or has_moved_mask or (arguments and flips.explains_arguments(row, arguments)):
             return Flip(is_reported=False, is_choice=False)
         return None
 
     def _shows_other_numbers(self, row: int, arguments: Differences) -> bool:
-        """Whether the runs give the op other numbers, and its output is further off than its inputs and its rounding."""
+        """Whether the op is given other numbers, and its output is further off than its inputs and its rounding."""
         expect, record = self._expect, int(self._target.owner[row])
         if not _other_numbers(arguments) or self._inherited_from_python(row, arguments):
             return False

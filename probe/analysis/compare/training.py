@@ -15,6 +15,8 @@ from probe.analysis.tolerances import MARGIN
 from probe.records import Array
 from probe.store.schema import NONE
 
+_UPDATING_OPS = ("add_", "addcdiv_", "addcmul_", "copy_", "lerp_", "sub_")
+
 
 def differing_optimizers(expect: Expectations) -> Iterator[Candidate]:
     """Steps with other settings, other parameters or no state. Noise can hide even a tenfold learning rate."""
@@ -108,7 +110,8 @@ def _missing_gradient(expect: Expectations) -> Iterator[Candidate]:
             continue
         weights = [slot.row for slot in target.inputs(record) if slot.name in ("weight", "bias")]
         if (target.requires_grad[weights] & golden.requires_grad[expect.distances.partner[weights]]).any():
-            reason = f"its parameters get a gradient only in the {'target' if has[0] else 'golden'}; look for a detach after it"
+            run = "target" if has[0] else "golden"
+            reason = f"its parameters get a gradient only in the {run}; look for a detach after it"
             yield Candidate(record, Cause.TRAINING_STATE, reason, NONE)
             return
 
@@ -137,10 +140,7 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
 
 
 def _updates_by_hand(flow: Dataflow) -> bool:
-    """Whether any op reads a gradient and changes a tensor that it was given."""
+    """Whether the program itself changes a tensor in place after its backward pass."""
     is_after = np.logical_or.accumulate(flow.is_backward)[:-1] & ~flow.in_backward[:-1] & (flow.parent == NONE)[:-1]
     writes = flow.where_op(lambda op: op.rpartition(".")[2].removeprefix("_foreach_") in _UPDATING_OPS)
     return bool((is_after & writes).any())
-
-
-_UPDATING_OPS = ("add_", "addcdiv_", "addcmul_", "copy_", "lerp_", "sub_")

@@ -125,7 +125,8 @@ class UnmatchedOps:
             if upstream.after_fault and not self._adds_up_in_golden(row, sources):
                 return None  # there a term went through a custom backward, which has been blamed
             if (writer := self._overwriter(row, sources)) != NONE:
-                reason = f"it writes its result over the gradient that it was given, which is needed again: {name} of {target.trace.name(record)} {size}"
+                what = f"{name} of {target.trace.name(record)} {size}"
+                reason = f"it writes its result over the gradient that it was given, which is needed again: {what}"
                 return Candidate(writer, Cause.CHANGED_TENSOR, reason, row)
             reason = f"autograd summed {name} from terms that agree, yet it {size}"
             return Candidate(record, Cause.COMPUTATION, reason, row)
