@@ -100,16 +100,21 @@ class _Walk:
         return self._finish()
 
     def _judge_outcomes(self) -> None:
-        """If no op is to blame, the runs must still end alike, but for what follows from a flip."""
-        target, context = self._target, self._context
-        if self._candidates or self._has_diverged or context.reached is not None or context.history.flips.is_everywhere:
+        """If no op is to blame, the runs must still end alike, unless a flip has given the model other inputs."""
+        target, expect, context, reach = self._target, self._expect, self._context, self._reach
+        if self._candidates or self._has_diverged or context.reached is not None:
             return
-        excused = context.exempt | self._reach.reached[target.owner]
-        last_ops = (one for one in other_last_ops(self._expect.distances) if not self._reach.reached[one.record])
-        found = next(last_ops, None) or unexplained_outcome(self._expect, excused, is_lowered=self._is_lowered())
+        is_lowered = self._is_lowered()
+        after_flip = reach.reached[target.owner] | context.history.flips.is_everywhere
+        last_ops = (one for one in other_last_ops(expect.distances) if not reach.reaches(one.record))
+        found = next(last_ops, None) or unexplained_outcome(expect, context.exempt | after_flip, is_lowered=is_lowered)
         if found is not None:
             self._add(found, found.record)
             self._inherit(found.record, len(target.records))
+        elif after_flip.any() and not reach.has_changed_inputs():
+            excused = context.exempt | target.is_unread
+            if unexplained_outcome(expect, excused, is_lowered=True) is not None:
+                self._doubt = self._doubt or f"after a flip, step {target.trace.step} ends far from the golden's"
 
     def _is_lowered(self) -> bool:
         expect, computing = self._expect, self._target.ops_with("core") | ~self._target.is_leaf_op
@@ -237,19 +242,20 @@ class _Walk:
             weights=self._unproduced.weight_digests(),
             accumulated=self._unproduced.accumulated_errors(),
         )
-        notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
-        if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and not before.steps and target.trace.step:
-            notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
-        notes += [
-            f"a tensor is the other run's, rounded through {name}" for name in sorted(self._unproduced.round_trips)
-        ]
-        if rewritten := list(dict.fromkeys(map(target.module, sorted(self._unmatched.rewritten_modules)))):
-            notes.append(
-                f"an equivalent rewrite in {wording.listed(rewritten, most=2)}: other ops give the same result"
-            )
-        notes += self._outputs.harmless_arguments()
         doubts = [self._doubt] if self._doubt else []
-        return Blame(self._context, _merge_common_causes(candidates), blamed_for, history, self._flips, notes, doubts)
+        candidates = _merge_common_causes(candidates)
+        return Blame(self._context, candidates, blamed_for, history, self._flips, self._notes(), doubts)
+
+    def _notes(self) -> list[str]:
+        target, is_first = self._target, not self._context.history.steps
+        notes = [f"{target.trace.name(record)} overflows, but to no effect" for record in self._harmless_overflows[:1]]
+        if (drift := self._unproduced.drift) > _NOTABLE_DRIFT and is_first and target.trace.step:
+            notes.append(f"the weights had already drifted by {drift:.0e}; step 0 would show why")
+        if round_trips := sorted(self._unproduced.round_trips):
+            notes.append(f"a tensor is the other run's, rounded through {' or '.join(round_trips)}")
+        if modules := list(dict.fromkeys(map(target.module, sorted(self._unmatched.rewritten_modules)))):
+            notes.append(f"an equivalent rewrite in {wording.listed(modules, most=2)}: other ops give the same result")
+        return notes + self._outputs.harmless_arguments()
 
 
 def _merge_common_causes(candidates: list[Candidate]) -> list[Candidate]:

@@ -14,7 +14,7 @@ import numpy as np
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Flip, FlipHistory
 from probe.analysis.dataflow import MODULE, OP
-from probe.analysis.tolerances import MARGIN
+from probe.analysis.tolerances import MARGIN, UNRELATED
 from probe.records import Array
 from probe.store.schema import NONE
 
@@ -67,6 +67,15 @@ class Flips:
             return False
         return self.is_in_flipped_call(int(self._target.owner[row])) or self._size_before(row) > 0
 
+    def has_changed_inputs(self) -> bool:
+        """Whether a model is given another token or action. Its results then have no reason to be alike."""
+        target = self._target
+        is_model = np.append(target.records["kind"] == MODULE, False) & (target.parent == NONE)
+        is_given = is_model[target.owner] & ~target.is_output & ~target.is_backward[target.owner]
+        follows = self.reached[target.owner[target.producer]] | (target.producer == NONE)
+        is_other = (self._distances.relative > UNRELATED) | self._differing_integers
+        return self._before.has_changed_inputs or bool((is_given & follows & is_other).any())
+
     def history(self) -> FlipHistory:
         """For the next step."""
         target, end = self._target, len(self._target.owner)
@@ -76,6 +85,7 @@ class Flips:
             is_everywhere=self._before.is_everywhere or self._has_trained or not self._sees_all_ops,
             digests=np.unique(target.digests[self.reached[target.owner] & (self._distances.relative > 0)]),
             size=self._size_before(end),
+            has_changed_inputs=self.has_changed_inputs(),
             choice_left=self._choice_left_before(end),
         )
 

@@ -119,14 +119,16 @@ def _crowded_values(expect: Expectations) -> Iterator[Candidate]:
         first = target.inputs(record)[0]
         if not (d.roundoff[first.row] and 0 < d.error[first.row] < math.inf) or d.is_coarse[first.row]:
             continue
-        values = expect.operand(first, "float64")
-        if values.difference / math.sqrt(values.size) < values.spread / _FEW_STEPS / 5:  # rounding gives 0.29 of a step
+        theirs, count = expect.golden.summary(int(d.partner[first.row])), first.layout.size
+        assert theirs is not None
+        spread = math.sqrt(max(theirs["sketched_norm"] ** 2 / count - theirs["mean"] ** 2, 0.0))
+        if not spread or d.error[first.row] / math.sqrt(count) < spread / _FEW_STEPS / 5:  # a rounding is 0.29 steps
             continue
         found, todo = None, [first.row]
         for row in todo:
             size = d.norm[row] / math.sqrt(target.size[row] or 1)
             step = 2 * target.roundoff[row] * 2.0 ** math.floor(math.log2(size)) if size > 0 else 0.0
-            if _is_narrower(d, row) and d.relative[row] > 0 and values.spread < _FEW_STEPS * step:
+            if _is_narrower(d, row) and d.relative[row] > 0 and spread < _FEW_STEPS * step:
                 found = row, step
             maker = int(target.owner[target.origin[row]])
             if maker != NONE and len(todo) < _REACH and tolerances.rule_name(target.op(maker)) == "linear":
@@ -135,7 +137,7 @@ def _crowded_values(expect: Expectations) -> Iterator[Candidate]:
             row, step = found
             reason = (
                 f"{wording.tensor_name(target, row)} is {target.slot(row).layout.dtype}, whose steps are {step:.2g} "
-                f"there, but {target.trace.name(record)} must tell apart values whose spread is {values.spread:.2g}"
+                f"there, but {target.trace.name(record)} must tell apart values whose spread is {spread:.2g}"
             )
             yield Candidate(int(target.owner[row]), Cause.LOST_PRECISION, reason, row)
 

@@ -50,9 +50,10 @@ class FlipHistory:
     digests: Array = field(default_factory=lambda: np.zeros(0, np.uint64))  # of the target's tensors that they reached
     size: float = 0.0  # the norm of the differences in the integers that Python may have been handed
     choice_left: bool = False  # one of those was the choice itself
+    has_changed_inputs: bool = False  # a model was given another token or action
 
 
-UNTRACED_FLIP = FlipHistory(is_everywhere=True, size=math.inf)  # anything may follow from it
+UNTRACED_FLIP = FlipHistory(is_everywhere=True, size=math.inf, has_changed_inputs=True)  # anything may follow from it
 
 
 @dataclass(frozen=True)
