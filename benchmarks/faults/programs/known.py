@@ -347,3 +347,14 @@ def layer_without_a_gradient(variant):
         )
     yield
     model(x).square().mean().backward()
+
+
+@program({"reason": "one parameter in the golden, and two in the target"})
+def tie_between_weights_lost(variant):
+    model = nn.Sequential(nn.Embedding(40, 32), mlp(), nn.Linear(32, 40, bias=False))
+    model[2].weight = copy.deepcopy(model[0].weight) if variant == "faulty" else model[0].weight
+    optimizer, tokens = torch.optim.SGD(model.parameters(), 0.1), torch.arange(16)
+    yield
+    with lowered(variant):
+        loss = F.cross_entropy(model(tokens), tokens.roll(1))
+    descend(loss, optimizer)

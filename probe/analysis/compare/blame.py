@@ -18,7 +18,7 @@ from probe.analysis.compare.op_inputs import OpInputs
 from probe.analysis.compare.op_outputs import OpOutputs
 from probe.analysis.compare.outcomes import unexplained_outcome
 from probe.analysis.compare.state import Blame, Candidate, Context, Flip, History, Upstream, first_cause_only
-from probe.analysis.compare.training import differing_optimizers, training_mistakes
+from probe.analysis.compare.training import differing_optimizers, lost_ties, training_mistakes
 from probe.analysis.compare.unmatched_ops import UnmatchedOps
 from probe.analysis.dataflow import Slot
 from probe.analysis.result import Cause
@@ -70,9 +70,9 @@ class _Walk:
             rows = rows[~context.exempt[rows]]
             for record, row in zip(target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((side.examine, row))
-        optimizers = list(differing_optimizers(self._expect))
-        for optimizer in optimizers:  # the settings are the cause, and not each op that applies them
-            for record in [optimizer.record, *np.flatnonzero(target.parent == optimizer.record).tolist()]:
+        set_ups = [*differing_optimizers(self._expect), *lost_ties(self._expect)]
+        for set_up in set_ups:  # that is the cause, and not each op or tensor that shows it
+            for record in [set_up.record, *np.flatnonzero(target.parent == set_up.record).tolist()]:
                 rows_by_record.pop(record, None)
         # These faults are found without a tolerance.
         evident: tuple[Candidate, ...] = (
@@ -80,7 +80,7 @@ class _Walk:
             *lost_precision(self._expect),
             *training_mistakes(self._expect),
         )
-        evident += (*self._unproduced.frozen_weights(), *optimizers)
+        evident += (*self._unproduced.frozen_weights(), *set_ups)
         known = {candidate.record: candidate for candidate in evident}
         noisy = set(self._review.noisy_ops()) if self._review else set()
         from_other_ranks = {candidate.record: candidate for candidate in context.candidates}

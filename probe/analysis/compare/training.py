@@ -9,9 +9,9 @@ import numpy as np
 from probe.analysis import estimates, wording
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Candidate
-from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow, groups
 from probe.analysis.result import Cause
-from probe.analysis.tolerances import MARGIN
+from probe.analysis.tolerances import MARGIN, UNRELATED
 from probe.records import Array
 from probe.store.schema import NONE
 
@@ -49,6 +49,29 @@ def _differ_in_value(ours: Any, theirs: Any) -> bool:
     numbers = [np.array(value) for value in (ours, theirs)]
     comparable = numbers[0].shape == numbers[1].shape and all(array.dtype.kind in "if" for array in numbers)
     return comparable and not np.allclose(numbers[0], numbers[1], rtol=1e-6, atol=0)
+
+
+def lost_ties(expect: Expectations) -> Iterator[Candidate]:
+    """Two matrices that get one gradient in one run, bit for bit, and quite different ones in the other."""
+    target, golden, d = expect.target, expect.golden, expect.distances
+    rows = np.flatnonzero(_gradients(target) & (d.relative > 0) & ~d.is_coarse)
+    sides = {"target": (target, rows), "golden": (golden, d.partner[rows])}
+    for run, other in (("target", "golden"), ("golden", "target")):
+        (tied, tied_rows), (apart, apart_rows) = sides[run], sides[other]
+        for members in (members[:2] for members in groups(tied.digests[tied_rows]) if len(members) > 1):
+            first, second = (apart.summary(row) for row in apart_rows[members].tolist())
+            records = target.owner[rows[members]].tolist()
+            is_matrix = len(target.slot(rows[members[0]]).layout.shape) > 1 and tied.digests[tied_rows[members[0]]]
+            if not is_matrix or first is None or second is None or len(set(map(target.module, records))) == 1:
+                continue
+            if estimates.sketch_distance(first, second) > UNRELATED:
+                names = " and ".join(_parameter_name(target, row) for row in rows[members].tolist())
+                reason = f"{names} are one parameter in the {run}, and two in the {other}"
+                yield Candidate(records[0], Cause.TRAINING_STATE, reason, int(rows[members[0]]))
+
+
+def _parameter_name(flow: Dataflow, gradient: int) -> str:
+    return ".".join(filter(None, (flow.module(int(flow.owner[gradient])), flow.slot(gradient).name)))
 
 
 def training_mistakes(expect: Expectations) -> Iterator[Candidate]:
@@ -93,7 +116,7 @@ def _uncleared_gradient(expect: Expectations) -> Iterator[Candidate]:
             if found is None or computed is None or flow.size[gradient] != flow.size[read[n]]:
                 continue
             if (gap := estimates.sketch_distance(found, computed)) > MARGIN * flow.roundoff[read[n]] + 1e-6:
-                name = ".".join(filter(None, (flow.module(int(flow.owner[gradient])), flow.slot(gradient).name)))
+                name = _parameter_name(flow, gradient)
                 reason = f"{wording.NOT_FROM_BACKWARD}: in the {run} only, {name}.grad is off from it by {gap:.0e}"
                 yield Candidate(int(target.owner[reads[n]]), Cause.CHANGED_TENSOR, reason, int(reads[n]))
                 return
