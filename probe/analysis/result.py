@@ -242,8 +242,6 @@ def as_json(result: Result) -> str:
 
 def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
-    if result.verdict != "identical" and (outcomes := result.details.get("outcomes")):
-        yield _Line(f" {', '.join(_outcome_text(*entry) for entry in outcomes.items())}", "Outcomes:", _BOLD)
     for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
         title = f"{suspect.name}    step {suspect.step}, rank {suspect.rank}"
         yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
@@ -252,6 +250,8 @@ def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     if (more := len(result.suspects) - budget.described - budget.named) > 0:
         yield _Line(f"{counted(more, 'more suspect')}; --json or -o DIR lists all.")
     yield _Line(result.summary) if result.suspects else verdict
+    if result.verdict != "identical" and (outcomes := result.details.get("outcomes")):
+        yield _Line(f" {', '.join(_outcome_text(*entry) for entry in outcomes.items())}", "Outcomes:", _BOLD)
     yield from (_Line(f" {note}", "Note:", _YELLOW) for note in result.notes[: budget.notes])
     if (more := len(result.notes) - budget.notes) > 0:
         yield _Line(f"{counted(more, 'more note')}; --json or -o DIR lists all.")

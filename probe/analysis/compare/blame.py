@@ -109,7 +109,7 @@ class _Walk:
         last_ops = (one for one in other_last_ops(expect.distances) if not reach.reaches(one.record))
         found = next(last_ops, None) or unexplained_outcome(expect, context.exempt | after_flip, is_lowered=is_lowered)
         if found is not None:
-            self._add(found, found.record)
+            self._add(found, len(target.records) - 1)  # so that any error from another rank comes before it
             self._inherit(found.record, len(target.records))
         elif after_flip.any() and not reach.has_changed_inputs():
             excused = context.exempt | target.is_unread

@@ -148,8 +148,10 @@ def _crowded_values(expect: Expectations) -> Iterator[Candidate]:
 def _lost_updates(expect: Expectations) -> Iterator[Candidate]:
     """A change of less than half a step of its dtype leaves a value as it was, however often it is made."""
     target, d = expect.target, expect.distances
-    steps = {record: changed_parameters(target, record) for record in np.flatnonzero(target.optimizer_steps).tolist()}
-    for record, pairs in (steps | _changes_in_place(target)).items():
+    steps = np.flatnonzero(target.optimizer_steps).tolist()
+    # A model's weights are judged together, however many optimizers share them.
+    weights = {steps[0]: [pair for step in steps for pair in changed_parameters(target, step)]} if steps else {}
+    for record, pairs in (weights | _changes_in_place(target)).items():
         narrow = [pair for pair in pairs if _is_narrower(d, pair[1])]
         updates = measure_updates(d, narrow)
         if updates is not None and updates.kept < _LEAST_KEPT and updates.size < target.roundoff[narrow[0][1]]:

@@ -228,7 +228,9 @@ class OpOutputs:
         values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
         if "quantises" in self._target.traits(record):
             values = []  # its other output is a scale, and not the elements that it chose
-        if (d.relative[values] > tolerances.MARGIN * (expect.input_error[record] + expect.floor[values])).any():
+        passed_on = d.error[floats[0].row] * np.sqrt(self._target.size[values] / floats[0].layout.size)
+        explained = np.maximum(passed_on, (expect.input_error[record] + expect.floor[values]) * d.norm[values])
+        if (d.error[values] > tolerances.MARGIN * explained).any():
             return None  # `topk` and `sort` show by their values whether they chose equal elements
         # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.
         rows = [slot.row for slot in floats]

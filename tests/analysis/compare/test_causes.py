@@ -331,7 +331,7 @@ def training(*, clips=False, clears=True, steps=True):
     [
         ({"run": training(clears=False)}, 1, "zero_grad"),
         ({"run": training(clips=True)}, 0, "the target runs Torch._foreach_norm"),
-        ({"run": training(steps=False)}, 1, "only the golden has changed it"),
+        ({"run": training(steps=False)}, 0, "takes a step in the golden, and none in the target"),
         ({"run": training(), "edit": lambda m: m[1].up.weight.requires_grad_(False)}, 0, "frozen"),
     ],
     ids=["no zero_grad", "clipping in one run", "no optimizer step", "a frozen weight"],

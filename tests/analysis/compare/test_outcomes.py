@@ -42,7 +42,7 @@ def test_the_figures_are_those_of_the_tensors(tmp_path):
         error = ((tensors[0][kind] - theirs).norm() / theirs.norm()).item()
         assert outcomes[kind]["error"] == pytest.approx(error, rel=0.3)
     assert [outcomes["loss"][run] for run in ("target", "golden")] == [loss.item() for _, _, loss, _ in kept.values()]
-    assert result.verdict == "agrees" and str(result).startswith("Outcomes: output off by ")
+    assert result.verdict == "agrees" and "\nOutcomes: output off by " in str(result)
 
 
 def test_modules_are_ranked_by_the_error_that_they_add(tmp_path):
