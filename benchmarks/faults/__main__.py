@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.faults.cases import FAULTS, HEALTHY
-from benchmarks.faults.programs import known, programs_of
+from benchmarks.faults.programs import blind, known, programs_of
 from benchmarks.faults.runs import record
 from probe import compare_dumps
 
@@ -43,7 +43,7 @@ def judge_pairs(only, task, seed, folder):
 
 
 def judge_programs(only, task, seed, folder):
-    for group, module in {"programs": known}.items():
+    for group, module in {"programs": known, "blind": blind}.items():
         for program in programs_of(module):
             if only not in f"{group}: {program.name}":
                 continue

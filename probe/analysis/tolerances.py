@@ -27,6 +27,8 @@ BASELINE_MARGIN = 2.0
 UNSEEN_GAIN = 4.0
 # A relative distance that no amount of rounding explains. Independent tensors are 1.4 apart.
 UNRELATED = 0.3
+# A tensor with fewer elements than this may be near zero by chance, so that its relative error says little.
+FEW_ELEMENTS = 16
 
 _FLOAT32 = roundoff("float32")
 _SCALE_SLOTS = ("scale", "scale_value", "softmax_scale", "8")  # of the scores, in the various attention ops
@@ -55,6 +57,7 @@ class Operand:
     noise: float  # the norm of its rounding inside the op
     underflow: float  # the part of that which does not shrink with its values
     is_rounded: bool = False  # both runs hold it in the narrow dtype of the op already
+    masked: int = 0  # elements that its norm and its difference leave out
 
     @property
     def error(self) -> float:
@@ -224,6 +227,8 @@ def _product(case: Case, *, terms: Callable[[list[Operand], Operand], float], ad
     relative = _together([*(x.relative for x in involved), accumulation]) * max(x.unevenness for x in involved)
     if out.norm < typical / 8:  # the terms cancel by design, and their errors need not
         relative *= math.sqrt(count)
+    elif out.size < FEW_ELEMENTS:  # trained weights lie along their input's errors, and so few results may not show it
+        relative += math.sqrt(count) * _together(x.difference / x.norm for x in involved if x.norm) / 4
     added = (x.error * math.sqrt(max(out.size / x.size, 1.0)) for x in addends.values())
     return _together([relative * max(out.norm, typical), out.underflow * math.sqrt(count), *added])
 
@@ -271,7 +276,8 @@ def _crossings(case: Case, gradient: Operand, kinks: float = 1.0) -> float:
 
 def _exponent_error(x: Operand) -> float:
     """The typical absolute error of an exponent. Rounding counts up to a size of 30, as masks are larger than that."""
-    return math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0))) / math.sqrt(x.size) * x.unevenness
+    error = math.hypot(x.difference, x.noise * min(1.0, 30 / (x.rms or 1.0)))
+    return error * max(x.unevenness / math.sqrt(x.size), 1 / math.sqrt(max(x.size - x.masked, 1)))
 
 
 def _exponential(case: Case) -> float:

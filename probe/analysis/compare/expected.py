@@ -182,8 +182,8 @@ class Expectations:
         high, low, mean = (float(summary[name]) for name in ("max", "min", "mean"))
         mean = mean if abs(mean) * math.sqrt(size) <= norm else 0.0  # a mask pulled it away
         is_rounded = bool(d.same_dtype[slot.row] and slot.layout.value_dtype == dtype and is_narrow(roundoff(dtype)))
-        difference = float(d.error[slot.row])
-        return Operand(slot.layout.value_shape, size, norm, high, low, mean, difference, noise, underflow, is_rounded)
+        errors, masked = (float(d.error[slot.row]), noise, underflow), summary["inf_count"] + summary["extreme_count"]
+        return Operand(slot.layout.value_shape, size, norm, high, low, mean, *errors, is_rounded, int(masked))
 
     def bias_allowance(self, row: int) -> float:
         """A factor on the expected error of a parameter's gradient; 1 for other rows.

@@ -154,9 +154,13 @@ def _lost_updates(expect: Expectations) -> Iterator[Candidate]:
     for record, pairs in (weights | _changes_in_place(target)).items():
         narrow = [pair for pair in pairs if _is_narrower(d, pair[1])]
         updates = measure_updates(d, narrow)
-        if updates is not None and updates.kept < _LEAST_KEPT and updates.size < target.roundoff[narrow[0][1]]:
+        if updates is None or updates.kept >= _LEAST_KEPT:
+            continue
+        calls = np.count_nonzero(target.records["stack"] == target.records["stack"][record])
+        size = updates.size if record in weights else updates.size / max(calls / len(pairs), 1)  # of a single one
+        if size < target.roundoff[narrow[0][1]]:
             reason = (
-                f"its updates round away: they are {updates.size:.0e} of the values, which are kept in "
+                f"its updates round away: they are {size:.0e} of the values, which are kept in "
                 f"{target.slot(narrow[0][1]).layout.dtype}, and only {max(updates.kept, 0):.0%} of them arrives"
             )
             yield Candidate(record, Cause.LOST_PRECISION, reason, NONE)

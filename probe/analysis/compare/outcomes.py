@@ -13,14 +13,13 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause
-from probe.analysis.tolerances import UNRELATED
+from probe.analysis.tolerances import FEW_ELEMENTS, UNRELATED
 from probe.dtypes import FORMATS, is_narrow
 from probe.records import Array
 from probe.store.schema import NONE
 
 _PARTED = 0.05  # an error that float32 rounding reaches only through chaos
 _LOST_DIRECTION = 0.9  # from here on, a gradient has less in common with the golden's than not
-_SMALLEST_RESULT = 16  # elements; less is a figure for a log, which may well be all noise
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
     is_outermost = (target.parent == NONE)[target.owner]
     kind = np.append(target.records["kind"], NONE)[target.owner]
     in_optimizer = np.append(target.optimizer_steps, False)[target.owner]
-    is_result = target.is_unread & (target.size >= _SMALLEST_RESULT) & ~in_optimizer & ~_after_backward(target)
+    is_result = target.is_unread & (target.size >= FEW_ELEMENTS) & ~in_optimizer & ~_after_backward(target)
     results = is_forward_output & is_outermost & (is_result | ((kind == MODULE) & (target.size > 1)))
     found = []
     if results.any():
@@ -123,9 +122,15 @@ def unexplained_outcome(expect: Expectations, excused: Array, *, is_lowered: boo
             limit = UNRELATED if is_lowered else _PARTED
         else:
             continue  # a loss follows from the output, and an update from the gradients
-        if outcome.error > limit:
+        if outcome.error > limit and (outcome.kind != "output" or _error_behind(d, outcome.row) > limit):
             return _where_it_grew(expect, outcome)
     return None
+
+
+def _error_behind(d: Distances, row: int) -> float:
+    """An output of a few elements, such as two logits near a tie, is judged by the last large tensor before it."""
+    large = (at for at, _ in _path_to(d, row) if d.target.size[at] >= FEW_ELEMENTS)
+    return float(d.relative[next(large, row)])
 
 
 def _where_it_grew(expect: Expectations, outcome: Outcome) -> Candidate:

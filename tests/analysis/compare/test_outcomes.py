@@ -132,3 +132,39 @@ def off_at_random(size):
         return (output * (1 + size * torch.randn(output.shape))).to(output.dtype), *rest
 
     return kernel
+
+
+def test_a_softmax_over_the_few_logits_that_a_mask_leaves(tmp_path):
+    def run(variant):
+        logits = torch.cat([torch.randn(50) + 30, torch.full((50000,), -torch.inf)])
+        logits = logits.half().float() if variant == "twin" else logits
+        yield
+        logits.softmax(-1)
+
+    assert compared(run, tmp_path).verdict == "agrees"
+
+
+def test_the_largest_logits_may_be_the_smallest_in_size(tmp_path):
+    def run(variant):
+        logits = torch.randn(20000) * 8 - 30
+        logits = logits + 0.02 * torch.randn(20000) * (variant == "twin")
+        logits = logits.bfloat16() if variant == "twin" else logits
+        yield
+        logits.float().topk(50)
+
+    assert compared(run, tmp_path).verdict == "agrees"
+
+
+def test_two_logits_near_a_tie_are_no_far_ending(tmp_path):
+    def run(variant):
+        head, features = nn.Linear(768, 2, bias=False), torch.randn(1, 768)
+        direction = nn.functional.normalize(torch.randn(768), dim=0)
+        head.weight.data = torch.stack([direction, -direction])
+        features += direction * (0.1 - features @ direction)
+        if variant == "twin":  # an error like that of one rounding, but all in the direction that the head reads
+            head, features = head.bfloat16(), (features + 0.1 * direction).bfloat16()
+        yield
+        head(features.clone())
+
+    result = compared(run, tmp_path)
+    assert result.verdict == "agrees" and result.details["outcomes"]["output"]["error"] > 0.3, result

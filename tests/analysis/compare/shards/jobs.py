@@ -36,6 +36,7 @@ class Model(nn.Module):
         super().__init__()
         self.embed, self.blocks = nn.Embedding(WORDS, WIDTH), nn.Sequential(Block(), Block())
         self.head = nn.Linear(WIDTH, WORDS)
+        self.embed.weight.data /= 8  # or else its updates round away in bfloat16, and such a job is not healthy
 
     def forward(self, words):
         return self.head(self.blocks(self.embed(words)))
