@@ -1,5 +1,7 @@
 """Keeps tests quick and apart from each other."""
 
+import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -27,3 +29,10 @@ def _no_debugger_left_behind():
             unfinished._end_step()
         debugger._unfinished.clear()
         debugger._current = None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart():
+    """MMEngine needs yapf, whose first import writes a cache. Two workers at once could read that half written."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("yapf")

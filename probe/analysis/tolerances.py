@@ -27,6 +27,8 @@ BASELINE_MARGIN = 2.0
 UNSEEN_GAIN = 4.0
 # A relative distance that no amount of rounding explains. Independent tensors are 1.4 apart.
 UNRELATED = 0.3
+# One that float32 rounding reaches only through chaos.
+PARTED = 0.05
 # A tensor with fewer elements than this may be near zero by chance, so that its relative error says little.
 FEW_ELEMENTS = 16
 

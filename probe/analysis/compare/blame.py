@@ -255,7 +255,7 @@ class _Walk:
             notes.append(f"a tensor is the other run's, rounded through {' or '.join(round_trips)}")
         if modules := list(dict.fromkeys(map(target.module, sorted(self._unmatched.rewritten_modules)))):
             notes.append(f"an equivalent rewrite in {wording.listed(modules, most=2)}: other ops give the same result")
-        return notes + self._outputs.harmless_arguments()
+        return notes + self._outputs.notes_on_arguments({candidate.record for candidate in self._candidates})
 
 
 def _merge_common_causes(candidates: list[Candidate]) -> list[Candidate]:

@@ -19,7 +19,7 @@ from probe.analysis.compare.state import Blame
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
-from probe.dtypes import roundoff
+from probe.dtypes import is_narrow, roundoff
 from probe.records import Array, Flag
 from probe.store import scaling
 from probe.store.reader import StepReader
@@ -144,6 +144,7 @@ class FileCoverage:
     settings: dict[str, dict[str, Any]]  # those that differ
     unknown_names: set[str]  # what the mappings name, and this file lacks
     typical_error: float
+    should_stay_close: bool  # nothing is narrower than float32, and no flip has changed what the model is given
     outcomes: list[Outcome]
     added_errors: dict[str, float]  # by module
     is_coarse: bool  # some tensors are known only by max, min, mean and norm
@@ -175,6 +176,7 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         settings=_differing_settings(target, golden),
         unknown_names=set(d.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
+        should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.flips.has_changed_inputs,
         outcomes=measure_outcomes(d, blame.context.exempt),
         added_errors=added_errors(expect),
         is_coarse=bool(d.is_coarse.any()),

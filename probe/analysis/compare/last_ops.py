@@ -25,33 +25,28 @@ def other_last_ops(d: Distances) -> Iterator[Candidate]:
     golden_is_paired = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
     ours, theirs = _last_ops(target, d.golden_of != NONE), _last_ops(golden, golden_is_paired)
     if ours is not None and theirs is not None:
-        sides = [
-            (flow.summary(found.end), flow.roundoff[found.end]) for flow, found in ((target, ours), (golden, theirs))
-        ]
-        (mine, _), (other, _) = sides
-        noise = np.nan_to_num(d.relative[ours.start]) + max(unit for _, unit in sides) + estimates.SKETCH_RESOLUTION
-        if mine is None or other is None or target.size[ours.end] != golden.size[theirs.end]:
-            return
-        if not (error := estimates.sketch_distance(mine, other)) > MARGIN * UNSEEN_GAIN * noise:
-            return
-        reason = (
-            f"the golden ends with {golden.trace.name(theirs.record)} instead, and the results differ by {error:.0e}"
-        )
-        yield Candidate(ours.record, Cause.COMPUTATION, reason, NONE)
+        if error := _difference_beyond_noise(d, ours, theirs):
+            reason = f"the golden ends with {golden.trace.name(theirs.record)} instead, which differs by {error:.0e}"
+            yield Candidate(ours.record, Cause.COMPUTATION, reason, NONE)
     elif ours is not None:
-        yield Candidate(
-            ours.record,
-            Cause.COMPUTATION,
-            "only the target applies it to a result, and is left with other values",
-            NONE,
-        )
+        reason = "only the target applies it to a result, and is left with other values"
+        yield Candidate(ours.record, Cause.COMPUTATION, reason, NONE)
     elif theirs is not None:
         source = golden.trace.stack(int(golden.records["stack"][theirs.record])).source
         where = f"{golden.trace.name(theirs.record)} at {source}"
         reason = f"only the golden goes on from this result to {where}, and is left with other values"
-        yield Candidate(
-            int(np.flatnonzero(d.golden_of == golden.owner[theirs.start])[0]), Cause.COMPUTATION, reason, NONE
-        )
+        maker = int(np.argmax(d.golden_of == golden.owner[theirs.start]))
+        yield Candidate(maker, Cause.COMPUTATION, reason, NONE)
+
+
+def _difference_beyond_noise(d: Distances, ours: "_LastOps", theirs: "_LastOps") -> float:
+    """Between the two runs' last tensors. 0 if noise explains it, or if they cannot be compared."""
+    mine, other = d.target.summary(ours.end), d.golden.summary(theirs.end)
+    if mine is None or other is None or d.target.size[ours.end] != d.golden.size[theirs.end]:
+        return 0.0
+    rounding = max(d.target.roundoff[ours.end], d.golden.roundoff[theirs.end]) + estimates.SKETCH_RESOLUTION
+    error = estimates.sketch_distance(mine, other)
+    return error if error > MARGIN * UNSEEN_GAIN * (np.nan_to_num(d.relative[ours.start]) + rounding) else 0.0
 
 
 class _LastOps(NamedTuple):
@@ -63,7 +58,7 @@ class _LastOps(NamedTuple):
 
 
 def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
-    """What a module does inside shows in its outputs, and a scalar is a figure for a log. So neither counts."""
+    """What a module does inside shows in its outputs, and a smaller result is a figure for a log. So neither counts."""
     is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
     is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False) & (flow.parent == NONE)
     is_lone &= ~np.logical_or.accumulate(flow.is_backward)  # an update by hand shows in the next step's weights
@@ -80,9 +75,8 @@ def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
         if not given or not made or not flow.size[made[0]] == flow.size[given[0]] > 1 or not flow.roundoff[made[0]]:
             continue
         chain = chains.get(maker[given[0]], _LastOps(NONE, int(flow.origin[given[0]]), NONE))
-        changes = (
-            not flow.traits(record) & {"view", "cast", "index"} and flow.digests[made[0]] != flow.digests[given[0]]
-        )
+        only_shows = flow.traits(record) & {"view", "cast", "index"}
+        changes = not only_shows and flow.digests[made[0]] != flow.digests[given[0]]
         chains[record] = _LastOps(record if changes and chain.record == NONE else chain.record, chain.start, made[0])
     return next((chain for chain in chains.values() if chain.record != NONE and flow.is_unread[chain.end]), None)
 

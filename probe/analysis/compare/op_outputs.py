@@ -96,8 +96,8 @@ class OpOutputs:
             return False
         return bool(self._distances.relative[row] > _ARGUMENT_MARGIN * (expect.input_error[record] + expect.floor[row]))
 
-    def harmless_arguments(self) -> list[str]:
-        """Notes on the ops that are given other numbers, where that is not seen to matter."""
+    def notes_on_arguments(self, suspects: set[int]) -> list[str]:
+        """Notes on the ops that are given other numbers, and are no suspects."""
         target, golden, partners = self._target, self._expect.golden, self._expect.golden_of[:-1]
         is_call = target.is_leaf_op & ~target.is_backward[:-1] & (partners != NONE) & ~self._flips.reached[:-1]
         is_call &= ~np.append(target.optimizer_steps, False)[target.parent[:-1]] & ~target.ops_with("data_source")
@@ -105,18 +105,12 @@ class OpOutputs:
         forms = target.records["inputs"][records].astype(np.int64) << 32 | golden.records["inputs"][partners[records]]
         notes: dict[str, str] = {}
         for record in np.sort(records[np.unique(forms, return_index=True)[1]]).tolist():
-            row, numbers = (
-                int(target.records["first_output"][record]),
-                _other_numbers(self._expect.differing_arguments(record)),
-            )
-            if (
-                numbers
-                and not self._inherited_from_python(row, numbers)
-                and not any(map(dtypes.has_mask_argument, numbers.values()))
-            ):
-                notes.setdefault(
-                    target.op(record), f"{target.trace.name(record)} has {wording.differing_arguments(numbers)}"
-                )
+            numbers = _other_numbers(self._expect.differing_arguments(record))
+            is_inherited = self._inherited_from_python(int(target.records["first_output"][record]), numbers)
+            fills_a_mask = any(map(dtypes.has_mask_argument, numbers.values()))
+            if numbers and not (is_inherited or fills_a_mask or record in suspects):
+                note = f"{target.trace.name(record)} has {wording.differing_arguments(numbers)}"
+                notes.setdefault(target.op(record), note)
         return list(notes.values())
 
     def _given_to(self, record: int) -> tuple[list[Slot], Differences] | None:
@@ -212,10 +206,8 @@ class OpOutputs:
         if not self._is_random(record):
             return True
         ours, theirs = (flow.trace.reader.settings[0].get("seed") for flow in (self._target, self._expect.golden))
-        devices = {
-            flow.outputs(at)[0].layout.device.partition(":")[0]
-            for flow, at in ((self._target, record), (self._expect.golden, int(self._expect.golden_of[record])))
-        }
+        calls = (self._target, record), (self._expect.golden, int(self._expect.golden_of[record]))
+        devices = {flow.outputs(at)[0].layout.device.partition(":")[0] for flow, at in calls}
         return ours is not None and ours == theirs and len(devices) == 1
 
     def _as_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> Flip | None:

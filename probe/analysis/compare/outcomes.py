@@ -13,12 +13,11 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause
-from probe.analysis.tolerances import FEW_ELEMENTS, UNRELATED
+from probe.analysis.tolerances import FEW_ELEMENTS, PARTED, UNRELATED
 from probe.dtypes import FORMATS, is_narrow
 from probe.records import Array
 from probe.store.schema import NONE
 
-_PARTED = 0.05  # an error that float32 rounding reaches only through chaos
 _LOST_DIRECTION = 0.9  # from here on, a gradient has less in common with the golden's than not
 
 
@@ -119,7 +118,7 @@ def unexplained_outcome(expect: Expectations, excused: Array, *, is_lowered: boo
         if outcome.kind == "gradients":  # they jump at every kink, and cancel as training goes on
             limit = _LOST_DIRECTION if is_lowered else UNRELATED
         elif outcome.kind == "output":
-            limit = UNRELATED if is_lowered else _PARTED
+            limit = UNRELATED if is_lowered else PARTED
         else:
             continue  # a loss follows from the output, and an update from the gradients
         if outcome.error > limit and (outcome.kind != "output" or _error_behind(d, outcome.row) > limit):

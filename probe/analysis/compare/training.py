@@ -19,7 +19,7 @@ _UPDATING_OPS = ("add_", "addcdiv_", "addcmul_", "copy_", "lerp_", "sub_")
 
 
 def differing_optimizers(expect: Expectations) -> Iterator[Candidate]:
-    """Steps with other settings, other parameters or no state. Noise can hide even a tenfold learning rate."""
+    """Steps with other settings, or without state. Noise can hide even a tenfold learning rate."""
     target, golden = expect.target, expect.golden
     for record in np.flatnonzero(target.optimizer_steps & (expect.golden_of[:-1] != NONE)).tolist():
         if not expect.output_error[record] > 0:
@@ -107,9 +107,8 @@ def _uncleared_gradient(expect: Expectations) -> Iterator[Candidate]:
     for run, other in (("target", "golden"), ("golden", "target")):
         (flow, fresh, read), (clean, clean_fresh, clean_read) = sides[run], sides[other]
         position = {digest: n for n, digest in enumerate(clean.digests[clean_fresh].tolist()) if digest}
-        is_stale = np.isin(clean.digests[clean_read], list(position)) & ~np.isin(
-            flow.digests[read], flow.digests[fresh]
-        )
+        is_fresh_in_other = np.isin(clean.digests[clean_read], list(position))
+        is_stale = is_fresh_in_other & ~np.isin(flow.digests[read], flow.digests[fresh])
         for n in np.flatnonzero(is_stale).tolist():
             gradient = int(fresh[position[int(clean.digests[clean_read[n]])]])
             found, computed = flow.summary(int(read[n])), flow.summary(gradient)
@@ -157,7 +156,7 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
     lone = [name.removeprefix("grad.") for name in sizes[1 - fewer] - sizes[fewer]]
     reason = f"only the {run}'s optimizer updates {wording.listed(lone, most=2)}"
     if not sizes[fewer]:
-        reason = f"the optimizer takes a step in the {run}, and none in the {other}"
+        reason = f"the optimizer takes a step in the {run}, and none in the {other} while it is recorded"
     record = next(iter(np.flatnonzero(target.optimizer_steps).tolist()), last)
     yield Candidate(record, Cause.TRAINING_STATE, reason, NONE)
 

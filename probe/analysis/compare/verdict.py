@@ -17,6 +17,7 @@ from probe.analysis.compare.shards.fits import Join
 from probe.analysis.grades import FileGrades
 from probe.analysis.jobs import MissingRanks
 from probe.analysis.result import Cause, Findings, Suspect, Verdict
+from probe.analysis.tolerances import PARTED
 from probe.errors import as_ranges
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
@@ -111,6 +112,8 @@ class _Totals:
         self._typical_error = max(self._typical_error, coverage.typical_error)
         self._note_file(file, coverage.notes)
         self.doubts += coverage.doubts
+        if coverage.should_stay_close and self._typical_error > PARTED:  # this also serves dumps that show no outcome
+            self.doubts.append(f"the runs have parted by step {file.step} (typical error {self._typical_error:.0e})")
         for outcome in coverage.outcomes:
             if outcome.error >= self._outcomes.get(outcome.kind, {}).get("error", 0.0):
                 values = dict(zip(("target", "golden"), outcome.values or (), strict=False))
