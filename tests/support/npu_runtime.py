@@ -84,8 +84,9 @@ def wait(card, stream=None):
         state.graph.is_broken = True
         raise RuntimeError("operation not permitted when a stream is capturing")
     enqueue(card)
-    for key in [key for key in list(state.copies) if key[0] == card and stream in (None, key[1])]:
-        _land(key)
+    with _landing:  # a timer may have taken copies that it has not finished
+        for key in [key for key in state.copies if key[0] == card and stream in (None, key[1])]:
+            _land(key)
 
 
 def copy_later(card, land):
