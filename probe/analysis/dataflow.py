@@ -65,6 +65,19 @@ class Dataflow:
     def kind(self, record: int) -> int:
         return int(self.records["kind"][record])
 
+    def of_kind(self, kind: int) -> Array:
+        return np.append(self.records["kind"] == kind, False)
+
+    @functools.cached_property
+    def is_model_call(self) -> Array:
+        """The records of the outermost modules."""
+        return np.asarray(self.of_kind(MODULE) & (self.parent == NONE))
+
+    @functools.cached_property
+    def from_first_backward(self) -> Array:
+        """The first backward record, and all that follow it."""
+        return np.asarray(np.logical_or.accumulate(self.is_backward))
+
     def traits(self, record: int) -> frozenset[str]:
         return op_facts.traits(self.op(record)) if self.kind(record) == OP else frozenset()
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from probe import dtypes, op_facts
 from probe.analysis.collectives import rows_of_dry_runs
-from probe.analysis.dataflow import MODULE, Dataflow
+from probe.analysis.dataflow import Dataflow
 from probe.dtypes import FORMATS
 from probe.op_facts import ignored_slots
 from probe.records import Record, TensorInfo, tensors_of
-from probe.store.schema import NONE
 from probe.store.trace import Trace
 
 HALF_LIMIT = FORMATS["float16"].largest  # where a saturating NPU leaves what overflows
@@ -65,8 +64,8 @@ def nan_result(trace: Trace) -> str | None:
     takes_tensors = flow.records["first_output"] > flow.records["first_input"]
     is_scalar = (flow.size == 1) & np.append(flow.is_leaf_op & takes_tensors, False)[owner]
     if flow.uses_float16:  # the norm of scaled gradients may overflow by design
-        is_scalar &= flow.requires_grad | ~np.logical_or.accumulate(flow.is_backward)[owner]
-    is_model = (np.append(flow.records["kind"] == MODULE, False) & (flow.parent == NONE))[owner]
+        is_scalar &= flow.requires_grad | ~flow.from_first_backward[owner]
+    is_model = flow.is_model_call[owner]
     is_weight = np.append(flow.optimizer_steps, False)[owner] & (flow.per_row(lambda s, _: s.startswith("param.")) > 0)
     results = flow.is_output & is_forward & (is_scalar | is_model | is_weight) & (flow.statistic("nan_count") > 0)
     # An op that reads it and gives numbers either removes it, or passes it on to a later result.

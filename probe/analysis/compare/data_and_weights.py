@@ -227,7 +227,7 @@ class DataAndWeights:
     def _module_inputs(self) -> Array:
         """The inputs of modules that no recorded op produced."""
         target = self._target
-        is_call = np.append(target.records["kind"] == MODULE, False) & ~target.is_backward
+        is_call = target.of_kind(MODULE) & ~target.is_backward
         return np.flatnonzero(is_call[target.owner] & ~target.is_output & (target.origin == NONE))
 
     @functools.cached_property

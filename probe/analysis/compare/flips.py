@@ -70,7 +70,7 @@ class Flips:
     def has_changed_inputs(self) -> bool:
         """Whether a model is given another token or action. Its results then have no reason to be alike."""
         target = self._target
-        is_model = np.append(target.records["kind"] == MODULE, False) & (target.parent == NONE)
+        is_model = target.is_model_call
         is_given = is_model[target.owner] & ~target.is_output & ~target.is_backward[target.owner]
         follows = self.reached[target.owner[target.producer]] | (target.producer == NONE)
         is_other = (self._distances.relative > UNRELATED) | self._differing_integers
@@ -121,7 +121,7 @@ class Flips:
         if not self.reached.any():
             return self._before.size
         target = self._target
-        is_of_model = np.append(target.records["kind"] == MODULE, False)[target.owner] | (not self._sees_all_ops)
+        is_of_model = target.of_kind(MODULE)[target.owner] | (not self._sees_all_ops)
         is_seen = self._differing_integers & self.reached[target.owner] & (target.is_unread | is_of_model)
         return math.hypot(self._before.size, float(np.linalg.norm(self._distances.error[:row][is_seen[:row]])))
 

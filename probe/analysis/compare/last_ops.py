@@ -59,9 +59,9 @@ class _LastOps(NamedTuple):
 
 def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
     """What a module does inside shows in its outputs, and a smaller result is a figure for a log. So neither counts."""
-    is_op = np.append(flow.records["kind"] == OP, False) & ~flow.in_backward
+    is_op = flow.of_kind(OP) & ~flow.in_backward
     is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False) & (flow.parent == NONE)
-    is_lone &= ~np.logical_or.accumulate(flow.is_backward)  # an update by hand shows in the next step's weights
+    is_lone &= ~flow.from_first_backward  # an update by hand shows in the next step's weights
     is_lone[flow.forward[flow.is_backward]] = False  # the gradients show what it did
     if not is_lone.any():
         return None

@@ -40,7 +40,7 @@ def without_accumulated_gradients(d: Distances) -> Distances:
     target = d.target
     if d.tools.count(MINDSTUDIO) != 1 or not max(target.trace.step, d.golden.trace.step):
         return d
-    rows = np.append(target.records["kind"] == PARAMETER_GRAD, False)[target.owner] & (d.shift >= 0)
+    rows = target.of_kind(PARAMETER_GRAD)[target.owner] & (d.shift >= 0)
     others = d.shift[target.is_backward[target.owner] & ~target.is_output & (d.shift >= 0)]
     if not (rows.any() and others.size and np.median(d.shift[rows]) > max(_APART, 4 * np.median(others))):
         return d

@@ -74,7 +74,7 @@ def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
 
 def _after_backward(flow: Dataflow) -> Array:
     """The rows that may be gradients or weights, which are judged as such."""
-    return np.asarray(np.logical_or.accumulate(flow.is_backward)[flow.owner])
+    return np.asarray(flow.from_first_backward[flow.owner])
 
 
 def _optimizer_rows(flow: Dataflow, prefix: str) -> Array:
@@ -170,7 +170,7 @@ def _path_to(d: Distances, row: int) -> Iterator[tuple[int, float]]:
 def added_errors(expect: Expectations) -> dict[str, float]:
     """For each innermost module, the relative error that its forward pass adds to that of its inputs."""
     target, d = expect.target, expect.distances
-    is_module = np.append(target.records["kind"] == MODULE, False) & ~target.in_backward
+    is_module = target.of_kind(MODULE) & ~target.in_backward
     is_innermost = is_module.copy()
     is_innermost[target.parent[is_module]] = False
     errors = np.where(np.isfinite(d.relative) & (d.roundoff > 0), d.relative, 0.0)

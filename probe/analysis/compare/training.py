@@ -89,7 +89,7 @@ def training_mistakes(expect: Expectations) -> Iterator[Candidate]:
 
 def _gradients(flow: Dataflow) -> Array:
     """The rows of the parameters' gradients."""
-    return np.asarray(np.append(flow.records["kind"] == PARAMETER_GRAD, False)[flow.owner])
+    return np.asarray(flow.of_kind(PARAMETER_GRAD)[flow.owner])
 
 
 def _uncleared_gradient(expect: Expectations) -> Iterator[Candidate]:
@@ -163,6 +163,6 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
 
 def _updates_by_hand(flow: Dataflow) -> bool:
     """Whether the program itself changes a tensor in place after its backward pass."""
-    is_after = np.logical_or.accumulate(flow.is_backward)[:-1] & ~flow.in_backward[:-1] & (flow.parent == NONE)[:-1]
+    is_after = flow.from_first_backward[:-1] & ~flow.in_backward[:-1] & (flow.parent == NONE)[:-1]
     writes = flow.where_op(lambda op: op.rpartition(".")[2].removeprefix("_foreach_") in _UPDATING_OPS)
     return bool((is_after & writes).any())

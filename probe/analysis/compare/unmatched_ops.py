@@ -135,9 +135,7 @@ class UnmatchedOps:
     def _overwriter(self, row: int, terms: list[int]) -> int:
         """The backward record that was given one of the terms, and whose result is in the sum instead of that."""
         target, tolerance = self._target, 8 * self._expect.floor[row]
-        is_given = (target.is_backward & np.append(target.records["kind"] == OP, False))[
-            target.owner
-        ] & ~target.is_output
+        is_given = (target.is_backward & target.of_kind(OP))[target.owner] & ~target.is_output
         for term in terms:
             others = [other for other in terms if other != term]
             for record in target.owner[:row][(is_given & (target.digests == target.digests[term]))[:row]].tolist():

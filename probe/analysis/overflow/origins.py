@@ -183,7 +183,7 @@ class OriginSearch:
 def is_handled(flow: Dataflow, origin: Origin) -> bool:
     """Whether the program removes it itself, as `where(x > 0, x.log(), 0)` does, or makes a mask of it."""
     absorbers = [record for record in origin.absorbers if not flow.is_backward[record]]
-    is_root = np.append(flow.records["kind"] == MODULE, False) & (flow.parent == NONE)
+    is_root = flow.is_model_call
     escapes = bool((flow.is_backward | is_root)[origin.reached].any())
     is_exact = "logarithm" in flow.traits(origin.record) and origin.first_nan == NONE  # log(0) is no overflow
     is_discarded = all("discards" in flow.traits(record) and not saturates(flow, record) for record in absorbers)

@@ -46,7 +46,7 @@ def list_pieces(pairs: TensorPairs, shard_mapping: ShardMapping) -> Pieces:
     is_known = (target.summary_index != NONE) & (golden.summary_index[partner] != NONE) & ~distances.is_ignored
     rows = np.flatnonzero(is_known)
     operands = [np.append(f.records["first_output"] - f.records["first_input"], 0) for f in (target, golden)]
-    is_op = np.append(target.records["kind"] == OP, False)
+    is_op = target.of_kind(OP)
     has_other_operands = is_op & (operands[0] != operands[1][distances.golden_of])
     return Pieces(
         target.trace.rank,
