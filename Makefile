@@ -9,7 +9,7 @@ C_SOURCES := $(shell find probe -name '*.[ch]')
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults faults-pretrained bench bench-gpu setup
+.PHONY: test demo lint test-slow test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults faults-pretrained bench bench-gpu setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -21,6 +21,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-slow: setup
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt peft
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
 test-ops: setup
 	PROBE_ALL_OPS=1 $(BIN)/python -m pytest -n 2 tests/capture/test_op_db.py
