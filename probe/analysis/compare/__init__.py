@@ -22,7 +22,7 @@ from typing import Any
 
 from probe.analysis.collectives import CollectiveRecord, collectives_of
 from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio
-from probe.analysis.compare.align import FilePairs, TensorPairs, align_records, is_sharded, pair_files, pair_tensors
+from probe.analysis.compare.align import TensorPairs, align_records, pair_tensors
 from probe.analysis.compare.blame import blame_by_bits, blame_by_error
 from probe.analysis.compare.blame_by_statistics import blame_from_statistics
 from probe.analysis.compare.coverage import FileCoverage, coverage_of
@@ -35,6 +35,7 @@ from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces
 from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, FromOtherRanks, History
+from probe.analysis.compare.steps import FilePairs, is_sharded, pair_files
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from probe import op_facts
 from probe.analysis import wording
-from probe.analysis.compare.align import FilePairs
 from probe.analysis.compare.coverage import CoverageCounts, FileCoverage, describe_settings
 from probe.analysis.compare.file_result import FLIPS_KEPT, FileResult
 from probe.analysis.compare.grades import inheriting_from, with_limits
 from probe.analysis.compare.shards import pipelines
 from probe.analysis.compare.shards.assemble import Assembly
 from probe.analysis.compare.shards.fits import Join
+from probe.analysis.compare.steps import FilePairs
 from probe.analysis.grades import FileGrades
 from probe.analysis.jobs import MissingRanks
 from probe.analysis.result import Cause, Findings, Suspect, Verdict
