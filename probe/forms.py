@@ -46,6 +46,10 @@ def decode_form(text: str) -> dict[str, Any]:
     return {slot: _untagged(value) for slot, value in json.loads(text).items()}
 
 
+def decode_value(text: str) -> Any:
+    return _untagged(json.loads(text))
+
+
 def _tagged(value: Any) -> Any:
     if isinstance(value, Symbol):
         return {value.kind: str(value)}

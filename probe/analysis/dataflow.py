@@ -198,6 +198,15 @@ class Dataflow:
         flow.summary_index[rows] = len(self.summaries) + np.arange(len(rows))
         return flow
 
+    @functools.cached_property
+    def has_second_sketch(self) -> Array:
+        """See `keys.needs_second_sketch`. Format 1 has none."""
+        return np.append(self.trace.transposed[self.trace.tensors["summary"]] != NONE, False)
+
+    def second_sketches(self, rows: Array) -> Array:
+        transposed = self.trace.transposed[self.trace.tensors["summary"][rows]]
+        return np.asarray(self.summaries["sketch"][transposed] / self.scale[rows, None])
+
     def statistic(self, name: str) -> Array:
         """One field of the summary of each row; 0 where there is no summary."""
         return np.asarray(np.append(self.summaries[name], np.zeros(1, SUMMARY[name]))[self.summary_index])

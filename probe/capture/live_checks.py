@@ -60,7 +60,7 @@ class HoldingReader(TensorReader):
         held.info = TensorInfo(layout, np.frombuffer(summary, SUMMARY)[0], values.copy)
         if with_values:
             self._writer.redeem(held, self._writer.blob(values))
-        return self._writer.summary(summary), held
+        return self._store_summary(summary, tensor.data_ptr(), geometry), held
 
 
 class HeldTensors:

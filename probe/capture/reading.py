@@ -9,6 +9,7 @@ import torch
 
 from probe import devices, extensions, torch_internals
 from probe.capture.read_cache import CachedRead, ReadCache, TensorRead
+from probe.devices.errors import device_call
 from probe.forms import encode_layout
 from probe.hooks import device_graphs
 from probe.hooks.guard import Guard, Notes
@@ -21,6 +22,7 @@ from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.device import DeviceSummariser
 from probe.summary.host import HAS_NATIVE
+from probe.summary.keys import WIDTH
 from probe.summary.results import DeviceResult
 from probe.summary.tensors import (
     EXCHANGES,
@@ -113,6 +115,24 @@ class TensorReader(Listener):
             self._notes.note_error(error)
             return _unread(Layout(dtype_name(tensor.dtype), (), str(tensor.device)), f"reading it failed: {error}")
 
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A plain tensor with the same elements, on which ops can be launched now. None if there is none."""
+        dense = densify(tensor)[0] if self._summarise else None
+        if dense is None or not lies_in_memory(dense, memory_layout_of(dense)):
+            return None
+        if dense.is_cpu and self.summariser is None:
+            return dense
+        return None if self._started_summariser().prepare(dense) else dense
+
+    def keep_values(self, tensor: torch.Tensor) -> int:
+        """Stores a tensor of the probe's own. Returns its blob, or a ticket for that."""
+        geometry = memory_layout_of(tensor).geometry
+        if tensor.is_cpu or not geometry.span:
+            return self._writer.blob(geometry.view(tensor.data_ptr()))
+        ticket = self._writer.ticket()
+        self._started_summariser().submit(tensor, functools.partial(self._deliver_values, ticket), with_values=True)
+        return ticket
+
     def copy_began(self, card: torch.device) -> None:
         """The program has started a `non_blocking` copy from this card to the host."""
         if self._summarise:
@@ -158,8 +178,14 @@ class TensorReader(Listener):
         return text, *cache[key], storage, memory.place(offset)
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
-        summary = self._writer.summary(host.summarise(address, geometry))
+        summary = self._store_summary(host.summarise(address, geometry), address, geometry)
         return summary, self._writer.blob(geometry.view(address)) if with_values else NONE
+
+    def _store_summary(self, summary: bytes, address: int, geometry: host.Geometry) -> int:
+        number = self._writer.summary(summary)
+        if geometry.has_second_sketch:
+            self._writer.link_transposed(number, self._writer.summary(host.summarise_transposed(address, geometry)))
+        return number
 
     def _read_elements(
         self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, with_values: bool
@@ -169,12 +195,25 @@ class TensorReader(Listener):
             return self._read_host(tensor.data_ptr(), memory.geometry, with_values)
         tickets = self._writer.ticket(), self._writer.ticket() if with_values else NONE
         self._started_summariser().submit(tensor, functools.partial(self._deliver, *tickets), with_values=with_values)
+        if memory.geometry.has_second_sketch:
+            self._writer.link_transposed(tickets[0], self._submit_transposed(tensor))
         return tickets
+
+    def _submit_transposed(self, tensor: torch.Tensor) -> int:
+        with torch_internals.unobserved():
+            transposed = device_call(lambda: tensor.detach().reshape(-1, WIDTH).t())
+        ticket = self._writer.ticket()
+        self._started_summariser().submit(transposed, functools.partial(self._deliver, ticket, NONE))
+        return ticket
+
+    def _deliver_values(self, ticket: int, result: DeviceResult) -> None:
+        if result.values is not None:
+            self._writer.redeem(ticket, self._writer.blob(result.values))
 
     def _deliver(self, summary_ticket: int, blob_ticket: int, result: DeviceResult) -> None:
         self._writer.redeem(summary_ticket, self._writer.summary(result.summary))
-        if result.values is not None and blob_ticket != NONE:
-            self._writer.redeem(blob_ticket, self._writer.blob(result.values))
+        if blob_ticket != NONE:
+            self._deliver_values(blob_ticket, result)
 
 
 def _unread(layout: Layout, reason: str) -> TensorRead:
@@ -213,6 +252,6 @@ def _with_c_in_front(
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     _, text, geometry, _, _, needs_care = memory_layout_of(tensor)
-    if needs_care:
+    if needs_care or geometry.has_second_sketch:
         return None
     return text, geometry.name, geometry.order, geometry.span, geometry.native_code, geometry.shape, geometry.stride

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from probe import torch_internals
+from probe.capture.attachments import Attachments
 from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Callee, Running
 from probe.capture.live_checks import HeldTensors, HoldingReader
@@ -64,6 +65,7 @@ class Recorder:
             writer, notes, summarise=config.task != "structure"
         )
         self._tables = TableBuilder(config, writer, self._reader, held_tensors)
+        self.attachments = Attachments(writer, self._reader, notes)
         gradients = GradientCache(self._reader.fastest(for_gradients=True))
         self.backward = BackwardHooks(
             self.selection,

@@ -18,7 +18,7 @@ from probe.errors import ProbeError
 from probe.records import Array
 from probe.store import heap
 from probe.store.header import Header
-from probe.store.schema import CHECKED, FORMAT, STATE, TABLES, VERSION, Status, state_checksum
+from probe.store.schema import FORMAT, TABLES, VERSION, Status, checked_in, state_checksum, state_in, tables_in
 
 _SIGNATURE_BYTES = 8
 _READ_ATTEMPTS = 27  # 0.13 s in all
@@ -42,9 +42,9 @@ class StepReader:
 
     def _read_state(self) -> None:
         with self.opened() as file, self.explaining_damage():
-            self._check_format(file)
+            self._version = self._version_of(file)
             state = file["state"][:]
-            if state.dtype != STATE or state_checksum(state) != state["own_checksum"][0]:
+            if state.dtype != state_in(self._version) or state_checksum(state) != state["own_checksum"][0]:
                 raise ValueError("its state does not match its checksum")
             self._state = state[0]
             self.status = Status(self._state["status"])
@@ -87,14 +87,17 @@ class StepReader:
             raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error
 
     def length(self, table: str) -> int:
-        return int(self._state[table])
+        return int(self._state[table]) if table in tables_in(self._version) else 0
 
     def table(self, name: str) -> Array:
+        """Empty if the file is older than the table."""
+        if name not in tables_in(self._version):
+            return np.zeros(0, TABLES[name])
         with self.opened() as file, self.explaining_damage():
             rows: Array = file[name][: self.length(name)]
             if len(rows) != self.length(name) or rows.dtype != TABLES[name]:
                 raise ValueError(f"table {name} is not as its state says")
-            return self._checked(name, rows) if name in CHECKED else rows
+            return rows if name == "heap" else self._checked(name, rows)
 
     @property
     def has_checksums(self) -> bool:
@@ -143,11 +146,12 @@ class StepReader:
             return data
 
     def _checked(self, name: str, rows: Array) -> Array:
-        if xxhash.xxh3_64_intdigest(rows.view(np.uint8).data) != int(self._state["checksums"][CHECKED.index(name)]):
+        checksum = int(self._state["checksums"][checked_in(self._version).index(name)])
+        if xxhash.xxh3_64_intdigest(rows.view(np.uint8).data) != checksum:
             raise ValueError(f"table {name} does not match its checksum, or was replaced after it was opened")
         return rows
 
-    def _check_format(self, file: h5py.File) -> None:
+    def _version_of(self, file: h5py.File) -> int:
         name = file.attrs.get("format")
         if not isinstance(name, bytes) or name != FORMAT.encode():
             raise self._foreign()
@@ -156,6 +160,7 @@ class StepReader:
                 f"{self.path} has format version {version}, newer than this release reads ({VERSION}). "
                 "Upgrade precision-probe."
             )
+        return version
 
     def _foreign(self) -> ProbeError:
         return ProbeError(f"{self.path} is not a precision-probe dump. Give the folder that `msprobe dump` wrote.")

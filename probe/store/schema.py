@@ -1,6 +1,7 @@
 """The tables of a step file. docs/format.md explains them; a change here needs a new VERSION."""
 
 import enum
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import xxhash
 from probe.records import SUMMARY, Array
 
 FORMAT = "precision-probe"
-VERSION = 1
+VERSION = 2
 
 NONE = -1  # in any column that refers to another table
 FIRST_TICKET = -2  # and below: the value came later, and stands in `late` under this number
@@ -39,6 +40,8 @@ TENSOR = np.dtype([("summary", "<i4"), ("blob", "<i4"), ("origin", "<i4"), ("exa
 TENSOR_COLUMNS = len(TENSOR.descr)
 BLOB = np.dtype([("hash", "u1", (16,)), ("offset", "<i8"), ("size", "<i8"), ("codec", "u1")])
 LATE = np.dtype([("ticket", "<i4"), ("value", "<i4")])
+TRANSPOSED = np.dtype([("summary", "<i4"), ("transposed", "<i4")])  # both are rows of `summaries`
+ATTACHMENT = np.dtype([("call", "<i4"), ("name", "<i4"), ("layout", "<i4"), ("blob", "<i4")])
 
 # A table refers only to itself and to those above it, so that they can be written in this order.
 TABLES: dict[str, np.dtype[Any]] = {
@@ -48,24 +51,37 @@ TABLES: dict[str, np.dtype[Any]] = {
     "strings": np.dtype("<i8"),  # where each string ends in `text`
     "summaries": SUMMARY,
     "late": LATE,
+    "transposed": TRANSPOSED,
+    "attachments": ATTACHMENT,
     "tensors": TENSOR,
     "records": RECORD,
     "notes": np.dtype("<i4"),
 }
 
-# The heap is left out, since each blob has a hash of its own.
-CHECKED = ("header", *(name for name in TABLES if name != "heap"))
+_SINCE_VERSION = {"transposed": 2, "attachments": 2}
 
-# Rewritten in place after each batch. Rows beyond its counts do not exist for a reader.
-STATE = np.dtype(
-    [
-        ("status", "<i8"),
-        ("file_size", "<i8"),
-        *((name, "<i8") for name in TABLES),
-        ("checksums", "<u8", (len(CHECKED),)),  # XXH3-64
-        ("own_checksum", "<u8"),  # of all the bytes above
-    ]
-)
+
+def tables_in(version: int) -> list[str]:
+    return [name for name in TABLES if _SINCE_VERSION.get(name, 1) <= version]
+
+
+def checked_in(version: int) -> list[str]:
+    """The heap is left out, since each blob has a hash of its own."""
+    return ["header", *(name for name in tables_in(version) if name != "heap")]
+
+
+@functools.cache
+def state_in(version: int) -> np.dtype[Any]:
+    """It is rewritten in place after each batch. Rows beyond its counts do not exist for a reader."""
+    return np.dtype(
+        [
+            ("status", "<i8"),
+            ("file_size", "<i8"),
+            *((name, "<i8") for name in tables_in(version)),
+            ("checksums", "<u8", (len(checked_in(version)),)),  # XXH3-64
+            ("own_checksum", "<u8"),  # of all the bytes above
+        ]
+    )
 
 
 def state_checksum(state: Array) -> int:

@@ -1,9 +1,10 @@
 """One step of one rank in memory: columns for analysis, and `Record`s made on demand."""
 
+import collections
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from probe import op_facts
-from probe.forms import decode_form
+from probe.forms import decode_form, decode_value
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.reader import StepReader
 from probe.store.schema import FIRST_TICKET, NONE, Status
@@ -37,6 +38,7 @@ class Trace:
             self.summaries, self._blobs = reader.table("summaries"), reader.table("blobs")
             self._text, self._ends = reader.table("text").tobytes(), reader.table("strings")
             self._notes, late = reader.notes(), reader.table("late")
+            self._transposed, self._attachments = reader.table("transposed"), reader.table("attachments")
         self.has_checksums = reader.has_checksums
         self._strings: dict[int, str] = {}
         self._forms: dict[int, dict[str, Any]] = {}
@@ -146,6 +148,19 @@ class Trace:
         with self.reader.explaining_damage():
             return data.view(dtype).reshape(layout.value_shape)
 
+    def attachments(self, index: int) -> dict[str, Callable[[], Array]]:
+        """The arrays that were worked out from a record's call, by name. Each is read when it is called."""
+        found = self._attachments_by_call.get(int(self.records["call"][index]), [])
+        return {self.string(name): functools.partial(self._attached, blob, layout) for name, layout, blob in found}
+
+    @functools.cached_property
+    def transposed(self) -> Array:
+        """For each row of `summaries`, that of the same elements in the second order, or NONE. It has a spare."""
+        rows = np.full(len(self.summaries) + 1, NONE, np.int32)
+        rows[self._transposed["summary"]] = self._transposed["transposed"]
+        rows[NONE] = NONE
+        return rows
+
     @functools.cached_property
     def owners(self) -> Array:
         """For each row of `tensors`, the record that holds it."""
@@ -161,6 +176,17 @@ class Trace:
         rows[calls[forward]] = forward
         return rows
 
+    @functools.cached_property
+    def _attachments_by_call(self) -> dict[int, list[tuple[int, int, int]]]:
+        by_call = collections.defaultdict(list)
+        for call, name, layout, blob in self._attachments[self._attachments["blob"] != NONE].tolist():
+            by_call[call].append((name, layout, blob))
+        return by_call
+
+    def _attached(self, blob: int, layout: int) -> Array:
+        with self.reader.explaining_damage():
+            return self.values(blob, decode_value(self.string(layout)))
+
     def _side(self, form: int, row: int) -> dict[str, Any]:
         side = dict(self.form(form))
         with self.reader.explaining_damage():
@@ -173,7 +199,8 @@ class Trace:
     def _redeem_tickets(self, late: Array) -> None:
         """Fills in the summaries and values that reached the file after their records, from the table `late`."""
         self.tensors = self.tensors[: self.records["end"][-1] if len(self) else 0]
-        for column in (self.tensors["summary"], self.tensors["blob"]):
+        summaries = (self.tensors["summary"], self._transposed["summary"], self._transposed["transposed"])
+        for column in (*summaries, self.tensors["blob"], self._attachments["blob"]):
             for _ in range(2):  # a collective's ticket may be redeemed with a device's
                 if not (waiting := column <= FIRST_TICKET).any():
                     break
@@ -190,6 +217,9 @@ class Trace:
             (self.tensors["summary"], len(self.summaries)),
             (self.tensors["blob"], len(self._blobs)),
             (self.tensors["origin"], len(self.tensors)),
+            *((self._transposed[name], len(self.summaries)) for name in ("summary", "transposed")),
+            *((self._attachments[name], len(self._ends)) for name in ("name", "layout")),
+            (self._attachments["blob"], len(self._blobs)),
         ]
         for column, limit in limits:
             if len(column) and not NONE <= int(column.min()) <= int(column.max()) < limit:

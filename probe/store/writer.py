@@ -27,17 +27,17 @@ from probe.store.drafts import drafted
 from probe.store.heap import Data, HeapQueue
 from probe.store.schema import (
     BLOB,
-    CHECKED,
     FIRST_TICKET,
     FORMAT,
     LATE,
     NONE,
-    STATE,
     TABLES,
     TENSOR_COLUMNS,
     VERSION,
     Status,
+    checked_in,
     state_checksum,
+    state_in,
 )
 
 _Key = TypeVar("_Key")
@@ -54,27 +54,30 @@ _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
 _REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
 _REMEMBERED_BLOBS = 1 << 18
 
-_CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048, "notes": 1024}
+_CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048}
+_CHUNK_BYTES |= dict.fromkeys(("notes", "transposed", "attachments"), 1024)
 _TIGHT_BYTES = 4 << 20
 
 _RECORD_BYTES = TABLES["records"].itemsize
 _pack_record = struct.Struct("<iiBBH12i").pack
 _pack_offset = struct.Struct("<q").pack
-_pack_late = struct.Struct("<ii").pack
+_pack_pair = struct.Struct("<ii").pack
+_pack_attachment = struct.Struct("<4i").pack
 
 
 def step_layout(room: float = math.inf) -> FileLayout:
     """Large chunks are faster, but a file with little room must not spend it on their empty parts."""
     shrink = 32 if room < _TIGHT_BYTES else 1
     chunk_rows = {name: _CHUNK_BYTES[name] // shrink // dtype.itemsize for name, dtype in TABLES.items()}
-    return FileLayout({"format": np.bytes_(FORMAT), "version": VERSION}, STATE, TABLES, chunk_rows, shrink / 256)
+    attributes = {"format": np.bytes_(FORMAT), "version": VERSION}
+    return FileLayout(attributes, state_in(VERSION), TABLES, chunk_rows, shrink / 256)
 
 
 class StepFile(AppendFile):
     """A step's file, whose state adds a status and checksums. Raises FileExistsError rather than replace a file."""
 
     def __init__(self, path: Path, header: bytes, layout: FileLayout) -> None:
-        self._hashes = {name: xxhash.xxh3_64() for name in CHECKED}
+        self._hashes = {name: xxhash.xxh3_64() for name in checked_in(VERSION)}
         self._hashes["header"].update(header)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, path.parent)
@@ -203,9 +206,17 @@ class StepWriter:
         return next(self._tickets)
 
     def redeem(self, ticket: int, value: int) -> None:
-        self._buffers["late"] += _pack_late(ticket, value)
+        self._buffers["late"] += _pack_pair(ticket, value)
         self._accepted_bytes += LATE.itemsize
         self._promised_bytes -= _TICKET_BYTES
+
+    def link_transposed(self, summary: int, transposed: int) -> None:
+        """Either may be a ticket."""
+        self._add_row("transposed", _pack_pair(summary, transposed))
+
+    def attach(self, call: int, name: str, layout: str, blob: int) -> None:
+        """An array that belongs to a call. `layout` is JSON, and `blob` may be a ticket."""
+        self._add_row("attachments", _pack_attachment(call, self.string(name), self.string(layout), blob))
 
     def record(self, columns: Sequence[int], inputs: TensorRows, outputs: TensorRows) -> int:
         """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
@@ -267,6 +278,11 @@ class StepWriter:
         self._status, self.is_open, self._broken, self._finished = Status.WRITE_FAILED, False, True, True
         if self._file is not None:
             self._file.disown()
+
+    def _add_row(self, table: str, row: bytes) -> None:
+        if self.is_open and self._fits(len(row) + self._promised_bytes):
+            self._buffers[table] += row
+            self._accepted_bytes += len(row)
 
     def _store_string(self, text: str) -> int:
         return self._add_string(text) if self._fits(len(text)) else NONE

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 from probe import extensions
 from probe.records import SUMMARY, Array, numpy_dtype
 from probe.summary import numpy_kernel
+from probe.summary.keys import WIDTH, needs_second_sketch
 
 if HAS_NATIVE := extensions.is_usable("probe.summary._native"):
     from probe.summary import _native
@@ -45,6 +47,7 @@ class Geometry:
     native_code: int | None
     name: str  # equal for equal geometries, and quick to hash
     order: str  # equal for geometries that visit the same memory in the same order, and so have one summary
+    has_second_sketch: bool
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -55,7 +58,8 @@ class Geometry:
         element = np.dtype(f"u{item_size}") if element is None else element
         byte_stride = tuple(step * item_size for step in stride)
         order = f"{dtype}{merged_axes(shape, stride)}"
-        return Geometry(dtype, shape, stride, byte_stride, element, span, code, f"{dtype}{shape}{stride}", order)
+        name, has_second_sketch = f"{dtype}{shape}{stride}", needs_second_sketch(math.prod(shape))
+        return Geometry(dtype, shape, stride, byte_stride, element, span, code, name, order, has_second_sketch)
 
     def view(self, address: int) -> Array:
         """Valid only while the caller keeps the tensor alive."""
@@ -85,6 +89,13 @@ def summarise(address: int, geometry: Geometry) -> bytes:
         if row is not None:
             return row
     return _summarise_portably(np.ascontiguousarray(geometry.view(address)), geometry.dtype)
+
+
+def summarise_transposed(address: int, geometry: Geometry) -> bytes:
+    """The summary of the same elements in the second order. See `keys.needs_second_sketch`."""
+    values = np.ascontiguousarray(geometry.view(address))
+    shape, stride = (WIDTH, values.size // WIDTH), (1, WIDTH)
+    return summarise(values.ctypes.data, Geometry.of(geometry.dtype, values.itemsize, shape, stride))
 
 
 def measure(address: int, geometry: Geometry, eps: float) -> Measures:

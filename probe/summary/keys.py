@@ -32,6 +32,14 @@ def tile_keys(first_tile: int, count: int) -> Array:
     return _odd_keys((1 << 32) + first_tile, count)
 
 
+def needs_second_sketch(size: int) -> bool:
+    """Whether a tensor has an axis that is a multiple of WIDTH, so that a whole channel can fall into one column.
+
+    Errors may cancel there. Such a tensor is also summarised in a second order: `reshape(-1, WIDTH).T`.
+    """
+    return size > WIDTH and size % WIDTH == 0
+
+
 def extreme_limit(dtype: str) -> float:
     """From this magnitude on a value stands for infinity, and stays out of the sketch.
 

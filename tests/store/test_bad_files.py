@@ -68,7 +68,7 @@ def test_newer_version(tmp_path, capsys):
     assert main(["show", str(tmp_path)]) == 0
     with h5py.File(writer.path, "r+") as file:
         file.attrs["version"] = 99
-    assert "version 99, newer than this release reads (1). Upgrade" in refusal(tmp_path, capsys)
+    assert "version 99, newer than this release reads (2). Upgrade" in refusal(tmp_path, capsys)
 
 
 def test_paths_that_hold_no_dump(tmp_path, capsys):

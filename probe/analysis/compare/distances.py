@@ -135,7 +135,12 @@ def _by_sketches(pairs: TensorPairs, rows: Array) -> Array:
     for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
         ours = target.summaries["sketch"][target.summary_index[block]].astype(np.float64)
         ours -= golden.summaries["sketch"][golden.summary_index[pairs.partner[block]]]
-        errors.append(estimates.sketch_norms(ours))
+        error = estimates.sketch_norms(ours)
+        # Errors may have cancelled in one of two sketches, so the larger estimate counts.
+        has_two = target.has_second_sketch[block] & golden.has_second_sketch[pairs.partner[block]]
+        second = target.second_sketches(block[has_two]) - golden.second_sketches(pairs.partner[block[has_two]])
+        error[has_two] = np.maximum(error[has_two], estimates.sketch_norms(second))
+        errors.append(error)
     return np.concatenate(errors)
 
 
