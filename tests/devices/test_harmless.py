@@ -82,16 +82,23 @@ FAILURES = {
 @mock.patch("probe.summary.transfers.OUTBOX_BYTES", 1 << 18)
 def test_a_failed_launch_reaches_the_program_whoever_meets_it_first(tmp_path, kind, failure):
     def run(number):
+        """Returns the number of launches and waits, and the error that reached the program."""
         npu_runtime.reset()
         model, optimizer, x = trainable()
-        with failing_at(number, FAILURES[failure]) as calls, observer(kind, tmp_path / str(number), model, optimizer):
-            train(model, optimizer, x)
-        return len(calls)
+        with failing_at(number, FAILURES[failure]) as calls:
+            try:
+                with observer(kind, tmp_path / str(number), model, optimizer):
+                    train(model, optimizer, x)
+            except RuntimeError as error:
+                return len(calls), str(error)
+        return len(calls), ""
 
-    count = run(0)
+    count, error = run(0)
+    assert count > 25 and not error
     for number in {*range(1, count, count // 25), *range(count - 3, count + 1)}:
-        with pytest.raises(RuntimeError, match="aclnnAdd"):
-            run(number)
+        reached, error = run(number)
+        # The probe waits only for a copy that has not landed, so a run may end before the call of this number.
+        assert "aclnnAdd" in error if reached >= number else not error, (number, reached, count)
         assert not torch._C._len_torch_function_stack()
 
 
