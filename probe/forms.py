@@ -9,13 +9,19 @@ import math
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
+from probe import redaction
 from probe.records import Layout
 
 Form = tuple[tuple[str, str], ...]  # slots, and their values as JSON
 
+_WITHOUT_TEXT = ('{"tensor"', '{"torch"', '{"device"', '{"slice"')
+
 
 class Symbol(str):
-    """An argument known by name alone, such as "torch.float32". `kind` is "torch", "device" or "object"."""
+    """An argument known by name alone, such as "torch.float32". Two runs are not compared by one.
+
+    `kind` is "torch", "device", "object", or "secret" for a value of which some or all was redacted.
+    """
 
     kind: str
 
@@ -29,7 +35,14 @@ class Symbol(str):
 
 
 def encode_form(slots: Form) -> str:
-    return "{" + ",".join([f"{encode_basestring_ascii(slot)}:{value}" for slot, value in slots]) + "}"
+    """Secrets are redacted here, which costs nothing for a call whose form is known."""
+    names = _redacted_names([slot for slot, _ in slots])
+    members = []
+    for name, (slot, value) in zip(names, slots, strict=True):
+        if '"' in value and not value.startswith(_WITHOUT_TEXT):
+            value = encode_plain(_redacted(slot, decode_value(value)))
+        members.append(f"{encode_basestring_ascii(name)}:{value}")
+    return "{" + ",".join(members) + "}"
 
 
 def encode_layout(layout: Layout) -> str:
@@ -42,12 +55,34 @@ def encode_plain(value: Any) -> str:
 
 
 def decode_form(text: str) -> dict[str, Any]:
-    """Slots to plain values and `Layout`s."""
-    return {slot: _untagged(value) for slot, value in json.loads(text).items()}
+    """Slots to plain values and `Layout`s. An older file may hold secrets, so they are redacted again."""
+    stored = json.loads(text)
+    values = [_redacted(slot, _untagged(value)) for slot, value in stored.items()]
+    return dict(zip(_redacted_names(list(stored)), values, strict=True))
 
 
 def decode_value(text: str) -> Any:
     return _untagged(json.loads(text))
+
+
+def _redacted(slot: str, value: Any) -> Any:
+    if not _holds_text(value):
+        return value
+    shown = redaction.value(slot, value)
+    return Symbol(str(shown), "secret") if redaction.MARK in str(shown) else value
+
+
+def _holds_text(value: Any) -> bool:
+    return type(value) is str or (isinstance(value, list | tuple) and any(map(_holds_text, value)))
+
+
+def _redacted_names(slots: list[str]) -> list[str]:
+    """The key of a dict, such as a signed URL, becomes part of a slot's name. Slots must stay apart."""
+    joined = "\n".join(slots)
+    if redaction.label(joined) == joined:
+        return slots
+    names = [redaction.label(slot) for slot in slots]
+    return [f"{name}#{names[:at].count(name)}" if name in names[:at] else name for at, name in enumerate(names)]
 
 
 def _tagged(value: Any) -> Any:

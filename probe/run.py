@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from probe import seeding
+from probe import redaction, seeding
 from probe.analysis.live import DepartureCheck, OverflowCheck
 from probe.capture import environment
 from probe.capture.catalog import Catalog
@@ -64,14 +64,16 @@ class Run:
             return None
         if not self._checked_folder:
             self._check_folder(step, rank)
-        if step not in config.step or not self._make_way(path := step_path(config.dump_path, step, rank)):
+        if step not in config.step or not self._may_write(path := step_path(config.dump_path, step, rank)):
             return None
         budget = None if config.max_bytes is None else config.max_bytes - self._bytes_written
         if budget is not None and budget < SMALLEST_BUDGET and self.files:
             self._halt(OVER_BUDGET)
             return None
+        redaction.learn_from_process()
+        header = redaction.value("", self._header(step, rank))
         writer = StepWriter(
-            path, self._header(step, rank), on_halt=self._halt, max_bytes=budget, compress=config.compress
+            path, header, on_halt=self._halt, max_bytes=budget, compress=config.compress, overwrite=config.overwrite
         )
         live_check = self._live_check
         held_tensors = (
@@ -157,11 +159,10 @@ class Run:
             raise ProbeError(f"Cannot write to {folder}: {existing} is not a writable folder. Change dump_path.")
         self._checked_folder = True
 
-    def _make_way(self, path: Path) -> bool:
+    def _may_write(self, path: Path) -> bool:
+        """An older file is replaced only with the step's first record, since the step may turn out to have none."""
         try:
-            if self.config.overwrite:
-                path.unlink(missing_ok=True)
-            elif path.exists():
+            if not self.config.overwrite and path.exists():
                 self._halt(f"{path} exists already; set overwrite to replace it, or use another dump_path")
         except OSError as error:
             self._halt(f"cannot write {path} ({error.strerror}); change dump_path")

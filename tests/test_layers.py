@@ -9,6 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "probe"
 
 VOCABULARY = {"config", "dtypes", "errors", "extensions", "forms", "op_facts", "progress", "rank_lists", "records"}
+VOCABULARY |= {"redaction"}
 _TORCH = {"devices", "torch_internals"}
 MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "torch_internals": set(),

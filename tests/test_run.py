@@ -148,3 +148,18 @@ def test_a_run_that_recorded_nothing_says_why_at_exit(tmp_path, settings, reason
 
     said = run_forked(program).err
     assert (said.count("nothing was recorded") == 1 and reason in said) if reason else not said
+
+
+def test_overwrite_replaces_only_the_steps_that_get_a_record(tmp_path):
+    def run(steps):
+        debugger = PrecisionDebugger(dump_path=tmp_path, overwrite=True)
+        for step in range(5):
+            with debugger.record():
+                if step in steps:
+                    torch.full((1,), len(steps)).neg()
+
+    run(range(5))
+    run([0, 2])
+    kept = [r.inputs["0"].max for r in open_dump(tmp_path).records() if r.op == "Tensor.neg"]
+    assert kept == [2, 5, 2, 5, 5]
+    assert sorted(path.name for path in tmp_path.glob("*/*")) == ["rank0.h5"] * 5

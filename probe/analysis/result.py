@@ -6,11 +6,11 @@ import enum
 import json
 import math
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TextIO
 
+from probe import redaction
 from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.rows import RecordTable
 from probe.errors import counted, printable, strict
@@ -173,7 +173,9 @@ def rerun_command(trace: Trace, folder: str, *options: str, then: str = "", rema
     if header.is_multi_rank:
         launcher = ["torchrun", "--nproc-per-node", str(header.world_size), "-m", "probe"]
         place += ["--rank", str(trace.rank)]
-    command = shlex.join([*launcher, "dump", "-o", folder, *options, *place, *program])
+    command, variables = redaction.shell_line([*launcher, "dump", "-o", folder, *options, *place, *program])
+    if variables:
+        remarks.append(f"first set {' and '.join(variables)}")
     if then:
         command += f" && {then}"
     return f"{command}  # {', '.join(remarks)}" if remarks else command

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe import torch_internals
+from probe import redaction, torch_internals
 from probe.capture import read_cache
 from probe.capture.calls import Arguments, Callee
 from probe.hooks.arguments import Slots, flatten, numbered
@@ -31,10 +31,12 @@ class ModuleCallee(Callee):
         self.instance = weakref.ref(module)
         self._is_sealed = is_script or shown is not module  # no module inside it will record its own parameters
         self._parameter_count = 0
+        self._secret_slots = {} if isinstance(shown, torch.jit.ScriptModule) else _secret_slots(type(shown).forward)
         self.gradients: Any = None  # its ParameterWatch
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        slots = flatten([*numbered(args), *kwargs.items()] if kwargs else numbered(args))
+        named = redaction.in_slots(numbered(args), self._secret_slots) if self._secret_slots else numbered(args)
+        slots = flatten([*named, *kwargs.items()] if kwargs else named)
         if parameters := self.parameters():
             slots += [(f"parameters.{name}" if name in kwargs else name, value) for name, value in parameters]
         self._parameter_count = len(parameters)
@@ -53,6 +55,11 @@ class ModuleCallee(Callee):
             return list(torch_internals.uncompiled(module).named_parameters())
         own = {} if module is None else torch_internals.own_parameters(module)
         return [entry for entry in own.items() if entry[1] is not None] if own else []
+
+
+@functools.lru_cache(maxsize=256)
+def _secret_slots(forward: Any) -> dict[str, str]:
+    return redaction.secret_slots(forward, is_method=True)
 
 
 class ModuleNames:

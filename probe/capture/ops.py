@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from probe import op_facts, torch_internals
+from probe import op_facts, redaction, torch_internals
 from probe.capture.calls import Arguments, Callee, FixedDetail
 from probe.hooks.arguments import flatten, numbered
 from probe.records import Flag
@@ -49,6 +49,7 @@ class HOOKModule(Callee):
         self.may_copy_to_host = op_facts.base_name(op) in ("_to_copy", "copy", "to", "type")
         super().__init__(op, Flag.CONTAINER if is_container or self.is_composite else 0)
         self._function = function
+        self._secret_slots = redaction.secret_slots(function) if is_container else {}
         self._checker = InplaceOpChecker(op)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
@@ -58,6 +59,8 @@ class HOOKModule(Callee):
         named = numbered(args)
         if kwargs:
             named = [*named, *[(slot, kwargs[keyword]) for keyword, slot in plan.keyword_slots]]
+        if self._secret_slots:
+            named = redaction.in_slots(named, self._secret_slots)
         if not plan.may_change:
             return Arguments(flatten(named), (), plan.detail)
         by_slot = dict(named)

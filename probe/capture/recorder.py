@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from probe import torch_internals
+from probe import redaction, torch_internals
 from probe.capture.attachments import Attachments
 from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Callee, Running
@@ -325,4 +325,4 @@ def _mark_failed(call: Call, error: BaseException) -> None:
         call.flags |= Flag.UNFINISHED.value
     else:
         call.flags |= Flag.RAISED.value
-        _add_detail(call, {"error": f"{type(error).__name__}: {error!s:.500}"})
+        _add_detail(call, {"error": f"{type(error).__name__}: {redaction.text(str(error)[:2000]):.500}"})

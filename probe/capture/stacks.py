@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 
-from probe import torch_internals
+from probe import redaction, torch_internals
 from probe.store.schema import NONE
 from probe.store.writer import InternTable, StepWriter
 
@@ -54,9 +54,10 @@ def _describe(frames: list[FrameType]) -> str:
     places = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in reversed(frames)]
     places = [place for place in places if not place[0].startswith((_PROBE, "<frozen runpy"))]
     members: dict[str, object] = {"frames": places}
-    for file, line, _ in places:
+    for file, line, _ in reversed(places):
         if not file.startswith(torch_internals.TORCH_FOLDER) and _VENDOR not in file:
-            members["source"] = (file, line, linecache.getline(file, line).strip()[:200])
+            members["source"] = (file, line, redaction.source(linecache.getline(file, line).strip()[:2000])[:200])
+            break
     return json.dumps(members, separators=(",", ":"))[1:-1]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from probe import torch_internals
+from probe import redaction, torch_internals
 from probe.capture.backward import side_of
 from probe.capture.calls import Arguments, Call, Callee
 from probe.capture.modules import ModuleCallee
@@ -105,6 +105,8 @@ class _Saved(Callee):
 
 
 def save(recorder: Recorder, value: Any, name: str, with_gradient: bool) -> None:
+    if type(value) is str:
+        value = redaction.value(name, value)
     with torch.no_grad():
         call = recorder.enter(_Saved(name), (value,), {}, sys._getframe())
     if call is None:

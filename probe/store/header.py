@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from probe import redaction
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -46,6 +48,9 @@ class Header:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Header":
+        """An older file may hold secrets. Those of its command may turn up in its records too."""
+        redaction.learn(stored.get("command") or ())
+        stored = redaction.value("", stored)
         optional = {
             key: stored[key] for key in ("command", "script", "fallbacks", "config", "settings") if key in stored
         }

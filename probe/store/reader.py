@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import xxhash
 
+from probe import redaction
 from probe.errors import ProbeError
 from probe.records import Array
 from probe.store import heap
@@ -106,7 +107,7 @@ class StepReader:
 
     def notes(self) -> list[dict[str, str]]:
         """What the run wanted its readers to know, as `kind` and `message`."""
-        notes = [note for note in self._stored_notes if note["message"]]
+        notes = [note | {"message": redaction.text(note["message"])} for note in self._stored_notes if note["message"]]
         if fallbacks := self.header.fallbacks:
             notes.append({"kind": "fallback", "message": str(fallbacks)})
         if self.status is not Status.COMPLETE:

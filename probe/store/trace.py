@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from probe import op_facts
+from probe import op_facts, redaction
 from probe.forms import decode_form, decode_value
 from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.reader import StepReader
@@ -86,7 +86,9 @@ class Trace:
     def detail(self, index: int) -> dict[str, Any]:
         if index not in self._details:
             with self.reader.explaining_damage():
-                self._details[index] = json.loads(self.string(index))
+                detail = self._details[index] = json.loads(self.string(index))
+                if "error" in detail:  # an older file may hold secrets
+                    detail["error"] = redaction.text(detail["error"])
         return self._details[index]
 
     def stack(self, index: int) -> Stack:
@@ -96,7 +98,7 @@ class Trace:
             frames = outer.frames + tuple(f"{file}:{line} in {name}" for file, line, name in entry["frames"])
             if "source" in entry:
                 file, line, code = entry["source"]
-                self._stacks[index] = Stack(frames, f"{PurePath(file).name}:{line}", code)
+                self._stacks[index] = Stack(frames, f"{PurePath(file).name}:{line}", redaction.source(code))
             else:
                 self._stacks[index] = Stack(frames, outer.source, outer.code)
         return self._stacks[index]

@@ -20,6 +20,7 @@ from typing import Any, Final, TypeVar
 import numpy as np
 import xxhash
 
+from probe import redaction
 from probe.forms import Form, encode_form
 from probe.records import SUMMARY, Array
 from probe.store.append_file import AppendFile, FileLayout, free_bytes
@@ -74,14 +75,14 @@ def step_layout(room: float = math.inf) -> FileLayout:
 
 
 class StepFile(AppendFile):
-    """A step's file, whose state adds a status and checksums. Raises FileExistsError rather than replace a file."""
+    """A step's file, whose state adds a status and checksums. Without `overwrite`, it raises FileExistsError."""
 
-    def __init__(self, path: Path, header: bytes, layout: FileLayout) -> None:
+    def __init__(self, path: Path, header: bytes, layout: FileLayout, *, overwrite: bool = False) -> None:
         self._hashes = {name: xxhash.xxh3_64() for name in checked_in(VERSION)}
         self._hashes["header"].update(header)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, path.parent)
-            with drafted(path, overwrite=False) as draft:
+            with drafted(path, overwrite=overwrite) as draft:
                 super().__init__(draft, layout, header=header)
                 on_failure.callback(self.close)
                 self.commit_as(Status.IN_FLIGHT)
@@ -137,12 +138,13 @@ class StepWriter:
         on_halt: Callable[[str], None],
         max_bytes: int | None = None,
         compress: bool = False,
+        overwrite: bool = False,
     ) -> None:
         self.path = path
         self.record_count = 0
         self.is_open = True
         self._header = json.dumps(header, allow_nan=False).encode()
-        self._on_halt, self._compress = on_halt, compress
+        self._on_halt, self._compress, self._overwrite = on_halt, compress, overwrite
         budget, self._free_bytes = math.inf if max_bytes is None else max_bytes, free_bytes(path)
         self._layout = step_layout(min(budget, self._free_bytes))
         self._max_payload = self._layout.payload(budget - len(self._header))
@@ -241,7 +243,7 @@ class StepWriter:
 
     def note(self, kind: str, message: str, data: object = None) -> None:
         """Something that a reader of this step must be told. `data` says the same to a program."""
-        note: dict[str, object] = {"kind": kind, "message": message}
+        note: dict[str, object] = {"kind": kind, "message": redaction.text(message)}
         if data is not None:
             note["data"] = data
         row = struct.pack("<i", self._add_string(json.dumps(note)))
@@ -397,7 +399,7 @@ class StepWriter:
         if self._file is None:
             if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
                 return
-            self._file = StepFile(self.path, self._header, self._layout)
+            self._file = StepFile(self.path, self._header, self._layout, overwrite=self._overwrite)
         self._values.write(self._file, value_count)
         for name, buffer in self._buffers.items():
             if size := sizes[name]:
