@@ -1,7 +1,9 @@
 """The pair stage: which record and tensor of the golden goes with which of the target."""
 
+import bisect
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -128,7 +130,10 @@ class _Tree:
         return children
 
     def originals(self) -> dict[int, int]:
-        """For each recomputed call, the one that it repeats: with the same inputs, or else the latest like it."""
+        """For each recomputed call, the earlier one that it repeats: with the same inputs, or else one like it.
+
+        Micro-batches may have the same inputs, so a call that has not been repeated yet comes first.
+        """
         recomputed = np.flatnonzero(self.is_recomputed & (self.records["phase"] == 0)).tolist()
         if not recomputed:
             return {}
@@ -143,10 +148,12 @@ class _Tree:
         for call in np.flatnonzero(self.is_call).tolist():
             for description in descriptions(call):
                 known[description].append(call)
-        originals, previous = {}, NONE
+        originals, repeated, previous = {}, set[int](), NONE
         for call in recomputed:
-            if candidates := next((known[d] for d in descriptions(call) if d in known), None):
-                previous = originals[call] = min(candidates, key=lambda c: (abs(c - previous - 1), -c))
+            if candidates := next((known[d] for d in descriptions(call) if d in known and known[d][0] < call), None):
+                earlier = (c for c in candidates if c < call)
+                previous = originals[call] = min(earlier, key=lambda c: (c in repeated, abs(c - previous - 1), -c))
+                repeated.add(previous)
         return originals
 
     @functools.cached_property
@@ -172,6 +179,19 @@ def _pair_calls(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
 
 
 def _pair_siblings(ours: _Tree, theirs: _Tree, left: list[int], right: list[int]) -> Iterable[tuple[int, int]]:
+    """Modules are paired first, and then the calls between them. An op that has moved must not cost a whole module."""
+    if np.array_equal(ours.kinds[left], theirs.kinds[right]):
+        return zip(left, right, strict=True)
+    our_modules = [call for call in left if ours.flow.kind(call) == MODULE]
+    their_modules = [call for call in right if theirs.flow.kind(call) == MODULE]
+    pairs = list(_aligned(ours, theirs, our_modules, their_modules))
+    ends = [(bisect.bisect_left(left, call), bisect.bisect_left(right, partner)) for call, partner in pairs]
+    for (i, j), (k, m) in itertools.pairwise([(-1, -1), *ends, (len(left), len(right))]):
+        pairs += _aligned(ours, theirs, left[i + 1 : k], right[j + 1 : m])
+    return pairs
+
+
+def _aligned(ours: _Tree, theirs: _Tree, left: list[int], right: list[int]) -> Iterable[tuple[int, int]]:
     keys = ours.kinds[left].tolist(), theirs.kinds[right].tolist()
     if keys[0] == keys[1]:
         return zip(left, right, strict=True)
@@ -222,6 +242,9 @@ def _pair_followers(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
     for repeat, original in our_originals.items():
         partner = int(golden_of[original])
         golden_of[repeat] = their_repeats.get(partner, partner)
+    our_own, their_own = _repeating_nothing(ours, our_originals), _repeating_nothing(theirs, their_originals)
+    for call, partner in _pair_siblings(ours, theirs, our_own, their_own):
+        golden_of[call] = partner
 
     waiting: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
     for record, key in _backward_keys(theirs, lambda call: their_originals.get(call, call)):
@@ -230,6 +253,12 @@ def _pair_followers(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
     for record, key in _backward_keys(ours, lambda call: partners[our_originals.get(call, call)]):
         if partners[record] == NONE and waiting.get(key):
             golden_of[record] = waiting[key].popleft()
+
+
+def _repeating_nothing(tree: _Tree, originals: Mapping[int, int]) -> list[int]:
+    """The calls that a checkpoint makes for itself as it recomputes, such as the `detach` of its inputs."""
+    calls = np.flatnonzero(tree.is_recomputed & (tree.records["phase"] == 0)).tolist()
+    return [call for call in calls if call not in originals]
 
 
 def _backward_keys(tree: _Tree, golden_call: Callable[[int], int]) -> Iterable[tuple[int, Hashable]]:

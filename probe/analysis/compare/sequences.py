@@ -44,7 +44,7 @@ class Aligner:
                 pairs += self._windowed(a, b)
         return sorted(pairs)
 
-    def _exact(self, a: range, b: range) -> Pairs:
+    def _exact(self, a: Sequence[int], b: Sequence[int]) -> Pairs:
         """The alignment with the best total score. Ties go to the later items, since warm-up calls come first."""
         left, right = self.keys
         totals = [[0.0] * (len(b) + 1) for _ in range(len(a) + 1)]
@@ -69,12 +69,12 @@ class Aligner:
         return pairs[::-1]
 
     def _rare_keys(self, a: range, b: range) -> Pairs:
+        """A key's occurrences are aligned together, since the two that look most alike may be of two micro-batches."""
         anchors = []
         for ours, theirs in self._places(a, b, lambda side, at: self.keys[side][at]):
-            if max(len(ours), len(theirs)) <= _RARE:
-                best, i, j = max((self.score(i, j), i, j) for i in ours for j in theirs)
-                if best > 0:
-                    anchors.append((i, j))
+            if max(len(ours), len(theirs)) <= _RARE and (pairs := self._exact(ours, theirs)):
+                is_whole = len(pairs) == len(ours) == len(theirs)
+                anchors += pairs if is_whole else [max(pairs, key=lambda pair: (self.score(*pair), pair))]
         return _longest_increasing(sorted(anchors))
 
     def _same_content(self, a: range, b: range) -> Pairs:
