@@ -70,6 +70,10 @@ discards: [__getitem__, __setitem__, clamp, clamp_max, clamp_min, isfinite, isin
 # Of those, the ones that can put the dtype's largest value in the place of an Inf.
 saturates: [clamp, clamp_max, clamp_min, nan_to_num]
 
+# Returns the indices of some elements. The margins of these choices are recorded, and those of comparisons.
+chooses: [argmax, argmin, argsort, max, min, multinomial, sort, topk]
+compares: [ge, gt, le, lt]
+
 # Rounds to integers. A value half way between two may go to either, even from equal inputs.
 quantises: [npu_dynamic_quant, npu_quant_matmul]
 

@@ -260,12 +260,23 @@ def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
 
 
 def _outcome_text(kind: str, outcome: Mapping[str, Any]) -> str:
+    if kind == "token":
+        return _token_text(outcome)
     if not outcome["error"]:
         return f"{kind} equal"
     if "target" in outcome:
         digits = min(max(4, 2 - math.floor(math.log10(outcome["error"]))), 9)
         return f"{kind} {outcome['target']:.{digits}g} against {outcome['golden']:.{digits}g}"
     return f"{kind} off by {outcome['error']:.0e}"
+
+
+def _token_text(token: Mapping[str, Any]) -> str:
+    place = f"new token {token['index']}" + (f" of step {token['step']}" if token["step"] else "")
+    if "target" not in token:
+        return f"{place} is the first that differs"
+    margin = "" if token["margin"] is None else f", margin {token['margin']:.2g}"
+    choice = f"sequence {token['sequence']}: {token['target']} against {token['golden']}{margin}"
+    return f"{place} is the first that differs ({choice})"
 
 
 def _describe(suspect: Suspect, budget: _Budget) -> Iterator[_Line]:

@@ -46,6 +46,7 @@ class Callee:
     hides_contents = False
     is_seen_anywhere = False  # also inside compiled code, and inside the kernels of a backward pass
     may_copy_to_host = False  # with `non_blocking`, its result may not be there when it returns
+    has_margins = False  # it makes discrete choices from floats
     writes_nothing = False  # it is known to run no code that could change a tensor
 
     def __init__(self, op: str, flags: int = 0) -> None:

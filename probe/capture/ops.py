@@ -46,6 +46,7 @@ class HOOKModule(Callee):
             and type(function) in torch_internals.NATIVE_TYPES
             and not is_container
         )
+        self.has_margins = bool(op_facts.traits(op) & {"chooses", "compares"}) and not op_facts.is_foreach(op)
         self.may_copy_to_host = op_facts.base_name(op) in ("_to_copy", "copy", "to", "type")
         super().__init__(op, Flag.CONTAINER if is_container or self.is_composite else 0)
         self._function = function

@@ -16,6 +16,7 @@ from probe.capture.attachments import Attachments
 from probe.capture.backward import BackwardHooks
 from probe.capture.calls import Call, Callee, Running
 from probe.capture.live_checks import HeldTensors, HoldingReader
+from probe.capture.margins import attach_margins
 from probe.capture.read_cache import GradientCache, LayerCaches, ReadCache, TensorRead
 from probe.capture.reading import TensorReader
 from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
@@ -216,6 +217,8 @@ class Recorder:
         if call.choice.wanted & FORWARD and in_range:
             written = self._written_by(call, changed) if changed else ()
             self._tables.write_forward(call, running, outputs, self._cache_after(call, running), written)
+            if call.callee.has_margins and not changed and not call.flags & Flag.TRANSFORMED:
+                attach_margins(self.attachments, call, running.arguments.slots, outputs)
         else:
             for _, tensor in changed:
                 self._tables.changed_off_the_record(tensor)

@@ -28,6 +28,8 @@ _READ_ATTEMPTS = 27  # 0.13 s in all
 class StepReader:
     """One step file, as it was when this object was made. The file is held open only inside `opened`."""
 
+    version = VERSION  # of its format
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file: h5py.File | None = None
@@ -43,9 +45,9 @@ class StepReader:
 
     def _read_state(self) -> None:
         with self.opened() as file, self.explaining_damage():
-            self._version = self._version_of(file)
+            self.version = self._version_of(file)
             state = file["state"][:]
-            if state.dtype != state_in(self._version) or state_checksum(state) != state["own_checksum"][0]:
+            if state.dtype != state_in(self.version) or state_checksum(state) != state["own_checksum"][0]:
                 raise ValueError("its state does not match its checksum")
             self._state = state[0]
             self.status = Status(self._state["status"])
@@ -88,11 +90,11 @@ class StepReader:
             raise ProbeError(f"{self.path} is {cause}. Copy it again, or record the step again.") from error
 
     def length(self, table: str) -> int:
-        return int(self._state[table]) if table in tables_in(self._version) else 0
+        return int(self._state[table]) if table in tables_in(self.version) else 0
 
     def table(self, name: str) -> Array:
         """Empty if the file is older than the table."""
-        if name not in tables_in(self._version):
+        if name not in tables_in(self.version):
             return np.zeros(0, TABLES[name])
         with self.opened() as file, self.explaining_damage():
             rows: Array = file[name][: self.length(name)]
@@ -147,7 +149,7 @@ class StepReader:
             return data
 
     def _checked(self, name: str, rows: Array) -> Array:
-        checksum = int(self._state["checksums"][checked_in(self._version).index(name)])
+        checksum = int(self._state["checksums"][checked_in(self.version).index(name)])
         if xxhash.xxh3_64_intdigest(rows.view(np.uint8).data) != checksum:
             raise ValueError(f"table {name} does not match its checksum, or was replaced after it was opened")
         return rows

@@ -1,7 +1,7 @@
 """How much of two runs was really compared, what was not, and which of their settings differ."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from probe.analysis.compare import mindstudio
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.loss_scale import Scaling
-from probe.analysis.compare.outcomes import Outcome, added_errors, measure_outcomes
+from probe.analysis.compare.outcomes import Outcome, added_errors, first_other_token, measure_outcomes
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
 from probe.analysis.dataflow import Dataflow
@@ -24,6 +24,7 @@ from probe.records import Array, Flag
 from probe.store import scaling
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
+from probe.summary.keys import WIDTH, needs_second_sketch
 
 _NAMES_KEPT = 1000
 _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a whole training step
@@ -107,10 +108,13 @@ class CoverageCounts:
         self.with_lone_tensors += int(lone.sum())
         self._paired += int(paired.sum())
         ours, theirs = d.tools
-        for side, (flow, done) in enumerate(((target, compared), (golden, golden_compared))):
-            self._add_side(side, flow, done, d.kinds[side], ours.records_every_op != theirs.records_every_op)
+        golden_paired = np.isin(np.arange(len(golden_compared)), d.golden_of[paired])
+        for side, of_run in enumerate(((target, paired, compared), (golden, golden_paired, golden_compared))):
+            self._add_side(side, *of_run, d.kinds[side], ours.records_every_op != theirs.records_every_op)
 
-    def _add_side(self, side: int, flow: Dataflow, compared: Array, kinds: Array, excuses_views: bool) -> None:
+    def _add_side(
+        self, side: int, flow: Dataflow, paired: Array, compared: Array, kinds: Array, excuses_views: bool
+    ) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
         if excuses_views:  # only one of the two tools records them
@@ -123,8 +127,10 @@ class CoverageCounts:
             while (inner := np.flatnonzero(encloses[flow.parent] & ~encloses)).size:
                 encloses[inner] = True
             covered |= in_phase & encloses[flow.parent]
+        # A view or a cast that only one run makes changes no value, so it counts neither way.
+        is_idle = ~covered[:-1] & flow.ops_with("view", "cast") & ~paired[:-1]
         self._covered[side] += int(covered.sum())
-        self._totals[side] += len(flow.records)
+        self._totals[side] += len(flow.records) - int(is_idle.sum())
         left = np.flatnonzero(~compared[:-1])
         self.unmatched_counts[side] += len(left)
         ops, counts = np.unique(flow.records["op"][left], return_counts=True)
@@ -146,6 +152,7 @@ class FileCoverage:
     typical_error: float
     should_stay_close: bool  # nothing is narrower than float32, and no flip has changed what the model is given
     outcomes: list[Outcome]
+    other_token: dict[str, Any] | None
     added_errors: dict[str, float]  # by module
     is_coarse: bool  # some tensors are known only by max, min, mean and norm
     was_cut_short: bool
@@ -178,12 +185,24 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         typical_error=float(np.median(errors)) if errors.size else 0.0,
         should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.flips.has_changed_inputs,
         outcomes=measure_outcomes(d, blame.context.exempt),
+        other_token=first_other_token(d),
         added_errors=added_errors(expect),
         is_coarse=bool(d.is_coarse.any()),
         was_cut_short=any(flow.trace.reader.status is not Status.COMPLETE for flow in (target, golden)),
-        notes=[*notes, *d.set_aside.notes],
+        notes=[*notes, *d.set_aside.notes, *_beyond_old_dumps(d, blame)],
         doubts=[*doubts, *d.set_aside.doubts],
     )
+
+
+def _beyond_old_dumps(d: Distances, blame: Blame) -> Iterator[str]:
+    """What a dump of format 1 cannot show, where that may matter."""
+    if all(flow.trace.reader.version > 1 for flow in (d.target, d.golden)):
+        return
+    if blame.flips and not d.is_exact.any():
+        yield "a dump of format 1 has no margins, so a flip is judged only by how many choices changed"
+    sizes = d.target.size[(d.error > 0) & ~d.is_exact & ~d.is_coarse]
+    if any(map(needs_second_sketch, np.unique(sizes).astype(int).tolist())):
+        yield f"a dump of format 1 can miss a fault in one channel of an axis that is a multiple of {WIDTH}"
 
 
 def _differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from probe.analysis.collectives import CollectiveRecord
+from probe.analysis.compare import choices
 from probe.analysis.compare.collectives import CollectiveErrors, collective_errors
 from probe.analysis.compare.evidence import as_suspect
 from probe.analysis.compare.expected import Expectations
@@ -81,11 +82,9 @@ def result_of(
 
 
 def _flip_facts(expect: Expectations, record: int) -> dict[str, Any]:
-    """With both choices, if there is just one, as a generated token is."""
-    target, trace, d = expect.target, expect.target.trace, expect.distances
+    """With the first decision that changed, if the dumps show it."""
+    target, trace = expect.target, expect.target.trace
     facts = {"name": trace.name(record), "module": target.module(record), "step": trace.step, "rank": trace.rank}
-    for slot in target.outputs(record):
-        ours, theirs = target.summary(slot.row), d.golden.summary(int(d.partner[slot.row]))
-        if slot.layout.size == 1 and not d.roundoff[slot.row] and ours is not None and theirs is not None:
-            facts |= {"target": int(ours["max"]), "golden": int(theirs["max"])}
+    for change in choices.changes(expect.distances, record)[:1]:
+        facts |= choices.facts_of(change)
     return facts

@@ -8,6 +8,7 @@ import numpy as np
 
 from probe import dtypes
 from probe.analysis import tolerances, wording
+from probe.analysis.compare import choices
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.flips import Flips
@@ -19,10 +20,7 @@ from probe.store.schema import NONE
 
 _SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
 _MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
-_FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
-_UNLIKELY = 0.01  # where fewer flips than this are to be expected, several take exact ties, or a fault
 _ARGUMENT_MARGIN = 2.0  # an argument that is known to differ needs room only for the two sketch estimates
-_TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
 _MOST_TIES = 0.4  # a scale of 1/2 makes a tie of every second integer, and half of those differ; plus a sketch's error
 _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
 
@@ -53,6 +51,8 @@ class OpOutputs:
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, expect, d = self._target, self._expect, self._distances
         record, output = int(target.owner[row]), target.slot(row)
+        if not d.roundoff[row] and (wrong := choices.wrong_choice(expect, row)):
+            return wrong
         if record not in self._given:
             self._given = {record: self._given_to(record)}
         if (given := self._given[record]) is None:
@@ -63,8 +63,8 @@ class OpOutputs:
         if math.isinf(d.error[row]):
             return self._examine_mismatch(row, inputs, arguments)
         is_stepped = not d.roundoff[row] or _is_stepped(target.op(record))
-        if is_stepped and self._draws_alike(record) and (flip := self._as_flip(record, output, inputs, arguments)):
-            return flip._replace(is_reported=not upstream.after_fault)
+        if is_stepped and (found := self._examine_choice(output, inputs, arguments, upstream)):
+            return found
         expected = expect.expected_error(record, output) if d.roundoff[row] else 0.0
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
@@ -210,40 +210,17 @@ class OpOutputs:
         devices = {flow.outputs(at)[0].layout.device.partition(":")[0] for flow, at in calls}
         return ours is not None and ours == theirs and len(devices) == 1
 
-    def _as_flip(self, record: int, output: Slot, inputs: list[Slot], arguments: Differences) -> Flip | None:
-        """If near ties can explain how many elements of a discrete result changed."""
-        expect, d, size = self._expect, self._distances, output.layout.size
-        floats = [slot for slot in inputs if d.roundoff[slot.row]]
+    def _examine_choice(
+        self, output: Slot, inputs: list[Slot], arguments: Differences, upstream: Upstream
+    ) -> Candidate | Flip | None:
+        """For a result that jumps. None if near ties do not explain it."""
+        floats = [slot for slot in inputs if self._distances.roundoff[slot.row]]
         inherited = self._inherited_from_python(output.row, arguments)
-        if not floats or (arguments and not inherited):
+        if not floats or (arguments and not inherited) or not self._draws_alike(int(self._target.owner[output.row])):
             return None
-        values = [slot.row for slot in self._target.outputs(record) if d.roundoff[slot.row] and slot != output]
-        if "quantises" in self._target.traits(record):
-            values = []  # its other output is a scale, and not the elements that it chose
-        passed_on = d.error[floats[0].row] * np.sqrt(self._target.size[values] / floats[0].layout.size)
-        explained = np.maximum(passed_on, (expect.input_error[record] + expect.floor[values]) * d.norm[values])
-        if (d.error[values] > tolerances.MARGIN * explained).any():
-            return None  # `topk` and `sort` show by their values whether they chose equal elements
-        # How far the inputs may have moved. `topk` and `sort` may also break an exact tie either way.
-        rows = [slot.row for slot in floats]
-        rounding = np.where(bool(values) | ~d.same_bits[rows], expect.floor[rows], 0.0)
-        moved = inherited + max(d.relative[rows] + rounding)
-        if not moved:
-            return None
-        # The squared error over that of one changed choice counts the changes. Near ties allow a share of them.
-        chosen_from, result = (expect.operand(slot, "float64") for slot in (floats[0], output))
-        step = 1.0 if output.layout.dtype == "bool" else max(2 * result.spread**2, 1e-3 * result.rms**2, 1e-30)
-        is_ranking = output.layout.shape and (values or "argsort" in self._target.op(record))
-        rivals = output.layout.shape[-1] if is_ranking else 1
-        crowding = chosen_from.rms / chosen_from.spread if chosen_from.norm else 1.0
-        changed, likely = min(d.error[output.row] ** 2 / step, size), _TIE_DENSITY * moved * crowding * rivals * size
-        if changed > _FEW_FLIPS + likely:
-            return None
-        is_replayed = self._target.has_values[rows].all() and not self._is_random(record)
-        if likely < _UNLIKELY and changed > 1 and not is_replayed and output.layout.dtype != "bool" and not values:
-            name = self._target.trace.name(record)
-            return Flip(True, f"only a replay (--task tensor) can tell whether {name} differs just in its ties")
-        return Flip(is_reported=True)
+        is_noisy = upstream.has_flipped or upstream.after_fault
+        found = choices.as_flip(self._expect, output, floats, inherited, has_flipped=is_noisy)
+        return found._replace(is_reported=not upstream.after_fault) if isinstance(found, Flip) else found
 
     def _has_unknown_inputs(self, record: int) -> bool:
         """Whether either run failed to read an input, which may then differ in any way."""

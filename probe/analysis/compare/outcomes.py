@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from probe import op_facts
 from probe.analysis import estimates, wording
+from probe.analysis.compare import choices
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Candidate
@@ -18,6 +20,7 @@ from probe.dtypes import FORMATS, is_narrow
 from probe.records import Array
 from probe.store.schema import NONE
 
+_PICKS_TOKENS = ("argmax", "max", "multinomial")
 _LOST_DIRECTION = 0.9  # from here on, a gradient has less in common with the golden's than not
 
 
@@ -70,6 +73,31 @@ def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
     if (updates := measure_updates(d, pairs)) is not None:
         found.append(Outcome("update", updates.error, pairs[0][1]))
     return found
+
+
+def first_other_token(d: Distances) -> dict[str, Any] | None:
+    """For a run that generates: the first token that is not the golden's, counted from the step's first new one."""
+    target = d.target
+    picks = target.where_op(lambda op: op_facts.base_name(op) in _PICKS_TOKENS) & target.is_leaf_op
+    picks &= (target.parent == NONE)[:-1] & ~target.in_backward[:-1]
+    model_calls, index = np.flatnonzero(target.is_model_call & ~target.in_backward), 0
+    for record in np.flatnonzero(picks).tolist() if model_calls.size else ():
+        model = int(model_calls[max(int(model_calls.searchsorted(record)) - 1, 0)])
+        scores, result = target.inputs(record)[:1], target.outputs(record)[-1:]
+        # One choice for each sequence, from as many scores as the model gives for each position.
+        logits = {(s.layout.shape[0], s.layout.shape[2]) for s in target.outputs(model) if len(s.layout.shape) == 3}
+        if not (scores and result and scores[0].layout.shape) or target.roundoff[result[0].row]:
+            continue
+        sequences, vocabulary = result[0].layout.size, scores[0].layout.shape[-1]
+        if model > record or (sequences, vocabulary) not in logits or scores[0].layout.size != sequences * vocabulary:
+            continue
+        if d.error[result[0].row] > 0 and d.same_shape[result[0].row]:
+            token = {"index": index, "name": target.trace.name(record)}
+            for change in choices.changes(d, record)[:1]:
+                token |= {"sequence": change.place, **choices.facts_of(change)}
+            return token
+        index += 1
+    return None
 
 
 def _after_backward(flow: Dataflow) -> Array:

@@ -118,6 +118,8 @@ class _Totals:
             if outcome.error >= self._outcomes.get(outcome.kind, {}).get("error", 0.0):
                 values = dict(zip(("target", "golden"), outcome.values or (), strict=False))
                 self._outcomes[outcome.kind] = {"error": outcome.error, "step": file.step, "rank": file.rank, **values}
+        if coverage.other_token is not None:
+            self._outcomes.setdefault("token", {**coverage.other_token, "step": file.step, "rank": file.rank})
         self._added_errors |= collections.Counter(coverage.added_errors)
 
     def _add_result(self, result: FileResult, reached: int | None) -> None:
@@ -231,7 +233,8 @@ class _Totals:
 
 def _describe_flip(flip: Mapping[str, Any]) -> str:
     choices = f", {flip['target']} against {flip['golden']}" if "target" in flip else ""
-    return f"{flip['name']} (step {flip['step']}{choices})"
+    margin = "" if flip.get("margin") is None else f", margin {flip['margin']:.2g}"
+    return f"{flip['name']} (step {flip['step']}{choices}{margin})"
 
 
 def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:

@@ -65,7 +65,7 @@ def test_the_first_other_token_is_named(tmp_path):
         logits.argmax()
 
     result = compared(run, tmp_path)
-    assert result.verdict == "agrees" and "(step 0, 1 against 2)" in str(result)
+    assert result.verdict == "agrees" and "(step 0, 1 against 2, margin 0.001)" in str(result)
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1.0, "agrees"), (1e4, "inconclusive")])
@@ -91,8 +91,8 @@ def test_data_that_may_follow_from_a_choice_leaves_a_doubt(tmp_path):
     assert result.verdict == "inconclusive" and "may or may not follow from a flip" in result.summary
 
 
-@pytest.mark.parametrize(("task", "verdict"), [("statistics", "inconclusive"), ("tensor", "diverged")])
-def test_a_wrong_argmax_is_no_flip(record, task, verdict):
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_a_wrong_argmax_is_no_flip(record, task):
     def run(model, x):
         model(x)[0, :8].argmax(-1)
 
@@ -102,7 +102,7 @@ def test_a_wrong_argmax_is_no_flip(record, task, verdict):
     argmin = Kernel((aten.argmax,), lambda op, x, *rest: aten.argmin(x, *rest))
     golden = record(run, task=task)
     assert compare_dumps(record(run, edit=one_ulp_more, task=task), golden).verdict == "agrees"
-    assert compare_dumps(record(run, edit=one_ulp_more, kernel=argmin, task=task), golden).verdict == verdict
+    assert compare_dumps(record(run, edit=one_ulp_more, kernel=argmin, task=task), golden).verdict == "diverged"
 
 
 def test_an_argument_that_does_no_harm_is_mentioned(tmp_path):
