@@ -22,6 +22,7 @@ from probe.capture.reading import TensorReader
 from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
 from probe.capture.stacks import locate
 from probe.capture.tables import TableBuilder
+from probe.capture.tokens import TokenSketches
 from probe.config.recording import Config
 from probe.devices.errors import belongs_to_program
 from probe.hooks.arguments import Slots, flatten_result, tensors_in
@@ -67,6 +68,7 @@ class Recorder:
         )
         self._tables = TableBuilder(config, writer, self._reader, held_tensors)
         self.attachments = Attachments(writer, self._reader, notes)
+        self._tokens = TokenSketches(self.attachments) if config.task == "tokens" else None
         gradients = GradientCache(self._reader.fastest(for_gradients=True))
         self.backward = BackwardHooks(
             self.selection,
@@ -195,6 +197,8 @@ class Recorder:
             running.inputs = self._tables.read_inputs(call, slots, running.cache, arguments.read_input)
             if call.flags & _CONTAINER:  # no list says what these change
                 running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
+        if self._tokens is not None:
+            self._tokens.call_began(call, slots, is_recorded=bool(wanted & FORWARD))
         if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
             running.edges = InputEdges(call.callee.differentiable(slots), bool(arguments.changed))
 
@@ -219,6 +223,8 @@ class Recorder:
             self._tables.write_forward(call, running, outputs, self._cache_after(call, running), written)
             if call.callee.has_margins and not changed and not call.flags & Flag.TRANSFORMED:
                 attach_margins(self.attachments, call, running.arguments.slots, outputs)
+            if self._tokens is not None:
+                self._tokens.call_ended(call, outputs)
         else:
             for _, tensor in changed:
                 self._tables.changed_off_the_record(tensor)
@@ -286,6 +292,7 @@ class Recorder:
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
         self._tables.close()
+        self._tokens = None  # its tensors are on the device
         try:
             if self.summariser is not None:
                 self.summariser.drain(timeout)

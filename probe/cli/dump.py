@@ -17,7 +17,7 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("-c", "--config", metavar="FILE", help="a config in JSON or YAML")
     add("-o", "--output", dest="dump_path", metavar="DIR", help="where to write (default: ./dump)")
-    add("--task", help="statistics (default), tensor, structure, overflow_check or acc_check")
+    add("--task", help="statistics (default), tensor, tokens, structure, overflow_check or acc_check")
     add("--level", help="mix (default), L0 for modules only, or L1 for ops only")
     add("--step", action="append", metavar="STEPS", help="steps to record, such as 0,4-6 (default: all)")
     add("--rank", action="append", metavar="RANKS", help="ranks to record (default: all)")

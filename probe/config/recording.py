@@ -16,7 +16,7 @@ from probe.config.files import read_config, read_mapping
 from probe.config.schema import Numbers, Parser, as_flag, as_limit, as_path, as_texts, one_of, setting, wrong_value
 from probe.errors import ProbeError, warn
 
-TASKS = ("statistics", "tensor", "structure", "overflow_check", "acc_check")
+TASKS = ("statistics", "tensor", "tokens", "structure", "overflow_check", "acc_check")
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 # These are read anew for each step. The others have been built into the run.
 _FOLLOWED = ("step", "rank", "level", "scope", "list", "tensor_list", "data_mode", "extra_info")
-_PLAIN_TASKS = ("statistics", "tensor", "structure")
+_PLAIN_TASKS = ("statistics", "tensor", "tokens", "structure")
 
 
 class Reloader:
