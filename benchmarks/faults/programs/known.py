@@ -1,5 +1,6 @@
 """The faults that the rules for outcomes, flips, lost precision and training loops were developed against."""
 
+import contextlib
 import copy
 
 import torch
@@ -313,6 +314,28 @@ def resumed_without_the_optimizer(variant):
         optimizer.load_state_dict(state)
     yield 1
     descend(model(x).square().mean(), optimizer)
+
+
+@program({"op": "linear", "reason": "old copy of its weight.*autocast"})
+def autocast_around_the_whole_loop(variant):
+    """Autocast's copies of the weights outlive the optimizer's steps, which are too small to stand out of the noise."""
+    model, x = mlp(), torch.randn(64, 32)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    with lowered(variant) if variant == "faulty" else contextlib.nullcontext():
+        for _ in range(3):
+            yield
+            with lowered(variant):
+                loss = model(x).float().square().mean()
+            descend(loss, optimizer)
+
+
+@program({"op": "var", "cause": "argument"})
+def variance_with_another_correction(variant):
+    """The twin counts the axis from the other end."""
+    model, x = nn.Linear(64, 64), torch.randn(64, 64)
+    yield
+    with lowered(variant):
+        model(x).var(-1 if variant == "twin" else 1, correction=int(variant == "faulty"))
 
 
 @program({"reason": "takes a step in the golden, and none in the target"})

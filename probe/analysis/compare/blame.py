@@ -1,6 +1,7 @@
 """The blame stage: separates the records that make an error from those that inherit one."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from probe.analysis.compare.lost_precision import lost_precision
 from probe.analysis.compare.op_inputs import OpInputs
 from probe.analysis.compare.op_outputs import OpOutputs
 from probe.analysis.compare.outcomes import unexplained_outcome
+from probe.analysis.compare.stale_weights import stale_weights, with_autocast_hint
 from probe.analysis.compare.state import Blame, Candidate, Context, Flip, History, Upstream, first_cause_only
 from probe.analysis.compare.training import differing_optimizers, lost_ties, training_mistakes
 from probe.analysis.compare.unmatched_ops import UnmatchedOps
@@ -54,6 +56,7 @@ class _Walk:
         self._unmatched = UnmatchedOps(expect)
         self._inputs = OpInputs(expect, self._unmatched, self._unproduced, baseline)
         self._outputs = OpOutputs(expect, baseline, self._reach)
+        self._stale_weights, self._weight_uses = stale_weights(expect.distances, context.history.weight_uses)
         self._has_diverged = context.history.has_diverged
         self._candidates: list[Candidate] = []
         self._flips: list[int] = []
@@ -71,7 +74,7 @@ class _Walk:
             for record, row in zip(target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((side.examine, row))
         set_ups = [*differing_optimizers(self._expect), *lost_ties(self._expect)]
-        for set_up in set_ups:  # that is the cause, and not each op or tensor that shows it
+        for set_up in (*set_ups, *self._stale_weights):  # that is the cause, and not each op or tensor that shows it
             for record in [set_up.record, *np.flatnonzero(target.parent == set_up.record).tolist()]:
                 rows_by_record.pop(record, None)
         # These faults are found without a tolerance.
@@ -80,7 +83,7 @@ class _Walk:
             *lost_precision(self._expect),
             *training_mistakes(self._expect),
         )
-        evident += (*self._unproduced.frozen_weights(), *set_ups)
+        evident += (*self._unproduced.frozen_weights(), *self._stale_weights, *set_ups)
         known = {candidate.record: candidate for candidate in evident}
         noisy = set(self._review.noisy_ops()) if self._review else set()
         from_other_ranks = {candidate.record: candidate for candidate in context.candidates}
@@ -104,10 +107,10 @@ class _Walk:
         target, expect, context, reach = self._target, self._expect, self._context, self._reach
         if self._candidates or self._has_diverged or context.reached is not None:
             return
-        is_lowered = self._is_lowered()
         after_flip = reach.reached[target.owner] | context.history.flips.is_everywhere
         last_ops = (one for one in other_last_ops(expect.distances) if not reach.reaches(one.record))
-        found = next(last_ops, None) or unexplained_outcome(expect, context.exempt | after_flip, is_lowered=is_lowered)
+        excused = context.exempt | after_flip
+        found = next(last_ops, None) or unexplained_outcome(expect, excused, is_lowered=self._is_lowered)
         if found is not None:
             self._add(found, len(target.records) - 1)  # so that any error from another rank comes before it
             self._inherit(found.record, len(target.records))
@@ -116,7 +119,9 @@ class _Walk:
             if unexplained_outcome(expect, excused, is_lowered=True) is not None:
                 self._doubt = self._doubt or f"after a flip, step {target.trace.step} ends far from the golden's"
 
+    @functools.cached_property
     def _is_lowered(self) -> bool:
+        """Ask only after the walk, which finds the round trips."""
         expect, computing = self._expect, self._target.ops_with("core") | ~self._target.is_leaf_op
         if self._context.history.is_lowered or is_narrow(expect.roundoff.max()) or self._unproduced.round_trips:
             return True
@@ -236,14 +241,17 @@ class _Walk:
             steps=before.steps + 1,
             noise=max(before.noise, float(np.quantile(forward, 0.9)) if forward.size else 0.0),
             flips=self._reach.history(),
-            is_lowered=self._is_lowered(),
+            is_lowered=self._is_lowered,
             has_diverged=self._has_diverged or bool(candidates),
             differing=np.unique(target.digests[d.relative > 0]),
             weights=self._unproduced.weight_digests(),
+            weight_uses=self._weight_uses,
             accumulated=self._unproduced.accumulated_errors(),
         )
         doubts = [self._doubt] if self._doubt else []
         candidates = _merge_common_causes(candidates)
+        if before.steps and not before.has_diverged:
+            candidates = [with_autocast_hint(candidate, target) for candidate in candidates]
         return Blame(self._context, candidates, blamed_for, history, self._flips, self._notes(), doubts)
 
     def _notes(self) -> list[str]:

@@ -24,6 +24,8 @@ _ARGUMENT_MARGIN = 2.0  # an argument that is known to differ needs room only fo
 _MOST_TIES = 0.4  # a scale of 1/2 makes a tie of every second integer, and half of those differ; plus a sketch's error
 _OTHER_DRAW = 0.05  # a relative error below this is not another dropout mask
 
+_CHANGE_NO_VALUE = ("inplace", "non_blocking", "copy", "requires_grad", "foreach", "_stacklevel")
+
 Differences = dict[str, tuple[Any, Any]]  # arguments, with their values in the target and the golden
 
 
@@ -69,7 +71,7 @@ class OpOutputs:
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
         is_beyond = self._exceeds(row, inputs, excess, upstream.after_fault)
-        if not is_beyond and not upstream.after_fault and self._shows_other_numbers(row, arguments):
+        if not is_beyond and not upstream.after_fault and self._shows_other_arguments(row, arguments, excess):
             is_beyond, excess = True, math.inf
         if not is_beyond or self._fills_a_mask(row, arguments):
             return None
@@ -89,27 +91,33 @@ class OpOutputs:
             return Flip(is_reported=False, is_choice=False)
         return None
 
-    def _shows_other_numbers(self, row: int, arguments: Differences) -> bool:
-        """Whether the op is given other numbers, and its output is further off than its inputs and its rounding."""
+    def _shows_other_arguments(self, row: int, arguments: Differences, excess: float) -> bool:
+        """Whether the op is given other values, and its output is further off than its inputs and its rounding."""
         expect, record = self._expect, int(self._target.owner[row])
-        if not _other_numbers(arguments) or self._inherited_from_python(row, arguments):
+        if not _other_values(arguments) or self._inherited_from_python(row, arguments):
+            return False
+        if all(_may_mean_the_same(*pair) for pair in _other_values(arguments).values()) and excess < _SCREEN:
             return False
         return bool(self._distances.relative[row] > _ARGUMENT_MARGIN * (expect.input_error[record] + expect.floor[row]))
 
     def notes_on_arguments(self, suspects: set[int]) -> list[str]:
-        """Notes on the ops that are given other numbers, and are no suspects."""
+        """Notes on the ops that are given other arguments, and are no suspects."""
         target, golden, partners = self._target, self._expect.golden, self._expect.golden_of[:-1]
         is_call = target.is_leaf_op & ~target.is_backward[:-1] & (partners != NONE) & ~self._flips.reached[:-1]
-        is_call &= ~np.append(target.optimizer_steps, False)[target.parent[:-1]] & ~target.ops_with("data_source")
+        is_call &= ~np.append(target.optimizer_steps, False)[target.parent[:-1]]
+        is_call &= ~target.ops_with("data_source", "view")
         records = np.flatnonzero(is_call)
         forms = target.records["inputs"][records].astype(np.int64) << 32 | golden.records["inputs"][partners[records]]
         notes: dict[str, str] = {}
         for record in np.sort(records[np.unique(forms, return_index=True)[1]]).tolist():
-            numbers = _other_numbers(self._expect.differing_arguments(record))
-            is_inherited = self._inherited_from_python(int(target.records["first_output"][record]), numbers)
-            fills_a_mask = any(map(dtypes.has_mask_argument, numbers.values()))
-            if numbers and not (is_inherited or fills_a_mask or record in suspects):
-                note = f"{target.trace.name(record)} has {wording.differing_arguments(numbers)}"
+            differing = self._expect.differing_arguments(record)
+            values = _other_values(differing)
+            if self._expect.output_error[record] and not target.traits(record) & {"cast", "index"}:
+                values |= {name: pair for name, pair in differing.items() if None in pair}  # it may be a default
+            is_inherited = self._inherited_from_python(int(target.records["first_output"][record]), values)
+            fills_a_mask = any(map(dtypes.has_mask_argument, values.values()))
+            if values and not (is_inherited or fills_a_mask or record in suspects):
+                note = f"{target.trace.name(record)} has {wording.differing_arguments(values)}"
                 notes.setdefault(target.op(record), note)
         return list(notes.values())
 
@@ -241,12 +249,25 @@ class OpOutputs:
         return both_fill and (bool(arguments) or not self._distances.same_dtype[row])
 
 
-def _other_numbers(arguments: Differences) -> Differences:
-    """Those that both runs give, as floats that differ by more than a rounding."""
-    numbers = {
-        name: pair for name, pair in arguments.items() if {type(value) for value in pair} in ({float}, {float, int})
+def _other_values(arguments: Differences) -> Differences:
+    """Those that can change a result. Floats must differ by more than a rounding."""
+    return {
+        name: pair
+        for name, pair in arguments.items()
+        if name not in _CHANGE_NO_VALUE and None not in pair and not _are_close(*pair)
     }
-    return {name: pair for name, pair in numbers.items() if not math.isclose(*pair, rel_tol=1e-6)}
+
+
+def _may_mean_the_same(ours: Any, theirs: Any) -> bool:
+    """As an axis that is counted from the other end, a switch in place of a mask, or 1 in place of (1, 1) do."""
+    kinds = {type(ours), type(theirs)}
+    if kinds == {int}:
+        return bool((ours < 0) != (theirs < 0))
+    return kinds not in ({float}, {float, int}, {str})
+
+
+def _are_close(ours: Any, theirs: Any) -> bool:
+    return {type(ours), type(theirs)} in ({float}, {float, int}) and math.isclose(ours, theirs, rel_tol=1e-6)
 
 
 def _is_stepped(op: str) -> bool:

@@ -56,6 +56,16 @@ class FlipHistory:
 UNTRACED_FLIP = FlipHistory(is_everywhere=True, size=math.inf, has_changed_inputs=True)  # anything may follow from it
 
 
+class WeightUse(NamedTuple):
+    """The first call of a layer that gave some result for some input."""
+
+    weight: np.void  # its summary
+    golden_result: int  # a digest
+
+
+WeightUses = Mapping[tuple[str, int, int], WeightUse]  # by module, and the digests of the target's input and result
+
+
 @dataclass(frozen=True)
 class History:
     """What the steps compared so far have shown about one rank."""
@@ -68,6 +78,7 @@ class History:
     # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     weights: Sequence[Sequence[Array]] = ()
+    weight_uses: WeightUses = field(default_factory=dict)
     # By shape, the error in the gradients of steps that were only micro-batches, and ended without an update.
     accumulated: Mapping[tuple[int, ...], float] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """Judges a stretch of ops that the two runs do not share, such as eager against fused attention, by its result."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ class _Stretch:
 
     flow: Dataflow
     reached: list[int] = field(default_factory=list)  # the compared rows
+    unproduced: list[int] = field(default_factory=list)  # the rows at which it ends without one, such as weights
     records: list[int] = field(default_factory=list)  # nearest first
     computing: list[int] = field(default_factory=list)  # those that do more than show or cast numbers
     roundoff: float = 0.0
@@ -39,6 +41,8 @@ class _Stretch:
                 stretch.reached.append(row)
                 continue
             following = stretch._enter(row) if flow.is_output[row] else flow.sources(row)
+            if not following and not flow.is_output[row]:
+                stretch.unproduced.append(row)
             todo += [source for source in following if source not in seen]
             seen.update(following)
         return stretch
@@ -99,7 +103,8 @@ class UnmatchedOps:
         if any(stretch.flow.in_optimizer(at) for stretch in (ours, theirs) for at in stretch.computing):
             return None  # the step is judged as a whole
 
-        incoming = float(d.relative[ours.reached].max(initial=0.0))
+        elsewhere = [self._errors_by_digest.get(digest, 0.0) for digest in target.digests[ours.unproduced].tolist()]
+        incoming = max([float(d.relative[ours.reached].max(initial=0.0)), *elsewhere])
         if computes and container != NONE:  # its weights, say, may be compared nowhere else
             incoming = max(incoming, expect.error_entering(container, row))
         if incoming and (ours.may_jump or theirs.may_jump):
@@ -131,6 +136,20 @@ class UnmatchedOps:
             reason = f"autograd summed {name} from terms that agree, yet it {size}"
             return Candidate(record, Cause.COMPUTATION, reason, row)
         return Candidate(record, Cause.ARGUMENT, f"{name} is another tensor or view than in the golden: it {size}", row)
+
+    @functools.cached_property
+    def _errors_by_digest(self) -> dict[int, float]:
+        """The relative errors of the data and weights that are compared somewhere, where they are also judged."""
+        target, d = self._target, self._distances
+        rows = (
+            (target.origin == NONE)
+            & ~target.in_backward[target.owner]
+            & ~target.is_output
+            & (d.roundoff > 0)
+            & (target.digests != 0)
+        )
+        rows &= (d.relative > 0) & (d.relative < tolerances.UNRELATED)
+        return dict(zip(target.digests[rows].tolist(), d.relative[rows].tolist(), strict=True))
 
     def _overwriter(self, row: int, terms: list[int]) -> int:
         """The backward record that was given one of the terms, and whose result is in the sum instead of that."""

@@ -168,3 +168,31 @@ def test_two_logits_near_a_tie_are_no_far_ending(tmp_path):
 
     result = compared(run, tmp_path)
     assert result.verdict == "agrees" and result.details["outcomes"]["output"]["error"] > 0.3, result
+
+
+def test_another_argument_is_mentioned_even_if_noise_hides_its_effect(tmp_path):
+    def run(variant):
+        model, x = (
+            nn.Sequential(nn.Linear(32, 32), nn.GELU("tanh" if variant == "twin" else "none")),
+            torch.randn(64, 32),
+        )
+        yield
+        with known.lowered(variant):
+            model(x)
+
+    result = compared(run, tmp_path)
+    assert result.verdict == "agrees" and "approximate is 'tanh', and in the golden 'none'" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("extra", "verdict"), [(lambda y: y.detach().to("cpu"), "agrees"), (torch.sum, "inconclusive")]
+)
+def test_calls_that_change_no_value_do_not_count_against_coverage(tmp_path, extra, verdict):
+    def run(variant):
+        model, x = nn.Linear(8, 8), torch.randn(4, 8)
+        yield
+        y = model(x)
+        for _ in range(10 if variant == "twin" else 0):
+            extra(y)
+
+    assert compared(run, tmp_path).verdict == verdict
