@@ -53,7 +53,7 @@ class OpOutputs:
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
         target, expect, d = self._target, self._expect, self._distances
         record, output = int(target.owner[row]), target.slot(row)
-        if not d.roundoff[row] and (wrong := choices.wrong_choice(expect, row)):
+        if not (d.roundoff[row] or upstream.after_fault) and (wrong := choices.wrong_choice(expect, row)):
             return wrong
         if record not in self._given:
             self._given = {record: self._given_to(record)}
