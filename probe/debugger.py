@@ -20,7 +20,7 @@ from probe.fallbacks import switch as fallbacks
 from probe.hooks import functions, ops
 from probe.hooks.collectives import ranks
 from probe.hooks.patches import Patches
-from probe.run import Run
+from probe.run import Destination, Run
 from probe.store.schema import Status
 
 _P = ParamSpec("_P")
@@ -80,6 +80,7 @@ class PrecisionDebugger:
         self._rank: int | None = None
         self._started = self._optimizer_has_stepped = self._stop_ended_step = False
         self._was_disabled = False
+        self._finishes_at_exit = True  # or else `msprobe dump` finishes it, which knows how its process ends
         self._guesses_steps = self._run.config.auto_step is None
         self._optimizer_hook = Patches()
         if PrecisionDebugger._on_creation is not None:
@@ -222,6 +223,12 @@ class PrecisionDebugger:
         if self._run.files:
             self._skip_at_exit()
 
+    def _restart(self, destination: Destination, rank: int) -> None:
+        """Count from step 0 again, and write elsewhere."""
+        self._end_step()
+        self._step, self._rank = 0, rank
+        self._run.begin(destination)
+
     def _skip_at_exit(self) -> None:
         if self in _unfinished:
             _unfinished.remove(self)
@@ -301,10 +308,15 @@ def _finish_at_exit(debugger: PrecisionDebugger) -> None:
     shutdown.at_exit(_finish_all)
 
 
-def _finish_all() -> None:
+def status_at_exit() -> Status:
     crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
+    return Status.INTERRUPTED if crashed else Status.COMPLETE
+
+
+def _finish_all() -> None:
     for debugger in list(_unfinished):
-        debugger._finish(Status.INTERRUPTED if crashed else Status.COMPLETE)
+        if debugger._finishes_at_exit:
+            debugger._finish(status_at_exit())
 
 
 def _disown_after_fork() -> None:

@@ -1,9 +1,12 @@
 """The files of one run: which steps get one, and what happens when one cannot be written."""
 
+import contextlib
 import datetime
+import functools
 import os
 import sys
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +27,37 @@ from probe.hooks.collectives.starts import SequenceNumbers
 from probe.release import VERSION
 from probe.shutdown import TerminationGuard
 from probe.store.append_file import SMALLEST_BUDGET
-from probe.store.dump import step_path
+from probe.store.folders import process_folder, refuse_existing, step_path
 from probe.store.schema import Status
 from probe.store.writer import OVER_BUDGET, StepWriter
 
 _STUCK_DEVICE_SECONDS = 3.0
+
+
+class Destination:
+    """Where a process writes its files. Under `msprobe dump` that depends on the job's other processes."""
+
+    name: str | None = None  # of the process or its group, within the job
+
+    def __init__(self, dump_path: Path) -> None:
+        self.dump_path = dump_path
+
+    def world_size(self) -> int:
+        return ranks.world_size()
+
+    def header(self) -> dict[str, Any]:
+        return {}
+
+    def folder(self) -> Path:
+        return self.dump_path
+
+    def is_taken(self, path: Path) -> bool:
+        return os.path.lexists(path)
+
+    @contextlib.contextmanager
+    def creating(self, step: int, rank: int, run: str) -> Iterator[Path]:
+        """Yields the path of a step's file, while it is made."""
+        yield step_path(self.dump_path, step, rank)
 
 
 class Run:
@@ -38,18 +67,24 @@ class Run:
         self.config = config
         self.capture: StepCapture | None = None
         self.command: list[str] | None = None  # what `msprobe dump` ran
-        self.files: list[Path] = []
-        self.halted = False
-        self.never_started = "start() was never called"
+        self.starts_ranks = False  # whether that needs no launcher around it
+        self.is_idle: Callable[[], bool] = lambda: False  # whether a SIGTERM now would cut no work short
         fallbacks.prepare(config)
         self._catalog = Catalog(config)
         self._sequence_numbers = SequenceNumbers()  # of collectives
         self._settings: dict[str, Any] = {}  # as far as the step's file knows them
-        self._live_check = _live_check_for(config)
         self._scope = Selection(config).scope  # of the latest step; making it now also checks its names
-        self._identity = uuid.uuid4().hex
         self._scale_log: LossScaleLog | None = None
         self._guard: TerminationGuard | None = None
+        self.begin(Destination(config.dump_path))
+
+    def begin(self, destination: Destination) -> None:
+        """Again in a forked worker, or in a process that has become a rank: their files are those of another run."""
+        self._destination = destination
+        self.files: list[Path] = []
+        self.halted = False
+        self._live_check = _live_check_for(self.config, destination.name)
+        self._identity = uuid.uuid4().hex
         self._bytes_written = 0
         self._checked_folder = self._opened_a_step = False
         self._rank: int | None = None
@@ -64,7 +99,7 @@ class Run:
             return None
         if not self._checked_folder:
             self._check_folder(step, rank)
-        if step not in config.step or not self._may_write(path := step_path(config.dump_path, step, rank)):
+        if step not in config.step or not self._may_write(path := step_path(self._destination.folder(), step, rank)):
             return None
         budget = None if config.max_bytes is None else config.max_bytes - self._bytes_written
         if budget is not None and budget < SMALLEST_BUDGET and self.files:
@@ -73,7 +108,13 @@ class Run:
         redaction.learn_from_process()
         header = redaction.value("", self._header(step, rank))
         writer = StepWriter(
-            path, header, on_halt=self._halt, max_bytes=budget, compress=config.compress, overwrite=config.overwrite
+            path,
+            header,
+            on_halt=self._halt,
+            max_bytes=budget,
+            compress=config.compress,
+            overwrite=config.overwrite,
+            placing=functools.partial(self._destination.creating, step, rank, self._identity),
         )
         live_check = self._live_check
         held_tensors = (
@@ -135,9 +176,9 @@ class Run:
         if self.files or self.halted:
             return None
         if self._rank is None:
-            return self.never_started
+            return "start() was never called"
         if self._rank not in config.rank:
-            first_wanted, size = config.rank.first_from(0) or 0, ranks.world_size()
+            first_wanted, size = config.rank.first_from(0) or 0, self._destination.world_size()
             absent = first_wanted >= size and (self._rank == 0 or size == 1)
             return f"rank is {config.rank}, but this is rank {self._rank} of {size}" if absent else None
         if not self._opened_a_step:
@@ -151,9 +192,13 @@ class Run:
         return f"nothing that level {config.level} records ran between start() and stop(), within any token_range"
 
     def _check_folder(self, step: int, rank: int) -> None:
-        folder, first = self.config.dump_path, self.config.step.first_from(step)
-        if first is not None and not self.config.overwrite:
-            refuse_existing(step_path(folder, first, rank))
+        folder, first = self._destination.folder(), self.config.step.first_from(step)
+        if (
+            first is not None
+            and not self.config.overwrite
+            and self._destination.is_taken(path := step_path(folder, first, rank))
+        ):
+            refuse_existing(path)
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise ProbeError(f"Cannot write to {folder}: {existing} is not a writable folder. Change dump_path.")
@@ -162,7 +207,7 @@ class Run:
     def _may_write(self, path: Path) -> bool:
         """An older file is replaced only with the step's first record, since the step may turn out to have none."""
         try:
-            if not self.config.overwrite and path.exists():
+            if not self.config.overwrite and self._destination.is_taken(path):
                 self._halt(f"{path} exists already; set overwrite to replace it, or use another dump_path")
         except OSError as error:
             self._halt(f"cannot write {path} ({error.strerror}); change dump_path")
@@ -173,11 +218,13 @@ class Run:
         return {
             "step": step,
             "rank": rank,
-            "world_size": ranks.world_size(),
+            "world_size": self._destination.world_size(),
+            **self._destination.header(),
             "run": self._identity,
             "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "writer": VERSION,
             "command": self.command,
+            "starts_ranks": self.starts_ranks,
             "script": _script(),
             "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
@@ -207,15 +254,7 @@ class Run:
         if (capture := self.capture) is not None:
             if capture.recorder.summariser is not None:
                 capture.recorder.summariser.drain_before_dying(_STUCK_DEVICE_SECONDS)
-            self._close_file(capture.recorder.writer, Status.INTERRUPTED)
-
-
-def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise ProbeError(
-            f"{path} exists already. Use another dump_path, or set overwrite (`--overwrite` for `msprobe dump`) "
-            "to replace it."
-        )
+            self._close_file(capture.recorder.writer, Status.COMPLETE if self.is_idle() else Status.INTERRUPTED)
 
 
 def _numerics_settings() -> dict[str, Any]:
@@ -229,7 +268,7 @@ def _script() -> str:
     return Path(sys.argv[0]).name if sys.argv and sys.argv[0] not in ("-", "-c") else ""
 
 
-def _live_check_for(config: Config) -> LiveCheck | None:
+def _live_check_for(config: Config, process: str | None) -> LiveCheck | None:
     """The analysis that judges records as they are made. None if the task knows beforehand which tensors it keeps."""
     if config.task == "acc_check":
         from probe.analysis.check.live import AccuracyCheck, OpFilter
@@ -239,5 +278,6 @@ def _live_check_for(config: Config) -> LiveCheck | None:
     if config.task == "overflow_check":
         return OverflowCheck(config.overflow_nums, kind)
     if config.bench_path is not None:
-        return DepartureCheck(config.bench_path, config.diff_nums, kind)
+        own = None if process is None else process_folder(config.bench_path, process)
+        return DepartureCheck(own if own and own.is_dir() else config.bench_path, config.diff_nums, kind)
     return None

@@ -470,9 +470,20 @@ def in_nested_optimizer_step() -> bool:
 # ---- collectives ----
 
 C10D_MODULE = "torch.distributed.distributed_c10d"
+SET_DEFAULT_GROUP = (sys.modules.get(C10D_MODULE), "_update_default_pg")  # given the group, or None as it is destroyed
 FUNCTIONAL_COLLECTIVES_MODULE = "torch.distributed._functional_collectives"
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
 Interceptor = Callable[[Callable[[], Any], dict[str, Any]], Any]  # given the way to go on, and the arguments by name
+
+
+def default_store_address() -> str:
+    """The port or the file at which the ranks of the default process group met. Empty if that is not known."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return ""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return str(getattr(store, "port", "")) or Path(getattr(store, "path", "")).name
 
 
 def intercept_kernels(namespace: str, interceptors: dict[str, Interceptor]) -> Callable[[], None]:

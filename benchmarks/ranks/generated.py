@@ -9,7 +9,7 @@ from torch import nn
 
 from probe import PrecisionDebugger
 from probe.rank_lists import packed
-from probe.store.dump import step_path
+from probe.store.folders import step_path
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
 from probe.store.trace import Trace

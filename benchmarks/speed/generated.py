@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probe.store.dump import step_path
+from probe.store.folders import step_path
 from probe.store.reader import StepReader
 from probe.store.schema import NONE, Status
 from probe.store.writer import StepFile, step_layout

@@ -66,10 +66,15 @@ class Suspect(_AlsoByKey):
     command: str = ""  # confirms or narrows it
     evidence: Mapping[str, Any] = field(default_factory=dict)
     index: int | None = None  # of its record among those of its step and rank
+    process: str = ""  # the process or process group, if the job had several
+
+    @property
+    def place(self) -> str:
+        return f"step {self.step}, rank {self.rank}" + (f" of {self.process}" if self.process else "")
 
     def __repr__(self) -> str:
         where = f" in {self.module}" if self.module else ""
-        return printable(f"<Suspect {self.name}{where}, step {self.step}, rank {self.rank}: {self.reason}>")
+        return printable(f"<Suspect {self.name}{where}, {self.place}: {self.reason}>")
 
 
 @dataclass(frozen=True)
@@ -171,8 +176,9 @@ def rerun_command(trace: Trace, folder: str, *options: str, then: str = "", rema
         remarks.append("set these in the script's debugger")  # or else `msprobe dump` steps aside
     launcher, place = ["msprobe"], ["--step", str(trace.step)]
     if header.is_multi_rank:
-        launcher = ["torchrun", "--nproc-per-node", str(header.world_size), "-m", "probe"]
         place += ["--rank", str(trace.rank)]
+        if not header.starts_ranks:
+            launcher = ["torchrun", "--nproc-per-node", str(header.world_size), "-m", "probe"]
     command, variables = redaction.shell_line([*launcher, "dump", "-o", folder, *options, *place, *program])
     if variables:
         remarks.append(f"first set {' and '.join(variables)}")
@@ -245,7 +251,7 @@ def as_json(result: Result) -> str:
 def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
     for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
-        title = f"{suspect.name}    step {suspect.step}, rank {suspect.rank}"
+        title = f"{suspect.name}    {suspect.place}"
         yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
         if number < budget.described:
             yield from _describe(suspect, budget)

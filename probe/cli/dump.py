@@ -1,6 +1,8 @@
 """The arguments of `msprobe dump`."""
 
 import argparse
+import os
+from typing import Literal
 
 from probe.cli.verdicts import Commands
 from probe.errors import ProbeError
@@ -9,8 +11,8 @@ from probe.errors import ProbeError
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "dump",
-        help="run an unedited program under the probe",
-        usage="msprobe dump [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run an unedited job under the probe",
+        usage="msprobe dump [options] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]",
         allow_abbrev=False,  # or the program's own `--s` would be refused as ambiguous
         epilog="Options beat the config file. The exit status is the program's.",
     )
@@ -29,7 +31,7 @@ def register(commands: Commands) -> None:
         "--step-on",
         choices=("optimizer", "forward"),
         default="optimizer",
-        help="what divides the steps: optimizer.step() (default), or each call of the model",
+        help="what divides the steps: the update of each iteration (default), or each call of the model",
     )
     add("--exit-after", action="store_true", help="end the program once the last wanted step is written")
     add("--overwrite", action="store_true", default=None, help="replace step files that exist")
@@ -38,25 +40,35 @@ def register(commands: Commands) -> None:
     add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, to see inside it")
     add("--npu-fallback", action="store_true", default=None, help="run a torch_npu script without an NPU")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
-    add("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    add(
+        "script",
+        metavar="SCRIPT",
+        nargs=argparse.REMAINDER,
+        help="the script, or -- and any command; then its arguments",
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.config.recording import KEYS, load_config
-    from probe.launch import Plan, command
+    from probe.launch import Plan, command, launched_rank
 
-    script = arguments.script[1:] if arguments.script[:1] == ["--"] and not arguments.module else arguments.script
-    words = (arguments.module or []) + script
+    has_dashes = arguments.script[:1] == ["--"] and not arguments.module
+    words = arguments.script[1:] if has_dashes else (arguments.module or []) + arguments.script
     if not words:
-        raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, or -m MODULE.")
+        raise ProbeError("Nothing to run. Give a script, as in `msprobe dump train.py`, -m MODULE or -- COMMAND.")
+    kind: Literal["script", "module", "command"] = "module" if arguments.module else "script"
+    if has_dashes and not _is_script(words[0]):
+        kind = "command"
+    place = launched_rank()
     overrides = {key: value for key, value in vars(arguments).items() if key in KEYS}
     plan = Plan(
         program=words[0],
-        is_module=bool(arguments.module),
+        kind=kind,
         arguments=words[1:],
         config=load_config(arguments.config, **overrides, auto_step=False),
         names_folder=arguments.dump_path is not None,
+        rank=None if place is None else place[0],
         seed=arguments.seed,
         rm_dropout=arguments.rm_dropout,
         from_start=arguments.from_start,
@@ -64,3 +76,12 @@ def _run(arguments: argparse.Namespace) -> int:
         exit_after=arguments.exit_after,
     )
     return command.run(plan)
+
+
+def _is_script(word: str) -> bool:
+    """Whether this is Python's to run, although it follows `--`."""
+    import shutil
+
+    if word.endswith((".py", ".pyc", ".pyz", ".zip")):
+        return os.path.exists(word) or not shutil.which(word)  # noqa: PTH110 - never raises
+    return os.path.exists(word) and not shutil.which(word) and not word.endswith((".sh", ".bash"))  # noqa: PTH110

@@ -40,8 +40,6 @@ class Listener:
 
     def optimizer_began(self) -> None: ...
 
-    def optimizer_stepped(self) -> None: ...
-
     # ---- modules and optimizers ----
 
     def module_began(self, module: nn.Module, args: Args, kwargs: Kwargs) -> TakeResult | None:
@@ -134,7 +132,7 @@ class Listeners:
 
         self.everyone = everyone
         self.interceptor = next((one for one in everyone if isinstance(one, Interceptor)), None)
-        self.to_progress = overriding("call_began", "call_ended", "optimizer_began", "optimizer_stepped")
+        self.to_progress = overriding("call_began", "call_ended", "optimizer_began")
         self.to_modules = overriding("module_began")
         self.to_updates = overriding("update_began", "update_ended")
         self.to_scalers = overriding(*_SCALER_EVENTS)[::-1]

@@ -17,6 +17,15 @@ def watch_steps(patches: Patches) -> None:
     patches.add(lambda: register_optimizer_step_post_hook(_after_step).remove)
 
 
+def torch_optimizers(optimizer: Any) -> list[Optimizer]:
+    """Those inside the wrappers of Megatron, DeepSpeed, MMEngine, Accelerate and Lightning."""
+    if parts := getattr(optimizer, "chained_optimizers", None):
+        return [inner for part in parts for inner in torch_optimizers(part)]
+    if (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer and (found := torch_optimizers(inner)):
+        return found
+    return [optimizer] if isinstance(optimizer, Optimizer) else []
+
+
 def is_caller(outer: FrameType, frame: FrameType | None) -> bool:
     """Whether the step in `outer` led to that in `frame`, as `super().step()` does."""
     while frame is not None and frame is not outer:
@@ -53,8 +62,6 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     frame, interceptor = sys._getframe(1), listeners.interceptor
     if interceptor is not None:
         interceptor.update_ended(optimizer, frame)
-    for listener in listeners.to_progress:
-        listener.optimizer_stepped()
     for listener in listeners.to_updates:
         if not isinstance(listener, Interceptor):
             listener.update_ended(optimizer, frame)

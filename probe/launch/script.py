@@ -5,6 +5,7 @@ import importlib.util
 import io
 import os
 import pkgutil
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
@@ -52,8 +53,12 @@ def search_beside(name: str, *, is_module: bool) -> None:
 def _find_script(name: str) -> ModuleSpec:
     path = Path(name).absolute()
     if not os.path.exists(path):  # noqa: PTH110 - `Path.exists` raises on a name that is too long
-        hint = "Leave out `python`." if path.name.startswith("python") else "For a module, use -m."
+        hint = f"For a command, write `-- {name}`." if shutil.which(name) else "For a module, use -m."
+        if path.name.startswith("python"):
+            hint = "Leave out `python`, or put -- before it."
         raise _NotFound(f"The script {name} does not exist. {hint}")
+    if path.suffix in (".sh", ".bash"):
+        raise _NotFound(f"{name} is a shell script. Run it as a command: `msprobe dump -- bash {name}`.")
     if not os.access(path, os.R_OK):
         raise _NotFound(f"Cannot read {name}. Change its permissions.")
     if (folder := pkgutil.get_importer(str(path))) is not None:  # or a zip file

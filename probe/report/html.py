@@ -40,7 +40,8 @@ def report_page(result: Result) -> str:
     graded_files, suspects = result.graded_files, result.suspects[:_SUSPECTS]
     numbers = collections.defaultdict(list)
     for number, suspect in enumerate(suspects):
-        numbers[suspect.step, suspect.rank].append(number)
+        if suspect.process == suspects[0].process:  # the files are those of that one
+            numbers[suspect.step, suspect.rank].append(number)
     ranked = sorted(graded_files, key=lambda s: (numbers.get(s.place, [_SUSPECTS])[0], -int(s.grade.max(initial=0))))
     shown, cards, data, files, close_ups = ranked[:_FILES], [_Card()] * len(suspects), {}, [], {}
     allowances = _allowances(shown, _RECORDS_IN_FULL, _RECORDS_SHARED)

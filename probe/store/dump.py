@@ -9,26 +9,35 @@ from pathlib import Path
 from probe import op_facts
 from probe.errors import ProbeError, as_ranges, suggest, warn
 from probe.records import Record
+from probe.store.folders import PROCESSES, in_natural_order
 from probe.store.mindstudio.reader import mindstudio_readers
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 from probe.store.trace import Trace
 
 
-def step_path(folder: Path, step: int, rank: int) -> Path:
-    return folder / f"step{step}" / f"rank{rank}.h5"
-
-
 class Dump:
-    """The step files under one path. Each is read when it is asked for."""
+    """The step files under one path. Each is read when it is asked for.
+
+    They are those of one process or process group. `others` holds the dumps of the job's further ones, by name.
+    """
 
     def __init__(self, path: Path) -> None:
+        folders = _process_folders(path)
+        if folders and not any(path.glob("step*/rank*.h5")):  # as on a machine that ran only part of the job
+            path = folders.pop(0)
         self.path = path
+        self.others = {folder.name: Dump(folder) for folder in folders}
         self._readers: dict[tuple[int, int], StepReader] = {}
         for reader in _open_readers(path):
             if (other := self._readers.setdefault((reader.step, reader.rank), reader)) is not reader:
                 raise ProbeError(f"{other.path} and {reader.path} hold the same step and rank. Move one of them away.")
         self._readers = dict(sorted(self._readers.items()))
+
+    @property
+    def process(self) -> str:
+        """The name of the process or process group whose files these are."""
+        return self.files()[0].header.process
 
     @property
     def steps(self) -> list[int]:
@@ -54,7 +63,11 @@ class Dump:
         for place, reader in self._readers.items():
             for note in reader.notes():
                 places.setdefault(note["message"], []).append(place)
-        return self.mixed_runs() + [f"{_describe(where)}: {message}" for message, where in places.items()]
+        notes = self.mixed_runs() + [f"{_describe(where)}: {message}" for message, where in places.items()]
+        if self.others:
+            folder = next(iter(self.others.values())).path.parent
+            notes.append(f"this is {self.process}; {folder} holds the job's other processes: {', '.join(self.others)}")
+        return notes
 
     def records(self, step: int | None = None, rank: int | None = None) -> Iterator[Record]:
         """By step, then rank, then in execution order. A module's record follows those of its contents."""
@@ -118,6 +131,18 @@ def as_dump(source: DumpSource) -> Dump:
 def _describe(places: list[tuple[int, int]]) -> str:
     steps, ranks = (sorted(set(numbers)) for numbers in zip(*places, strict=True))
     return f"step {as_ranges(steps)}, rank {as_ranges(ranks)}"
+
+
+def _process_folders(path: Path) -> list[Path]:
+    """One that may not be read is listed too, so that opening it says so."""
+    try:
+        folders = [folder for folder in (path / PROCESSES).iterdir() if folder.is_dir()]
+    except OSError as error:
+        if os.path.isdir(path / PROCESSES):  # noqa: PTH112 - never raises
+            raise ProbeError(f"Cannot read {path / PROCESSES}: {error.strerror}. Check its permissions.") from error
+        return []
+    written = [folder for folder in folders if not os.access(folder, os.R_OK) or any(folder.glob("step*"))]
+    return sorted(written, key=lambda folder: in_natural_order(folder.name))
 
 
 def _open_readers(path: Path) -> Sequence[StepReader]:

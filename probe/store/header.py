@@ -40,6 +40,10 @@ class Header:
     run: str  # the same in all files that one debugger wrote
     world_size: int = 1
     command: Sequence[str] | None = None  # what followed `msprobe dump`
+    starts_ranks: bool = False  # that command does so itself, and needs no launcher around it
+    process: str = "main"  # the name of the job's process, or process group, that wrote the file
+    origin: str = "main"  # the name of the process itself, also in a group. Two runs are paired by it.
+    job: str | None = None  # the same in all files that one `msprobe dump` wrote, unless several write to one dump
     script: str | None = None
     fallbacks: str | None = None  # a sentence on the fused ops that ran in plain torch
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -51,9 +55,8 @@ class Header:
         """An older file may hold secrets. Those of its command may turn up in its records too."""
         redaction.learn(stored.get("command") or ())
         stored = redaction.value("", stored)
-        optional = {
-            key: stored[key] for key in ("command", "script", "fallbacks", "config", "settings") if key in stored
-        }
+        keys = ("command", "starts_ranks", "process", "origin", "job", "script", "fallbacks", "config", "settings")
+        optional = {key: stored[key] for key in keys if key in stored}
         return cls(
             int(stored["step"]), int(stored["rank"]), stored["run"], int(stored.get("world_size", 1)), **optional
         )

@@ -139,8 +139,11 @@ class StepWriter:
         max_bytes: int | None = None,
         compress: bool = False,
         overwrite: bool = False,
+        placing: Callable[[], contextlib.AbstractContextManager[Path]] | None = None,
     ) -> None:
+        """`placing` has the last word on the path, and is held while the file is made."""
         self.path = path
+        self._placing = placing or functools.partial(contextlib.nullcontext, path)
         self.record_count = 0
         self.is_open = True
         self._header = json.dumps(header, allow_nan=False).encode()
@@ -399,7 +402,8 @@ class StepWriter:
         if self._file is None:
             if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
                 return
-            self._file = StepFile(self.path, self._header, self._layout, overwrite=self._overwrite)
+            with self._placing() as self.path:
+                self._file = StepFile(self.path, self._header, self._layout, overwrite=self._overwrite)
         self._values.write(self._file, value_count)
         for name, buffer in self._buffers.items():
             if size := sizes[name]:

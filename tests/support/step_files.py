@@ -4,7 +4,7 @@ import numpy as np
 
 from probe.forms import encode_layout, encode_plain
 from probe.records import SUMMARY, Layout
-from probe.store.dump import step_path
+from probe.store.folders import step_path
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 

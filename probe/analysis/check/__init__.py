@@ -20,6 +20,7 @@ from probe.analysis.collectives import collectives_of
 from probe.analysis.grades import FileGrades, Grade, as_float32
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
 from probe.analysis.nonfinite import nan_result
+from probe.analysis.processes import for_each_process
 from probe.analysis.replay import facts, replay
 from probe.analysis.replay.outcome import Outcome
 from probe.analysis.replay.shards import replay_locally
@@ -47,10 +48,17 @@ def check_dump(
     jobs: int | Workers = 1,
     with_grades: bool = False,
 ) -> Result:
-    dump = as_dump(source)
-    dump.require(step, rank)
-    options = CheckOptions(dump.path, _usable(device), OpFilter(white_list, black_list), rank is None, with_grades)
+    def check(dump: Dump) -> Result:
+        dump.require(step, rank)
+        options = CheckOptions(dump.path, _usable(device), OpFilter(white_list, black_list), rank is None, with_grades)
+        return _check_process(dump, options, step, rank, jobs)
 
+    return for_each_process(as_dump(source), check, lambda dump: dump.files(step, rank))
+
+
+def _check_process(
+    dump: Dump, options: "CheckOptions", step: int | None, rank: int | None, jobs: int | Workers
+) -> Result:
     def analyse(workers: Workers, missing: MissingRanks) -> Findings:
         readers, totals = dump.files(step, rank), _Totals(dump, options, CrossRankCheck(dump, workers))
         files = workers.map(functools.partial(check_file, options), readers, "Checking")

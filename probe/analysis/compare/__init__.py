@@ -39,6 +39,7 @@ from probe.analysis.compare.steps import FilePairs, is_sharded, pair_files
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
+from probe.analysis.processes import for_each_pair, pair_processes
 from probe.analysis.result import Findings, Result
 from probe.errors import ProbeError, suggest
 from probe.store.dump import Dump, DumpSource, as_dump
@@ -226,15 +227,23 @@ def compare_runs(
     """`compare_dumps` for the command, which brings its workers, and needs no grades unless it writes a report."""
     if bitwise and baseline is not None:
         raise ProbeError("A bitwise comparison allows no noise, so it takes no baseline. Leave one of them out.")
-    ours, theirs, known_good = as_dump(target), as_dump(golden), None if baseline is None else as_dump(baseline)
-    splits = ShardMapping(shard_mapping) if is_sharded(ours, theirs) and not bitwise else None
-    if splits is None and shard_mapping is not None:
+    target, golden = as_dump(target), as_dump(golden)
+    if shard_mapping is not None and (bitwise or not is_sharded(target, golden)):
         raise ProbeError(
             "A shard mapping is for a target of several ranks against a golden of one process, and not bit for bit. "
             "Leave it out."
         )
-    if known_good is not None and is_sharded(known_good, theirs):
-        raise ProbeError("Against a golden of one process, the baseline must be of one process too. Record such a run.")
-    options = CompareOptions(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
-    with_all_ranks = {"target": ours} if splits else {"target": ours, "golden": theirs}
-    return run_analysis(functools.partial(_compare, ours, theirs, known_good, options), with_all_ranks, jobs)
+    baselines = {} if baseline is None else {theirs: ours for ours, theirs in pair_processes(as_dump(baseline), golden)}
+
+    def compare(ours: Dump, theirs: Dump) -> Result:
+        splits = ShardMapping(shard_mapping) if is_sharded(ours, theirs) and not bitwise else None
+        known_good = baselines.get(theirs)
+        if known_good is not None and is_sharded(known_good, theirs):
+            raise ProbeError(
+                "Against a golden of one process, the baseline must be of one process too. Record such a run."
+            )
+        options = CompareOptions(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
+        with_all_ranks = {"target": ours} if splits else {"target": ours, "golden": theirs}
+        return run_analysis(functools.partial(_compare, ours, theirs, known_good, options), with_all_ranks, jobs)
+
+    return for_each_pair(target, golden, compare)

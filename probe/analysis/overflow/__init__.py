@@ -14,6 +14,7 @@ from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
 from probe.analysis.overflow.across_ranks import FileOnsets, Onset, OnsetChains
 from probe.analysis.overflow.origins import Origin, OriginSearch, is_handled, saturates
+from probe.analysis.processes import for_each_process
 from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Verdict, rerun_command, suspect_at
 from probe.dtypes import FORMATS
 from probe.records import Array, Flag
@@ -35,8 +36,10 @@ class _Examined:
 
 
 def check_overflow(source: DumpSource, *, jobs: int | Workers = 1, with_grades: bool = False) -> Result:
-    dump = as_dump(source)
-    return run_analysis(functools.partial(_analyse, dump, with_grades), {"dump": dump}, jobs)
+    def check(dump: Dump) -> Result:
+        return run_analysis(functools.partial(_analyse, dump, with_grades), {"dump": dump}, jobs)
+
+    return for_each_process(as_dump(source), check)
 
 
 def _analyse(dump: Dump, with_grades: bool, workers: Workers, missing: MissingRanks) -> Findings:
