@@ -37,7 +37,7 @@ _STUCK_DEVICE_SECONDS = 3.0
 class Destination:
     """Where a process writes its files. Under `msprobe dump` that depends on the job's other processes."""
 
-    name: str | None = None  # of the process or its group, within the job
+    name = "main"  # of the process or its group, within the job
 
     def __init__(self, dump_path: Path) -> None:
         self.dump_path = dump_path
@@ -268,7 +268,7 @@ def _script() -> str:
     return Path(sys.argv[0]).name if sys.argv and sys.argv[0] not in ("-", "-c") else ""
 
 
-def _live_check_for(config: Config, process: str | None) -> LiveCheck | None:
+def _live_check_for(config: Config, process: str) -> LiveCheck | None:
     """The analysis that judges records as they are made. None if the task knows beforehand which tensors it keeps."""
     if config.task == "acc_check":
         from probe.analysis.check.live import AccuracyCheck, OpFilter
@@ -278,6 +278,6 @@ def _live_check_for(config: Config, process: str | None) -> LiveCheck | None:
     if config.task == "overflow_check":
         return OverflowCheck(config.overflow_nums, kind)
     if config.bench_path is not None:
-        own = None if process is None else process_folder(config.bench_path, process)
-        return DepartureCheck(own if own and own.is_dir() else config.bench_path, config.diff_nums, kind)
+        own = process_folder(config.bench_path, process)
+        return DepartureCheck(own if own.is_dir() else config.bench_path, config.diff_nums, kind)
     return None

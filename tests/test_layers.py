@@ -23,7 +23,7 @@ MAY_IMPORT = {part: set() for part in VOCABULARY} | {
     "monitor": {*_TORCH, "summary", "store", "hooks", "debugger", "shutdown"},
     "report": {"store", "analysis", "monitor"},
     "integrations": {"devices", "hooks", "store", "debugger", "monitor"},
-    "launch": {*_TORCH, "hooks", "store", "debugger", "run", "seeding", "shutdown"},
+    "launch": {*_TORCH, "hooks", "fallbacks", "store", "debugger", "run", "seeding", "shutdown"},
 }
 
 # The files directly in analysis/ are shared, and import none of its folders.

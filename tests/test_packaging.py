@@ -35,7 +35,8 @@ def test_a_wheel_built_without_a_compiler_dumps_and_compares(tmp_path):
     python("-m", "build", "--no-isolation", "--wheel", "source")
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert expected <= set(wheel.namelist()), "pyproject.toml must list every package"
-        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"probe"}
+        outside = [name for name in wheel.namelist() if ".dist-info" not in name and not name.startswith("probe/")]
+        assert [name.partition(".data/")[2] for name in outside] == ["platlib/precision_probe.pth"]
         wheel.extractall(site)
     (tmp_path / "train.py").write_text(SCRIPT)
     assert python("-m", "probe", "dump", "train.py").startswith(str(site))

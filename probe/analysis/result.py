@@ -68,13 +68,13 @@ class Suspect(_AlsoByKey):
     index: int | None = None  # of its record among those of its step and rank
     process: str = ""  # the process or process group, if the job had several
 
-    @property
-    def place(self) -> str:
-        return f"step {self.step}, rank {self.rank}" + (f" of {self.process}" if self.process else "")
-
     def __repr__(self) -> str:
         where = f" in {self.module}" if self.module else ""
-        return printable(f"<Suspect {self.name}{where}, {self.place}: {self.reason}>")
+        return printable(f"<Suspect {self.name}{where}, {place_of(self)}: {self.reason}>")
+
+
+def place_of(suspect: Suspect) -> str:
+    return f"step {suspect.step}, rank {suspect.rank}" + (f" of {suspect.process}" if suspect.process else "")
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,7 @@ def as_json(result: Result) -> str:
 def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
     for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
-        title = f"{suspect.name}    {suspect.place}"
+        title = f"{suspect.name}    {place_of(suspect)}"
         yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
         if number < budget.described:
             yield from _describe(suspect, budget)

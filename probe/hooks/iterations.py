@@ -38,6 +38,14 @@ class Iterations(Listener):
         self._previous_used_autograd = False
         self._begin()
 
+    def _begin(self) -> None:
+        self._expected: set[int] | None = None
+        self._updated: set[int] = set()
+        self._unfinished: set[int] = set()  # updated where no iteration can end: in another update, or in backward
+        self._places: set[int] = set()
+        self._has_called = False
+        self._first_position = _autograd_position()
+
     @property
     def is_in_call(self) -> bool:
         return bool(self._depths)
@@ -101,14 +109,6 @@ class Iterations(Listener):
 
     def _has_used_autograd(self) -> bool:
         return _autograd_position() != self._first_position
-
-    def _begin(self) -> None:
-        self._expected: set[int] | None = None
-        self._updated: set[int] = set()
-        self._unfinished: set[int] = set()  # updated where no iteration can end: in another update, or in backward
-        self._places: set[int] = set()
-        self._has_called = False
-        self._first_position = _autograd_position()
 
     def _end(self) -> None:
         self._previous, self._previous_used_autograd = self._updated, self._has_used_autograd()

@@ -143,7 +143,7 @@ class StepWriter:
     ) -> None:
         """`placing` has the last word on the path, and is held while the file is made."""
         self.path = path
-        self._placing = placing or functools.partial(contextlib.nullcontext, path)
+        self._placing = placing or (lambda: contextlib.nullcontext(path))
         self.record_count = 0
         self.is_open = True
         self._header = json.dumps(header, allow_nan=False).encode()
