@@ -204,8 +204,35 @@ def added_errors(expect: Expectations) -> dict[str, float]:
     errors = np.where(np.isfinite(d.relative) & (d.roundoff > 0), d.relative, 0.0)
     is_argument = target.per_row(lambda slot, _: slot[0].isdigit()) > 0  # and not a parameter
     given, made = target.largest(errors * is_argument, outputs=False), target.largest(errors, outputs=True)
+    growth = np.sqrt(np.maximum(made**2 - given**2, 0.0))
+    is_rewritten = np.zeros_like(is_module)
+    is_rewritten[target.parent[:-1][(d.golden_of[:-1] == NONE) & ~target.ops_with("view", "cast")]] = True
+    for record in np.flatnonzero(is_innermost & is_rewritten).tolist():
+        growth[record] = max(growth[record], _error_in_stream(d, record))
     added: dict[str, float] = {}
-    for record in np.flatnonzero(is_innermost & (made > given)).tolist():
+    for record in np.flatnonzero(is_innermost & (growth > 0)).tolist():
         module = target.module(record)
-        added[module] = max(added.get(module, 0.0), math.sqrt(made[record] ** 2 - given[record] ** 2))
+        added[module] = max(added.get(module, 0.0), float(growth[record]))
     return added
+
+
+def _error_in_stream(d: Distances, module: int) -> float:
+    """If a module's result is added to a residual stream: its error, relative to that stream. Else 0.
+
+    A quantised layer with one huge output has a small relative error, and still drowns all that the stream held.
+    """
+    target = d.target
+    for made in target.outputs(module)[:1]:
+        for use in target.uses(int(target.origin[made.row])):
+            user = int(target.owner[use])
+            others = [
+                slot.row for slot in target.inputs(user) if slot.row != use and slot.layout.size == made.layout.size
+            ]
+            if (
+                op_facts.base_name(target.op(user)) == "add"
+                and others
+                and d.norm[others[0]]
+                and math.isfinite(d.error[use])
+            ):
+                return float(d.error[use] / d.norm[others[0]])
+    return 0.0

@@ -196,3 +196,25 @@ def test_calls_that_change_no_value_do_not_count_against_coverage(tmp_path, extr
             extra(y)
 
     assert compared(run, tmp_path).verdict == verdict
+
+
+def test_a_coarse_layer_is_ranked_by_what_it_does_to_the_residual_stream(tmp_path):
+    """Both layers round to a grid. The second is only 1% off, but of a result that dwarfs the stream."""
+
+    class Layer(nn.Module):
+        def __init__(self, gain, step):
+            super().__init__()
+            self.gain, self.step = gain, step
+
+        def forward(self, x):
+            y = x.roll(1, -1) * self.gain
+            return (y / self.step).round() * self.step if self.step else y
+
+    def run(variant):
+        steps = (0.05, 4.0) if variant == "twin" else (0, 0)
+        model, x = nn.Sequential(Layer(0.1, steps[0]), Layer(100.0, steps[1])), torch.randn(64, 64)
+        model.forward = lambda x: (x := x + model[0](x)) + model[1](x)
+        yield
+        model(x)
+
+    assert [entry["module"] for entry in compared(run, tmp_path).details["modules"]] == ["1", "0"]
