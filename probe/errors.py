@@ -1,9 +1,11 @@
 """Messages for the user: the one error type, the log for what must not interrupt a run, and helpers for their text."""
 
+import contextlib
 import difflib
 import itertools
 import logging
 import math
+import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,7 +20,17 @@ class ProbeError(Exception):
 
 def warn(message: str) -> None:
     """Log rather than use `warnings`, which a program may have turned into exceptions."""
-    log.warning("precision-probe: %s", message)
+    with contextlib.suppress(Exception):  # logging passes on the error of a stream that the program has closed
+        log.warning("precision-probe: %s", message)
+
+
+def say(line: str) -> None:
+    """To standard error, from inside a program that may have replaced, closed or removed that.
+
+    The line is written in one piece, since other ranks write there too.
+    """
+    with contextlib.suppress(Exception):
+        sys.stderr.write(f"{line}\n")
 
 
 def describe_failure(error: BaseException) -> tuple[str, str]:

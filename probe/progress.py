@@ -95,9 +95,12 @@ class _Line:
             self._width = len(text)
 
 
-def _is_watched(stream: TextIO | None) -> bool:
+def _is_watched(stream: TextIO) -> bool:
     """A worker process shares its parent's terminal, and leaves the line to it."""
     workers = sys.modules.get("multiprocessing.process")
-    if stream is None or stream.closed or (workers is not None and workers.parent_process() is not None):
+    if workers is not None and workers.parent_process() is not None:
         return False
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
+    try:
+        return stream.isatty() and os.isatty(stream.fileno()) and os.environ.get("TERM") != "dumb"
+    except Exception:  # it is closed or None, or a program's own object that can only write
+        return False

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that an upgrade of torch can break one file only."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 import os
@@ -317,6 +318,40 @@ def is_zero_placeholder(tensor: torch.Tensor) -> bool:
 
 def lacks_storage(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor() or not _C._has_storage(tensor)
+
+
+def _find_storage_size() -> Any:
+    """A function of torch's stable C interface, or None. A tensor's handle is a pointer to its `_cdata`."""
+    with contextlib.suppress(OSError, AttributeError):
+        types_ = (ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int64))
+        return ctypes.PYFUNCTYPE(*types_)(("aoti_torch_get_storage_size", ctypes.CDLL(_C.__file__)))
+    return None
+
+
+_storage_size = _find_storage_size()
+STORAGE_SIZE_ADDRESS: int | None = None if _storage_size is None else ctypes.cast(_storage_size, ctypes.c_void_p).value
+
+
+def storage_bytes(tensor: torch.Tensor) -> int:
+    """It must have a storage. Asking for that itself would keep autograd from adding to a gradient in place."""
+    size = ctypes.c_int64()
+    if _storage_size is None or _storage_size(ctypes.c_void_p(tensor._cdata), size):
+        return tensor.untyped_storage().nbytes()
+    return size.value
+
+
+def stored_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The strided tensors whose memory is read when this one is made dense."""
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    is_packed = tensor.dtype in (torch.quint4x2, torch.quint2x4)  # its strides overstate its memory
+    return [tensor] if tensor.layout is torch.strided and not (is_packed or lacks_storage(tensor)) else []
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

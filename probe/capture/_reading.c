@@ -12,7 +12,7 @@ enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GR
 enum { TEXT, NAME, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
 enum { REMEMBERED = 4096, NONE = -1 };
 
-static PyObject *requires_grad, *untyped_storage, *nbytes;
+static PyObject *requires_grad, *untyped_storage;
 
 static PyObject *kind_of(PyObject *shortcut, const Elements *e, PyObject *tensor) {
     OWNED flag = PyObject_GetAttr(tensor, requires_grad);
@@ -27,12 +27,6 @@ static PyObject *kind_of(PyObject *shortcut, const Elements *e, PyObject *tensor
     if (!kind || !PyTuple_Check(kind) || PyTuple_GET_SIZE(kind) != KIND_SIZE) return NULL;
     if (PyDict_Size(kinds) >= REMEMBERED) PyDict_Clear(kinds);
     return PyDict_SetItem(kinds, key, kind) ? NULL : Py_NewRef(kind);
-}
-
-static PyObject *storage_if_whole(PyObject *tensor, const Elements *e, PyObject *kind) {
-    const int64_t end = e->offset * ITEM_SIZE[e->dtype] + PyLong_AsLongLong(ITEM(kind, SPAN));
-    OWNED storage = PyObject_CallMethodNoArgs(tensor, untyped_storage);
-    return storage && ask(storage, nbytes) >= end ? Py_NewRef(storage) : NULL;
 }
 
 /* The elements' bytes in logical order: a view of them, or a copy if they are not adjacent. */
@@ -69,7 +63,7 @@ static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *w
     Elements e;
     OWNED kind = find_elements(&e, tensor, ITEM(shortcut, EXCHANGES)) ? kind_of(shortcut, &e, tensor) : NULL;
     if (!kind) return NULL;
-    OWNED storage = is_gradient ? Py_NewRef(Py_None) : storage_if_whole(tensor, &e, kind);
+    OWNED storage = is_gradient ? Py_NewRef(Py_None) : PyObject_CallMethodNoArgs(tensor, untyped_storage);
     OWNED address = storage ? PyLong_FromVoidPtr((void *)e.address) : NULL;
     OWNED key = address ? PyTuple_Pack(3, address, ITEM(kind, ORDER), with_values) : NULL;
     OWNED numbers = key ? read_once(shortcut, &e, kind, key, cache) : NULL;
@@ -93,6 +87,5 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_reading", .m
 PyMODINIT_FUNC PyInit__reading(void) {
     requires_grad = PyUnicode_InternFromString("requires_grad");
     untyped_storage = PyUnicode_InternFromString("untyped_storage");
-    nbytes = PyUnicode_InternFromString("nbytes");
-    return requires_grad && untyped_storage && nbytes && prepare_exchange() ? PyModule_Create(&definition) : NULL;
+    return requires_grad && untyped_storage && prepare_exchange() ? PyModule_Create(&definition) : NULL;
 }

@@ -26,6 +26,7 @@ from probe.summary.keys import WIDTH
 from probe.summary.results import DeviceResult
 from probe.summary.tensors import (
     EXCHANGES,
+    FREED,
     PLAIN_TYPES,
     MemoryLayout,
     densify,
@@ -70,7 +71,7 @@ class TensorReader(Listener):
         if self._takes_shortcuts and (found := find_on_host(tensor)):
             memory, address, offset = found
             storage, key = tensor.untyped_storage(), (address, memory.geometry.order, with_values)
-            if memory.fits(storage, offset) and (numbers := self._try_host(memory.geometry, key, cache)):
+            if numbers := self._try_host(memory.geometry, key, cache):
                 return memory.text, *numbers, storage, memory.place(offset)
         return self._read_any(tensor, with_values, cache)
 
@@ -166,7 +167,7 @@ class TensorReader(Listener):
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
         if not lies_in_memory(tensor, memory):
-            return _unread(layout, "its memory had been freed")
+            return _unread(layout, FREED)
         if not (memory.on_host and self.summariser is None) and (
             obstacle := self._started_summariser().prepare(tensor)
         ):

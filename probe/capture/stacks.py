@@ -79,7 +79,14 @@ def stored_sites(writer: StepWriter) -> "InternTable[Site | None]":
     """The string that holds each site's frames, and refers to that of the site above it."""
 
     def store(site: Site | None) -> int:
-        return NONE if site is None else writer.string(f'{{"outer":{numbers[site.outer]},{site.members}}}')
+        unstored = []
+        while site is not None and site not in numbers:  # a loop, since the program's stack may be deep
+            unstored.append(site)
+            site = site.outer
+        number = NONE if site is None else numbers[site]
+        for site in reversed(unstored):
+            number = numbers[site] = writer.string(f'{{"outer":{number},{site.members}}}')
+        return number
 
     numbers = InternTable(store)
     return numbers

@@ -1,5 +1,6 @@
 """Reads the two sides of a call, and writes them to the step's file as a record."""
 
+import functools
 import json
 import weakref
 from collections.abc import Collection
@@ -108,8 +109,7 @@ class TableBuilder:
 class _Memory(weakref.ref[Any]):
     """Refers to a storage, since a weak reference to a tensor would break `torch.utils.swap_tensors`."""
 
-    __slots__ = ("key", "last_write", "views")
-    key: int
+    __slots__ = ("last_write", "views")
     last_write: int
     views: dict[Any, int]  # those that nothing has written to since they were recorded
 
@@ -133,8 +133,10 @@ class Provenance:
             return
         memory = self._memories.get(id(storage))
         if memory is None:
-            memory = self._memories[id(storage)] = _Memory(storage, self._forget)
-            memory.key, memory.last_write, memory.views = id(storage), row, {place: row}
+            # No Python code may run in the callback: a Ctrl-C that came there would be swallowed.
+            forget = functools.partial(self._memories.pop, id(storage))
+            memory = self._memories[id(storage)] = _Memory(storage, forget)
+            memory.last_write, memory.views = row, {place: row}
         elif wrote:
             memory.last_write, memory.views = row, {place: row}
         else:
@@ -148,6 +150,3 @@ class Provenance:
 
     def clear(self) -> None:
         self._memories.clear()
-
-    def _forget(self, memory: _Memory) -> None:
-        self._memories.pop(memory.key, None)

@@ -28,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
         epilog="Start with `msprobe dump -o DIR SCRIPT` for each run, then `msprobe compare TARGET GOLDEN`.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the release")
+    parser.set_defaults(owns_stdout=True)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         status = int(arguments.run(arguments))
-        if not sys.stdout.closed:
+        if arguments.owns_stdout:
             sys.stdout.flush()  # so that a closed pipe is met here
         return status
     except ProbeError as error:

@@ -46,7 +46,7 @@ def register(commands: Commands) -> None:
         nargs=argparse.REMAINDER,
         help="the script, or -- and any command; then its arguments",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, owns_stdout=False)  # the program may replace, close or detach it
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from probe import op_facts, torch_internals
+from probe.hooks import recursion
 from probe.hooks.listeners import Interceptor, listeners
 from probe.hooks.patches import Function, Patches, Undo
 
@@ -43,7 +44,8 @@ def watch_autograd_functions(patches: Patches) -> None:
         run, interceptor = getattr(super(base, cls), name), listeners.interceptor
         if interceptor is None or cls.__module__.startswith(("torch.", "probe.analysis.")):
             return run(*args, **kwargs)  # torch's own are plumbing: checkpoints, hooks, DDP; ours replay
-        return interceptor.call_autograd_function(f"Function.{cls.__name__}", run, args, kwargs)
+        with recursion.NESTED:
+            return interceptor.call_autograd_function(f"Function.{cls.__name__}", run, args, kwargs)
 
     patches.wrap(base, name, lambda _: classmethod(apply))
     if torch_internals.APPLY_IS_NATIVE:
@@ -55,7 +57,8 @@ def _user_function(op: str, function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (interceptor := _interceptor_of_ops()) is None:
             return function(*args, **kwargs)
-        return interceptor.call_user_function(op, function, args, kwargs)
+        with recursion.NESTED:
+            return interceptor.call_user_function(op, function, args, kwargs)
 
     return call
 

@@ -6,13 +6,24 @@ from collections.abc import Callable
 
 import torch
 
-from probe.hooks import compiled, device_graphs, functions, loss_scalers, modules, node_hooks, ops, optimizers
+from probe.hooks import (
+    compiled,
+    device_graphs,
+    functions,
+    loss_scalers,
+    modules,
+    node_hooks,
+    ops,
+    optimizers,
+    recursion,
+)
 from probe.hooks.collectives import starts
 from probe.hooks.listeners import Interceptor, Listener, listeners
 from probe.hooks.patches import Patches, Undo
 
 _lock = threading.RLock()
 _for_compiled_calls = Patches()  # never lifted, since it also sees a compiled call end
+_for_recursion = Patches()  # never lifted, since the stack may be deep
 
 
 def listen(listener: Listener) -> Undo:
@@ -35,6 +46,7 @@ def _change_to(everyone: tuple[Listener, ...]) -> None:
     if interceptor is None and was_interceptor is not None:
         listeners.for_interceptor.clear()
         ops.switch_off()
+    _keep_if(bool(everyone), _for_recursion, recursion.make_room)
     follows_calls = bool(interceptor or listeners.to_progress)
     follows_updates = follows_calls or bool(listeners.to_updates)
     _keep_if(follows_updates, listeners.for_optimizers, optimizers.watch_steps, compiled.protect_compilers)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from probe import torch_internals
+from probe.hooks import recursion
 from probe.hooks.listeners import listeners
 from probe.hooks.patches import Function, Patches
 
@@ -43,10 +44,11 @@ def _observed(function: Function, is_direct: bool = False) -> Function:
                 for listener in listeners.to_modules:
                     if (take := listener.module_began(module, args, kwargs)) is not None:
                         waiting.append(take)
-            if (interceptor := listeners.interceptor) is None:
-                result = function(module, *args, **kwargs)
-            else:
-                result = interceptor.call_module(module, function, args, kwargs)
+            with recursion.NESTED:
+                if (interceptor := listeners.interceptor) is None:
+                    result = function(module, *args, **kwargs)
+                else:
+                    result = interceptor.call_module(module, function, args, kwargs)
             for take in waiting:
                 take(result)
             return result
@@ -66,8 +68,11 @@ class _Forward:
         @functools.wraps(function)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             interceptor = listeners.interceptor
-            if torch.compiler.is_dynamo_compiling() or interceptor is None or interceptor.is_running(module):
-                return function(module, *args, **kwargs)  # as for `super().forward()`
+            if torch.compiler.is_dynamo_compiling() or interceptor is None:
+                return function(module, *args, **kwargs)
+            if interceptor.is_running(module):  # as for `super().forward()`
+                with recursion.NESTED:
+                    return function(module, *args, **kwargs)
             return observed(module, *args, **kwargs)
 
         self._function, self._recording = function, forward

@@ -16,7 +16,7 @@ from torch import nn
 
 from probe import debugger, torch_internals
 from probe.debugger import PrecisionDebugger
-from probe.errors import ProbeError, counted, printable, warn
+from probe.errors import ProbeError, counted, printable, say, warn
 from probe.fallbacks import switch as fallbacks
 from probe.hooks import loss_scalers
 from probe.hooks.install import listen
@@ -252,7 +252,7 @@ class StepFinder:
             elif not self._process.is_root or destination.folder() != destination.dump_path:
                 whose = f" of process {destination.name}"
             steps, where = counted(len(self._run.files), "step"), printable(str(destination.dump_path))
-            sys.stderr.write(f"precision-probe: wrote {steps}{whose} to {where}\n")  # in one piece, among other ranks
+            say(f"precision-probe: wrote {steps}{whose} to {where}")
         if self._model_calls > 1 and not self._ended_a_step:
             warn(
                 f"no optimizer stepped, so all {self._model_calls:,} calls of the model fell in step 0. "
@@ -271,7 +271,7 @@ def _as_usage_error(process: Process) -> Iterator[None]:
         if not _may_exit(process):
             warn(f"this worker is not recorded: {error}")
             return
-        print(f"msprobe: error: {printable(str(error))}", file=sys.stderr)
+        say(f"msprobe: error: {printable(str(error))}")
         if threading.current_thread() is not threading.main_thread():
             _exit_from_thread(2)
         raise SystemExit(2) from None

@@ -92,16 +92,21 @@ class Trace:
         return self._details[index]
 
     def stack(self, index: int) -> Stack:
-        if index not in self._stacks:
-            entry = self.detail(index)
-            outer = self.stack(entry["outer"]) if entry["outer"] < index else Stack()
-            frames = outer.frames + tuple(f"{file}:{line} in {name}" for file, line, name in entry["frames"])
+        unknown, at = [], index
+        while at not in self._stacks:  # a loop, since a program's stack may be deeper than ours may grow
+            unknown.append(at)
+            at = outer if (outer := self.detail(at)["outer"]) < at else NONE
+        stack = self._stacks[at]
+        for at in reversed(unknown):
+            entry = self.detail(at)
+            frames = stack.frames + tuple(f"{file}:{line} in {name}" for file, line, name in entry["frames"])
             if "source" in entry:
                 file, line, code = entry["source"]
-                self._stacks[index] = Stack(frames, f"{PurePath(file).name}:{line}", redaction.source(code))
+                stack = Stack(frames, f"{PurePath(file).name}:{line}", redaction.source(code))
             else:
-                self._stacks[index] = Stack(frames, outer.source, outer.code)
-        return self._stacks[index]
+                stack = Stack(frames, stack.source, stack.code)
+            self._stacks[at] = stack
+        return stack
 
     def name(self, index: int) -> str:
         _, _, kind, phase, _, count, repeat, stem, *_ = self.records[index].item()

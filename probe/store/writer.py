@@ -124,6 +124,22 @@ class InternTable(dict[_Key, int]):
         return number
 
 
+class _Done:
+    """An event without the lock of `threading.Event`, which a thread that a signal interrupts may be left holding."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._wake.put(None)
+
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._wake.get(timeout=seconds)
+
+
 class StepWriter:
     """Takes one step's records. The file appears with the first of them.
 
@@ -171,7 +187,7 @@ class StepWriter:
         self._wake_backlog = 0.0  # so that the first record is written at once
 
         self._append_lock = threading.RLock()
-        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Done | None] = queue.SimpleQueue()
         self._closing = self._broken = self._finished = False
         self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
         self._thread.start()
@@ -260,7 +276,7 @@ class StepWriter:
 
     def flush(self) -> None:
         """Wait until all that was accepted is readable. Ctrl-C waits too, since a blob may be a borrowed view."""
-        done = threading.Event()
+        done = _Done()
         self._requests.put(done)
         try:
             self._wait_for(done)
@@ -337,14 +353,14 @@ class StepWriter:
         elif backlog > self._max_backlog:
             self.flush()
         elif backlog > self._wake_backlog and self._requests.empty():
-            self._requests.put(threading.Event())
+            self._requests.put(_Done())
         elif self._value_bytes_since_wake > _VALUE_BYTES and self._requests.empty():
             self._value_bytes_since_wake = 0
             self._requests.put(_VALUES_ONLY)
 
-    def _wait_for(self, done: threading.Event) -> None:
-        while not self._finished and not done.wait(0.1):
-            pass
+    def _wait_for(self, done: _Done) -> None:
+        while not (self._finished or done.is_set):
+            done.wait(0.1)
 
     # ---- the background thread ----
 
@@ -354,7 +370,7 @@ class StepWriter:
             try:
                 done = self._requests.get(timeout=max(due - time.monotonic(), 0))
             except queue.Empty:
-                done = threading.Event()
+                done = _Done()
             if done is _VALUES_ONLY and time.monotonic() < due:
                 if not self._broken:
                     self._attempt(self._write_values)

@@ -25,11 +25,12 @@ typedef struct {
     int64_t offset, shape[MAX_DIMS], stride[MAX_DIMS];
 } Elements;
 
-static PyObject *data_ptr, *is_neg, *storage_offset;
+static PyObject *data_ptr, *is_neg, *storage_offset, *cdata;
 
 static int prepare_exchange(void) {
     return (data_ptr = PyUnicode_InternFromString("data_ptr")) && (is_neg = PyUnicode_InternFromString("is_neg")) &&
-           (storage_offset = PyUnicode_InternFromString("storage_offset"));
+           (storage_offset = PyUnicode_InternFromString("storage_offset")) &&
+           (cdata = PyUnicode_InternFromString("_cdata"));
 }
 
 /* -1 stands for an error. */
@@ -55,8 +56,25 @@ static Dtype dtype_of(const Described *d) {
     }
 }
 
-/* Returns false, perhaps with an error set, for all but an ordinary tensor in the host's memory. `exchanges` maps each
- * plain tensor class to its API. */
+/* A storage can be shrunk beneath its tensors. `function` is the address of torch's aoti_torch_get_storage_size. */
+static int lies_in_storage(const Elements *e, PyObject *tensor, PyObject *function) {
+    int32_t (*storage_size)(void **, int64_t *) = NULL;
+    if (function && PyLong_Check(function)) *(void **)&storage_size = PyLong_AsVoidPtr(function);
+    PyObject *number = storage_size ? PyObject_GetAttr(tensor, cdata) : NULL;
+    void *handle = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_XDECREF(number);
+    int64_t bytes, last = e->offset, reach;
+    if (!handle || storage_size(&handle, &bytes)) return 0;
+    for (int dim = 0; dim < e->dims; dim++) {
+        if (!e->shape[dim]) return 1;
+        if (__builtin_mul_overflow(e->shape[dim] - 1, e->stride[dim], &reach) || reach < 0) return 0;
+        if (__builtin_add_overflow(last, reach, &last)) return 0;
+    }
+    return last < bytes / ITEM_SIZE[e->dtype];
+}
+
+/* Returns false, perhaps with an error set, for all but an ordinary tensor that lies whole in the host's memory.
+ * `exchanges` maps each plain tensor class to its API, and None to the function for `lies_in_storage`. */
 static int find_elements(Elements *out, PyObject *tensor, PyObject *exchanges) {
     enum { CPU = 1, WIDEST_ITEM = 16 };
     PyObject *capsule = PyDict_GetItemWithError(exchanges, (PyObject *)Py_TYPE(tensor));
@@ -71,7 +89,8 @@ static int find_elements(Elements *out, PyObject *tensor, PyObject *exchanges) {
     if (exchange->describe(tensor, &d) || d.device_type != CPU || d.dims >= MAX_DIMS) return 0;
     out->address = (const char *)(intptr_t)address, out->dtype = dtype_of(&d), out->dims = d.dims;
     for (int dim = 0; dim < d.dims; dim++) out->shape[dim] = d.shape[dim], out->stride[dim] = d.stride[dim];
-    return out->dtype != DTYPE_COUNT && !ask(tensor, is_neg);
+    if (out->dtype == DTYPE_COUNT || ask(tensor, is_neg)) return 0;
+    return lies_in_storage(out, tensor, PyDict_GetItem(exchanges, Py_None));
 }
 
 static void start_at(Cursor *cursor, const Elements *e) {

@@ -14,7 +14,10 @@ from probe.summary.host import Geometry
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 # How C finds a tensor's elements. Older releases of torch lack it, and leave that to Python.
-EXCHANGES: dict[type, Any] = {t: api for t in PLAIN_TYPES if (api := getattr(t, "__dlpack_c_exchange_api__", None))}
+EXCHANGES: dict[Any, Any] = {t: api for t in PLAIN_TYPES if (api := getattr(t, "__dlpack_c_exchange_api__", None))}
+if EXCHANGES:
+    EXCHANGES[None] = torch_internals.STORAGE_SIZE_ADDRESS  # how C checks that they are all there
+FREED = "its memory had been freed"
 _HOST = torch.device("cpu")
 _MAX_DENSE_ELEMENTS = 1 << 24
 MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
@@ -62,6 +65,10 @@ def _dense_form(tensor: torch.Tensor) -> tuple[torch.Tensor | str, str]:
     is_as_shown = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
     if not (is_as_shown or tensor.is_cpu) and devices.is_capturing():
         return CAPTURING, "strided"
+    if tensor.is_quantized or not is_as_shown:  # torch's kernels would read it unchecked
+        parts = torch_internals.stored_parts(tensor.detach())
+        if not all(lies_in_memory(part, memory_layout_of(part)) for part in parts):
+            return FREED, "strided"
     if tensor.is_nested:
         parts = [part.reshape(-1) for part in tensor.unbind()]
         return torch.cat(parts) if parts else torch.empty(0, dtype=tensor.dtype, device=tensor.device), "nested"
@@ -102,9 +109,9 @@ class MemoryLayout(NamedTuple):
         """Equal for the tensors that show the same part of a storage in the same way. `_reading.c` makes these too."""
         return offset, self.geometry.name
 
-    def fits(self, storage: torch.UntypedStorage, offset: int) -> bool:
+    def fits(self, storage_bytes: int, offset: int) -> bool:
         """A storage can be shrunk beneath its tensors."""
-        return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage.nbytes()
+        return not self.geometry.span or offset * self.item_size + self.geometry.span <= storage_bytes
 
 
 def memory_layout_of(tensor: torch.Tensor) -> MemoryLayout:
@@ -113,15 +120,15 @@ def memory_layout_of(tensor: torch.Tensor) -> MemoryLayout:
 
 def lies_in_memory(tensor: torch.Tensor, memory: MemoryLayout) -> bool:
     """False once its storage has been freed or shrunk. In a private format, only an empty storage shows that."""
-    storage = tensor.untyped_storage()
-    if memory.fits(storage, int(tensor.storage_offset())):
+    size = torch_internals.storage_bytes(tensor)
+    if memory.fits(size, int(tensor.storage_offset())):
         return True
     with torch_internals.unobserved():
-        return storage.nbytes() > 0 and devices.named(memory.layout.device).has_private_format(tensor)
+        return size > 0 and devices.named(memory.layout.device).has_private_format(tensor)
 
 
 def find_on_host(tensor: torch.Tensor) -> tuple[MemoryLayout, int, int] | None:
-    """The layout, address and offset of an ordinary tensor in the host's memory, from as few questions as will do."""
+    """The layout, address and offset of an ordinary tensor that lies whole in the host's memory."""
     if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
         return None
     try:
@@ -130,7 +137,9 @@ def find_on_host(tensor: torch.Tensor) -> tuple[MemoryLayout, int, int] | None:
     except Exception:  # sparse, nested and transformed tensors refuse some of the questions
         return None
     has_memory = address > offset * memory.item_size  # FSDP frees it, and leaves only the offset in the address
-    return (memory, address, offset) if has_memory and not memory.needs_care and not tensor.is_neg() else None
+    if not has_memory or memory.needs_care or tensor.is_neg():
+        return None
+    return (memory, address, offset) if memory.fits(torch_internals.storage_bytes(tensor), offset) else None
 
 
 @functools.lru_cache(maxsize=4096)
