@@ -126,7 +126,8 @@ def _parameters_of(optimizer: Any) -> set[int]:
     inner = torch_optimizers(optimizer)
     if not inner:
         return {id(optimizer)}
-    return {id(parameter) for own in inner for group in own.param_groups for parameter in group["params"]}
+    groups = (group for own in inner for group in getattr(own, "param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def _autograd_position() -> tuple[int, int]:
@@ -139,7 +140,7 @@ def _place_of_call(module: nn.Module | None) -> int:
     stack = [id(module)]
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith("probe."):  # these depend on what is being recorded
+        if not str(frame.f_globals.get("__name__")).startswith("probe."):  # these depend on what is being recorded
             stack += (id(frame.f_code), frame.f_lineno)
         frame = frame.f_back
     return hash(tuple(stack))

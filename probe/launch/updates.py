@@ -44,7 +44,8 @@ class AllUpdates(Listener):
     def __init__(self, on_update: Callable[[], None]) -> None:
         self.iterations: Iterations | None = None
         self._on_update = on_update
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # has it updated?
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()  # by id
+        self._have_updated: set[int] = set()
         self._depth = _Depth()
         self._was_skipped = False
 
@@ -58,7 +59,7 @@ class AllUpdates(Listener):
         return patches.clear
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._optimizers)
+        return list(self._optimizers.values())
 
     def optimizer_began(self) -> None:
         if not _is_initialising_state():
@@ -66,7 +67,8 @@ class AllUpdates(Listener):
 
     def update_ended(self, optimizer: Optimizer, frame: FrameType) -> None:
         if not _is_initialising_state():
-            self._optimizers[optimizer] = True
+            self._optimizers[id(optimizer)] = optimizer
+            self._have_updated.add(id(optimizer))
             self._updated(optimizer, is_nested=torch_internals.in_nested_optimizer_step())
 
     def optimizer_skipped(self) -> None:
@@ -86,17 +88,16 @@ class AllUpdates(Listener):
         @functools.wraps(method)
         def register(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             method(optimizer, *args, **kwargs)
-            if not torch.compiler.is_dynamo_compiling() and optimizer not in self._optimizers:
+            if not torch.compiler.is_dynamo_compiling() and id(optimizer) not in self._optimizers:
                 self._add(optimizer)
 
         return register
 
     def _add(self, optimizer: Optimizer) -> None:
         """A new optimizer begins a new phase. Those of the last are not waited for, unless they update again."""
-        for earlier, has_updated in list(self._optimizers.items()):
-            if has_updated:
-                del self._optimizers[earlier]
-        self._optimizers[optimizer] = False
+        while self._have_updated:
+            self._optimizers.pop(self._have_updated.pop(), None)
+        self._optimizers[id(optimizer)] = optimizer
         if self.iterations is not None:
             self.iterations.optimizers_changed()
 

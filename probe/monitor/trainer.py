@@ -145,6 +145,8 @@ class MonitoredRun:
         if first_step is None:
             first_step = self._first_step()
         self._stop_listening = self._adapter.watch_progress(self)
+        if self._follows_optimizer:
+            self._count_update, self._stop_counting = self._adapter.watch_iterations(self._next_step)
         self._begin_step(first_step)
         _running.append(self)
         shutdown.at_exit(_close_all)
@@ -166,8 +168,8 @@ class MonitoredRun:
         self._step_state.skipped |= skipped
         if not skipped:
             self._notify("after_update", optimizer)
-        if self._follows_optimizer and optimizer == len(self._adapter.optimizers) - 1:
-            self._next_step()
+        if self._follows_optimizer:
+            self._count_update(optimizer)
 
     # ---- what the program says ----
 
@@ -218,6 +220,8 @@ class MonitoredRun:
             self._write_step()
         self._select(False)
         self._stop_listening()
+        if self._follows_optimizer:
+            self._stop_counting()
         self._adapter.close()
         self._alerts.close()
         if self._output is not None:

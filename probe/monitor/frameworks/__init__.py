@@ -111,6 +111,15 @@ class Adapter(abc.ABC):
         """By the last optimizer's own count, which a checkpoint restores. 0 if it keeps none."""
         return 0
 
+    def watch_iterations(self, on_end: Callable[[], None]) -> tuple[Callable[[int], None], Undo]:
+        """Returns a function to be told of each optimizer's update. Here, that of the last ends an iteration."""
+
+        def updated(optimizer: int) -> None:
+            if optimizer == len(self.optimizers) - 1:
+                on_end()
+
+        return updated, lambda: None
+
     def guard(self) -> Any:
         """A context for the monitor's own work."""
         return _reporting_errors(self.on_error)

@@ -13,7 +13,9 @@ from probe import torch_internals
 from probe.hooks.collectives import call, ranks
 from probe.hooks.guard import Guard, report
 from probe.hooks.install import listen
+from probe.hooks.iterations import Iterations
 from probe.hooks.listeners import Listener
+from probe.hooks.optimizers import torch_optimizers
 from probe.hooks.patches import Undo
 from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress
 from probe.monitor.frameworks.pytorch import updates
@@ -51,7 +53,7 @@ class TorchAdapter(Adapter):
         return super().pipeline()
 
     def indices_of(self, optimizer: Any) -> list[int]:
-        inner = [] if optimizer is None else updates.torch_optimizers(optimizer)
+        inner = [] if optimizer is None else torch_optimizers(optimizer)
         return super().indices_of(optimizer) or [i for own in inner for i in Adapter.indices_of(self, own)]
 
     def updates_made(self) -> int:
@@ -105,6 +107,10 @@ class TorchAdapter(Adapter):
 
     def watch_progress(self, progress: Progress) -> Undo:
         return updates.Updates(self.optimizers, progress, self.on_error).install()
+
+    def watch_iterations(self, on_end: Callable[[], None]) -> tuple[Callable[[int], None], Undo]:
+        iterations = Iterations(lambda: self.optimizers, on_end)
+        return lambda index: iterations.updated(self.optimizers[index]), listen(iterations)
 
     def watch_modules(self, modules: list[Named], events: ModuleEvents) -> Undo:
         roots = {module.vpp_stage: module.value for module in reversed(self.modules)} if self.optimizers else {}

@@ -12,18 +12,9 @@ from probe.hooks import loss_scalers
 from probe.hooks.guard import Guard
 from probe.hooks.install import listen
 from probe.hooks.listeners import Listener, ReadScale
-from probe.hooks.optimizers import is_caller
+from probe.hooks.optimizers import is_caller, torch_optimizers
 from probe.hooks.patches import Patches, Undo
 from probe.monitor.frameworks import Progress
-
-
-def torch_optimizers(optimizer: Any) -> list[Optimizer]:
-    """Those inside the wrappers of Megatron, MMEngine, Accelerate and Lightning."""
-    if parts := getattr(optimizer, "chained_optimizers", None):
-        return [inner for part in parts for inner in torch_optimizers(part)]
-    if (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer and (found := torch_optimizers(inner)):
-        return found
-    return [optimizer] if isinstance(optimizer, Optimizer) else []
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
