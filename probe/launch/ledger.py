@@ -24,14 +24,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe.errors import ProbeError
 from probe.launch.startup.process import ROOT, Job
 from probe.run import Destination
 from probe.store.folders import in_natural_order, process_folder, step_path
-from probe.store.reader import StepReader
 
 _FIRST_GROUP = "group-1"
 _LONGEST_NAME = 120
+_HEADER_WITHIN = 1 << 16  # bytes from the start of a step file
 
 
 class Membership(NamedTuple):
@@ -159,7 +158,9 @@ def _precedence(name: str) -> tuple[Any, ...]:
 
 
 def _is_of_run(file: Path, run: str) -> bool:
+    """Without HDF5, which cannot open a file that this process has inherited open from its parent."""
     try:
-        return StepReader(file).header.run == run
-    except ProbeError:
+        with file.open("rb") as stream:
+            return run.encode() in stream.read(_HEADER_WITHIN)
+    except OSError:
         return False
