@@ -162,7 +162,7 @@ def _compare_steps(
     files: FilePairs, golden: Dump, baseline: Dump | None, options: CompareOptions, workers: Workers
 ) -> Iterator[StepResult]:
     baselines = {} if baseline is None else {theirs.path: ours for ours, theirs in pair_files(baseline, golden).files}
-    histories: dict[int, History] = collections.defaultdict(History)
+    histories: dict[int, History] = collections.defaultdict(lambda: History(was_trained=files.order.may_have_drifted))
     after_fault = False
     for _, of_step in itertools.groupby(files.files, lambda both: both[0].step):
         tasks = {}

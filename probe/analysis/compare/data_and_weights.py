@@ -148,7 +148,7 @@ class DataAndWeights:
     def _may_have_drifted(self, row: int) -> bool:
         target, history, typical = self._target, self._history, self._typical_drift
         is_later_step = history.steps or min(target.trace.step, self._expect.golden.trace.step) > 0
-        was_trained = is_later_step or target.owner[row] > self._first_backward
+        was_trained = is_later_step or history.was_trained or target.owner[row] > self._first_backward
         return bool(was_trained and (typical or history.noise) and typical < UNRELATED)
 
     def _may_be_cut(self, row: int) -> bool:

@@ -71,6 +71,7 @@ class History:
     """What the steps compared so far have shown about one rank."""
 
     steps: int = 0
+    was_trained: bool = False  # before the first step that is compared, though its number does not say so
     noise: float = 0.0  # the level of relative error that forward tensors have reached
     flips: FlipHistory = field(default_factory=FlipHistory)
     is_lowered: bool = False  # a format coarser than float32 has had a part

@@ -1,21 +1,47 @@
-"""Which step and rank of the golden goes with which of the target."""
+"""Which step and rank of the golden goes with which of the target, and what the verdict must say of the rest."""
 
-import math
-from typing import NamedTuple
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from probe.analysis import estimates
+from probe.analysis.compare.step_contents import Step, Work
+from probe.analysis.compare.step_order import StepOrder, is_aside, line_up
+from probe.errors import as_ranges
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
 
-_FINGERPRINT_ROWS = 8  # how many of a step's first tensors tell which step it is
+_RUNS = ("target", "golden")
 
 
-class FilePairs(NamedTuple):
-    """Which step and rank of the golden goes with which of the target."""
+@dataclass(frozen=True)
+class FilePairs:
+    """The files that are compared, and those that are left."""
 
     files: list[tuple[StepReader, StepReader]]
-    target_only: list[StepReader]
-    golden_only: list[StepReader]
+    left: tuple[list[StepReader], list[StepReader]]  # of the target, and of the golden
+    notes: list[str]
+    doubts: list[str]  # each rules out "agrees"
+    runs: tuple[list[Step], list[Step]]
+    order: StepOrder
+
+    @property
+    def steps(self) -> list[dict[str, int]]:
+        """For the JSON."""
+        return [{"target": ours.number, "golden": theirs.number} for ours, theirs in self.order.pairs]
+
+    def notes_on_batch(self, number: int) -> list[str]:
+        """For a step of the target whose data differs: whether one run has had the other's batch at another time."""
+        pair = next(pair for pair in self.order.pairs if pair[0].number == number)
+        if Step.has_data_of(*pair):
+            return []
+        for side in (0, 1):
+            for step in filter(pair[side].has_data_of, self.runs[1 - side]):
+                return [
+                    f"step {pair[side].number} of the {_RUNS[side]} has the data of the {_RUNS[1 - side]}'s "
+                    f"step {step.number}, and not that of its step {pair[1 - side].number}"
+                ]
+        return []
 
 
 def is_sharded(job: Dump, whole: Dump) -> bool:
@@ -24,39 +50,119 @@ def is_sharded(job: Dump, whole: Dump) -> bool:
     return has_sketches and job.world_size > 1 and whole.world_size == len(whole.ranks) == 1
 
 
-def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False) -> FilePairs:
-    """With `one_for_all`, the golden's only rank goes with every rank of the target."""
+def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False, steps: Sequence[int] = ()) -> FilePairs:
+    """With `one_for_all`, the golden's only rank goes with every rank of the target.
+
+    `steps` are those of the target that the user chose. They find their partners among all, and the rest is dropped.
+    """
     ranks = {rank: rank for rank in target.ranks}
     if one_for_all or len(target.ranks) == len(golden.ranks) == 1:
         ranks = dict.fromkeys(ranks, golden.ranks[0])
-    steps = _pair_steps(target, golden)
-    pairing = FilePairs([], [], [])
-    for reader in target.files():
-        if (partner := golden.file(steps.get(reader.step, -1), ranks[reader.rank])) is None:
-            pairing.target_only.append(reader)
-        else:
-            pairing.files.append((reader, partner))
-    paired = {id(partner) for _, partner in pairing.files}
-    pairing.golden_only.extend(reader for reader in golden.files() if id(reader) not in paired)
-    return pairing
+    rank = min(ranks, key=lambda ours: (ranks[ours] not in golden.ranks, ours))
+    runs = _steps_of(target, rank), _steps_of(golden, ranks[rank])
+    order = line_up(*runs)
+    if steps:
+        order = order._replace(pairs=[pair for pair in order.pairs if pair[0].number in steps])
+    partners = {ours.number: theirs.number for ours, theirs in order.pairs}
+    our_files = [file for file in target.files() if not steps or file.step in steps]
+    their_files = [file for file in golden.files() if not steps or file.step in partners.values()]
+    found = ((file, golden.file(partners.get(file.step, -1), ranks[file.rank])) for file in our_files)
+    files = [(ours, theirs) for ours, theirs in found if theirs is not None]
+    paired = {id(file) for pair in files for file in pair}
+    left = [f for f in our_files if id(f) not in paired], [f for f in their_files if id(f) not in paired]
+
+    lone_ranks = list(_lone_ranks(files, left))
+    notes = [*_renumbering(order), *lone_ranks, *_lone_steps(files, left)]
+    doubts = [*lone_ranks, *_doubts_on_the_start(order)]
+    if steps:
+        doubts += [f"step {step} of the target has no partner" for step in steps if step not in partners]
+    else:
+        doubts += [*_mostly_unpaired(order, runs[0]), *_gaps(order, runs), *_early_ends(order, runs, (target, golden))]
+    return FilePairs(files, left, notes, doubts, runs, order)
 
 
-def _pair_steps(target: Dump, golden: Dump) -> dict[int, int]:
-    """By number, unless the numbers differ and the steps begin more alike when taken in order."""
-    in_order, shared = dict(zip(target.steps, golden.steps, strict=False)), sorted({*target.steps} & {*golden.steps})
-    if not shared:
-        return in_order
-    by_number = {step: step for step in shared}
-    if target.steps[0] == golden.steps[0]:
-        return by_number
-    shifted = _step_distance(target.files(target.steps[0])[0], golden.files(golden.steps[0])[0])
-    unshifted = _step_distance(target.files(shared[0])[0], golden.files(shared[0])[0])
-    return in_order if shifted < unshifted / 10 else by_number
+def _steps_of(dump: Dump, rank: int) -> list[Step]:
+    return [Step(list(files), rank) for _, files in itertools.groupby(dump.files(), lambda file: file.step)]
 
 
-def _step_distance(ours: StepReader, theirs: StepReader) -> float:
-    """The distance between the first tensors that two steps read, which are their data and weights."""
-    a, b = (reader.table("summaries")[:_FINGERPRINT_ROWS] for reader in (ours, theirs))
-    if len(a) != len(b):
-        return math.inf
-    return sum(map(estimates.sketch_distance, a, b))
+# ---- notes ----
+
+
+def _renumbering(order: StepOrder) -> Iterator[str]:
+    if any(ours.number != theirs.number for ours, theirs in order.pairs):
+        ours, theirs = (as_ranges(pair[side].number for pair in order.pairs) for side in (0, 1))
+        yield f"step {ours} of the target was paired with step {theirs} of the golden"
+
+
+def _lone_steps(files: Sequence[tuple[StepReader, StepReader]], left: Sequence[list[StepReader]]) -> Iterator[str]:
+    for side, run in enumerate(_RUNS):
+        ranks, steps = {pair[side].rank for pair in files}, {pair[side].step for pair in files}
+        if lone := sorted({file.step for file in left[side] if file.rank in ranks} - steps):
+            yield f"only the {run} has step {as_ranges(lone)}, which was not compared"
+
+
+# ---- doubts ----
+
+
+def _lone_ranks(files: Sequence[tuple[StepReader, StepReader]], left: Sequence[list[StepReader]]) -> Iterator[str]:
+    for side, run in enumerate(_RUNS):
+        ranks, steps = {pair[side].rank for pair in files}, {pair[side].step for pair in files}
+        if lone := sorted({file.rank for file in left[side]} - ranks):
+            yield f"only the {run} has rank {as_ranges(lone)}"
+        by_step = collections.defaultdict(list)
+        for file in left[side]:
+            if file.rank in ranks and file.step in steps:
+                by_step[file.step].append(file.rank)
+        for step, lone in by_step.items():
+            yield f"only the {run} has rank {as_ranges(lone)} of step {step}"
+
+
+def _doubts_on_the_start(order: StepOrder) -> Iterator[str]:
+    if order.may_have_skipped is not None and order.pairs:
+        run, other = _RUNS[order.may_have_skipped], _RUNS[1 - order.may_have_skipped]
+        yield (
+            f"the {run} lacks the {other}'s first steps, and its weights do not show that it was resumed, so it may "
+            f"have skipped a batch (if not, record only the {other}'s later steps, with --step)"
+        )
+
+
+def _mostly_unpaired(order: StepOrder, target: Sequence[Step]) -> Iterator[str]:
+    """Warm-ups do not count, nor do the steps before the golden was resumed."""
+    paired = {ours.number for ours, _ in order.pairs}
+    lone = [step for step in target if step.number not in paired and step not in order.passed_over]
+    if len(lone) > len(paired):
+        yield "most steps of the target have no partner"
+
+
+def _gaps(order: StepOrder, runs: Sequence[Sequence[Step]]) -> Iterator[str]:
+    """A step in which nothing ran has no file. If the other run did real work at that point, a batch was left out."""
+    for side, run in enumerate(runs):
+        positions = {step: position for position, step in enumerate(run)}
+        for before, after in itertools.pairwise(order.pairs):
+            own, other = after[side], after[1 - side]
+            between = run[positions[before[side]] + 1 : positions[own]]
+            lacking = {other.number - own.number + step.number for step in between if not is_aside(step, own)}
+            header = other.file.header
+            if header.config.get("dump_enable") is None and (empty := sorted(header.chosen_steps(lacking))):
+                yield f"the {_RUNS[1 - side]} has nothing in step {as_ranges(empty)}, unlike the {_RUNS[side]}"
+
+
+def _early_ends(order: StepOrder, runs: Sequence[Sequence[Step]], dumps: Sequence[Dump]) -> Iterator[str]:
+    """A run that dies between two steps leaves only whole files. It shows by lacking steps that it was to record."""
+    for last, side in itertools.product(order.pairs[-1:], (0, 1)):
+        end, other_end = last[side], last[1 - side]
+        is_whole_run = end.file.path.parent.parent == dumps[side].path  # and not one step that the user picked
+        if not is_whole_run or not all(_is_empty(step, end) for step in runs[side] if step.number > end.number):
+            continue
+        later = {end.number + step.number - other_end.number: step for step in runs[1 - side]}
+        chosen = end.file.header.chosen_steps({number for number in later if number > end.number})
+        if not all(_is_empty(later[number], other_end) for number in chosen):
+            yield (
+                f"the {_RUNS[side]} ends after step {end.number} and the {_RUNS[1 - side]} goes on, so it may have "
+                "died (if it was meant to end there, record it with --step)"
+            )
+
+
+def _is_empty(step: Step, earlier: Step) -> bool:
+    """As what a program does after its last update is. A program without modules has no other steps."""
+    return step.work is Work.NOTHING and is_aside(step, earlier)

@@ -42,8 +42,7 @@ def conclude(
     """Takes the steps one at a time, so that only sums are held of those before."""
     totals = _Totals(bitwise=bitwise)
     totals.notes += [*target.mixed_runs(), *golden.mixed_runs()]
-    totals.add_unpaired(files)
-    totals.doubts += _early_ends(target, golden, files)
+    totals.add_pairing(files)
     if golden.world_size not in (1, target.world_size):
         sizes = f"the target is a job of {target.world_size} and the golden of {golden.world_size} ranks"
         totals.notes.append(f"{sizes}; shards are put together only against a golden of one process")
@@ -51,21 +50,9 @@ def conclude(
     totals.doubts += missing.doubts
     for step in steps:
         totals.add_step(step)
+    if totals.suspects and totals.suspects[0].cause in (Cause.INPUT_DATA, Cause.RANDOM_NUMBERS):
+        totals.notes += files.notes_on_batch(totals.suspects[0].step)
     return totals.findings()
-
-
-def _early_ends(target: Dump, golden: Dump, files: FilePairs) -> Iterator[str]:
-    """A run that dies between two steps leaves only whole files. It shows by lacking steps that it was to record."""
-    for last in files.files[-1:]:
-        sides = [("target", target, last[0]), ("golden", golden, last[1])]
-        for (run, dump, end), (other_run, other, other_end) in (sides, sides[::-1]):
-            is_whole_run = end.path.parent.parent == dump.path  # and not one step that the user picked
-            later = {end.step + step - other_end.step for step in other.steps if step > other_end.step}
-            if is_whole_run and end.step == dump.steps[-1] and end.header.chosen_steps(later):
-                yield (
-                    f"the {run} ends after step {end.step} and the {other_run} goes on, so it may have died "
-                    "(if it was meant to end there, record it with --step)"
-                )
 
 
 class _Totals:
@@ -79,6 +66,7 @@ class _Totals:
         self.graded_files: list[FileGrades] = []
         self.counts = CoverageCounts()
         self._file_notes: dict[str, list[str]] = collections.defaultdict(list)  # each message, and where
+        self._paired_steps: list[dict[str, int]] = []
         self._flips: list[dict[str, Any]] = []
         self._outcomes: dict[str, dict[str, Any]] = {}  # the worst of each kind
         self._added_errors: collections.Counter[str] = collections.Counter()  # the most, by module
@@ -140,22 +128,12 @@ class _Totals:
         if assembly.first_gap is not None:
             self.doubts.append(f"the totals of {assembly.first_gap} differ, and statistics of shards cannot tell why")
 
-    def add_unpaired(self, pairing: FilePairs) -> None:
-        for side, (run, readers) in enumerate((("target", pairing.target_only), ("golden", pairing.golden_only))):
-            paired_ranks = {pair[side].rank for pair in pairing.files}
-            paired_steps = {pair[side].step for pair in pairing.files}
-            for reader in readers:
-                self.counts.unmatched_counts[side] += reader.length("records")
-            if ranks := sorted({reader.rank for reader in readers} - paired_ranks):
-                self._add_doubt(f"only the {run} has rank {as_ranges(ranks)}")
-            left = [reader for reader in readers if reader.rank in paired_ranks]
-            if steps := sorted({reader.step for reader in left} - paired_steps):
-                self.notes.append(f"only the {run} has step {as_ranges(steps)}, which was not compared")
-            for step in sorted({reader.step for reader in left} & paired_steps):
-                ranks = [reader.rank for reader in left if reader.step == step]
-                self._add_doubt(f"only the {run} has rank {as_ranges(ranks)} of step {step}")
-        if len(pairing.target_only) > len(pairing.files):
-            self.doubts.append("most steps of the target have no partner")
+    def add_pairing(self, pairing: FilePairs) -> None:
+        for side, files in enumerate(pairing.left):
+            self.counts.unmatched_counts[side] += sum(file.length("records") for file in files)
+        self.notes += pairing.notes
+        self.doubts += pairing.doubts
+        self._paired_steps = pairing.steps
 
     def _add_doubt(self, message: str) -> None:
         """Adds a doubt that also limits a verdict of "diverged", and so is a note too."""
@@ -174,7 +152,7 @@ class _Totals:
             doubts.append("a step was cut short")
         unmatched = dict(zip(("target", "golden"), counts.unmatched, strict=True))
         modules = [{"module": m, "added_error": error} for m, error in self._added_errors.most_common(_MODULES_RANKED)]
-        details = {"outcomes": self._outcomes, "modules": modules}
+        details = {"steps": self._paired_steps, "outcomes": self._outcomes, "modules": modules}
         details |= {"settings": self._settings, "flips": self._flips, "unmatched": unmatched}
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
