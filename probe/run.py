@@ -214,7 +214,7 @@ class Run:
         return not self.halted
 
     def _header(self, step: int, rank: int) -> dict[str, Any]:
-        self._settings = _numerics_settings()
+        self._settings = _numerics_settings() | environment.program_settings()
         return {
             "step": step,
             "rank": rank,
@@ -228,13 +228,13 @@ class Run:
             "script": _script(),
             "fallbacks": fallbacks.description(),
             "config": self.config.as_json(),
-            "settings": self._settings | fallbacks.settings(),
+            "settings": self._settings | environment.arguments() | fallbacks.settings(),
         }
 
     def _note_changed_settings(self, recorder: Recorder) -> None:
         """A program may first use a device, or set a switch such as TF32, after `start()`."""
         with recorder.guard():
-            now = environment.device_settings() | seeding.settings()
+            now = environment.device_settings() | environment.program_settings() | seeding.settings()
             changed = {name: value for name, value in now.items() if value != self._settings.get(name)}
             if changed and recorder.writer.record_count:  # a note alone would make an empty step's file
                 self._settings |= changed

@@ -19,14 +19,17 @@ def for_each_process(dump: Dump, analyse: Callable[[Dump], Result], chosen: Call
     return _merged([(part, analyse(part)) for part in parts], _left_over(dump))
 
 
-def for_each_pair(target: Dump, golden: Dump, compare: Callable[[Dump, Dump], Result]) -> Result:
-    """A process that only one run has rules out "agrees"."""
+def for_each_pair(
+    target: Dump, golden: Dump, compare: Callable[[Dump, Dump], Result], chosen: Callable[[Dump], object] = bool
+) -> Result:
+    """Of the target's processes that are `chosen`. A process that only one run has rules out "agrees"."""
     if not target.others and not golden.others:
         return compare(target, golden)
     pairs, doubts = pair_processes(target, golden), _left_over(target) + _left_over(golden)
     for side, (run, dump) in enumerate((("target", target), ("golden", golden))):
         if alone := [part.process for part in _parts(dump) if all(part is not pair[side] for pair in pairs)]:
             doubts.append(f"only the {run} has the process {wording.listed(alone, most=3)}, which was not compared")
+    pairs = [pair for pair in pairs if chosen(pair[0])] or pairs[:1]
     return _merged([(ours, compare(ours, theirs)) for ours, theirs in pairs], doubts)
 
 

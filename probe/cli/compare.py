@@ -12,6 +12,8 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     dump_paths.add(parser, "target", "the dump of the run under test", "-tp", "--target_path")
     dump_paths.add(parser, "golden", "the dump of the trusted run", "-gp", "--golden_path")
+    add("--step", metavar="STEPS", help="only these steps of the target, such as 0,4-6")
+    add("--rank", metavar="RANKS", help="only these ranks")
     add("--bitwise", action="store_true", help="find the first bit that differs, to chase nondeterminism")
     add("--baseline", metavar="DUMP", help="a known-good run in the target's precision, as the measure of noise")
     add("-cm", "--module-mapping", "--cell_mapping", metavar="FILE", help="YAML of `target: golden` for modules")
@@ -27,7 +29,7 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_runs
 
-    names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay")
+    names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay", "step", "rank")
     options = {name: getattr(arguments, name) for name in names}
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")
     return verdicts.run(functools.partial(compare_runs, target, golden, **options), arguments)

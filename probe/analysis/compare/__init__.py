@@ -35,7 +35,7 @@ from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces
 from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, FromOtherRanks, History
-from probe.analysis.compare.steps import FilePairs, is_sharded, pair_files
+from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, pair_files
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
@@ -56,6 +56,7 @@ class CompareOptions:
     replay: bool = True
     with_grades: bool = False
     shard_mapping: ShardMapping | None = None  # None unless a job of several ranks is compared with one process
+    chosen: Chosen | None = None
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ def _compare_steps(
 def _compare(
     target: Dump, golden: Dump, baseline: Dump | None, options: CompareOptions, workers: Workers, missing: MissingRanks
 ) -> Findings:
-    files = pair_files(target, golden, one_for_all=options.shard_mapping is not None)
+    files = pair_files(target, golden, one_for_all=options.shard_mapping is not None, chosen=options.chosen)
     steps = _compare_steps(files, golden, baseline, options, workers)
     return conclude(target, golden, files, missing, steps, bitwise=options.bitwise)
 
@@ -198,6 +199,8 @@ def compare_dumps(
     shard_mapping: MappingSource = None,
     replay: bool = True,
     jobs: int = 1,
+    step: Any = None,
+    rank: Any = None,
     **unknown: Any,
 ) -> Result:
     """Find where the run under test parts from the trusted one.
@@ -206,10 +209,12 @@ def compare_dumps(
     taken as the measure of noise. The mappings are YAML files or dicts of `target: golden` names;
     `shard_mapping` says how tensors are split over ranks, against a golden of one process. With `replay`,
     ops whose tensors were kept are recomputed in float64. `jobs` is the number of processes that share the ranks.
+    `step` and `rank` choose some of the target's, as numbers, lists or text such as "0,4-6".
     """
     for name in unknown:
         raise ProbeError(f"compare_dumps has no option {name!r}. {suggest(name, compare_dumps.__kwdefaults__ or ())}")
-    return compare_runs(target, golden, bitwise, baseline, module_mapping, tensor_mapping, shard_mapping, replay, jobs)
+    mappings = module_mapping, tensor_mapping, shard_mapping
+    return compare_runs(target, golden, bitwise, baseline, *mappings, replay, jobs, step=step, rank=rank)
 
 
 def compare_runs(
@@ -223,6 +228,8 @@ def compare_runs(
     replay: bool = True,
     jobs: int | Workers = 1,
     with_grades: bool = True,
+    step: Any = None,
+    rank: Any = None,
 ) -> Result:
     """`compare_dumps` for the command, which brings its workers, and needs no grades unless it writes a report."""
     if bitwise and baseline is not None:
@@ -233,6 +240,9 @@ def compare_runs(
             "A shard mapping is for a target of several ranks against a golden of one process, and not bit for bit. "
             "Leave it out."
         )
+    chosen = Chosen.parse(step, rank, target)
+    if chosen is not None and chosen.ranks.ranges and is_sharded(target, golden) and not bitwise:
+        raise ProbeError("Against a golden of one process, all ranks are put together. Leave out the rank.")
     baselines = {} if baseline is None else {theirs: ours for ours, theirs in pair_processes(as_dump(baseline), golden)}
 
     def compare(ours: Dump, theirs: Dump) -> Result:
@@ -242,8 +252,12 @@ def compare_runs(
             raise ProbeError(
                 "Against a golden of one process, the baseline must be of one process too. Record such a run."
             )
-        options = CompareOptions(NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits)
+        options = CompareOptions(
+            NameMapping(module_mapping, tensor_mapping), bitwise, replay, with_grades, splits, chosen
+        )
         with_all_ranks = {"target": ours} if splits else {"target": ours, "golden": theirs}
-        return run_analysis(functools.partial(_compare, ours, theirs, known_good, options), with_all_ranks, jobs)
+        return run_analysis(
+            functools.partial(_compare, ours, theirs, known_good, options), {} if chosen else with_all_ranks, jobs
+        )
 
-    return for_each_pair(target, golden, compare)
+    return for_each_pair(target, golden, compare, chosen.files_of if chosen else bool)

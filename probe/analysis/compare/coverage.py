@@ -12,14 +12,14 @@ from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.compare import mindstudio
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
-from probe.analysis.compare.loss_scale import Scaling
 from probe.analysis.compare.outcomes import Outcome, added_errors, first_other_token, measure_outcomes
+from probe.analysis.compare.settings import Differences, differences
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
-from probe.dtypes import is_narrow, roundoff
+from probe.dtypes import is_narrow
 from probe.records import Array, Flag
 from probe.store import scaling
 from probe.store.reader import StepReader
@@ -147,7 +147,7 @@ class FileCoverage:
 
     file: StepReader  # the target's
     counts: CoverageCounts
-    settings: dict[str, dict[str, Any]]  # those that differ
+    settings: Differences
     unknown_names: set[str]  # what the mappings name, and this file lacks
     typical_error: float
     should_stay_close: bool  # nothing is narrower than float32, and no flip has changed what the model is given
@@ -180,7 +180,7 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
     return FileCoverage(
         file=target.trace.reader,
         counts=counts,
-        settings=_differing_settings(target, golden),
+        settings=differences(target, golden),
         unknown_names=set(d.unknown_names),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
         should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.flips.has_changed_inputs,
@@ -203,34 +203,3 @@ def _beyond_old_dumps(d: Distances, blame: Blame) -> Iterator[str]:
     sizes = d.target.size[(d.error > 0) & ~d.is_exact & ~d.is_coarse]
     if any(map(needs_second_sketch, np.unique(sizes).astype(int).tolist())):
         yield f"a dump of format 1 can miss a fault in one channel of an axis that is a multiple of {WIDTH}"
-
-
-def _differing_settings(target: Dataflow, golden: Dataflow) -> dict[str, dict[str, Any]]:
-    ours, theirs = _settings(target), _settings(golden)
-    if target.trace.header.tool.records_settings != golden.trace.header.tool.records_settings:
-        ours, theirs = ({"dtypes": settings["dtypes"]} for settings in (ours, theirs))
-    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return {name: {"target": ours.get(name), "golden": theirs.get(name)} for name in differing}
-
-
-def describe_settings(differences: dict[str, dict[str, Any]]) -> str:
-    def shown(value: Any) -> str:
-        return "unset" if value is None else str(value)
-
-    parts = (f"{name} {shown(pair['target'])} against {shown(pair['golden'])}" for name, pair in differences.items())
-    return f"settings differ: {'; '.join(parts)}"
-
-
-def _settings(flow: Dataflow) -> dict[str, Any]:
-    """Those with which the step ended, with the devices, dtypes and autocast that the records show."""
-    trace, scaler = flow.trace, Scaling(flow)
-    records = flow.records[~scaler.own_records[:-1]] if scaler.marks else flow.records
-    layouts = [layout for form in np.unique(records["outputs"]).tolist() for _, layout in flow.layouts(form)]
-    autocast = {trace.detail(index).get("autocast") for index in np.unique(records["detail"]).tolist()}
-    observed: dict[str, set[Any]] = {
-        "device": {layout.device.partition(":")[0] for layout in layouts},
-        "dtypes": {layout.dtype for layout in layouts if roundoff(layout.dtype)},
-        "autocast": autocast - {None},
-        "loss_scale": {f"{scale:.9g}" for scale in scaler.scales},
-    }
-    return {name: "+".join(sorted(values)) or None for name, values in observed.items()} | trace.reader.settings[-1]

@@ -2,16 +2,51 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from probe.analysis.compare.step_contents import Step, Work
 from probe.analysis.compare.step_order import StepOrder, is_aside, line_up
-from probe.errors import as_ranges
+from probe.config.schema import Numbers, as_numbers, parse_value
+from probe.errors import ProbeError, as_ranges
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
 
 _RUNS = ("target", "golden")
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The steps and ranks of the target to which the user has limited a comparison."""
+
+    steps: Numbers
+    ranks: Numbers
+
+    @classmethod
+    def parse(cls, step: Any, rank: Any, target: Dump) -> "Chosen | None":
+        """Refuses a number or a range that the target has nothing of."""
+        steps, ranks = (
+            Numbers() if value is None else parse_value(f"The {noun}", as_numbers, value)
+            for noun, value in (("step", step), ("rank", rank))
+        )
+        files = [file for part in (target, *target.others.values()) for file in part.files()]
+        for noun, numbers in (("step", steps), ("rank", ranks)):
+            present = sorted({getattr(file, noun) for file in files})
+            for wanted in (Numbers((span,)) for span in numbers.ranges):
+                if not any(number in wanted for number in present):
+                    raise ProbeError(f"{target.path} has no {noun} {wanted}. It has {noun} {as_ranges(present)}.")
+        chosen = cls(steps, ranks)
+        if not any(map(chosen.files_of, (target, *target.others.values()))):
+            raise ProbeError(f"{target.path} has no file for {chosen}. Leave out the step or the rank.")
+        return chosen if steps.ranges or ranks.ranges else None
+
+    def files_of(self, dump: Dump) -> list[StepReader]:
+        return [file for file in dump.files() if file.step in self.steps and file.rank in self.ranks]
+
+    def __str__(self) -> str:
+        parts = (("step", self.steps), ("rank", self.ranks))
+        return " of ".join(f"{noun} {numbers}" for noun, numbers in parts if numbers.ranges)
 
 
 @dataclass(frozen=True)
@@ -50,22 +85,24 @@ def is_sharded(job: Dump, whole: Dump) -> bool:
     return has_sketches and job.world_size > 1 and whole.world_size == len(whole.ranks) == 1
 
 
-def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False, steps: Sequence[int] = ()) -> FilePairs:
+def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False, chosen: Chosen | None = None) -> FilePairs:
     """With `one_for_all`, the golden's only rank goes with every rank of the target.
 
-    `steps` are those of the target that the user chose. They find their partners among all, and the rest is dropped.
+    The `chosen` steps find their partners among all. What was not chosen is then dropped from both runs.
     """
     ranks = {rank: rank for rank in target.ranks}
     if one_for_all or len(target.ranks) == len(golden.ranks) == 1:
         ranks = dict.fromkeys(ranks, golden.ranks[0])
     rank = min(ranks, key=lambda ours: (ranks[ours] not in golden.ranks, ours))
     runs = _steps_of(target, rank), _steps_of(golden, ranks[rank])
-    order = line_up(*runs)
-    if steps:
-        order = order._replace(pairs=[pair for pair in order.pairs if pair[0].number in steps])
+    order, our_files, their_files = line_up(*runs), target.files(), golden.files()
+    if chosen is not None:
+        order = order._replace(pairs=[pair for pair in order.pairs if pair[0].number in chosen.steps])
+        our_files = chosen.files_of(target)
+        steps = {theirs.number for _, theirs in order.pairs} if chosen.steps.ranges else set(golden.steps)
+        their_ranks = {*filter(chosen.ranks.__contains__, golden.ranks), *(ranks[file.rank] for file in our_files)}
+        their_files = [file for file in their_files if file.step in steps and file.rank in their_ranks]
     partners = {ours.number: theirs.number for ours, theirs in order.pairs}
-    our_files = [file for file in target.files() if not steps or file.step in steps]
-    their_files = [file for file in golden.files() if not steps or file.step in partners.values()]
     found = ((file, golden.file(partners.get(file.step, -1), ranks[file.rank])) for file in our_files)
     files = [(ours, theirs) for ours, theirs in found if theirs is not None]
     paired = {id(file) for pair in files for file in pair}
@@ -74,9 +111,10 @@ def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False, steps: 
     lone_ranks = list(_lone_ranks(files, left))
     notes = [*_renumbering(order), *lone_ranks, *_lone_steps(files, left)]
     doubts = [*lone_ranks, *_doubts_on_the_start(order)]
-    if steps:
-        doubts += [f"step {step} of the target has no partner" for step in steps if step not in partners]
-    else:
+    if chosen is not None:
+        notes.append(f"the verdict speaks only for {chosen}")
+        doubts += _chosen_but_absent(chosen, our_files, partners)
+    if chosen is None or not chosen.steps.ranges:
         doubts += [*_mostly_unpaired(order, runs[0]), *_gaps(order, runs), *_early_ends(order, runs, (target, golden))]
     return FilePairs(files, left, notes, doubts, runs, order)
 
@@ -124,6 +162,17 @@ def _doubts_on_the_start(order: StepOrder) -> Iterator[str]:
             f"the {run} lacks the {other}'s first steps, and its weights do not show that it was resumed, so it may "
             f"have skipped a batch (if not, record only the {other}'s later steps, with --step)"
         )
+
+
+def _chosen_but_absent(chosen: Chosen, files: Sequence[StepReader], partners: Mapping[int, int]) -> Iterator[str]:
+    for step, of_step in itertools.groupby(files, lambda file: file.step):
+        present = list(of_step)
+        header = present[0].header
+        wanted = header.chosen_ranks({rank for rank in range(header.world_size) if rank in chosen.ranks})
+        if step not in partners and chosen.steps.ranges:
+            yield f"step {step} of the target has no partner"
+        elif header.is_multi_rank and (absent := sorted(wanted - {file.rank for file in present})):
+            yield f"rank {as_ranges(absent)} of step {step} is missing from the target"
 
 
 def _mostly_unpaired(order: StepOrder, target: Sequence[Step]) -> Iterator[str]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from probe import op_facts
 from probe.analysis import wording
-from probe.analysis.compare.coverage import CoverageCounts, FileCoverage, describe_settings
+from probe.analysis.compare.coverage import CoverageCounts, FileCoverage
 from probe.analysis.compare.file_result import FLIPS_KEPT, FileResult
 from probe.analysis.compare.grades import inheriting_from, with_limits
+from probe.analysis.compare.settings import Differences
 from probe.analysis.compare.shards import pipelines
 from probe.analysis.compare.shards.assemble import Assembly
 from probe.analysis.compare.shards.fits import Join
@@ -70,7 +71,7 @@ class _Totals:
         self._flips: list[dict[str, Any]] = []
         self._outcomes: dict[str, dict[str, Any]] = {}  # the worst of each kind
         self._added_errors: collections.Counter[str] = collections.Counter()  # the most, by module
-        self._settings: dict[str, dict[str, Any]] = {}
+        self._settings = Differences()
         self._unknown_names: set[str] | None = None
         self._unused_patterns: set[str] | None = None
         self._joins: collections.Counter[Join] = collections.Counter()  # of the tensors of one rank
@@ -92,7 +93,7 @@ class _Totals:
     def _add_coverage(self, coverage: FileCoverage) -> None:
         file = coverage.file
         self.counts.add(coverage.counts)
-        self._settings = coverage.settings | self._settings
+        self._settings = self._settings.then(coverage.settings)
         known = self._unknown_names
         self._unknown_names = coverage.unknown_names if known is None else known & coverage.unknown_names
         self._was_cut_short |= coverage.was_cut_short
@@ -153,7 +154,7 @@ class _Totals:
         unmatched = dict(zip(("target", "golden"), counts.unmatched, strict=True))
         modules = [{"module": m, "added_error": error} for m, error in self._added_errors.most_common(_MODULES_RANKED)]
         details = {"steps": self._paired_steps, "outcomes": self._outcomes, "modules": modules}
-        details |= {"settings": self._settings, "flips": self._flips, "unmatched": unmatched}
+        details |= self._settings.details(suspects) | {"flips": self._flips, "unmatched": unmatched}
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
             "diverged": compared,
@@ -194,8 +195,7 @@ class _Totals:
         if self._flips:
             names = wording.listed([_describe_flip(flip) for flip in self._flips], most=2)
             notes.append(f"a flip on a near tie in {names}: no fault, but what follows from it cannot agree")
-        if self._settings:
-            notes.append(describe_settings(self._settings))
+        notes += self._settings.notes(self.suspects)
         if self.suspects and len(ranked := self._added_errors.most_common(3)) > 1 and ranked[0][1] > _NOTABLE_ERROR:
             notes.append(
                 f"the modules that add the most error: {', '.join(f'{m} ({error:.0e})' for m, error in ranked)}"
@@ -206,7 +206,7 @@ class _Totals:
             notes.append(f"the mapping names what no step has: {wording.listed(sorted(self._unknown_names))}")
         for message, places in self._file_notes.items():
             notes.append(f"{message} ({wording.listed(places, most=2)})")
-        return self.notes + notes
+        return [*self.notes, *notes, *self._settings.notes_on_lone_packages(self.suspects)]
 
 
 def _describe_flip(flip: Mapping[str, Any]) -> str:

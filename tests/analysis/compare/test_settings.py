@@ -1,12 +1,15 @@
 """Settings that differ are shown, and those that lower a matmul's precision widen what it may differ by."""
 
 import json
+import sys
+import types
 
+import numpy
 import pytest
 import torch
 
 from benchmarks.faults.kernels import MATMULS, Kernel
-from probe import PrecisionDebugger, compare_dumps, devices, open_dump
+from probe import PrecisionDebugger, compare_dumps, devices, open_dump, redaction
 from probe.capture import environment
 from probe.cli import main
 from probe.records import Layout
@@ -90,15 +93,94 @@ def test_differing_settings_are_shown_and_equal_ones_are_not(record, claim, caps
     claim("torch", "2.6.0")
     torch.use_deterministic_algorithms(True)
     try:
-        target = record(edit=lambda _: torch.manual_seed(2))
+        target = record()
     finally:
         torch.use_deterministic_algorithms(False)
     assert main(["compare", str(target), str(golden)]) == 0
     text = capsys.readouterr().out
-    for part in (f"torch 2.6.0 against {torch.__version__}", "deterministic True against False", "seed 2 against 0"):
+    for part in (f"torch 2.6.0 against {torch.__version__}", "deterministic True against False"):
         assert part in text
     main(["compare", str(target), str(golden), "--json"])
-    assert json.loads(capsys.readouterr().out)["settings"]["seed"] == {"target": 2, "golden": 0}
+    assert json.loads(capsys.readouterr().out)["settings"]["deterministic"] == {"target": True, "golden": False}
+
+
+def with_dropout(model, x):
+    train(model, torch.dropout(x, 0.5, True))
+
+
+def other_weights(seed, *, drawn):
+    def edit(model):
+        torch.manual_seed(seed)
+        model[0].up.bias.copy_(torch.rand(96) if drawn else torch.full((96,), seed))
+
+    return {"edit": edit}
+
+
+@pytest.mark.parametrize(
+    ("how", "is_shown"),
+    [
+        (lambda seed: {"edit": lambda _: torch.manual_seed(seed)}, False),
+        (lambda seed: {"edit": lambda _: (torch.manual_seed(seed), torch.rand(3))}, False),
+        (lambda seed: other_weights(seed, drawn=False), False),
+        (lambda seed: other_weights(seed, drawn=True), True),
+        (lambda seed: {"edit": lambda _: torch.manual_seed(seed), "run": with_dropout}, True),
+    ],
+    ids=["no draw", "a draw without effect", "loaded weights", "drawn weights", "dropout"],
+)
+def test_the_seed_is_shown_only_if_something_came_of_it(record, how, is_shown):
+    result = compare_dumps(record(**how(2)), record(**how(1)))
+    assert result.details["settings"] == ({"seed": {"target": 2, "golden": 1}} if is_shown else {})
+    assert ("settings differ: seed 2 against 1" in result.notes) == is_shown
+
+
+def forward(model, x):
+    model[0].act(x)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shown"),
+    [
+        ("--lr 0.2 --bf16 --n 3", "--n 3 --lr=0.1", "--lr 0.2 --bf16 against --lr 0.1"),
+        ("--n 3 --lr=0.1", "--lr 0.1 --n 3", None),
+        ("a.yaml optim.lr=1 seed=0", "b.yaml seed=0 optim.lr=2", "a.yaml optim.lr=1 against b.yaml optim.lr=2"),
+        ("--hf-token hunter2hunter2 --shift -1", "--hf-token other3secret3", "--shift -1 against none"),
+        ("--api-key hunter2hunter2", "", "--api-key '<redacted>' against none"),
+    ],
+)
+def test_the_arguments_that_differ_are_shown_without_their_secrets(record, monkeypatch, ours, theirs, shown):
+    monkeypatch.setattr(redaction, "_learned", redaction._learned)
+    dumps = []
+    for words in (ours, theirs):
+        monkeypatch.setattr(sys, "argv", ["train.py", *words.split()])
+        dumps.append(record(forward))
+    result = compare_dumps(*dumps)
+    assert (result.verdict, result.notes) == ("identical", [f"arguments differ: {shown}"] if shown else [])
+    assert b"hunter2" not in (dumps[0] / "step0/rank0.h5").read_bytes()
+
+
+def test_the_releases_of_loaded_packages_are_shown(record, monkeypatch):
+    class Lazy(types.ModuleType):
+        def __getattr__(self, name):
+            assert name != "__version__", "a lazy package was made to load"
+            raise AttributeError(name)
+
+    def loading(**releases):
+        def run(model, x):
+            for name, release in releases.items():  # within the step
+                monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+                sys.modules[name].__version__ = release
+            forward(model, x * len(releases))
+
+        return run
+
+    monkeypatch.setitem(sys.modules, "lazy_one", Lazy("lazy_one"))
+    golden = record(loading(fast_kernels="1.0"))
+    monkeypatch.delitem(sys.modules, "fast_kernels")
+    result = compare_dumps(record(loading(fast_kernels="2.0", patcher="0.3")), golden)
+    assert result.details["packages"]["patcher"] == {"target": "0.3", "golden": None}
+    assert "packages differ: fast_kernels 2.0 against 1.0" in result.notes
+    assert "patcher 0.3" in result.notes[-1]
+    assert f"numpy {numpy.__version__}" in open_dump(golden).files()[0].header.settings["packages"]
 
 
 @pytest.mark.parametrize(("first", "last"), [("highest", "high"), ("high", "highest")])

@@ -7,6 +7,7 @@ gradients, "f2" only calls the model, "log" calls no module, and "-" does nothin
 import contextlib
 import functools
 import itertools
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -15,7 +16,8 @@ import torch
 from torch import nn
 
 from benchmarks.faults.kernels import Kernel, Swapped, aten, scaled
-from probe import PrecisionDebugger, compare_dumps, open_dump
+from probe import PrecisionDebugger, ProbeError, compare_dumps, open_dump
+from probe.cli import main
 from tests.support.ranks import launch
 
 WHOLE = "t0 t1 t2 t3"
@@ -290,3 +292,26 @@ def test_a_first_update_that_is_left_out_is_no_warm_up(run):
 def test_steps_that_were_not_recorded_keep_their_numbers(run):
     result = compare_dumps(run(WHOLE, step=(0, 3)), run(WHOLE))
     assert (result.verdict, paired(result)) == ("agrees", [(0, 0), (3, 3)])
+
+
+# ---- chosen steps and ranks ----
+
+
+def test_a_chosen_step_finds_its_partner_among_all(run, capsys):
+    resumed = run("t2 t3", before="t0 t1", faulty=0)
+    assert main(["compare", str(resumed), str(run(WHOLE)), "--step", "0", "--rank", "0"]) == 1
+    assert "the verdict speaks only for step 0 of rank 0" in capsys.readouterr().out
+    result = compare_dumps(run("t2 t3", before="t0 t1"), run(WHOLE), step=1)
+    assert (result.verdict, paired(result)) == ("identical", [(1, 3)])
+    assert compare_dumps(run("f9 t0 t1"), run("t0 t1"), step="0-1").verdict == "inconclusive"
+    for wrong, message in (({"step": "1,7"}, "has no step 7"), ({"rank": 1}, "has no rank 1"), ({"step": "x"}, "4-6")):
+        with pytest.raises(ProbeError, match=message):
+            compare_dumps(resumed, run(WHOLE), **wrong)
+
+
+def test_a_chosen_rank(tmp_path):
+    both = Path(__file__).parents[2] / "ranks/version1"
+    shutil.copytree(both, tmp_path / "one", ignore=shutil.ignore_patterns("rank1.h5"))
+    assert compare_dumps(both, tmp_path / "one", rank=0).verdict == compare_dumps(both, both).verdict == "identical"
+    assert compare_dumps(both, tmp_path / "one", rank=1).verdict == "inconclusive"
+    assert compare_dumps(tmp_path / "one", tmp_path / "one", step=0).verdict == "inconclusive"
