@@ -28,7 +28,7 @@ class ConfigFile:
     stamp: tuple[int, ...] | None  # from just before it was read
 
 
-def _stamp_of(path: Path) -> tuple[int, ...] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
     """A value that changes whenever the file does."""
     try:
         status = path.stat()
@@ -162,7 +162,7 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     file = None
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 - never raises
-        file = ConfigFile(path, keywords, _stamp_of(path))
+        file = ConfigFile(path, keywords, stamp_of(path))
     origin, given = read_config({} if source is None else source, "the config")
     top, blocks = _parse_with_blocks(given, origin)
     overrides, more_blocks = _parse_with_blocks(keywords, "the arguments")
@@ -228,7 +228,7 @@ class Reloader:
 
     def current(self, running: Config, *, between_steps: bool, check: Callable[[Config], object]) -> Config:
         """Costs one `stat` while the file is unchanged, and never raises. `check` may refuse new settings."""
-        if (stamp := _stamp_of(self._file.path)) != self._stamp:
+        if (stamp := stamp_of(self._file.path)) != self._stamp:
             self._stamp = stamp
             try:
                 self._read(check)

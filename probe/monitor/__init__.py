@@ -4,5 +4,6 @@ from probe.monitor.monitors import Monitor, MonitorFactory
 from probe.monitor.rules import Rule, register_rule
 from probe.monitor.table import Reading
 from probe.monitor.trainer import TrainerMonitorV2
+from probe.monitor.trainer_mon import TrainerMon
 
-__all__ = ["Monitor", "MonitorFactory", "Reading", "Rule", "TrainerMonitorV2", "register_rule"]
+__all__ = ["Monitor", "MonitorFactory", "Reading", "Rule", "TrainerMon", "TrainerMonitorV2", "register_rule"]

@@ -32,7 +32,7 @@ class TrainerMonitorV2:
         self._config = load_monitor_config(config_path, **{"framework": fr} | keys)
         self._options = _enabled_monitors(self._config)
         self._adapter_class = adapter_class(self._config.framework)
-        self._output_class = outputs.writer_class(self._config.format)
+        outputs.writer_class(self._config.format)  # refuses now a format whose package is missing
         self._alerts = Alerts(self._config)
         self._run: MonitoredRun | None = None
         self._step: int | None = None  # None: 0, unless the folder holds an earlier run
@@ -61,23 +61,15 @@ class TrainerMonitorV2:
         step_state.rank = step_state.adapter.rank()
         framework = self._config.framework
         monitors = [MonitorFactory.get(framework, name)(name, own, step_state) for name, own in self._options.items()]
-        output = None
-        if step_state.rank in self._config.rank:
-            ops = {name: own["ops"] for name, own in self._options.items()}
-            try:
-                output = self._output_class(self._config, step_state.rank, ops)
-                self._alerts.open(step_state, pp_stage)
-            except OSError as error:
-                if output is not None:
-                    output.close()
-                raise ProbeError(
-                    f"Cannot write to {self._config.output_dir}: {error.strerror or error}. Change output_dir."
-                ) from None
+        output = open_output(self._config, step_state, monitors, self._alerts, pp_stage)
         self._run = MonitoredRun(self._config, step_state, monitors, output, self._alerts, self._step)
         return self
 
-    def step(self, *, skipped: bool = False) -> None:
-        """End a step, unless the optimizer does. `skipped` marks an update that a loss scaler of your own left out."""
+    def step(self, from_optimizer: bool = False, *, skipped: bool = False) -> None:
+        """End a step, unless the optimizer does. `skipped` marks an update that a loss scaler of your own left out.
+
+        `from_optimizer` is mindstudio-probe's. The monitor knows by itself whether the optimizer ends its steps.
+        """
         if self._run is not None:
             self._run.step(skipped)
         elif not self._has_stopped:  # a loop may well outlast its monitor
@@ -314,6 +306,25 @@ class MonitoredRun:
             return None
         last = self._step_state.step - 1
         return f"it ran for steps {last - self._steps_ended + 1} to {last}, which were not selected"
+
+
+def open_output(
+    config: MonitorConfig, step_state: StepState, monitors: list[Monitor], alerts: Alerts, pp_stage: int | None
+) -> Writer | None:
+    """Opens this rank's files, those of its alerts too. None on a rank that is not monitored."""
+    output = None
+    if step_state.rank in config.rank:
+        ops = {monitor.name: monitor.options["ops"] for monitor in monitors}
+        try:
+            output = outputs.writer_class(config.format)(config, step_state.rank, ops)
+            alerts.open(step_state, pp_stage)
+        except OSError as error:
+            if output is not None:
+                output.close()
+            raise ProbeError(
+                f"Cannot write to {config.output_dir}: {error.strerror or error}. Change output_dir."
+            ) from None
+    return output
 
 
 def _enabled_monitors(config: MonitorConfig) -> dict[str, dict[str, Any]]:
