@@ -21,6 +21,7 @@ Array = NDArray[Any]
 KINDS = ("op", "module", "parameter_grad", "saved")
 PHASES = ("forward", "backward")
 SKETCH_SIZE = 64
+FINAL_GRADIENTS = "final gradients"  # a kind of note
 DECISIONS_KEPT = 16  # of a call that chooses or compares: those with the smallest margins
 
 # One tensor, summarised. The C extension writes this layout too.

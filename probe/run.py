@@ -133,6 +133,7 @@ class Run:
         recorder = self.capture.recorder
         try:
             self._note_changed_settings(recorder)
+            self.capture.final_gradients.read()
             if recorder.summariser is not None:
                 with recorder.guard():
                     recorder.summariser.drain()

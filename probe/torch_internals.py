@@ -79,6 +79,7 @@ def unobserved_arithmetic(has_history: bool) -> contextlib.AbstractContextManage
 
 
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+has_torch_functions: Callable[[], bool] = _C._is_torch_function_enabled  # false under `no_torch_function`
 
 plugin_device_type: Callable[[], str] = _C._get_privateuse1_backend_name  # such as "npu", once its plugin is loaded
 

@@ -16,6 +16,7 @@ from probe import torch_internals
 from probe.capture.calls import Boundary, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.collectives import CollectiveRecords
+from probe.capture.final_gradients import FinalGradients
 from probe.capture.live_checks import HeldTensors
 from probe.capture.modules import ModuleCallee, ModuleNames
 from probe.capture.ops import HOOKModule
@@ -51,6 +52,7 @@ class StepCapture(Interceptor):
         self.sees_ops = "op" in self.recorder.selection.scope.kinds
         self.forces_eager, self.user_functions = config.force_eager, catalog.user_functions
         self.renamed: dict[int, str] = {}  # by module_dump
+        self.final_gradients = FinalGradients(self.recorder)
         self._names = ModuleNames()
         self._functions: dict[tuple[str, int], HOOKModule] = {}  # that the function mode cannot see, by name and id
         self._optimizer_steps = OptimizerSteps(self.recorder, catalog, self._names)
@@ -118,6 +120,8 @@ class StepCapture(Interceptor):
         return self.recorder.observe(self._function(op, original, is_container=False), run, args, kwargs)
 
     def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
+        with self.recorder.guard():
+            self.final_gradients.taken_by(optimizer)
         if self.sees_ops:
             self._optimizer_steps.enter(optimizer, frame)
 
@@ -249,6 +253,6 @@ class StepCapture(Interceptor):
             if self._collectives is not None:
                 self._collectives.adopt(module)
             if self._watches_parameters and any(p is not None for p in torch_internals.own_parameters(module).values()):
-                callee.gradients = callee.gradients or ParameterWatch(self.recorder, callee)
+                callee.gradients = callee.gradients or ParameterWatch(self.recorder, callee, self.final_gradients)
                 callee.gradients.owner = callee
                 callee.gradients.refresh(module)

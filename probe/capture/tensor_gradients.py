@@ -12,6 +12,7 @@ from torch import nn
 from probe import redaction, torch_internals
 from probe.capture.backward import side_of
 from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.final_gradients import FinalGradients
 from probe.capture.modules import ModuleCallee
 from probe.capture.read_cache import TensorRead
 from probe.capture.recorder import Recorder
@@ -75,11 +76,11 @@ class ParameterWatch(Callee):
 
     kind = "parameter_grad"
 
-    def __init__(self, recorder: Recorder, owner: ModuleCallee) -> None:
+    def __init__(self, recorder: Recorder, owner: ModuleCallee, final: FinalGradients) -> None:
         super().__init__(owner.op)
         self.owner = owner
         self.last_call: Call | None = None  # of the module
-        self._recorder = recorder
+        self._recorder, self._final = recorder, final
         self._gradients = TensorGradients(recorder, self._begin)
 
     def refresh(self, module: nn.Module) -> None:
@@ -92,6 +93,8 @@ class ParameterWatch(Callee):
         self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
         call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
         call.site = last.site if last else None
+        if call.choice.wanted:
+            self._final.delivered_to(self.owner)
         return call, 0
 
 

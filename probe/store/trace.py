@@ -13,7 +13,7 @@ import numpy as np
 
 from probe import op_facts, redaction
 from probe.forms import decode_form, decode_value
-from probe.records import KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
+from probe.records import FINAL_GRADIENTS, KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.reader import StepReader
 from probe.store.schema import FIRST_TICKET, NONE, Status
 
@@ -45,6 +45,8 @@ class Trace:
         self._details: dict[int, dict[str, Any]] = {NONE: {}}
         self._stacks: dict[int, Stack] = {NONE: Stack()}
         with reader.explaining_damage():
+            self._finals = [entry for entries in reader.note_data(FINAL_GRADIENTS) for entry in entries]
+            self._final_summaries = np.array([entry[-1] for entry in self._finals], np.int32)
             self._redeem_tickets(late)
             self._check_references()
 
@@ -169,6 +171,12 @@ class Trace:
         return rows
 
     @functools.cached_property
+    def final_gradients(self) -> dict[tuple[str, str], tuple[int, int]]:
+        """The size and summary of each `.grad` that no optimizer read, by its module's stem and its name there."""
+        entries = zip(self._finals, self._final_summaries.tolist(), strict=True)
+        return {(stem, name): (size, summary) for (stem, name, size, _), summary in entries}
+
+    @functools.cached_property
     def owners(self) -> Array:
         """For each row of `tensors`, the record that holds it."""
         return np.repeat(np.arange(len(self), dtype=np.int32), self.records["end"] - self.records["first_input"])
@@ -207,7 +215,7 @@ class Trace:
         """Fills in the summaries and values that reached the file after their records, from the table `late`."""
         self.tensors = self.tensors[: self.records["end"][-1] if len(self) else 0]
         summaries = (self.tensors["summary"], self._transposed["summary"], self._transposed["transposed"])
-        for column in (*summaries, self.tensors["blob"], self._attachments["blob"]):
+        for column in (*summaries, self._final_summaries, self.tensors["blob"], self._attachments["blob"]):
             for _ in range(2):  # a collective's ticket may be redeemed with a device's
                 if not (waiting := column <= FIRST_TICKET).any():
                     break
@@ -227,6 +235,7 @@ class Trace:
             *((self._transposed[name], len(self.summaries)) for name in ("summary", "transposed")),
             *((self._attachments[name], len(self._ends)) for name in ("name", "layout")),
             (self._attachments["blob"], len(self._blobs)),
+            (self._final_summaries, len(self.summaries)),
         ]
         for column, limit in limits:
             if len(column) and not NONE <= int(column.min()) <= int(column.max()) < limit:

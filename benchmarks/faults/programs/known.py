@@ -329,6 +329,43 @@ def autocast_around_the_whole_loop(variant):
             descend(loss, optimizer)
 
 
+def backward_without_an_optimizer(variant, *, clears=True, afterwards=lambda model: None):
+    model = mlp()
+    for _ in range(2):
+        if clears or variant != "faulty":
+            model.zero_grad(set_to_none=variant == "golden")
+        yield
+        with lowered(variant):
+            loss = model(torch.randn(64, 32)).float().square().mean()
+        loss.backward()
+        if variant == "faulty":
+            afterwards(model)
+
+
+@program({"step": "^1$", "reason": "check zero_grad.*as the step ends"})
+def unread_gradient_not_cleared(variant):
+    yield from backward_without_an_optimizer(variant, clears=False)
+
+
+@program({"module": "^2$", "reason": "as the step ends, 2.weight.grad"})
+def unread_gradient_halved(variant):
+    yield from backward_without_an_optimizer(variant, afterwards=lambda model: model[2].weight.grad.mul_(0.5))
+
+
+@program()
+def weights_that_one_run_detaches(variant):
+    """The optimizer's first sight of each weight is then through a call that has no partner."""
+    model, x = mlp(), torch.randn(64, 32)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        yield
+        for parameter in model.parameters() if variant == "twin" else ():
+            parameter.detach().to("cpu").contiguous()
+        with lowered(variant):
+            loss = model(x).float().square().mean()
+        descend(loss, optimizer)
+
+
 @program({"op": "var", "cause": "argument"})
 def variance_with_another_correction(variant):
     """The twin counts the axis from the other end."""

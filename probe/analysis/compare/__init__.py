@@ -29,6 +29,7 @@ from probe.analysis.compare.coverage import FileCoverage, coverage_of
 from probe.analysis.compare.distances import Distances, baseline_errors, measure_distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.file_result import FileResult, result_of
+from probe.analysis.compare.idle_calls import without_idle_calls
 from probe.analysis.compare.renames import MappingSource, NameMapping
 from probe.analysis.compare.shards import explain, pipelines
 from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces, measure_shards
@@ -93,7 +94,7 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
 
 def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_aside: bool) -> TensorPairs:
     records = align_records(Dataflow(target), Dataflow(golden), names)
-    records = mindstudio.without_incomparable_records(records)
+    records = without_idle_calls(mindstudio.without_incomparable_records(records))
     if sets_overflows_aside:
         records = loss_scale.without_overflows(records)
     return loss_scale.divided_out(pair_tensors(records))

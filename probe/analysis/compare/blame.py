@@ -12,6 +12,7 @@ from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.evidence import ReplayReview
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.final_gradients import changed_gradient
 from probe.analysis.compare.flips import Flips
 from probe.analysis.compare.last_ops import other_last_ops
 from probe.analysis.compare.lost_precision import lost_precision
@@ -110,7 +111,11 @@ class _Walk:
         after_flip = reach.reached[target.owner] | context.history.flips.is_everywhere
         last_ops = (one for one in other_last_ops(expect.distances) if not reach.reaches(one.record))
         excused = context.exempt | after_flip
-        found = next(last_ops, None) or unexplained_outcome(expect, excused, is_lowered=self._is_lowered)
+        found = next(last_ops, None)
+        if found is None and not after_flip.any():
+            noise = max(context.history.noise, expect.noise_before(len(target.owner) - 1, with_gradients=True))
+            found = changed_gradient(expect, noise=noise)
+        found = found or unexplained_outcome(expect, excused, is_lowered=self._is_lowered)
         if found is not None:
             self._add(found, len(target.records) - 1)  # so that any error from another rank comes before it
             self._inherit(found.record, len(target.records))

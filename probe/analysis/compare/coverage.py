@@ -12,6 +12,7 @@ from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.compare import mindstudio
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.final_gradients import final_gradients
 from probe.analysis.compare.outcomes import Outcome, added_errors, first_other_token, measure_outcomes
 from probe.analysis.compare.settings import Differences, differences
 from probe.analysis.compare.shards.fits import Join
@@ -101,7 +102,7 @@ class CoverageCounts:
         golden_compared[d.golden_of[compared]] = True
         self.compared += int(compared.sum())
         self.unreadable += int((paired & unreadable).sum())
-        self.all_bits_equal &= bool(d.same_bits[known].all())
+        self.all_bits_equal &= bool(d.same_bits[known].all()) and not any(one.error for one in final_gradients(d))
         sizes = [flow.records["end"] - flow.records["first_input"] for flow in (target, golden)]
         partnered = np.bincount(target.owner[d.partner != NONE], minlength=len(paired))[paired]
         lone = (partnered < sizes[0][paired[:-1]]) | (partnered < sizes[1][d.golden_of[paired]])

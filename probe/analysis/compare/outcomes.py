@@ -12,6 +12,7 @@ from probe.analysis import estimates, wording
 from probe.analysis.compare import choices
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.final_gradients import final_gradients
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause
@@ -62,17 +63,33 @@ def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
     for row in np.flatnonzero(is_loss)[-1:].tolist():
         values = float(target.statistic("max")[row]), float(d.golden_statistic("max")[row])
         found.append(Outcome("loss", float(d.relative[row]), row, values))
-    gradients = _optimizer_rows(target, "grad.") & ~target.is_output & is_measured
-    if not gradients.any():
-        gradients = (kind == PARAMETER_GRAD) & is_measured
-    if gradients.any():
-        error = np.linalg.norm(d.error[gradients]) / (np.linalg.norm(d.norm[gradients]) or 1.0)
-        found.append(Outcome("gradients", float(error), int(np.where(gradients, d.error, -1).argmax())))
+    found += _gradient_outcome(d, is_measured)
     steps = [changed_parameters(target, record) for record in np.flatnonzero(target.optimizer_steps).tolist()]
     pairs = [pair for step in steps for pair in step if is_measured[pair[1]]]
     if (updates := measure_updates(d, pairs)) is not None:
         found.append(Outcome("update", updates.error, pairs[0][1]))
     return found
+
+
+def _gradient_outcome(d: Distances, is_measured: Array) -> list[Outcome]:
+    """Of those that the optimizer is given, or else that the step leaves behind, or else that backward delivers."""
+    target = d.target
+    rows = np.flatnonzero(_optimizer_rows(target, "grad.") & ~target.is_output & is_measured)
+    finals = (
+        [] if rows.size else [one for one in final_gradients(d) if is_measured[one.rows].all() and one.error < math.inf]
+    )
+    if finals:
+        rows, errors, norms = (
+            np.array(column) for column in zip(*((f.rows[-1], f.error, f.norm) for f in finals), strict=True)
+        )
+    else:
+        rows = rows if rows.size else np.flatnonzero(target.of_kind(PARAMETER_GRAD)[target.owner] & is_measured)
+        errors, norms = d.error[rows], d.norm[rows]
+    if not rows.size:
+        return []
+    return [
+        Outcome("gradients", float(np.linalg.norm(errors) / (np.linalg.norm(norms) or 1.0)), int(rows[errors.argmax()]))
+    ]
 
 
 def first_other_token(d: Distances) -> dict[str, Any] | None:
