@@ -9,7 +9,7 @@ C_SOURCES := $(shell find probe -name '*.[ch]')
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-slow test-ops test-gpu test-mindspore test-mmcv test-oldest test-newest faults faults-pretrained bench bench-gpu setup
+.PHONY: test demo lint test-slow test-ops test-gpu test-mindspore test-mmcv test-peer test-oldest test-newest faults faults-pretrained bench bench-gpu setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -37,6 +37,9 @@ test-mindspore: .venv-mindspore/.installed
 
 test-mmcv: .venv-mmcv/.installed
 	.venv-mmcv/bin/python -m pytest tests/integrations/test_mmcv.py
+
+test-peer: setup .venv-peer/.installed
+	PROBE_PEER_PYTHON=$(CURDIR)/.venv-peer/bin/python $(BIN)/python -m pytest -m 'slow or not slow' tests/compat
 
 test-oldest test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest -n 2 --dist loadfile

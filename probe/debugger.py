@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe import shutdown
-from probe.capture import tensor_gradients
+from probe.capture import slicing, tensor_gradients
 from probe.capture.selection import Selection
 from probe.capture.step import StepCapture
 from probe.config.recording import Reloader, load_config
@@ -90,12 +90,17 @@ class PrecisionDebugger:
 
     @_AlsoOnClass
     def start(
-        self, model: Model = None, token_range: Sequence[int] | None = None, rank_id: int | None = None
+        self,
+        model: Model = None,
+        token_range: Sequence[int] | None = None,
+        rank_id: int | None = None,
+        scheduled_tokens: Mapping[str, int] | None = None,
     ) -> "PrecisionDebugger":
         """Begin to record.
 
         `model` gives modules their names; a list is a pipeline's stages. `token_range=[a, b]` keeps the a-th to
-        the b-th call of the model, from 0. `rank_id` overrides the rank.
+        the b-th call of the model, from 0. `rank_id` overrides the rank. `scheduled_tokens` holds the number of
+        tokens of each request in the batch, in their order there, for the key `request_id`.
         """
         global _current
         models = _named_models(model)
@@ -112,7 +117,7 @@ class PrecisionDebugger:
         if self._guesses_steps and not self._started:
             self._optimizer_hook.add(lambda: register_optimizer_step_post_hook(self._note_optimizer_step).remove)
         self._started, self._stop_ended_step = True, False
-        if capture is not None:
+        if capture is not None and self._choose_request(capture, scheduled_tokens):
             capture.renamed = _dump_names
             capture.recorder.writer.mark_stopped(False)
             if self._run.config.level != "debug":
@@ -139,11 +144,15 @@ class PrecisionDebugger:
 
     @contextlib.contextmanager
     def record(
-        self, model: Model = None, token_range: Sequence[int] | None = None, rank_id: int | None = None
+        self,
+        model: Model = None,
+        token_range: Sequence[int] | None = None,
+        rank_id: int | None = None,
+        scheduled_tokens: Mapping[str, int] | None = None,
     ) -> Iterator["PrecisionDebugger"]:
         """`start()`, `stop()` and `step()` around a block."""
         self._guesses_steps = False
-        self.start(model, token_range, rank_id)
+        self.start(model, token_range, rank_id, scheduled_tokens)
         try:
             yield self
         except BaseException:
@@ -210,6 +219,18 @@ class PrecisionDebugger:
             run._halt(str(error).rstrip("."))  # it is too late to refuse: the job is under way
             return None
 
+    def _choose_request(self, capture: StepCapture, scheduled_tokens: Mapping[str, int] | None) -> bool:
+        """Returns False if the batch holds nothing of the request that is to be recorded."""
+        slicer, request_id = capture.recorder.slicer, capture.config.request_id
+        if slicer is None or request_id is None:
+            return True
+        if scheduled_tokens is None:
+            slicer.request = None
+            capture.recorder.note("request", "start() was given no scheduled_tokens, so request_id chose nothing")
+            return True
+        slicer.request = slicing.rows_of_request(request_id, scheduled_tokens)
+        return slicer.request is not None
+
     def _detach(self) -> None:
         if self._run.capture is not None:
             self._run.capture.stop()
@@ -249,8 +270,12 @@ class PrecisionDebugger:
         return f"<PrecisionDebugger {config.task} at level {config.level}, step {self._step}, in {config.dump_path}>"
 
 
-def module_dump(module: nn.Module, name: str) -> None:
-    """Until `module_dump_end()`, record this module under `name` at any level, and nothing inside it."""
+def module_dump(module: nn.Module, name: str | None = None, *, dump_name: str | None = None) -> None:
+    """Until `module_dump_end()`, record this module under `name` at any level, and nothing inside it.
+
+    `dump_name` is mindstudio-probe's word for `name`.
+    """
+    name = dump_name if name is None else name
     if not isinstance(module, nn.Module) or not isinstance(name, str) or not name:
         raise ProbeError("module_dump() takes a torch.nn.Module and then a name as text.")
     _dumped_modules.append(module)

@@ -34,7 +34,7 @@ class Workers:
     def __init__(self, jobs: int = 1) -> None:
         if type(jobs) is not int or jobs < 0:
             raise ProbeError(f"jobs is {jobs!r}. Give a number of processes, or 0 for one on each core.")
-        self._jobs = jobs or _cores()
+        self._jobs = jobs or cores()
         self._pool: ProcessPoolExecutor | None = None
 
     def __enter__(self) -> "Workers":
@@ -54,7 +54,7 @@ class Workers:
             yield from map(work, items)
             return
         if self._pool is None:  # not forked: the parent may hold a device, or threads and their locks
-            threads = max(_cores() // self._jobs, 1)
+            threads = max(cores() // self._jobs, 1)
             self._pool = ProcessPoolExecutor(self._jobs, multiprocessing.get_context("spawn"), _share_cores, (threads,))
         pending: collections.deque[Future[_Outcome]] = collections.deque()
         try:
@@ -136,7 +136,7 @@ class _Cluster(Workers):
         return shares
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

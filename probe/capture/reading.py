@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from probe import devices, extensions, torch_internals
+from probe.capture import slicing
 from probe.capture.read_cache import CachedRead, ReadCache, TensorRead
+from probe.capture.slicing import Slicer
 from probe.devices.errors import device_call
 from probe.forms import encode_layout
 from probe.hooks import device_graphs
@@ -50,11 +52,12 @@ class TensorReader(Listener):
 
     holds_values = False
 
-    def __init__(self, writer: StepWriter, notes: Notes, *, summarise: bool) -> None:
+    def __init__(self, writer: StepWriter, notes: Notes, *, summarise: bool, slicer: Slicer | None = None) -> None:
+        self._slicer = slicer
         self._writer, self._notes, self._summarise = writer, notes, summarise
         self.summariser: DeviceSummariser | None = None  # once a device is in use
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], TensorRead | None] = lambda *_: None
-        self._takes_shortcuts = summarise and not self.holds_values
+        self._takes_shortcuts = summarise and not self.holds_values and slicer is None
         self._exchanges = dict(EXCHANGES)  # emptied to take C out again
         self._stop_listening = listen(self)
         if summarise and devices.any_is_started():
@@ -118,7 +121,7 @@ class TensorReader(Listener):
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """A plain tensor with the same elements, on which ops can be launched now. None if there is none."""
-        dense = densify(tensor)[0] if self._summarise else None
+        dense = densify(tensor)[0] if self._summarise and self._slicer is None else None
         if dense is None or not lies_in_memory(dense, memory_layout_of(dense)):
             return None
         if dense.is_cpu and self.summariser is None:
@@ -163,7 +166,7 @@ class TensorReader(Listener):
     def _read_plain(
         self, tensor: torch.Tensor, memory: MemoryLayout, layout: Layout, text: str, with_values: bool, cache: ReadCache
     ) -> TensorRead:
-        storage, offset, geometry = tensor.untyped_storage(), int(tensor.storage_offset()), memory.geometry
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
         if not self._summarise:
             return _unread(layout, 'the task is "structure"')
         if not lies_in_memory(tensor, memory):
@@ -173,10 +176,18 @@ class TensorReader(Listener):
         ):
             self._notes.note("opaque", f"some tensors have no statistics, since {obstacle}")
             return _unread(layout, obstacle)
-        key = (tensor.data_ptr(), geometry.order + layout.device, with_values)
+        place = memory.place(offset)  # of the whole, by which a slice is linked to its producer too
+        if self._slicer is not None and (part := self._slicer.part_of(tensor)) is not tensor:
+            self._notes.note("slice", slicing.NOTE)
+            tensor, memory = part, memory_layout_of(part)
+            layout = dataclasses.replace(
+                layout, shape=tuple(part.shape), stride=None, dense_shape=None, storage="slice"
+            )
+            text = encode_layout(layout)
+        key = (tensor.data_ptr(), memory.geometry.order + layout.device, with_values)
         if self.holds_values or not key[0] or key not in cache:
             cache[key] = self._read_elements(tensor, memory, layout, with_values)
-        return text, *cache[key], storage, memory.place(offset)
+        return text, *cache[key], storage, place
 
     def _read_host(self, address: int, geometry: host.Geometry, with_values: bool) -> tuple[int, int]:
         summary = self._store_summary(host.summarise(address, geometry), address, geometry)

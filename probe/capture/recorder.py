@@ -20,6 +20,7 @@ from probe.capture.margins import attach_margins
 from probe.capture.read_cache import GradientCache, LayerCaches, ReadCache, TensorRead
 from probe.capture.reading import TensorReader
 from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
+from probe.capture.slicing import Slicer
 from probe.capture.stacks import locate
 from probe.capture.tables import TableBuilder
 from probe.capture.tokens import TokenSketches
@@ -63,8 +64,9 @@ class Recorder:
         self.calls_seen = 0  # by the function mode, listed or not
         self.sees_every_call = False  # whether that mode is on
         self._held_tensors = held_tensors
+        self.slicer = Slicer(config.slice) if config.slice or config.request_id else None
         self._reader = (HoldingReader if held_tensors else TensorReader)(
-            writer, notes, summarise=config.task != "structure"
+            writer, notes, summarise=config.task != "structure", slicer=self.slicer
         )
         self._tables = TableBuilder(config, writer, self._reader, held_tensors)
         self.attachments = Attachments(writer, self._reader, notes)

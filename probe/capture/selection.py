@@ -81,7 +81,7 @@ class Selection:
     """The choices of one step."""
 
     def __init__(self, config: Config) -> None:
-        self.scope = _SCOPES[config.level](config.scope)
+        self.scope = _SCOPES[config.level](tuple(_with_family(name, config) for name in config.scope))
         self.has_range = bool(config.scope)
         self._listed = [op_facts.respell_operators(part) for part in config.list]
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
@@ -105,6 +105,11 @@ class Selection:
             outer.keeps_values | _matches(self._kept, forward, backward),
             outer.starts_range or backward == self.scope.first,
         )
+
+
+def _with_family(name: str, config: Config) -> str:
+    """mindstudio-probe names the ops of `custom_op_namespaces` without the `Aten` that they have here."""
+    return f"Aten.{name}" if name.partition(".")[0] in config.custom_op_namespaces else name
 
 
 def _matches(parts: list[str], forward: str, backward: str) -> int:

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from probe.cli import anomalies, check, compare, dump, export, overflow_check, show
+from probe.cli import anomalies, check, compare, dump, export, graph_visualize, overflow_check, refusals, show
 from probe.errors import ProbeError, printable
 
-_COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies)
+_COMMANDS = (dump, compare, check, overflow_check, show, export, anomalies, graph_visualize)
 
 
 class _Version(argparse.Action):
@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Two runs of a PyTorch model disagree: find the op that is to blame.",
         epilog="Start with `msprobe dump -o DIR SCRIPT` for each run, then `msprobe compare TARGET GOLDEN`.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the release")
+    parser.add_argument("-V", "--version", action=_Version, nargs=0, help="print the release")
     parser.set_defaults(owns_stdout=True)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
@@ -36,8 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
     try:
+        refusals.refuse_what_is_lacking(sys.argv[1:] if argv is None else argv)
+        arguments = make_parser().parse_args(argv)
         status = int(arguments.run(arguments))
         if arguments.owns_stdout:
             sys.stdout.flush()  # so that a closed pipe is met here

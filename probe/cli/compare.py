@@ -5,6 +5,7 @@ import functools
 
 from probe.cli import dump_paths, verdicts
 from probe.cli.verdicts import Commands
+from probe.errors import ProbeError
 
 
 def register(commands: Commands) -> None:
@@ -22,6 +23,7 @@ def register(commands: Commands) -> None:
     add("--no-replay", dest="replay", action="store_false", help="do not recompute ops from tensor dumps")
     add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
     add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
+    add("-m", "--mode", default="auto", help="auto, which is mindstudio-probe's mode for dumps of PyTorch")
     verdicts.add_options(parser)
     parser.set_defaults(run=_run)
 
@@ -29,6 +31,11 @@ def register(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_runs
 
+    if arguments.mode != "auto":
+        raise ProbeError(
+            f"mindstudio-probe's mode {arguments.mode!r:.60} is not offered: record the PyTorch model in eager mode "
+            "with `msprobe dump`, and compare without --mode."
+        )
     names = ("bitwise", "baseline", "module_mapping", "tensor_mapping", "shard_mapping", "replay", "step", "rank")
     options = {name: getattr(arguments, name) for name in names}
     target, golden = dump_paths.get(arguments, "target"), dump_paths.get(arguments, "golden")

@@ -10,9 +10,13 @@ class _Once(argparse.Action):
     """Stores a path, and refuses a second one for the same dump."""
 
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, _: Any = None) -> None:
-        if getattr(given, self.dest) is not None:
-            parser.error(f"{self.dest.upper()} is given twice. Give the dumps either all by position or all by flag.")
-        setattr(given, self.dest, value)
+        store(parser, given, self.dest, value)
+
+
+def store(parser: argparse.ArgumentParser, given: argparse.Namespace, name: str, path: str) -> None:
+    if getattr(given, name) is not None:
+        parser.error(f"{name.upper()} is given twice. Give the dumps either all by position or all by flag.")
+    setattr(given, name, path)
 
 
 def add(parser: argparse.ArgumentParser, name: str, text: str, *flags: str) -> None:

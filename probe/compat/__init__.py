@@ -18,16 +18,32 @@ from probe.errors import warn
 
 __all__: list[str] = []
 
-# Each module that we answer for, with the module of ours that has its names.
-_MODULES: dict[str, tuple[str, list[str]]] = {
-    "msprobe": ("probe", []),
-    "msprobe.pytorch": ("probe", ["PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"]),
-    "msprobe.core": ("probe", []),
-    "msprobe.core.monitor_v2": ("probe", []),
-    "msprobe.core.monitor_v2.trainer": ("probe.monitor", ["TrainerMonitorV2"]),
+# Each module that we answer for, with its names and the modules of ours that have them.
+_MODULES: dict[str, dict[str, str]] = {
+    "msprobe": {},
+    "msprobe.pytorch": dict.fromkeys(("PrecisionDebugger", "module_dump", "module_dump_end", "seed_all"), "probe")
+    | {"TrainerMon": "probe.monitor"},
+    "msprobe.pytorch.monitor": {},
+    "msprobe.pytorch.monitor.module_hook": {"TrainerMon": "probe.monitor"},
+    "msprobe.core": {},
+    "msprobe.core.monitor_v2": {},
+    "msprobe.core.monitor_v2.trainer": {"TrainerMonitorV2": "probe.monitor"},
 }
-_OFFERED = "; ".join(f"{', '.join(names)} from {module}" for module, (_, names) in _MODULES.items() if names)
-_LACKING = {"AclGraphDumper", "TrainerMon", "acl_save", "random_save", "set_fx_dump_config", "set_ge_dump_config"}
+_OFFERED = "; ".join(f"{', '.join(names)} from {module}" for module, names in _MODULES.items() if names)
+_IN_EAGER_MODE = "run the model in eager mode (in vLLM, with enforce_eager), and record it with PrecisionDebugger"
+# What to use in place of the names and modules that its manual describes, and we lack.
+_INSTEAD = {
+    "msprobe.pytorch.AclGraphDumper": _IN_EAGER_MODE,
+    "msprobe.pytorch.acl_save": "run the model in eager mode, and call PrecisionDebugger.save()",
+    "msprobe.pytorch.set_fx_dump_config": _IN_EAGER_MODE,
+    "msprobe.pytorch.set_ge_dump_config": _IN_EAGER_MODE,
+    "msprobe.pytorch.random_save": "every dump has the random ops, and `msprobe compare` names the first that differs",
+    "msprobe.pytorch.compile_accuracy_checker": "give a compiled and an eager run to `msprobe compare`",
+    "msprobe.pytorch.monitor.csv2tb": "set the monitor's format to tensorboard, or run `msprobe anomalies --html`",
+    "msprobe.core.config_check": "`msprobe compare` shows the settings, arguments, releases and weights that differ",
+    "msprobe.core.monitor": "`msprobe anomalies` puts a run's anomalies in order",
+    "msprobe.mindspore": "on MindSpore, only TrainerMonitorV2 works, with the framework mindspore",
+}
 _FOR_CHILDREN = str(Path(__file__).absolute().parent / "for_children")
 
 
@@ -42,23 +58,24 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        home, names = _MODULES[module.__name__]
-        ours = importlib.import_module(home)
-        vars(module).update({name: getattr(ours, name) for name in names}, __all__=names)
+        homes = _MODULES[module.__name__]
+        ours = {name: getattr(importlib.import_module(home), name) for name, home in homes.items()}
+        vars(module).update(ours, __all__=list(ours))
         vars(module)["__getattr__"] = functools.partial(_missing_attribute, module.__name__)
 
 
 def _missing_attribute(module: str, name: str) -> Any:
     """`from ... import` would replace the message of an AttributeError, which all other look-ups need."""
-    if name in _LACKING:
+    if f"{module}.{name}" in _INSTEAD:
         raise _refusal(f"{module}.{name}")
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
 def _refusal(name: str) -> ModuleNotFoundError:
+    instead = f": {_INSTEAD[name]}." if name in _INSTEAD else f". It has {_OFFERED}."
     return ModuleNotFoundError(
-        f"precision-probe stands in for mindstudio-probe in this process, and has no {name}. It has {_OFFERED}. "
-        "For anything else, run the script with plain `python` and without `import probe.compat`.",
+        f"precision-probe stands in for mindstudio-probe in this process, and has no {name}{instead} "
+        "To use the real one, run the script with plain `python` and without `import probe.compat`.",
         name=name,
     )
 

@@ -14,6 +14,7 @@ from typing import Any
 from probe.config import schema
 from probe.config.files import read_config, read_mapping
 from probe.config.schema import Numbers, Parser, as_flag, as_limit, as_path, as_texts, one_of, setting, wrong_value
+from probe.config.slices import Slice, as_slices
 from probe.errors import ProbeError, warn
 
 TASKS = ("statistics", "tensor", "tokens", "structure", "overflow_check", "acc_check")
@@ -47,6 +48,28 @@ def _scope(value: Any) -> tuple[str, ...]:
 def _data_mode(value: Any) -> tuple[str, ...]:
     parse = one_of("all", "forward", "backward", "input", "output")
     return tuple(sorted({parse(item) for item in schema.as_items(value)})) or ("all",)
+
+
+def _request_id(value: Any) -> str | None:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise wrong_value("the id of one request, in quotes", value)
+    return str(value).strip() or None
+
+
+def _namespaces(value: Any) -> tuple[str, ...]:
+    names = as_texts(value)
+    for name in names:
+        if not name.isidentifier():
+            raise wrong_value("a list of namespaces of torch.ops, such as _C_ascend", name)
+    return names
+
+
+def _not_offered(instead: str) -> Parser:
+    def parse(value: Any) -> None:
+        if value:
+            raise ValueError(f"is a key of mindstudio-probe that is not offered. {instead}")
+
+    return parse
 
 
 def _npu_ops(value: Any) -> bool | tuple[str, ...]:
@@ -101,6 +124,9 @@ class Config:
     list: tuple[str, ...] = setting((), as_texts)
     tensor_list: tuple[str, ...] = setting((), as_texts)
     data_mode: tuple[str, ...] = setting(("all",), _data_mode)
+    slice: tuple[Slice, ...] = setting((), as_slices)
+    request_id: str | None = setting(None, _request_id)
+    custom_op_namespaces: tuple[str, ...] = setting(("_C_ascend",), _namespaces)
     risk_level: str = setting("ALL", one_of("ALL", "FOCUS", "CORE"))
     add_ops: tuple[str, ...] = setting((), as_texts)
     drop_ops: tuple[str, ...] = setting((), as_texts)
@@ -125,7 +151,7 @@ class Config:
         return "all" in self.data_mode or word in self.data_mode or opposite not in self.data_mode
 
     def as_json(self) -> dict[str, Any]:
-        values = {key: getattr(self, key) for key in KEYS}
+        values = {key: getattr(self, key) for key in KEYS} | {"slice": [rule._asdict() for rule in self.slice]}
         return {key: str(value) if isinstance(value, Path | Numbers) else value for key, value in values.items()}
 
 
@@ -151,6 +177,7 @@ _INERT: dict[str, tuple[Parser, tuple[Any, ...], str]] = {
     "file_format": (str, (), "tensors are kept in the dump, and `msprobe export --format` writes them out"),
     "check_mode": (str, ("all",), "overflow is found in the values, and not in Ascend's registers"),
     "seed": (str, (), "call seed_all(seed), or give `msprobe dump --seed`"),
+    "load": (_not_offered("To run an op again on its recorded inputs, use `msprobe export --repro`."), (None,), ""),
     "is_deterministic": (as_flag, (False,), "call seed_all(mode=True)"),
 }
 
@@ -173,6 +200,9 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     for key, needed in _NEEDED_TASKS.items():
         if task != needed and key in settings and settings[key] != getattr(Config, key):
             warn(f"{key!r} has no effect under the task {task}: it belongs to {needed}.")
+    if task not in ("statistics", "tensor"):
+        for key in [key for key in ("slice", "request_id") if settings.pop(key, None)]:
+            warn(f"{key!r} has no effect under the task {task}: it belongs to statistics and tensor.")
     return Config(**settings, followed=file if "dump_enable" in settings and "dump_enable" not in overrides else None)
 
 
@@ -215,7 +245,7 @@ def _parse(given: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 
 # These are read anew for each step. The others have been built into the run.
-_FOLLOWED = ("step", "rank", "level", "scope", "list", "tensor_list", "data_mode", "extra_info")
+_FOLLOWED = ("step", "rank", "level", "scope", "list", "tensor_list", "data_mode", "extra_info", "slice", "request_id")
 _PLAIN_TASKS = ("statistics", "tensor", "tokens", "structure")
 
 

@@ -2,16 +2,17 @@
 
 import collections
 import functools
+import importlib.util
 import itertools
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from probe import devices
+from probe import devices, op_facts
 from probe.analysis.check.collectives import LISTED_PER_OP, CrossRankCheck
 from probe.analysis.check.live import NOTE_KIND, OpFilter, ReplayCounts, is_for_replay
 from probe.analysis.check.parts import Part, parts_of
@@ -28,6 +29,7 @@ from probe.analysis.result import Cause, Coverage, Findings, Result, Suspect, Ve
 from probe.analysis.settings import States
 from probe.errors import ProbeError, counted
 from probe.progress import track
+from probe.records import Array
 from probe.store.dump import Dump, DumpSource, as_dump
 from probe.store.reader import StepReader
 from probe.store.trace import Trace
@@ -40,17 +42,21 @@ _INCOMPLETE = "Nothing was found, but some steps or ranks are missing or incompl
 def check_dump(
     source: DumpSource,
     *,
-    device: str = "cpu",
+    device: str | Sequence[str] = "cpu",
     white_list: Sequence[str] = (),
     black_list: Sequence[str] = (),
     step: int | None = None,
     rank: int | None = None,
     jobs: int | Workers = 1,
     with_grades: bool = False,
+    splits: int = 1,
 ) -> Result:
+    """Each file's records are dealt into `splits` shares, which the jobs and the devices take in turn."""
+    chosen = tuple(map(_usable, [device] if isinstance(device, str) else device))
+
     def check(dump: Dump) -> Result:
         dump.require(step, rank)
-        options = CheckOptions(dump.path, _usable(device), OpFilter(white_list, black_list), rank is None, with_grades)
+        options = CheckOptions(dump.path, chosen, OpFilter(white_list, black_list), rank is None, with_grades, splits)
         return _check_process(dump, options, step, rank, jobs)
 
     return for_each_process(as_dump(source), check, lambda dump: dump.files(step, rank))
@@ -61,7 +67,9 @@ def _check_process(
 ) -> Result:
     def analyse(workers: Workers, missing: MissingRanks) -> Findings:
         readers, totals = dump.files(step, rank), _Totals(dump, options, CrossRankCheck(dump, workers))
-        files = workers.map(functools.partial(check_file, options), readers, "Checking")
+        shares = list(itertools.product(readers, range(options.splits)))
+        checked = workers.map(functools.partial(check_share, options), shares, "Checking")
+        files = map(_joined, zip(*[checked] * options.splits, strict=True))
         for number, of_step in itertools.groupby(files, lambda file: file.reader.step):
             for file in of_step:
                 totals.add(file)
@@ -79,10 +87,16 @@ class CheckOptions:
     """What the user asked for."""
 
     path: Path
-    device: str
+    devices: tuple[str, ...]
     op_filter: OpFilter
     joins_ranks: bool  # false if the user picked one rank
     with_grades: bool
+    splits: int
+
+    @property
+    def device(self) -> str:
+        """For the verdict."""
+        return ", ".join(self.devices)
 
 
 @dataclass
@@ -101,18 +115,25 @@ class FileCheck:
     graded: FileGrades | None = None
 
 
-def check_file(options: CheckOptions, reader: StepReader) -> FileCheck:
-    """Replays the ops of one step of one rank. Holds the tensors of one record at a time."""
+def check_share(options: CheckOptions, place: tuple[StepReader, int]) -> FileCheck:
+    """Replays a share of the ops of one step of one rank. Holds the tensors of one record at a time.
+
+    The first share also has all that is said of the file as a whole.
+    """
+    reader, share = place
     with reader.opened():
         trace = Trace(reader)
         file, outcomes = FileCheck(reader, rerun_command(trace, "tensors", "--task", "tensor")), {}
         is_live = options.device == "cpu" and _take_live_counts(trace, file)
+        if share:
+            file.counts = ReplayCounts()
         # Another device runs under this process's settings, whatever those of the recorded run were.
         settings: States = reader.settings
         if options.device != "cpu":
             settings = [devices.settings() | {"rm_dropout": state.get("rm_dropout")} for state in settings]
-        replay_here = functools.partial(replay, device=options.device, settings=settings)
-        for row, record in enumerate(track(trace, "Replaying", "records")):
+        replay_here = functools.partial(replay, device=options.devices[share % len(options.devices)], settings=settings)
+        for row in track(np.flatnonzero(_shares(trace, options.splits) == share).tolist(), "Replaying", "records"):
+            record = trace.record(row)
             if not is_for_replay(record) or not options.op_filter.admit(record):
                 continue
             outcome = replay_locally(replay_here, record, trace.forward_record(row))
@@ -124,13 +145,35 @@ def check_file(options: CheckOptions, reader: StepReader) -> FileCheck:
                 file.failures[record.op, record.phase] += 1
                 if file.failures[record.op, record.phase] <= LISTED_PER_OP:
                     file.suspects.append(_suspect(options.path, trace, row, outcome))
+        file.graded = grade_replays(trace, outcomes) if options.with_grades else None
+        if share:
+            return file
         if options.joins_ranks and (trace.header.is_multi_rank or facts.COLLECTIVE in file.counts.not_checked):
             _add_rank_parts(trace, file, options.op_filter)
         if (nan := nan_result(trace)) is not None:
             file.doubts.append(f"No op failed, but {nan}.")
         if trace.lost_its_end:
             file.doubts.append(_INCOMPLETE)
-        file.graded = grade_replays(trace, outcomes) if options.with_grades else None
+    return file
+
+
+def _shares(trace: Trace, splits: int) -> Array:
+    """Of each record. Collectives are in the first, which holds them against the other ranks."""
+    ops = [op for op in np.unique(trace.records["op"]).tolist() if "collective" in op_facts.traits(trace.string(op))]
+    return np.where(np.isin(trace.records["op"], ops), 0, np.arange(len(trace)) % splits)
+
+
+def _joined(shares: Sequence[FileCheck]) -> FileCheck:
+    file = shares[0]
+    for share in shares[1:]:
+        file.counts.add(vars(share.counts))
+        file.failures += share.failures
+        file.suspects = sorted(file.suspects + share.suspects, key=lambda suspect: suspect.index or 0)
+        if file.graded is not None and share.graded is not None:
+            rows = share.graded.grade != Grade.PASSED_OVER
+            for column in ("grade", "measure", "limit"):
+                getattr(file.graded, column)[rows] = getattr(share.graded, column)[rows]
+            file.graded = replace(file.graded, remarks={**file.graded.remarks, **share.graded.remarks})
     return file
 
 
@@ -299,6 +342,8 @@ def _grade_collective(graded: FileGrades, record: int, outcome: Outcome) -> None
 
 def _usable(device: str) -> str:
     device = device.strip().lower()
+    if device.isdecimal():  # as mindstudio-probe takes it
+        device = f"{'npu' if importlib.util.find_spec('torch_npu') else 'cuda'}:{device}"
     devices.named(device).load()
     try:
         torch.ones(1, device=device).cpu()

@@ -32,9 +32,9 @@ class StepOrder(NamedTuple):
 
 def line_up(target: Run, golden: Run) -> StepOrder:
     runs = _Runs(target, golden)
-    numbered = runs.by_number((0, 0), 0) or (0, 0)
     if len(target) == len(golden) == 1:
         return StepOrder([(target[0], golden[0])])
+    numbered = runs.first_by_number()
     usual = runs.after_warm_ups(numbered)
     best = runs.best_start(usual)
     if best != usual and runs.is_better_start(best, usual):
@@ -77,6 +77,11 @@ class _Runs:
         return left[side] >= left[1 - side]
 
     # ---- where the runs meet ----
+
+    def first_by_number(self) -> _Place:
+        """The first steps with one number, unless the runs count from other numbers and begin on the same batch."""
+        numbered = self.by_number((0, 0), 0) or (0, 0)
+        return (0, 0) if numbered != (0, 0) and self._fit((0, 0))[0] and not self._fit(numbered)[0] else numbered
 
     def best_start(self, usual: _Place) -> _Place:
         """The pair, of one run's first step and any of the other's, with the nearest weights and at best one batch."""

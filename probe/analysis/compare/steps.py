@@ -192,7 +192,10 @@ def _gaps(order: StepOrder, runs: Sequence[Sequence[Step]]) -> Iterator[str]:
             between = run[positions[before[side]] + 1 : positions[own]]
             lacking = {other.number - own.number + step.number for step in between if not is_aside(step, own)}
             header = other.file.header
-            if header.config.get("dump_enable") is None and (empty := sorted(header.chosen_steps(lacking))):
+            has_gaps = header.config.get("dump_enable") is not None or header.config.get(
+                "request_id"
+            )  # as it was told to
+            if not has_gaps and (empty := sorted(header.chosen_steps(lacking))):
                 yield f"the {_RUNS[1 - side]} has nothing in step {as_ranges(empty)}, unlike the {_RUNS[side]}"
 
 

@@ -146,6 +146,8 @@ class Invocation:
 
 
 def load(info: TensorInfo) -> torch.Tensor:
+    if info._layout.storage == "slice":
+        raise NotReplayable("only a slice of its tensors was recorded")
     if info._layout.storage != "strided":
         raise NotReplayable("it works on sparse, nested, packed or quantised tensors")
     if info._layout.sharding is not None:

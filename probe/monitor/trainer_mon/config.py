@@ -11,7 +11,8 @@ from probe.errors import ProbeError, warn
 from probe.monitor.config import AlertConfig, MonitorConfig
 from probe.monitor.table import STATISTICS
 
-REFUSED = {
+_REFUSED = {
+    "mg_distribution": "Use mg_direction for the direction of the momentum, or mv_distribution for its size.",
     "print_struct": "Record one step with `msprobe dump --level L0 --step 0`, and `msprobe show` prints the tree.",
     "stack_info": "Record one step with `msprobe dump --level L0 --step 0`, in which every module has its stack.",
 }
@@ -66,6 +67,7 @@ class TrainerMonConfig:
     append_output: tuple[str, ...] = setting((), as_texts)
     ndigits: int = setting(6, whole_from(0))  # the files have every digit
     squash_name: bool = setting(False, as_flag)
+    mg_distribution: bool = setting(False, as_flag)
     print_struct: bool = setting(False, as_flag)
     stack_info: bool = setting(False, as_flag)
 
@@ -110,7 +112,7 @@ def load_config(source: Any) -> TrainerMonConfig:
     if "monitors" in given:
         raise ProbeError(f"{origin} has 'monitors', so it is a config of TrainerMonitorV2. Give it to that class.")
     config = TrainerMonConfig(origin, **schema.parse_keys(schema.parsers_of(TrainerMonConfig), given, origin))
-    for key, instead in REFUSED.items():
+    for key, instead in _REFUSED.items():
         if getattr(config, key):
             raise ProbeError(f"In {origin}, {key!r} is not offered. {instead}")
     if config.xy_distribution and config.forward_only and config.backward_only:

@@ -269,7 +269,12 @@ def _read_forward(entry: JsonRecord, content: Any, stack: CallStack | None) -> N
 
 
 def _with_namespace(op: str, stack: CallStack | None) -> str:
-    """`torch.linalg.norm` is named as `torch.norm` is, though their arguments differ. Only its line tells."""
+    """`torch.linalg.norm` is named as `torch.norm` is, though their arguments differ. Only its line tells.
+
+    The same goes for an op of `custom_op_namespaces`, whose name could as well be that of a registered function.
+    """
+    if stack and f"ops.{op}" in stack.innermost_code:
+        return f"Aten.{op}"
     prefix, _, name = op.partition(".")
     pattern = rf"(linalg|special|fft)\.{re.escape(name)}\("
     found = stack and prefix == "Torch" and re.search(pattern, stack.innermost_code)

@@ -289,6 +289,11 @@ def test_a_first_update_that_is_left_out_is_no_warm_up(run):
     assert (first.cause, first.step) == ("training state", 0)
 
 
+def test_inference_that_counts_its_steps_from_another_number(run):
+    result = compare_dumps(run("- f0 f1 f2", step="1-3"), run("f0 f1 f2"))
+    assert (result.verdict, paired(result)) == ("identical", [(1, 0), (2, 1), (3, 2)])
+
+
 def test_steps_that_were_not_recorded_keep_their_numbers(run):
     result = compare_dumps(run(WHOLE, step=(0, 3)), run(WHOLE))
     assert (result.verdict, paired(result)) == ("agrees", [(0, 0), (3, 3)])
