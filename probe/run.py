@@ -184,6 +184,8 @@ class Run:
             return f"rank is {config.rank}, but this is rank {self._rank} of {size}" if absent else None
         if not self._opened_a_step:
             return f"step is {config.step}, but the run ended at step {last_step} without starting any of them"
+        if config.request_id:
+            return f"no chosen step had the request {config.request_id!r} in scheduled_tokens, or nothing matched"
         if not self._scope.began:
             return f"the scope never matched: no record is named {self._scope.first}"
         if config.list:
