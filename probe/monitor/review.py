@@ -97,7 +97,7 @@ def _detected(review: Review, entries: Sequence[Any]) -> Iterator[Anomaly]:
             is_ready = any(not isinstance(rule, AnomalyTurbulence) or count > rule.warmup for rule in rules)
             review.has_judged |= is_ready and table.step in review.steps and bool(table.metrics)
             yield from detector.detect(table)
-    if longest <= warmup and warmup and entries is not _GROSS_RULES:
+    if 0 < longest <= warmup and entries is not _GROSS_RULES:
         review.notes.append(
             f"AnomalyTurbulence was still warming up when the {longest} recorded steps ended. "
             "To judge so short a run: --rule AnomalyTurbulence:threshold=5,warmup=1"
@@ -126,4 +126,4 @@ def _has_statistics(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     names = (file.name for file in folder.iterdir())
-    return any(name == hdf5_file.FILE_NAME or csv_files.FILE_NAME.fullmatch(name) for name in names)
+    return any(name == hdf5_file.FILE_NAME or csv_files.ANY_NAME.match(name) for name in names)

@@ -1,9 +1,7 @@
 """The format `csv`, in mindstudio-probe's layout: `rank_<R>/<monitor>_step<a>-<b>.csv`."""
 
-import contextlib
 import csv
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,13 +13,16 @@ import numpy as np
 from probe.errors import ProbeError, inert
 from probe.monitor.config import MonitorConfig
 from probe.monitor.outputs import Writer
+from probe.monitor.outputs.csv_lines import read_lines
 from probe.monitor.table import SKIPPED, STATISTICS, Metric, Table
 from probe.records import Array
 
 FILE_NAME = re.compile(r"(\w+)_step([0-9]+)-([0-9]+)\.csv")
+ANY_NAME = re.compile(r"\w+_step[0-9]+-[0-9]+")  # how that of a copy or a workbook begins too
 
 _STEP = "\0"  # stands for the step in a template; `inert` leaves it in no name
 _FORMATS = dict.fromkeys(STATISTICS, "%.9g") | {"nans": "%d.0"}  # nine digits tell any two float32 apart
+_HEADER_START = b"vpp_stage,step,module_name,scope,"
 _TAIL_BYTES = 1 << 16
 # The files of a step do not say how their rows were interleaved, so they are put in the order of a step's phases.
 _PHASES = ("forward", "backward", "unreduced", "comm", "unclipped", "reduced", "param_origin", "exp_avg", "exp_avg_sq")
@@ -45,7 +46,8 @@ class CsvWriter(Writer):
         self._templates: dict[str, _Template] = {}
         self._paths: dict[str, str] = {}  # the file that each monitor last wrote to
         for monitor, path in _latest_files(self.folder).items():
-            _drop_torn_line(path)
+            if _is_as_written(path):
+                _end_last_line(path)
             if monitor in ops and int(path.stem.rpartition("-")[2]) > (self.last_step(self.folder) or 0):
                 self._check_header(monitor, path)
 
@@ -82,7 +84,10 @@ class CsvWriter(Writer):
     def _check_header(self, monitor: str, path: Path) -> None:
         with path.open("rb") as file:
             if file.readline().strip() not in (b"", self._header(monitor).strip()):
-                raise ProbeError(f"{path} has other columns than the config's ops. Restore them, or change output_dir.")
+                fault = (
+                    "has other columns than the config's ops" if _is_as_written(path) else "was saved in another form"
+                )
+                raise ProbeError(f"{path} {fault}, so the monitor cannot add to it. Restore it, or change output_dir.")
 
     def _lay_out(self, table: Table) -> dict[str, _Template]:
         rows: dict[str, list[int]] = {}
@@ -99,7 +104,10 @@ class CsvWriter(Writer):
     @staticmethod
     def last_step(folder: Path) -> int | None:
         steps = []
-        for path in _latest_files(folder).values():
+        for monitor, path in _latest_files(folder).items():
+            if not _is_as_written(path):
+                steps += [step for step, _, _ in read_lines(path, monitor, lambda *_: None)]
+                continue
             with path.open("rb") as file:
                 file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
                 found = re.findall(rb"\n-?[0-9]*,([0-9]+),[^\n]*(?=\n)", file.read())
@@ -133,48 +141,41 @@ def _latest_files(folder: Path) -> dict[str, Path]:
     return latest
 
 
-def _drop_torn_line(path: Path) -> None:
+def _is_as_written(path: Path) -> bool:
+    """False for a file that a spreadsheet has saved in another form."""
+    with path.open("rb") as file:
+        first = file.readline(_TAIL_BYTES).rstrip()
+    return b"\r" not in first and _HEADER_START.startswith(first[: len(_HEADER_START)])
+
+
+def _end_last_line(path: Path) -> None:
+    """One that a kill has torn is dropped. One that only lacks its line end, as an editor may leave it, is kept."""
     with path.open("r+b") as file:
+        columns = file.readline().count(b",") + 1
         start = file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        if not (tail := file.read()).endswith(b"\n"):
-            file.truncate(start + tail.rfind(b"\n") + 1)
-
-
-# ---- reading ----
-
-_Line = tuple[int, Metric, list[float | None]]  # with the step
+        tail = file.read()
+        before, newline, last = tail.rpartition(b"\n")
+        cells = next(csv.reader([last.decode(errors="replace")]), [])
+        if newline and len(cells) == columns and cells[-1]:
+            file.write(b"\n")
+        elif last:
+            file.truncate(start + len(before + newline))
 
 
 def read_tables(folder: Path, rank: int, on_damage: Callable[[Path, str], None]) -> Iterator[Table]:
     """Also mindstudio-probe's own files."""
-    for _, files in itertools.groupby(_files(folder), key=lambda file: file[0]):
-        lines = [line for _, monitor, path in files for line in _read_lines(path, monitor, on_damage)]
+    names = set(os.listdir(folder))  # noqa: PTH208 - there may be millions
+    for renamed in filter(None, map(ANY_NAME.match, sorted(names))):
+        if f"{renamed[0]}.csv" not in names:
+            on_damage(folder / renamed.string, f"was not read. Save it as CSV, under the name {renamed[0]}.csv")
+    every = _files(folder)
+    for first, _, path in every:
+        if first < every[-1][0] and path.is_file() and not path.stat().st_size:
+            on_damage(path, "is empty")
+    for _, files in itertools.groupby(every, key=lambda file: file[0]):
+        lines = [line for _, monitor, path in files for line in read_lines(path, monitor, on_damage)]
         lines.sort(key=lambda line: (line[0], _SCOPE_ORDER.get(line[1].scope, len(_PHASES))))
         for step, own in itertools.groupby(lines, key=lambda line: line[0]):
             _, metrics, cells = zip(*own, strict=True)
             known = np.array([[cell is not None for cell in row] for row in cells])
             yield Table(rank, step, list(metrics), [0] * len(metrics), np.array(cells, np.float64), known)
-
-
-def _read_lines(path: Path, monitor: str, on_damage: Callable[[Path, str], None]) -> Iterator[_Line]:
-    broken = 0
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            for row in csv.DictReader(line if line.endswith("\n") else "torn" for line in file):
-                broken += 1
-                with contextlib.suppress(KeyError, TypeError, ValueError):
-                    yield _parse(row, monitor)
-                    broken -= 1
-    except (OSError, csv.Error) as error:
-        on_damage(path, f"cannot be read ({getattr(error, 'strerror', error)})")
-    if broken:
-        on_damage(path, f"has lines that cannot be read ({broken:,})")
-
-
-def _parse(row: dict[str, str], monitor: str) -> _Line:
-    """pandas, which mindstudio-probe writes with, leaves the cell of a NaN empty."""
-    if None in row or None in row.values():
-        raise ValueError
-    stage = int(float(row["vpp_stage"])) if row["vpp_stage"] else None
-    cells = [float(row[name] or math.nan) if name in row else None for name in STATISTICS]
-    return int(row["step"]), Metric(monitor, row["module_name"], row["scope"], stage), cells
