@@ -9,7 +9,7 @@ C_SOURCES := $(shell find probe -name '*.[ch]')
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
-.PHONY: test demo lint test-slow test-ops test-gpu test-mindspore test-mmcv test-peer test-oldest test-newest faults faults-pretrained bench bench-gpu setup
+.PHONY: test demo lint test-slow test-ops test-gpu test-mindspore test-mmcv test-sharded test-peer test-oldest test-newest faults faults-pretrained bench bench-gpu setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -40,6 +40,9 @@ test-mmcv: .venv-mmcv/.installed
 
 test-peer: setup .venv-peer/.installed
 	PROBE_PEER_PYTHON=$(CURDIR)/.venv-peer/bin/python $(BIN)/python -m pytest -m 'slow or not slow' tests/compat
+
+test-sharded: setup .venv-sharded/.installed
+	PYTHONPATH=$(CURDIR)/.venv-sharded DS_ACCELERATOR=cpu $(BIN)/python -m pytest -m slow tests/sharded
 
 test-oldest test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest -n 2 --dist loadfile
@@ -81,6 +84,15 @@ setup: .venv/.installed
 	test -x .venv-peer/bin/pip || $(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt \
 		torch transformers mindstudio-probe==26.2.0
+	touch $@
+
+# Only a folder of packages, which use the torch of .venv. They stay out of that, since Accelerate and Lightning would
+# find DeepSpeed there.
+.venv-sharded/.installed: .venv/.installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --target $(@D) einops hjson msgpack ninja py-cpuinfo pydantic
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install $(PIP_OPTIONS) --target $(@D) --no-deps \
+		--no-build-isolation deepspeed==0.19.6 megatron-core==0.16.1
 	touch $@
 
 # MindSpore needs NumPy 1. Torch is left out, which shows that the monitor does without it.

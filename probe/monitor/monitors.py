@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ from probe.config.schema import Numbers, Parser, as_flag, as_numbers, as_texts, 
 from probe.errors import ProbeError, warn
 from probe.hooks.patches import Undo
 from probe.monitor import table
-from probe.monitor.frameworks import FRAMEWORKS, Collective, Named, Tensor, framework_named
+from probe.monitor.frameworks import FRAMEWORKS, Collective, Delivered, Named, Tensor, framework_named
 from probe.monitor.step import WHOLE_STEP, StepState
 from probe.monitor.table import NORM, STATISTICS, UNUSED, Figures, Metric
 
@@ -74,10 +74,13 @@ class Monitor:
             self._undos.pop()()
 
     def before_clipping(self, optimizer: int | None) -> None:
-        """Called only where the program announces that it will clip."""
+        """Called only where the program announces that it will clip, or DeepSpeed is about to."""
 
     def before_update(self, optimizer: int | None) -> None:
         """The gradients are final. `optimizer` is an index, or None if `start` was given no optimizer."""
+
+    def _gradients_delivered(self, gradients: Delivered) -> None:
+        """Between `before_update` and `after_update`, from an optimizer that clips inside its own step."""
 
     def after_update(self, optimizer: int | None) -> None:
         """Not called for an update that a loss scaler skipped."""
@@ -182,7 +185,7 @@ class WeightGradMonitor(Monitor):
         step_state.micro_batches = (
             options["micro_batch_number"] or options["grad_acc_steps"] or step_state.micro_batches
         )
-        self._keeps_each = options["monitor_mbs_grad"]
+        self._keeps_each = options["monitor_mbs_grad"] or not self._adapter.sums_micro_batches
         self._watched: dict[str, _Unreduced] = {}
         self._unreached: list[Figures] = []  # of the gradients that no backward pass of this step added to
 
@@ -217,16 +220,22 @@ class WeightGradMonitor(Monitor):
         step_state.rows.append((unreduced.metric, micro_step, values, step_state.scale))
 
     def before_clipping(self, optimizer: int | None) -> None:
-        self._read_gradients(optimizer, "unclipped")
+        self._read_gradients(self._held_for(optimizer), "unclipped", self._step_state.scale_of_gradients(optimizer))
 
     def before_update(self, optimizer: int | None) -> None:
-        self._read_gradients(optimizer, "reduced")
+        if optimizer is None or not self._adapter.clips_in_step(optimizer):
+            self._read_gradients(self._held_for(optimizer), "reduced", self._step_state.scale_of_gradients(optimizer))
 
-    def _read_gradients(self, optimizer: int | None, scope: str) -> None:
-        adapter, scale = self._adapter, self._step_state.scale_of_gradients(optimizer)
+    def _gradients_delivered(self, gradients: Delivered) -> None:
+        self._read_gradients(gradients(), "reduced", 1.0)
+
+    def _held_for(self, optimizer: int | None) -> list[tuple[Named, Tensor | None]]:
+        return [(parameter, self._adapter.gradient(parameter)) for parameter in self._adapter.trained_by(optimizer)]
+
+    def _read_gradients(self, gradients: Iterable[tuple[Named, Tensor | None]], scope: str, scale: float) -> None:
         reached = {name for name, unreduced in self._watched.items() if unreduced.passes}
-        for parameter in adapter.trained_by(optimizer):
-            if (gradient := adapter.gradient(parameter)) is not None:
+        for parameter, gradient in gradients:
+            if gradient is not None:
                 values = self._read((parameter.vpp_stage, parameter.name, scope), gradient, WHOLE_STEP, scale)
                 if scope == "reduced" and reached and parameter.name not in reached:
                     self._unreached.append(values)
@@ -235,8 +244,8 @@ class WeightGradMonitor(Monitor):
                 self._step_state.rows.append((unused, WHOLE_STEP, _NO_GRADIENT, 1.0))
             elif scope == "reduced":
                 self._step_state.say(
-                    "gradients were cleared before the monitor could read them as reduced. Pass the optimizer to "
-                    "start(), or call the monitor's step() before zero_grad()."
+                    "the reduced gradients were cleared before the monitor could read them, or only the optimizer "
+                    "knows where they are. Pass it to start(), or call the monitor's step() before zero_grad()."
                 )
 
     def _mark_zeroed_as_unused(self) -> None:
@@ -284,7 +293,8 @@ class ParamMonitor(Monitor):
     def _read_all(self, optimizer: int | None, scope: str) -> None:
         if self.options["param_distribution"]:
             for parameter in self._adapter.trained_by(optimizer):
-                self._read((parameter.vpp_stage, parameter.name, scope), parameter.value)
+                if (weight := self._adapter.weight(parameter)) is not None:
+                    self._read((parameter.vpp_stage, parameter.name, scope), weight)
 
 
 def _lines(value: Any) -> tuple[Line, ...]:

@@ -11,7 +11,7 @@ from probe.errors import ProbeError, warn
 from probe.monitor import outputs
 from probe.monitor.alerts import Alerts
 from probe.monitor.config import MonitorConfig, load_monitor_config
-from probe.monitor.frameworks import adapter_class
+from probe.monitor.frameworks import Delivered, adapter_class
 from probe.monitor.monitors import Monitor, MonitorFactory
 from probe.monitor.outputs import Writer
 from probe.monitor.step import StepState
@@ -132,7 +132,7 @@ class MonitoredRun:
         self._monitors, self._output, self._alerts = monitors, output, alerts
         self._follows_optimizer = config.patch_optimizer_step and bool(self._adapter.optimizers)
         self._steps_ended = self._steps_recorded = 0
-        self._is_selected = False
+        self._is_selected = self._optimizer_has_scale = False
         self._numbering_note: str | None = None  # held back for a step, in which the program may give the number
         if first_step is None:
             first_step = self._first_step()
@@ -153,8 +153,14 @@ class MonitoredRun:
     def gradients_unscaled(self, optimizer: int) -> None:
         self._step_state.unscaled.add(optimizer)
 
+    def clipping_began(self, optimizer: int) -> None:
+        self._notify("before_clipping", optimizer)
+
     def update_began(self, optimizer: int) -> None:
         self._notify("before_update", optimizer)
+
+    def gradients_delivered(self, optimizer: int, gradients: Delivered) -> None:
+        self._notify("_gradients_delivered", gradients)
 
     def update_ended(self, optimizer: int, *, skipped: bool) -> None:
         self._step_state.skipped |= skipped
@@ -196,9 +202,12 @@ class MonitoredRun:
         if not self._adapter.optimizers:
             self._notify("before_clipping", None)
         for index in self._adapter.indices_of(optimizer):
-            self._notify("before_clipping", index)
+            if not self._adapter.clips_in_step(index):  # Accelerate says so only after DeepSpeed's step
+                self.clipping_began(index)
 
     def set_loss_scale(self, scale: float) -> None:
+        if self._optimizer_has_scale:
+            return
         self._step_state.scale = scale
         self._step_state.unscaled.update(range(len(self._adapter.optimizers)))
 
@@ -283,6 +292,11 @@ class MonitoredRun:
         self._step_state.step = step
         has_room = self._output is not None and self._steps_recorded < self._config.collect_times
         self._select(has_room and self._config.selects(step))
+        if self._is_selected:
+            with self._adapter.guard():
+                if (scale := self._adapter.loss_scale()) is not None:
+                    self._step_state.unscaled.clear()
+                    self._step_state.scale, self._optimizer_has_scale = scale, True
         if self._output is not None:
             self._alerts.dumper.begin_step(step, self._adapter.model)
 

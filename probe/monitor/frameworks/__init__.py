@@ -7,7 +7,7 @@ import abc
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from probe.errors import ProbeError
@@ -28,6 +28,9 @@ class Named(NamedTuple):
     value: Any
 
 
+Delivered = Callable[[], Iterable[tuple[Named, Tensor | None]]]  # parameters and gradients, found only if asked for
+
+
 class Progress(Protocol):
     """A listener to the loss scale and the optimizers' updates. An optimizer is known by its index."""
 
@@ -35,7 +38,13 @@ class Progress(Protocol):
 
     def gradients_unscaled(self, optimizer: int) -> None: ...
 
+    def clipping_began(self, optimizer: int) -> None:
+        """For an optimizer that `clips_in_step`, before `update_began`."""
+
     def update_began(self, optimizer: int) -> None: ...
+
+    def gradients_delivered(self, optimizer: int, gradients: Delivered) -> None:
+        """Such an optimizer is about to apply these, which are unscaled and clipped. There may be several batches."""
 
     def update_ended(self, optimizer: int, *, skipped: bool) -> None: ...
 
@@ -72,6 +81,7 @@ class Adapter(abc.ABC):
     """
 
     library_folder: str  # of the framework, whose frames say nothing about where a call came from
+    sums_micro_batches = True  # whether a rank's own gradient adds up over a step, or is reduced after each pass
 
     def __init__(self, model: Any, optimizer: Any, on_error: Callable[[Exception], None]) -> None:
         self.model, self.optimizer, self.on_error = model, optimizer, on_error
@@ -120,6 +130,18 @@ class Adapter(abc.ABC):
 
         return updated, lambda: None
 
+    def clips_in_step(self, optimizer: int) -> bool:
+        """Whether it clips inside its own `step`, and tells `Progress` of that and of the gradients that it applies."""
+        return False
+
+    def loss_scale(self) -> float | None:
+        """That of the next backward pass, where an optimizer keeps it and divides it out inside its own `step`."""
+        return None
+
+    def weight(self, parameter: Named) -> Tensor | None:
+        """The part of it that this rank holds."""
+        return parameter.value
+
     def guard(self) -> Any:
         """A context for the monitor's own work."""
         return _reporting_errors(self.on_error)
@@ -143,7 +165,8 @@ class Adapter(abc.ABC):
         """The parameters that are not frozen; for None, those of all optimizers."""
 
     @abc.abstractmethod
-    def gradient(self, parameter: Named) -> Tensor | None: ...
+    def gradient(self, parameter: Named) -> Tensor | None:
+        """Where it is sharded, this rank's part, which may be empty."""
 
     @abc.abstractmethod
     def moments(self, optimizer: int) -> Iterator[tuple[Named, str, Tensor]]:
@@ -157,7 +180,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def watch_gradient(self, parameter: Named, take: Callable[[Tensor], None]) -> Undo:
-        """In each backward pass, `take` gets this rank's own gradient, summed over the step so far."""
+        """In each backward pass, `take` gets this rank's own gradient, summed over the step if the job sums it."""
 
     @abc.abstractmethod
     def watch_collectives(self, listener: CollectiveListener) -> Undo: ...

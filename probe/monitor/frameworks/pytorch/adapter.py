@@ -18,7 +18,7 @@ from probe.hooks.listeners import Listener
 from probe.hooks.optimizers import torch_optimizers
 from probe.hooks.patches import Undo
 from probe.monitor.frameworks import Adapter, Collective, CollectiveListener, ModuleEvents, Named, Progress
-from probe.monitor.frameworks.pytorch import updates
+from probe.monitor.frameworks.pytorch import sharded, updates
 from probe.monitor.frameworks.pytorch.gradients import LocalGradients
 from probe.monitor.frameworks.pytorch.meter import Meter
 from probe.monitor.frameworks.pytorch.modules import ModuleWatch
@@ -41,6 +41,13 @@ class TorchAdapter(Adapter):
         self.measure = self._meter.fastest_measure()  # type: ignore[assignment, method-assign]
         self._local = LocalGradients(self.modules, on_error)
         self._by_identity = {id(parameter.value): parameter for parameter in reversed(self.parameters)}
+        understood = enumerate(sharded.understand(own, on_error) for own in self.optimizers)
+        self._sharded = {index: own for index, own in understood if own is not None}
+        self._keepers = {
+            key: own for own in self._sharded.values() for key in own.parameters or self._by_identity.keys()
+        }
+        self.sums_micro_batches = all(own.sums_micro_batches for own in self._sharded.values())
+        self._is_scattered = sharded.is_scattered((m.value for m in self.modules), (p.value for p in self.parameters))
 
     def rank(self) -> int:
         return ranks.current_rank()
@@ -54,7 +61,8 @@ class TorchAdapter(Adapter):
 
     def indices_of(self, optimizer: Any) -> list[int]:
         inner = [] if optimizer is None else torch_optimizers(optimizer)
-        return super().indices_of(optimizer) or [i for own in inner for i in Adapter.indices_of(self, own)]
+        around = [index for index, own in self._sharded.items() if any(one in own.inner for one in inner)]
+        return super().indices_of(optimizer) or around or [i for own in inner for i in Adapter.indices_of(self, own)]
 
     def updates_made(self) -> int:
         counts = [0]
@@ -87,15 +95,34 @@ class TorchAdapter(Adapter):
         if optimizer is None or len(self.optimizers) == 1:
             return trained
         owners = {id(p): index for index, own in enumerate(self.optimizers) for p in updates.parameters_of(own)}
-        return [p for p in trained if owners.get(id(getattr(p.value, "main_param", p.value)), 0) == optimizer]
+        owners |= {key: index for index, own in self._sharded.items() for key in own.parameters}
+        return [
+            p
+            for p in trained
+            if owners.get(id(p.value), owners.get(id(getattr(p.value, "main_param", None)), 0)) == optimizer
+        ]
 
     def gradient(self, parameter: Named) -> torch.Tensor | None:
-        main = vars(parameter.value).get("main_grad")
-        return parameter.value.grad if main is None else main  # type: ignore[no-any-return]
+        if (keeper := self._keepers.get(id(parameter.value))) is not None:
+            return keeper.gradient(parameter.value)
+        return None if self._is_scattered else sharded.whole_gradient(parameter.value)
+
+    def weight(self, parameter: Named) -> torch.Tensor | None:
+        keeper = self._keepers.get(id(parameter.value))
+        return sharded.partitioned_weight(parameter.value) if keeper is None else keeper.weight(parameter.value)
+
+    def clips_in_step(self, optimizer: int) -> bool:
+        return optimizer in self._sharded and self._sharded[optimizer].clips_in_step
+
+    def loss_scale(self) -> float | None:
+        return next(filter(None, (own.loss_scale() for own in self._sharded.values())), None)
 
     def moments(self, optimizer: int) -> Iterator[tuple[Named, str, torch.Tensor]]:
+        if optimizer in self._sharded:
+            yield from self._sharded_moments(optimizer)
+            return
         names, own = self._by_identity, self.optimizers[optimizer]
-        if not isinstance(own, torch.optim.Optimizer):  # Megatron trains a copy in float32
+        if not isinstance(own, torch.optim.Optimizer):  # it may train a copy in float32, as Megatron does
             names = names | {id(getattr(p.value, "main_param", p.value)): p for p in self.parameters}
         entries = updates.states_of(own)
         for index, tensor in enumerate(updates.parameters_of(own)):
@@ -105,8 +132,17 @@ class TorchAdapter(Adapter):
                 if scope in entry:
                     yield parameter, scope, entry[scope]
 
+    def _sharded_moments(self, optimizer: int) -> Iterator[tuple[Named, str, torch.Tensor]]:
+        own = self._sharded[optimizer]
+        entries = {key: entry for inner in own.inner for key, entry in updates.states_of(inner).items()}
+        for index, (key, share) in enumerate(own.shares.items()):
+            parameter = self._by_identity.get(key) or Named(-1, f"optimizer{optimizer}.{index}", share.parameter)
+            for scope in _MOMENTS:
+                if (moment := share.of(entries.get(id(share.copy), {}).get(scope))) is not None:
+                    yield parameter, scope, moment
+
     def watch_progress(self, progress: Progress) -> Undo:
-        return updates.Updates(self.optimizers, progress, self.on_error).install()
+        return updates.Updates(self.optimizers, self._sharded, self._by_identity, progress, self.on_error).install()
 
     def watch_iterations(self, on_end: Callable[[], None]) -> tuple[Callable[[int], None], Undo]:
         iterations = Iterations(lambda: self.optimizers, on_end)

@@ -1,4 +1,4 @@
-"""A parameter's gradient on this rank alone, before DDP, FSDP or Megatron reduces it."""
+"""A parameter's gradient on this rank alone, before DDP, FSDP, ZeRO or Megatron reduces it."""
 
 import functools
 import weakref
@@ -44,7 +44,12 @@ class LocalGradients:
         self._earlier.clear()
 
     def _hook(self, parameter: Named, tensor: torch.Tensor, take: Take) -> Any:
-        return tensor.register_post_accumulate_grad_hook(functools.partial(self._receive, parameter, take))
+        """It goes before the hooks that are there already, since ZeRO's reduces the gradient and takes it away."""
+        handle = tensor.register_post_accumulate_grad_hook(functools.partial(self._receive, parameter, take))
+        hooks = handle.hooks_dict_ref()
+        for key in list(hooks)[:-1]:
+            hooks[key] = hooks.pop(key)  # torch does not see `move_to_end`
+        return handle
 
     @torch_internals.hidden_from_dynamo
     def _receive(self, parameter: Named, take: Take, tensor: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """Follows optimizers through their steps, also those that a `GradScaler` skips."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -14,7 +14,9 @@ from probe.hooks.install import listen
 from probe.hooks.listeners import Listener, ReadScale
 from probe.hooks.optimizers import is_caller, torch_optimizers
 from probe.hooks.patches import Patches, Undo
-from probe.monitor.frameworks import Progress
+from probe.monitor.frameworks import Named, Progress
+from probe.monitor.frameworks.pytorch import sharded
+from probe.monitor.frameworks.pytorch.sharded import ShardedOptimizer
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -36,16 +38,34 @@ def to_follow(given: Any, model_parameters: set[int]) -> list[Any]:
         if not callable(getattr(optimizer, "step", None)):
             raise ProbeError(f"optimizer must have a step() method, which this {type(optimizer).__name__} lacks.")
         inner = torch_optimizers(optimizer)
-        is_direct = all(id(parameter) in model_parameters for parameter in parameters_of(optimizer))
-        followed += inner if inner and (is_direct or isinstance(optimizer, Optimizer)) else [optimizer]
+        is_trained = [id(parameter) in model_parameters for parameter in parameters_of(optimizer)]
+        wrapper = sharded.inside(optimizer)
+        if wrapper is None and inner and not any(is_trained):  # as the program gave it to `deepspeed.initialize`
+            wrapper = sharded.around(inner[0])
+        if wrapper is None:
+            followed += inner if inner and (all(is_trained) or isinstance(optimizer, Optimizer)) else [optimizer]
+        elif wrapper not in followed:
+            followed.append(wrapper)
     return followed
 
 
 class Updates(Listener):
     """Tells `progress` of the updates of the monitored optimizers."""
 
-    def __init__(self, optimizers: list[Any], progress: Progress, on_error: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        optimizers: list[Any],
+        sharded_ones: Mapping[int, ShardedOptimizer],
+        parameters: Mapping[int, Named],
+        progress: Progress,
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        """`sharded_ones` are keyed by their index in `optimizers`, and `parameters` by id."""
         self._optimizers, self._progress, self._on_error = optimizers, progress, on_error
+        self._clipping = {index: own for index, own in sharded_ones.items() if own.clips_in_step}
+        self._parameters = parameters
+        self._delivering: int | None = None  # the one of those whose `step` is running
+        self._delivered: set[int] = set()  # the copies that it has had updated so far
         self._indices = {id(optimizer): index for index, optimizer in enumerate(optimizers)}
         self._frames: dict[int, FrameType] = {}  # of each optimizer's outermost `step`
         self._was_skipped = False
@@ -54,11 +74,15 @@ class Updates(Listener):
         patches = Patches()
         patches.add(lambda: listen(self))
         for index, optimizer in enumerate(self._optimizers):
-            if not isinstance(optimizer, Optimizer):
+            if index in self._clipping:
+                patches.wrap(optimizer, "step", functools.partial(self._heard_with_clipping, index))
+            elif not isinstance(optimizer, Optimizer):
                 patches.wrap(optimizer, "step", functools.partial(self._heard, index))
         return patches.clear
 
     def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
+        if self._delivering is not None and optimizer in self._clipping[self._delivering].inner:
+            self._deliver(self._delivering, optimizer)
         index = self._indices.get(id(optimizer))
         if index is None or (index in self._frames and is_caller(self._frames[index], frame)):
             return  # as for `super().step()`
@@ -84,6 +108,34 @@ class Updates(Listener):
             return result
 
         return run
+
+    def _heard_with_clipping(self, index: int, step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if getattr(self._optimizers[index], "clip_grad", 0):
+                self._progress.clipping_began(index)
+            self._progress.update_began(index)
+            self._delivering, self._delivered = index, set()
+            try:
+                result = step(*args, **kwargs)
+            finally:
+                self._delivering = None
+            self._progress.update_ended(index, skipped=not self._delivered)
+            return result
+
+        return run
+
+    def _deliver(self, index: int, inner: Optimizer) -> None:
+        """ZeRO steps the torch optimizer once for each copy, and shows it only that one."""
+        shown = {id(copy) for group in inner.param_groups for copy in group["params"]} - self._delivered
+        self._delivered |= shown
+
+        def gradients() -> Iterator[tuple[Named, Any]]:
+            for key, share in self._clipping[index].shares.items():
+                if id(share.copy) in shown and key in self._parameters:
+                    yield self._parameters[key], share.of(share.copy.grad)
+
+        self._progress.gradients_delivered(index, gradients)
 
     # ---- what a GradScaler does ----
 
