@@ -1,4 +1,4 @@
-"""What `-o DIR` writes: the result as JSON, the page, and the table."""
+"""What `-o DIR` writes: the result as JSON, the page, the table, and the modules that were paired."""
 
 import contextlib
 import datetime
@@ -6,6 +6,8 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO
+
+import yaml
 
 from probe.analysis.grades import FileGrades
 from probe.analysis.result import Result, as_json
@@ -29,6 +31,9 @@ def write_report(result: Result, folder: Path, *, xlsx: bool = False) -> Path:
     """Writes the JSON, the page and the table. Returns the page's path."""
     with _replacing(folder / "result.json") as file:
         file.write(f"{as_json(result)}\n".encode())
+    if mapping := result.details.get("mapping"):
+        with _replacing(folder / "mapping.yaml") as file:
+            file.write(yaml.safe_dump(mapping, sort_keys=False, allow_unicode=True).encode())
     graded_files = result.graded_files
     with _replacing(page := folder / "report.html") as file:
         file.write(report_page(result).encode())

@@ -9,6 +9,8 @@ of its inputs:
     blame     which records make an error, and which inherit one    -> Blame
     conclude  what is kept of the file, and then one verdict        -> FileResult, Findings
 
+If the runs are two programs, `ports` pairs and blames by content instead.
+
 Files can be compared in parallel. `_compare_step` then follows errors from rank to rank, and `_compare_steps` carries
 what one step has shown into the next.
 """
@@ -21,7 +23,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probe.analysis.collectives import CollectiveRecord, collectives_of
-from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio
+from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio, ports
 from probe.analysis.compare.align import TensorPairs, align_records, pair_tensors
 from probe.analysis.compare.blame import blame_by_bits, blame_by_error
 from probe.analysis.compare.blame_by_statistics import blame_from_statistics
@@ -35,7 +37,7 @@ from probe.analysis.compare.shards import explain, pipelines
 from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces, measure_shards
 from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
-from probe.analysis.compare.state import UNTRACED_FLIP, Blame, FromOtherRanks, History
+from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Context, FromOtherRanks, History
 from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, pair_files
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
@@ -87,9 +89,14 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
     pairs = pair(target, golden, options.names, sets_overflows_aside=not options.bitwise)
     distances = measure(pairs, calls, task.fits)
     expect = Expectations(distances)
-    found = assign_blame(expect, calls, task)
-    result = result_of(expect, calls, found, bitwise=options.bitwise, with_grades=options.with_grades)
-    return coverage_of(expect, calls, found), result
+    context = collectives.context_for_blame(expect, calls, task.history, task.from_other_ranks)
+    by_names = functools.partial(assign_blame, expect, context, task)
+    if options.bitwise:
+        found = ports.Comparison(expect, by_names())
+    else:
+        found = ports.compare_programs(expect, context, options.names, by_names)
+    result = result_of(found.expect, calls, found.blame, bitwise=options.bitwise, with_grades=options.with_grades)
+    return found.amend(coverage_of(found.expect, calls, found.blame)), result
 
 
 def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_aside: bool) -> TensorPairs:
@@ -106,10 +113,9 @@ def measure(pairs: TensorPairs, calls: Sequence[CollectiveRecord] = (), fits: Fi
     return collectives.without_unwritten_buffers(distances, calls)
 
 
-def assign_blame(expect: Expectations, calls: Sequence[CollectiveRecord], task: FileTask) -> Blame:
+def assign_blame(expect: Expectations, context: Context, task: FileTask) -> Blame:
     """The way of blaming is chosen here, once: by bits, by four statistics, or by measured errors."""
     options, distances = task.options, expect.distances
-    context = collectives.context_for_blame(expect, calls, task.history, task.from_other_ranks)
     if options.bitwise:
         mindstudio.require_bits(distances)
         return blame_by_bits(expect, context)

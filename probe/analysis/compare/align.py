@@ -13,7 +13,7 @@ import numpy as np
 
 from probe import op_facts
 from probe.analysis import estimates
-from probe.analysis.compare.renames import NameMapping, without_wrappers
+from probe.analysis.compare.renames import NameMapping, whole_name, without_wrappers
 from probe.analysis.compare.sequences import Aligner
 from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow, Slot, groups
 from probe.analysis.tolerances import UNRELATED
@@ -70,6 +70,8 @@ def align_records(target: Dataflow, golden: Dataflow, mapping: NameMapping) -> A
     ours, theirs = _Tree(target, mapping.golden_path), _Tree(golden, without_wrappers)
     ours.number_calls(theirs, numbers)
     theirs.number_calls(ours, numbers)
+    if not np.array_equal(ours.kinds, theirs.kinds) and _is_only_renamed(ours, theirs):
+        ours.kinds = theirs.kinds
     golden_of = np.full(len(target.records) + 1, NONE)
     if np.array_equal(ours.kinds, theirs.kinds) and not mapping.tensors:
         golden_of[:-1] = np.arange(len(ours.kinds))
@@ -165,6 +167,43 @@ class _Tree:
 
     def code(self, record: int) -> str:
         return self.flow.trace.stack(int(self.records["stack"][record])).code
+
+
+def _is_only_renamed(ours: _Tree, theirs: _Tree) -> bool:
+    """Whether the runs make the same calls, and each module that only the target has stands for one of the golden."""
+    a, b = ours.records, theirs.records
+    if len(a) != len(b) or not all(np.array_equal(a[column], b[column]) for column in ("kind", "phase", "parent")):
+        return False
+    ops = np.unique(np.stack([a["op"], b["op"]], axis=1)[a["kind"] == OP], axis=0).tolist()
+    if not ops or any(ours.flow.trace.string(mine) != theirs.flow.trace.string(other) for mine, other in ops):
+        return False
+    modules = np.unique(np.stack([a["module"], b["module"]], axis=1), axis=0).tolist()
+    paths = {(ours.paths[mine], theirs.paths[other]) for mine, other in modules}
+    mine, others = map(set, zip(*paths, strict=True))
+    return len(mine) == len(others) == len(paths) and all(path == other or path not in others for path, other in paths)
+
+
+def _paired_modules(records: Alignment) -> list[tuple[int, int]]:
+    """The first paired call of each of the target's modules, with its partner."""
+    target, partners = records.target, records.golden_of
+    is_call = target.of_kind(MODULE) & ~target.in_backward & records.golden.of_kind(MODULE)[partners]
+    calls = np.flatnonzero(is_call)
+    calls = np.sort(calls[np.unique(target.records["module"][calls], return_index=True)[1]])
+    return list(zip(calls.tolist(), partners[calls].tolist(), strict=True))
+
+
+def module_mapping(records: Alignment) -> dict[str, str]:
+    """The paired modules, as `-cm` takes them. It is empty if their paths are the same."""
+    target, golden = records.target, records.golden
+    pairs = [
+        (ours, theirs) for ours, theirs in _paired_modules(records) if target.module(ours) and golden.module(theirs)
+    ]
+    if all(without_wrappers(target.module(ours)) == without_wrappers(golden.module(theirs)) for ours, theirs in pairs):
+        return {}
+    return {
+        whole_name(target.module(ours), target.op(ours)): whole_name(golden.module(theirs), golden.op(theirs))
+        for ours, theirs in pairs
+    }
 
 
 def _pair_calls(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
@@ -316,6 +355,8 @@ def pair_tensors(records: Alignment) -> TensorPairs:
     partner, is_ignored = np.full(len(target.owner), NONE), np.zeros(len(target.owner), bool)
     same_shape, same_dtype = np.ones((2, len(partner)), bool)
 
+    paths = {target.module(ours): golden.module(theirs) for ours, theirs in _paired_modules(records)}
+
     def join(rows: Any, partners: Any, ours: Layout, theirs: Layout) -> None:
         partner[rows] = partners
         same_shape[rows] = squeezed(ours.value_shape) == squeezed(theirs.value_shape) or not ours.size + theirs.size
@@ -336,6 +377,8 @@ def pair_tensors(records: Alignment) -> TensorPairs:
             for offset, (name, _) in enumerate(left):
                 if name in ignored or name.partition(".")[0] in ignored:
                     is_ignored[a[start][members] + offset] = True
+            if target.optimizer_steps[paired[first]]:
+                left = [(_in_goldens_terms(name, paths), layout) for name, layout in left]
             for i, j in _pair_slots(left, right):
                 join(a[start][members] + i, b[start][members] + j, left[i][1], right[j][1])
     for record, names in records.named_tensors.items():
@@ -349,6 +392,13 @@ def pair_tensors(records: Alignment) -> TensorPairs:
                 unknown_names.append(f"slot {missing.slot} of {missing.record}")
     known: dict[str, Any] = vars(records) | {"unknown_names": unknown_names}
     return TensorPairs(**known, partner=partner, same_shape=same_shape, same_dtype=same_dtype, is_ignored=is_ignored)
+
+
+def _in_goldens_terms(slot: str, paths: Mapping[str, str]) -> str:
+    """An optimizer's slot has the path of a module in it, as "grad.fc1.weight" has."""
+    kind, _, parameter = slot.partition(".")
+    path, _, name = parameter.rpartition(".")
+    return f"{kind}.{paths[path]}.{name}" if path and paths.get(path) else slot
 
 
 def _find_slot(flow: Dataflow, record: int, name: TensorName) -> Slot | None:

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from probe.analysis import wording
 from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.compare import mindstudio
+from probe.analysis.compare.align import module_mapping
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.final_gradients import final_gradients
@@ -61,6 +62,10 @@ class CoverageCounts:
     def are_related(self) -> bool:
         """Whether the runs make the same calls, be it on other shapes."""
         return self.is_enough or self._paired + self.set_aside >= _ENOUGH * max(self._totals)
+
+    def all_covered(self) -> "CoverageCounts":
+        """For two programs, whose inner steps need not pair. Each result that was not compared is a doubt instead."""
+        return replace(self, _covered=list(self._totals))
 
     def notes(self) -> list[str]:
         return [
@@ -150,6 +155,7 @@ class FileCoverage:
     counts: CoverageCounts
     settings: Differences
     unknown_names: set[str]  # what the mappings name, and this file lacks
+    mapping: dict[str, str]  # the modules that were paired, if any have other names
     typical_error: float
     should_stay_close: bool  # nothing is narrower than float32, and no flip has changed what the model is given
     outcomes: list[Outcome]
@@ -183,6 +189,7 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
         counts=counts,
         settings=differences(target, golden),
         unknown_names=set(d.unknown_names),
+        mapping=module_mapping(d),
         typical_error=float(np.median(errors)) if errors.size else 0.0,
         should_stay_close=not is_narrow(expect.roundoff.max()) and not blame.history.flips.has_changed_inputs,
         outcomes=measure_outcomes(d, blame.context.exempt),

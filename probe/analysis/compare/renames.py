@@ -20,6 +20,12 @@ def without_wrappers(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
+def whole_name(path: str, class_name: str) -> str:
+    """A module as a mapping names it. The class is known by its capital."""
+    is_plain = class_name[:1].isupper() and "." not in class_name
+    return f"{path}.{class_name if is_plain else 'Module'}"
+
+
 class NameMapping:
     """The user's two mappings: of modules, and of records or tensors."""
 

@@ -66,6 +66,14 @@ class WeightUse(NamedTuple):
 WeightUses = Mapping[tuple[str, int, int], WeightUse]  # by module, and the digests of the target's input and result
 
 
+class PairedParameters(NamedTuple):
+    """By name, parameters of the target that together are some of the golden, in two programs."""
+
+    target: Sequence[str]
+    golden: Sequence[str]
+    is_in_order: bool  # one on each side, with the same order of elements
+
+
 @dataclass(frozen=True)
 class History:
     """What the steps compared so far have shown about one rank."""
@@ -76,6 +84,8 @@ class History:
     flips: FlipHistory = field(default_factory=FlipHistory)
     is_lowered: bool = False  # a format coarser than float32 has had a part
     has_diverged: bool = False
+    is_port: bool = False  # the runs are two programs, which are paired by content
+    parameters: Sequence[PairedParameters] = ()  # of such programs
     # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     weights: Sequence[Sequence[Array]] = ()

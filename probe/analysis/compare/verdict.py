@@ -72,6 +72,7 @@ class _Totals:
         self._outcomes: dict[str, dict[str, Any]] = {}  # the worst of each kind
         self._added_errors: collections.Counter[str] = collections.Counter()  # the most, by module
         self._settings = Differences()
+        self._mapping: dict[str, str] = {}
         self._unknown_names: set[str] | None = None
         self._unused_patterns: set[str] | None = None
         self._joins: collections.Counter[Join] = collections.Counter()  # of the tensors of one rank
@@ -94,6 +95,7 @@ class _Totals:
         file = coverage.file
         self.counts.add(coverage.counts)
         self._settings = self._settings.then(coverage.settings)
+        self._mapping = coverage.mapping | self._mapping
         known = self._unknown_names
         self._unknown_names = coverage.unknown_names if known is None else known & coverage.unknown_names
         self._was_cut_short |= coverage.was_cut_short
@@ -155,6 +157,8 @@ class _Totals:
         modules = [{"module": m, "added_error": error} for m, error in self._added_errors.most_common(_MODULES_RANKED)]
         details = {"steps": self._paired_steps, "outcomes": self._outcomes, "modules": modules}
         details |= self._settings.details(suspects) | {"flips": self._flips, "unmatched": unmatched}
+        if self._mapping:
+            details["mapping"] = self._mapping
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
             "diverged": compared,

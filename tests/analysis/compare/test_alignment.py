@@ -128,10 +128,22 @@ def renamed(model):
 
 @pytest.mark.parametrize("entry", ["1.widen.Linear: 1.up.Linear", "widen: up"])
 def test_a_mapping_file_pairs_renamed_modules(record, tmp_path, entry):
-    target, golden = record(edit=renamed), record()
-    assert compare_dumps(target, golden).coverage.target_only > 0
+    target, golden = record(extra_calls_first, edit=renamed), record()
+    extra = compare_dumps(record(extra_calls_first), golden).coverage
+    assert compare_dumps(target, golden).coverage.target_only > extra.target_only
     (tmp_path / "map.yaml").write_text(entry)
-    assert compare_dumps(target, golden, module_mapping=tmp_path / "map.yaml").verdict == "identical"
+    assert compare_dumps(target, golden, module_mapping=tmp_path / "map.yaml").coverage == extra
+
+
+def test_a_program_that_is_only_renamed_needs_no_mapping(record):
+    def step(model, x):
+        train(model, x)
+        torch.optim.Adam(model.parameters()).step()
+
+    result = compare_dumps(record(step, edit=renamed), record(step))
+    assert result.details["mapping"]["1.widen.Linear"] == "1.up.Linear"
+    assert (result.verdict, result.details["outcomes"]["update"]["error"]) == ("agrees", 0.0)
+    assert compare_dumps(record(edit=renamed), record()).verdict == "identical"
 
 
 def test_a_mapping_pairs_single_tensors(record):

@@ -11,6 +11,7 @@ from benchmarks.faults.kernels import Kernel, aten, scaled
 from probe import compare_dumps, open_dump
 from probe.analysis.compare import CompareOptions, FileTask, assign_blame, compare_file, loss_scale, measure
 from probe.analysis.compare.align import align_records, pair_tensors
+from probe.analysis.compare.collectives import context_for_blame
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.renames import NameMapping
 from probe.analysis.dataflow import Dataflow
@@ -50,7 +51,7 @@ def test_no_stage_changes_what_it_is_given(task):
         loss_scale.divided_out,
         measure,
         Expectations,
-        lambda expect: assign_blame(expect, [], task),
+        lambda expect: assign_blame(expect, context_for_blame(expect, [], task.history, task.from_other_ranks), task),
     ]
     value = align_records(Dataflow(Trace(task.target)), Dataflow(Trace(task.golden)), NameMapping())
     seen = []
