@@ -6,6 +6,7 @@ so a dump of statistics still holds no bulk data. docs/format.md defines the arr
 
 import functools
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,10 @@ def _of_ranking(
         return {}
     # A wrong index must not make our own kernel fail.
     chosen = sign * _widened(values.gather(-1, indices.clamp(0, size - 1)))
-    leads = [chosen[..., :-1] - chosen[..., 1:]] if is_sorted else []
+    leads = []
+    if is_sorted and count > 1:
+        is_repeated = indices[..., :-1] == indices[..., 1:]
+        leads.append((chosen[..., :-1] - chosen[..., 1:]).masked_fill_(is_repeated, -math.inf))
     if count < size:
         best = sign * _widened(values.topk(count + 1, largest=largest).values)
         weakest, least_right, first_left = chosen.amin(-1, keepdim=True), best[..., -2:-1], best[..., -1:]

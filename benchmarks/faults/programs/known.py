@@ -352,6 +352,48 @@ def unread_gradient_halved(variant):
     yield from backward_without_an_optimizer(variant, afterwards=lambda model: model[2].weight.grad.mul_(0.5))
 
 
+@program({"module": "^0$", "reason": "0.weight gets another update"})
+def layer_left_out_of_an_update_by_hand(variant):
+    model, x = mlp(), torch.randn(64, 32)
+    yield
+    with lowered(variant):
+        loss = model(x).float().square().mean()
+    loss.backward()
+    for parameter in list(model.parameters())[2 if variant == "faulty" else 0 :]:
+        parameter.data.add_(parameter.grad, alpha=-10)
+
+
+@program({"op": "clamp_", "reason": "0.weight gets another update"})
+def weight_clamped_after_the_last_update(variant):
+    """The twin's bounds are wider than the weights."""
+    model, x = mlp(), torch.randn(64, 32)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    yield
+    descend(model(x).square().mean(), optimizer)
+    if variant != "golden":
+        model[0].weight.data.clamp_(-0.05 if variant == "faulty" else -5)
+
+
+@program({"reason": "the golden runs Tensor.sign"})
+def attack_without_the_sign(variant):
+    model, x = mlp(), torch.randn(64, 32, requires_grad=True)
+    yield
+    with lowered(variant):
+        loss = model(x).float().square().mean()
+    (gradient,) = torch.autograd.grad(loss, x)
+    x + 0.1 * (gradient if variant == "faulty" else gradient.sign())
+
+
+@program({"op": "sum", "reason": "the golden ends with Tensor.mean"})
+def sum_in_place_of_a_mean(variant):
+    """The twin spells the mean out."""
+    model, x = mlp(), torch.randn(64, 32)
+    yield
+    with torch.no_grad():
+        y = model(x)
+    y.mean() if variant == "golden" else y.sum() / (1 if variant == "faulty" else y.numel())
+
+
 @program()
 def weights_that_one_run_detaches(variant):
     """The optimizer's first sight of each weight is then through a call that has no partner."""

@@ -13,12 +13,13 @@ from probe.analysis.compare.distances import difference
 from probe.analysis.compare.evidence import ReplayReview
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.final_gradients import changed_gradient
+from probe.analysis.compare.final_weights import other_update
 from probe.analysis.compare.flips import Flips
 from probe.analysis.compare.last_ops import other_last_ops
 from probe.analysis.compare.lost_precision import lost_precision
 from probe.analysis.compare.op_inputs import OpInputs
 from probe.analysis.compare.op_outputs import OpOutputs
-from probe.analysis.compare.outcomes import unexplained_outcome
+from probe.analysis.compare.outcomes import gradient_limit, unexplained_outcome
 from probe.analysis.compare.stale_weights import stale_weights, with_autocast_hint
 from probe.analysis.compare.state import Blame, Candidate, Context, Flip, History, Upstream, first_cause_only
 from probe.analysis.compare.training import differing_optimizers, lost_ties, training_mistakes
@@ -115,6 +116,7 @@ class _Walk:
         if found is None and not after_flip.any():
             noise = max(context.history.noise, expect.noise_before(len(target.owner) - 1, with_gradients=True))
             found = changed_gradient(expect, noise=noise)
+            found = found or other_update(expect.distances, limit=gradient_limit(is_lowered=self._is_lowered))
         found = found or unexplained_outcome(expect, excused, is_lowered=self._is_lowered)
         if found is not None:
             self._add(found, len(target.records) - 1)  # so that any error from another rank comes before it

@@ -19,6 +19,7 @@ from probe.store.schema import NONE
 _FEW_FLIPS = 8  # a summary cannot tell this many from chance, however exact the inputs
 _UNLIKELY = 0.01  # where fewer flips than this are to be expected, several take exact ties, or a fault
 _UNLIKELY_DRAW = 3e-4  # the same for a single draw, of which a run makes thousands
+_REPEATED = -3e38  # a margin below this marks an index that was given twice
 _PICKS_ONE = ("argmax", "argmin", "max", "min")
 _TIE_DENSITY = 30  # choices that flip, for each unit of relative error; about 5 for the maximum of normal values
 
@@ -85,9 +86,12 @@ def wrong_choice(expect: Expectations, row: int) -> Candidate | None:
         if wrong:
             margin, place = min(wrong)
             count = f"at least {len(wrong)}" if len(wrong) == DECISIONS_KEPT else len(wrong)
+            mistake = (
+                "repeats an index" if margin < _REPEATED else f"passes over an element that is better by {-margin:.3g}"
+            )
             reason = (
                 f"it chooses wrongly from its own input, in the {run}, in {count} of its slices; "
-                f"in slice {place} it passes over an element that is better by {-margin:.3g}"
+                f"in slice {place} it {mistake}"
             )
             return Candidate(record, Cause.COMPUTATION, reason, row, [record])
     return None
@@ -114,16 +118,16 @@ def as_flip(
     if not moved:
         return None
     margin = _margin_of_change(d, record, output)
-    if margin is None or has_flipped:  # an earlier flip puts its error into a few elements
+    if margin is None:
         return _by_count(expect, output, floats, moved, is_ranking=bool(values))
     noise = moved * max(_magnitude(d, row) for row in rows)
-    if margin > MARGIN * noise:
+    if margin > MARGIN * noise and not has_flipped:  # an earlier flip puts its error into a few elements
         reason = (
             f"it chooses otherwise than the golden, and not on a near tie: the margin is {margin:.3g}, "
             f"{wording.times(margin / noise)} the noise of its input, so a few elements of that are far off"
         )
         return Candidate(record, Cause.AMPLIFICATION, reason, output.row)
-    if op_facts.base_name(target.op(record)) in _PICKS_ONE:  # each pick was checked against the op's own input
+    if "chooses" in target.traits(record) and margin >= 0:  # its margins have checked it against its own input
         return Flip(is_reported=True)
     return _by_count(expect, output, floats, moved, is_ranking=bool(values))
 

@@ -181,7 +181,8 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
             doubts.append(f"the probe failed to record part of the {run}")
         if (nan := nan_result(trace)) is not None:
             doubts.append(f"in the {run}, {nan}")
-    errors = expect.output_error[~target.is_backward & (expect.output_error > 0) & np.isfinite(expect.output_error)]
+    errors = target.largest(np.where(d.roundoff > 0, d.relative, 0.0), outputs=True)  # indices have no size
+    errors = errors[~target.is_backward & (errors > 0) & np.isfinite(errors)]
     counts = CoverageCounts(set_aside=d.set_aside.records)
     counts.count_file(d)
     return FileCoverage(

@@ -24,6 +24,11 @@ def other_last_ops(d: Distances) -> Iterator[Candidate]:
         return
     golden_is_paired = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
     ours, theirs = _last_ops(target, d.golden_of != NONE), _last_ops(golden, golden_is_paired)
+    if ours is None and theirs is None:  # a smaller result counts only against another, as a sum against a mean
+        ours = _last_ops(target, d.golden_of != NONE, may_shrink=True)
+        theirs = _last_ops(golden, golden_is_paired, may_shrink=True)
+        if ours is None or theirs is None or d.partner[ours.start] != theirs.start:
+            return
     if ours is not None and theirs is not None:
         if error := _difference_beyond_noise(d, ours, theirs):
             reason = f"the golden ends with {golden.trace.name(theirs.record)} instead, which differs by {error:.0e}"
@@ -46,7 +51,10 @@ def _difference_beyond_noise(d: Distances, ours: "_LastOps", theirs: "_LastOps")
         return 0.0
     rounding = max(d.target.roundoff[ours.end], d.golden.roundoff[theirs.end]) + estimates.SKETCH_RESOLUTION
     error = estimates.sketch_distance(mine, other)
-    return error if error > MARGIN * UNSEEN_GAIN * (np.nan_to_num(d.relative[ours.start]) + rounding) else 0.0
+    noise = np.nan_to_num(d.relative[ours.start]) + rounding
+    if d.target.size[ours.end] < d.target.size[ours.start]:  # its terms may cancel
+        noise *= max(1.0, d.norm[ours.start] / (max(mine["norm"], other["norm"]) or 1.0))
+    return error if error > MARGIN * UNSEEN_GAIN * noise else 0.0
 
 
 class _LastOps(NamedTuple):
@@ -57,7 +65,7 @@ class _LastOps(NamedTuple):
     end: int
 
 
-def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
+def _last_ops(flow: Dataflow, is_paired: Array, *, may_shrink: bool = False) -> _LastOps | None:
     """What a module does inside shows in its outputs, and a smaller result is a figure for a log. So neither counts."""
     is_op = flow.of_kind(OP) & ~flow.in_backward
     is_lone = is_op & ~is_paired & ~np.append(flow.has_contents, False) & (flow.parent == NONE)
@@ -72,7 +80,9 @@ def _last_ops(flow: Dataflow, is_paired: Array) -> _LastOps | None:
     for record in np.flatnonzero(is_lone & ~is_judged).tolist():
         given = [slot.row for slot in flow.inputs(record) if is_result[maker[slot.row]] or maker[slot.row] in chains]
         made = [slot.row for slot in flow.outputs(record)]
-        if not given or not made or not flow.size[made[0]] == flow.size[given[0]] > 1 or not flow.roundoff[made[0]]:
+        if not given or not made or not flow.roundoff[made[0]]:
+            continue
+        if not (may_shrink or flow.size[made[0]] == flow.size[given[0]] > 1):
             continue
         chain = chains.get(maker[given[0]], _LastOps(NONE, int(flow.origin[given[0]]), NONE))
         only_shows = flow.traits(record) & {"view", "cast", "index"}

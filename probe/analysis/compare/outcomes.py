@@ -160,8 +160,8 @@ def unexplained_outcome(expect: Expectations, excused: Array, *, is_lowered: boo
     """For a step without a suspect. `is_lowered` tells whether a format coarser than float32 has had a part."""
     d = expect.distances
     for outcome in measure_outcomes(d, excused):
-        if outcome.kind == "gradients":  # they jump at every kink, and cancel as training goes on
-            limit = _LOST_DIRECTION if is_lowered else UNRELATED
+        if outcome.kind == "gradients":
+            limit = gradient_limit(is_lowered=is_lowered)
         elif outcome.kind == "output":
             limit = UNRELATED if is_lowered else PARTED
         else:
@@ -169,6 +169,11 @@ def unexplained_outcome(expect: Expectations, excused: Array, *, is_lowered: boo
         if outcome.error > limit and (outcome.kind != "output" or _error_behind(d, outcome.row) > limit):
             return _where_it_grew(expect, outcome)
     return None
+
+
+def gradient_limit(*, is_lowered: bool) -> float:
+    """Gradients jump at every kink, and cancel as training goes on. So do the updates that are made from them."""
+    return _LOST_DIRECTION if is_lowered else UNRELATED
 
 
 def _error_behind(d: Distances, row: int) -> float:

@@ -107,7 +107,15 @@ class UnmatchedOps:
         incoming = max([float(d.relative[ours.reached].max(initial=0.0)), *elsewhere])
         if computes and container != NONE:  # its weights, say, may be compared nowhere else
             incoming = max(incoming, expect.error_entering(container, row))
-        if incoming and (ours.may_jump or theirs.may_jump):
+        # Ops that stand against none must all but hand their input on, so no jump explains an unrelated result.
+        is_one_sided = not ((ours.computing and theirs.computing) or upstream.has_flipped or upstream.after_fault)
+        is_other = (
+            is_one_sided
+            and d.roundoff[row]
+            and incoming < tolerances.PARTED
+            and d.relative[row] > 2 * tolerances.UNRELATED
+        )
+        if incoming and (ours.may_jump or theirs.may_jump) and not is_other:
             return None
         expected = self._expected_error(row, ours, theirs, incoming)
         excess = float(d.error[row] / expected) if expected else math.inf

@@ -143,3 +143,23 @@ def test_the_outcomes_name_the_first_other_token_and_its_margin(tmp_path):
     assert result.verdict == "agrees" and token["margin"] == pytest.approx(0.002, rel=1e-3)
     assert [token[key] for key in ("index", "sequence", "target", "golden")] == [1, 2, 0, 6]
     assert "new token 1 is the first that differs (sequence 2: 0 against 6, margin 0.002)" in str(result)
+
+
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_ranking_among_masked_scores(tmp_path, is_faulty):
+    """As in beam search, where scores of -1e9 hide the noise of the others. The faulty kernel repeats an index."""
+
+    def repeating(kernel, *args, **kwargs):
+        values, indices = kernel(*args, **kwargs)
+        return values, indices[:, :1].expand_as(indices).clone()
+
+    def run(variant):
+        scores = torch.randn(8, 3000) * 0.01 - 7
+        scores = scores + 0.002 * torch.randn(scores.shape) if variant == "twin" else scores
+        scores[:, 1000:] = -1e9
+        yield
+        with Kernels({aten.topk: repeating} if is_faulty and variant == "twin" else {}):
+            scores.topk(6)
+
+    result = compared(run, tmp_path)
+    assert "repeats an index" in result.suspects[0].reason if is_faulty else result.verdict == "agrees"
