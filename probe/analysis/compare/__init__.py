@@ -33,6 +33,7 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.file_result import FileResult, result_of
 from probe.analysis.compare.idle_calls import without_idle_calls
 from probe.analysis.compare.renames import MappingSource, NameMapping
+from probe.analysis.compare.running_totals import without_running_totals
 from probe.analysis.compare.shards import explain, pipelines
 from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces, measure_shards
 from probe.analysis.compare.shards.fits import Fits
@@ -74,6 +75,7 @@ class FileTask:
     from_other_ranks: FromOtherRanks = field(default_factory=FromOtherRanks)
     fits: Fits | None = None  # how far this rank's shards are from the golden's whole tensors
     is_stage: bool = False  # this rank is a stage of a pipeline, and the golden is one process
+    begin_apart: bool = False  # the runs had done different things before their first compared step
 
     def after_a_flip(self) -> "FileTask":
         return replace(self, history=replace(self.history, flips=UNTRACED_FLIP))
@@ -87,6 +89,8 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
     calls = collectives_of(target)
 
     pairs = pair(target, golden, options.names, sets_overflows_aside=not options.bitwise)
+    if task.begin_apart:
+        pairs = without_running_totals(pairs)
     distances = measure(pairs, calls, task.fits)
     expect = Expectations(distances)
     context = collectives.context_for_blame(expect, calls, task.history, task.from_other_ranks)
@@ -177,7 +181,8 @@ def _compare_steps(
         for ours, theirs in of_step:
             if baseline is not None and theirs.path not in baselines:
                 raise ProbeError(f"The baseline has no step to go with {theirs.path}. Record the same steps and ranks.")
-            tasks[ours.rank] = FileTask(options, ours, theirs, baselines.get(theirs.path), histories[ours.rank])
+            task = FileTask(options, ours, theirs, baselines.get(theirs.path), histories[ours.rank])
+            tasks[ours.rank] = replace(task, begin_apart=files.begin_apart)
         step = _compare_step(tasks, workers, after_fault=after_fault)
         after_fault |= bool(step.suspects)
         histories.update(across_ranks.next_histories(step.results, after_fault=after_fault))

@@ -1,6 +1,7 @@
 """Which step and rank of the golden goes with which of the target, and what the verdict must say of the rest."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ class FilePairs:
     def steps(self) -> list[dict[str, int]]:
         """For the JSON."""
         return [{"target": ours.number, "golden": theirs.number} for ours, theirs in self.order.pairs]
+
+    @functools.cached_property
+    def begin_apart(self) -> bool:
+        """Whether the runs had done different things before the first pair, as a resumed run and a whole one have."""
+        if any(ours.number != theirs.number for ours, theirs in self.order.pairs):
+            return True
+        # A run that numbers its steps from its checkpoint lacks earlier ones that it was told to record.
+        return any(run[0].number and run[0].file.header.chosen_steps({run[0].number - 1}) for run in self.runs)
 
     def notes_on_batch(self, number: int) -> list[str]:
         """For a step of the target whose data differs: whether one run has had the other's batch at another time."""

@@ -51,7 +51,9 @@ def a_wrong_one_outside(model, mask, x):
     return F.mse_loss(model(mask, x).tanh(), x.flip(1))
 
 
-@pytest.mark.parametrize(("reentrant", "same_batches"), [(True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("reentrant", "same_batches"), [(True, True), pytest.param(False, False, marks=pytest.mark.slow)]
+)
 def test_only_the_loss_is_left_without_a_partner(record, reentrant, same_batches):
     inside, outside, twin, faulty = (
         record(accumulating(loss, same_batches), edit=lambda blocks: Checkpointed(blocks, reentrant))

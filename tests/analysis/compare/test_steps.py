@@ -97,7 +97,7 @@ def assert_agree_both_ways(ours, theirs, steps):
 # ---- a resumed run ----
 
 
-@pytest.mark.parametrize("how", [{}, slow({"kind": "sgd"}), {"level": "L0"}, slow({"level": "L1"})], ids=str)
+@pytest.mark.parametrize("how", [{}, slow({"kind": "sgd"}), slow({"level": "L0"}), slow({"level": "L1"})], ids=str)
 def test_a_resumed_run_finds_its_place(run, how):
     assert_agree_both_ways(run("t2 t3", before="t0 t1", **how), run(WHOLE, **how), [(0, 2), (1, 3)])
 
@@ -110,6 +110,7 @@ def test_the_verdict_says_which_steps_were_paired(run):
     assert (paired(same), same.notes) == ([(0, 0), (1, 1), (2, 2), (3, 3)], [])
 
 
+@pytest.mark.slow
 def test_a_run_resumed_near_the_end_and_one_step_of_a_resumed_run(run):
     assert_agree_both_ways(run("t3", before="t0 t1 t2"), run(WHOLE), [(0, 3)])
     result = compare_dumps(run("t2 t3", before="t0 t1") / "step1", run(WHOLE))
@@ -122,7 +123,7 @@ def test_a_run_resumed_near_the_end_and_one_step_of_a_resumed_run(run):
         ({"loses": "state"}, "training state", "Optimizer.Adam.step.0.forward"),
         ({"loses": "weights"}, "weights", "Functional.linear.0.forward"),
         slow({"loses": "a matrix"}, "weights", "Functional.linear.1.forward"),
-        ({"loses": "precision"}, "weights", "Functional.linear.0.forward"),
+        slow({"loses": "precision"}, "weights", "Functional.linear.0.forward"),
         ({"faulty": 0}, "computation", "Functional.gelu.0.forward"),
     ],
     ids=str,
@@ -146,7 +147,9 @@ def test_where_every_batch_is_the_same_the_weights_tell(run, kind):
     assert_agree_both_ways(run("t0 t0", before="t0 t0", kind=kind), whole, [(0, 2), (1, 3)])
 
 
-@pytest.mark.parametrize(("lr", "batches"), [(0.01, "0123"), slow(0.01, "0000"), slow(1e-5, "0123"), (1e-5, "0000")])
+@pytest.mark.parametrize(
+    ("lr", "batches"), [(0.01, "0123"), slow(0.01, "0000"), slow(1e-5, "0123"), slow(1e-5, "0000")]
+)
 def test_a_run_resumed_in_bfloat16(run, lr, batches):
     """With the small rate, a step moves the weights by less than they are rounded."""
     words = [f"t{batch}" for batch in batches]
@@ -167,6 +170,43 @@ def test_a_bfloat16_run_that_is_resumed_from_weights_of_its_own(tmp_path, run):
     with debugger.record(model):
         perform("t6", model, optimizer)
     assert_agree_both_ways(tmp_path, run("t0 t1 t2 t3 t4 t5 t6"), [(0, 6)])
+
+
+def with_a_total(path, first, *, numbered=False, trains_on_it=False, faulty=None):
+    """As Transformers' Trainer adds up the loss for its log. The sum is in no checkpoint."""
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(first):
+        perform(f"t{step}", model, optimizer)
+    debugger, total = PrecisionDebugger(dump_path=path), torch.zeros(())
+    debugger.set_init_step(first if numbered else 0)
+    for step in range(first, 3):
+        kernel = (
+            Swapped(Kernel((aten.gelu,), scaled(1.001), "1"), model) if step == faulty else contextlib.nullcontext()
+        )
+        with debugger.record(model), kernel:
+            loss = model(BATCHES[str(step)]).square().mean()
+            total += loss.detach()
+            (total / 10).item()
+            (loss + total if trains_on_it else loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return path
+
+
+@pytest.mark.parametrize("numbered", [False, slow(True)])
+def test_a_total_for_the_log_starts_anew(tmp_path, numbered):
+    whole, resumed = with_a_total(tmp_path / "whole", 0), with_a_total(tmp_path / "resumed", 1, numbered=numbered)
+    assert_agree_both_ways(resumed, whole, [(step - 1 + numbered, step) for step in (1, 2)])
+    assert "running total in Tensor.add_.0.forward" in str(compare_dumps(resumed, whole))
+    faulty = compare_dumps(with_a_total(tmp_path / "faulty", 1, numbered=numbered, faulty=2), whole)
+    assert [suspect.name for suspect in faulty.suspects] == ["Functional.gelu.0.forward"]
+
+
+def test_a_total_that_the_loss_uses_must_be_restored(tmp_path):
+    resumed, whole = (with_a_total(tmp_path / str(first), first, trains_on_it=True) for first in (1, 0))
+    first = compare_dumps(resumed, whole).suspects[0]
+    assert (first.name, first.cause) == ("Tensor.add_.0.forward", "input data")
 
 
 def on_two_ranks(words, before, loses, folder):
@@ -204,14 +244,14 @@ def test_files_of_format_1(tmp_path):
         slow("b0 t0 t1", "t0 t1", [1, 2]),
         slow("b0 t0 t0", "t0 t0", [1, 2]),
         slow("- t0 t1", "t0 t1", [1, 2]),
-        ("log t0 t1", "t0 t1", [1, 2]),
-        ("t0 - t1", "t0 t1", [0, 2]),
+        slow("log t0 t1", "t0 t1", [1, 2]),
+        slow("t0 - t1", "t0 t1", [0, 2]),
         slow("t0 - t0 t0", "t0 t0 t0", [0, 2, 3]),
         slow("t0 log t1", "t0 t1", [0, 2]),
         slow("t0 f9 f8 f7 t1", "t0 t1", [0, 4]),
         ("t0 t1 log", "t0 t1", [0, 1]),
         ("fz f0 f1", "f0 f1", [1, 2]),
-        ("f0 f0 f0 f1", "f0 f1", [2, 3]),
+        slow("f0 f0 f0 f1", "f0 f1", [2, 3]),
         slow("log f0 - f1", "f0 f1", [1, 3]),
     ],
     ids=str,
@@ -223,13 +263,14 @@ def test_an_extra_step_shifts_nothing(run, words, plain, steps):
         assert [pair[target == plain] for pair in paired(result)] == steps
 
 
-@pytest.mark.parametrize(("words", "plain"), [("f9 t0 t1", "t0 t1"), ("f0 f0 f1", "f0 f1"), ("f9 f0 f1", "f0 f1")])
+@pytest.mark.parametrize(("words", "plain"), [slow("f9 t0 t1", "t0 t1"), ("f0 f0 f1", "f0 f1"), ("f9 f0 f1", "f0 f1")])
 def test_a_fault_just_after_a_warm_up(run, words, plain):
     assert compare_dumps(run(words), run(plain)).verdict == "agrees"
     first = compare_dumps(run(words, faulty=1), run(plain)).suspects[0]
     assert (first.name, first.step) == ("Functional.gelu.0.forward", 1)
 
 
+@pytest.mark.slow
 def test_a_warm_up_against_bfloat16_and_before_other_data(run):
     result = compare_dumps(run("f9 t0 t1", dtype=torch.bfloat16), run("t0 t1"))
     assert (result.verdict, paired(result)) == ("agrees", [(1, 0), (2, 1)])
@@ -249,9 +290,9 @@ def test_a_warm_up_against_bfloat16_and_before_other_data(run):
         slow("t0 t2 t1 t3", WHOLE, 1),
         slow("t0 f9 t1", "t0 f8 t1", 1),
         ("f1 f2 f3", "f0 f1 f2", 0),
-        ("f9 f0 f1", "f0 f1 f2", 0),
+        slow("f9 f0 f1", "f0 f1 f2", 0),
         slow("f0 f0 f1", "f0 f1 f2", 1),
-        ("f0 f2", "f0 f1 f2", 1),
+        slow("f0 f2", "f0 f1 f2", 1),
         slow("f0 f9 f1", "f0 f1", 1),
     ],
     ids=str,
@@ -267,9 +308,9 @@ def test_a_skipped_or_repeated_batch_is_other_data(run, words, golden, step):
         ("f1 f2", {}, "f0 f1 f2", "the target lacks the golden's first steps"),
         ("f0 - f2", {}, "f0 f1 f2", "the target has nothing in step 1"),
         ("f0", {}, "f0 f0 f0", "the target ends after step 0"),
-        ("f9 t0", {}, "t0 t1", "the target ends after step 1"),
+        slow("f9 t0", {}, "t0 t1", "the target ends after step 1"),
         ("t2", {"before": "t0 t1"}, WHOLE, "the target ends after step 0"),
-        ("t0 t1", {}, "t0 t1 f9", "the target ends after step 1"),
+        slow("t0 t1", {}, "t0 t1 f9", "the target ends after step 1"),
     ],
     ids=str,
 )
