@@ -147,7 +147,7 @@ def dump(folder, program, *options):
 def iterations_by_step(folder):
     found = {}
     for record in open_dump(folder / "dump").records():
-        if record.op == "Functional.linear" and record.phase == "forward":
+        if record.op == "Linear" and record.phase == "forward":
             given = record.inputs["0"]
             if given.max == given.min:
                 found.setdefault(record.step, set()).add(given.max - 1)

@@ -244,7 +244,7 @@ class Process:
 
         def get_preparation_data(name: str) -> dict[str, Any]:
             data: dict[str, Any] = gather(name)
-            if self is current and JOB in os.environ:
+            if self is current and JOB in os.environ and name != "ignore":  # by that name, the fork server starts
                 is_loader = "torch.utils.data.dataloader" in _calling_modules(sys._getframe())
                 data[JOB] = None if is_loader else self._next_child("worker")
             return data
