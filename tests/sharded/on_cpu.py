@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ def deepspeed():
     import deepspeed.comm.torch
     from deepspeed.utils import groups
 
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # as an attribute, that name is torch itself
     # It remembers the groups of an earlier `init_process_group`.
     deepspeed.comm.comm.cdb = groups._WORLD_GROUP = None
     # It asks whether the processor is fast at these, not whether torch can compute with them.
