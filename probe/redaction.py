@@ -38,7 +38,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_SECRETS = _words("password passwd passphrase pwd pw secret credential cred authorization auth cookie")
+_SECRETS = _words("password passwd passphrase passcode pwd pw secret credential cred authorization auth cookie")
 _JOINED_SECRET = re.compile(r"\w*(password|passwd|secret)|(api|access|auth|secret|private|hf|wandb)(key|token)")
 # Before `key`, `token` and the like, these leave no doubt.
 _ISSUERS = _words(
@@ -77,7 +77,7 @@ def _secrecy(name: str) -> _Secrecy:
         return _Secrecy.NONE
     last, before = words[-1], words[-2] if len(words) > 1 else ""
     if last in _SECRETS or _JOINED_SECRET.fullmatch(last) or (last in _NEEDS_AN_ISSUER and before in _ISSUERS):
-        return _Secrecy.UNLESS_A_MODELS if last == "token" else _Secrecy.CERTAIN
+        return _Secrecy.UNLESS_A_MODELS if (before, last) == ("user", "token") else _Secrecy.CERTAIN
     if "." in name and _secrecy(name.rpartition(".")[0][-100:]) is _Secrecy.CERTAIN:  # an entry of `secrets`
         return _Secrecy.CERTAIN
     if spelt[-1] == "token" and before not in _MODEL_WORDS:
@@ -184,6 +184,7 @@ def _marked(content: str, spans: Iterable[_Span]) -> str:
 
 _ASSIGNMENT = re.compile(r"[-+~]*([\w.-]+)=")
 _TAKES_NEXT_WORD = re.compile(r"--?[A-Za-z][\w.-]*|[A-Z][A-Z\d_.]*")  # an option, or the KEY of "KEY VALUE"
+_BEFORE_A_SCRIPT = re.compile("-[a-z]*c")  # as in `sh -c`, where a value ends before its word does
 _OPTION = re.compile(r"--.*|-[a-z]{1,3}", re.DOTALL)
 _SHORTEST_LEARNED = 8  # a shorter one may well be a part of other text
 
@@ -213,7 +214,7 @@ def _is_distinctive(secret: str) -> bool:
 
 def _in_arguments(words: Sequence[str]) -> Iterator[tuple[str, list[_Span]]]:
     for previous, word in zip(["", *words], words, strict=False):
-        assignment = _ASSIGNMENT.match(word)
+        assignment = None if _BEFORE_A_SCRIPT.fullmatch(previous) else _ASSIGNMENT.match(word)
         if _TAKES_NEXT_WORD.fullmatch(previous) and not _OPTION.fullmatch(word) and is_secret(previous, word):
             yield word, [(0, len(word))]
         elif assignment and is_secret(assignment[1], word[assignment.end() :]):

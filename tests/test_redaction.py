@@ -95,6 +95,11 @@ def test_a_token_of_a_known_form_needs_no_name(secret):
     check(redaction.label, "0.@@", secret)
 
 
+def test_a_shells_script_keeps_all_but_the_secret_and_digits_can_be_one():
+    script = "HF_TOKEN={0} python train.py --api-token {0} --user-token '<|user|>'"
+    assert redaction.arguments(["sh", "-c", script.format(123456)]) == ["sh", "-c", script.format(MARK)]
+
+
 @pytest.mark.parametrize("template", ["--key @@", "--acme-key=@@", "https://@@@example.invalid/repo.git"])
 def test_a_doubtful_place_holds_a_secret_only_if_it_looks_like_one(template):
     check(words, template, RANDOM)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from probe import redaction
 from probe.config import schema
 from probe.config.schema import Numbers, Parser, as_flag, as_numbers, as_texts, whole_from, wrong_value
 from probe.errors import ProbeError, warn
@@ -102,7 +103,8 @@ class Monitor:
 
     def _new_metric(self, label: Label, tensor: Tensor) -> Metric:
         vpp_stage, name, scope, *suffixes = label
-        metric = Metric(self.name, ".".join([name, *suffixes]), scope, vpp_stage, self._adapter.is_discrete(tensor))
+        name = ".".join([name, *map(redaction.label, suffixes)])  # a slot may be the key of a dict
+        metric = Metric(self.name, name, scope, vpp_stage, self._adapter.is_discrete(tensor))
         return self._metrics.setdefault(label, metric)
 
 
