@@ -259,7 +259,10 @@ class PrecisionDebugger:
 
     def _finish(self, status: Status) -> None:
         last_step = self._step if self._is_in_step else max(self._step - 1, 0)
+        step, file_count = self._step, len(self._run.files)
         self._end_step(status)
+        if status is Status.INTERRUPTED and len(self._run.files) == file_count:
+            self._run.note_death(step)
         self._skip_at_exit()
         is_off = self._run.config.dump_enable is False and not self._run.files
         if reason := "dump_enable is false" if is_off else self._run.why_empty(last_step):
@@ -339,7 +342,8 @@ def status_at_exit() -> Status:
 
 
 def _finish_all() -> None:
-    for debugger in list(_unfinished):
+    between_steps = [_current] if _current is not None and _current._run.files and _current not in _unfinished else []
+    for debugger in [*_unfinished, *between_steps]:
         if debugger._finishes_at_exit:
             debugger._finish(status_at_exit())
 

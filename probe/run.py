@@ -27,6 +27,7 @@ from probe.hooks.collectives.starts import SequenceNumbers
 from probe.release import VERSION
 from probe.shutdown import TerminationGuard
 from probe.store.append_file import SMALLEST_BUDGET
+from probe.store.dump import death_notice
 from probe.store.folders import process_folder, refuse_existing, step_path
 from probe.store.schema import Status
 from probe.store.writer import OVER_BUDGET, StepWriter
@@ -85,6 +86,7 @@ class Run:
         self.halted = False
         self._live_check = _live_check_for(self.config, destination.name)
         self._identity = uuid.uuid4().hex
+        self._last_writer: int | None = None  # the process that wrote the last file, which a forked child is not
         self._bytes_written = 0
         self._checked_folder = self._opened_a_step = False
         self._rank: int | None = None
@@ -163,6 +165,12 @@ class Run:
             self.capture = None
             if self._guard is not None:
                 self._guard.release()
+
+    def note_death(self, next_step: int) -> None:
+        """The program has failed after its last file was finished. That matters unless no further step was wanted."""
+        if self._last_writer == os.getpid() and not self.halted and self.config.step.first_from(next_step) is not None:
+            with contextlib.suppress(OSError):
+                death_notice(self.files[-1]).write_text(self._identity)
 
     def disown(self) -> None:
         """In a forked child, which must leave the parent's step alone."""
@@ -251,6 +259,7 @@ class Run:
         if (size := writer.close(status)) and writer.path not in self.files[-1:]:
             self._bytes_written += size
             self.files.append(writer.path)
+            self._last_writer = os.getpid()
 
     def _save_before_dying(self) -> None:
         self.halted = True

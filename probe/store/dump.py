@@ -1,5 +1,6 @@
 """A dump folder, ours or mindstudio-probe's: its files by step and rank, and finding records by a pattern."""
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -143,6 +144,17 @@ def _process_folders(path: Path) -> list[Path]:
         return []
     written = [folder for folder in folders if not os.access(folder, os.R_OK) or any(folder.glob("step*"))]
     return sorted(written, key=lambda folder: in_natural_order(folder.name))
+
+
+def death_notice(file: Path) -> Path:
+    """Beside a run's last file, if the program failed after finishing that. It holds the header's `run`."""
+    return file.with_suffix(".died")
+
+
+def died_after(file: StepReader) -> bool:
+    with contextlib.suppress(OSError):
+        return death_notice(file.path).read_bytes() == file.header.run.encode()
+    return False
 
 
 def _open_readers(path: Path) -> Sequence[StepReader]:

@@ -1,13 +1,15 @@
 """A run that died, or that ends in NaN, never gets exit status 0. One that was told to stop may."""
 
+import functools
+
 import pytest
 import torch
 
-from probe import compare_dumps
+from probe import PrecisionDebugger, compare_dumps
 from probe.analysis.check import check_dump
 from probe.analysis.overflow import check_overflow
 from tests.analysis.conftest import Call, train
-from tests.support.forked import msprobe
+from tests.support.forked import msprobe, run_forked
 
 LOOP = """
 import os, sys, torch
@@ -44,6 +46,27 @@ def test_a_run_that_dies_between_two_steps(dump, ending):
 def test_a_golden_that_dies_just_before_the_last_step(dump):
     result = compare_dumps(dump("whole"), dump("dead", between="assert step < 1"))
     assert result.verdict == "inconclusive" and "the golden ends after step 1" in result.summary
+
+
+@pytest.mark.parametrize("ending", ["assert step < 2", "assert step < 2 or loss.neg() > 0"])
+def test_a_run_that_dies_after_its_last_step(dump, ending):
+    dead, whole = dump("dead", between=ending), dump("whole")
+    for result in (compare_dumps(dead, whole), compare_dumps(dead, dead)):
+        assert result.verdict == "inconclusive"
+    assert "the golden ends after step 2 with an error" in compare_dumps(whole, dead).summary
+    assert compare_dumps(dead, whole, step="0-2").verdict in ("identical", "agrees")
+    assert compare_dumps(dump("told", "--step", "0-2", between=ending), whole).verdict == "identical"
+
+
+def test_a_script_with_its_own_debugger_that_dies_between_steps(tmp_path):
+    def script(fails):
+        with PrecisionDebugger(dump_path="out", overwrite=True).record():
+            torch.ones(3).neg()
+        assert not fails
+
+    for fails, verdict in ((True, "inconclusive"), (False, "identical")):
+        run_forked(functools.partial(script, fails), tmp_path)
+        assert compare_dumps(tmp_path / "out", tmp_path / "out").verdict == verdict
 
 
 def test_a_run_that_was_told_to_stop_or_a_step_that_was_picked(dump):

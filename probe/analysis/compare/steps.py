@@ -11,8 +11,9 @@ from probe.analysis.compare.step_contents import Step, Work
 from probe.analysis.compare.step_order import StepOrder, is_aside, line_up
 from probe.config.schema import Numbers, as_numbers, parse_value
 from probe.errors import ProbeError, as_ranges
-from probe.store.dump import Dump
+from probe.store.dump import Dump, died_after
 from probe.store.reader import StepReader
+from probe.store.schema import Status
 
 _RUNS = ("target", "golden")
 
@@ -124,6 +125,7 @@ def pair_files(target: Dump, golden: Dump, *, one_for_all: bool = False, chosen:
         notes.append(f"the verdict speaks only for {chosen}")
         doubts += _chosen_but_absent(chosen, our_files, partners)
     if chosen is None or not chosen.steps.ranges:
+        doubts += _late_deaths(files, left, (target, golden))
         doubts += [*_mostly_unpaired(order, runs[0]), *_gaps(order, runs), *_early_ends(order, runs, (target, golden))]
     return FilePairs(files, left, notes, doubts, runs, order)
 
@@ -222,6 +224,20 @@ def _early_ends(order: StepOrder, runs: Sequence[Sequence[Step]], dumps: Sequenc
                 f"the {_RUNS[side]} ends after step {end.number} and the {_RUNS[1 - side]} goes on, so it may have "
                 "died (if it was meant to end there, record it with --step)"
             )
+
+
+def _late_deaths(
+    files: Sequence[tuple[StepReader, StepReader]], left: Sequence[list[StepReader]], dumps: Sequence[Dump]
+) -> Iterator[str]:
+    """A run that fails after the last compared step, at a point that the other run was to record too."""
+    for last, side in itertools.product(files[-1:], (0, 1)):
+        end, other_end = last[side], last[1 - side]
+        deaths = [file.step + 1 for file in dumps[side].files() if died_after(file)]
+        deaths += [file.step for file in left[side] if file.status is Status.INTERRUPTED and file.step > end.step]
+        is_whole_run = all(file.path.parent.parent == dump.path for file, dump in zip(last, dumps, strict=True))
+        if is_whole_run and other_end.header.chosen_steps({other_end.step + step - end.step for step in deaths}):
+            step = min(deaths) - 1
+            yield f"the {_RUNS[side]} ends after step {step} with an error (to judge only that far, give --step)"
 
 
 def _is_empty(step: Step, earlier: Step) -> bool:
