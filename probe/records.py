@@ -23,6 +23,7 @@ PHASES = ("forward", "backward")
 SKETCH_SIZE = 64
 FINAL_GRADIENTS = "final gradients"  # a kind of note
 DECISIONS_KEPT = 16  # of a call that chooses or compares: those with the smallest margins
+TAPS_NOTE = "taps"  # the kind of the notes that say how far taps have moved the results of a compiled graph
 
 # One tensor, summarised. The C extension writes this layout too.
 SUMMARY = np.dtype(

@@ -1,7 +1,9 @@
 """Every use of torch's private API, so that an upgrade of torch can break one file only."""
 
 import contextlib
+import copy
 import ctypes
+import dataclasses
 import functools
 import operator
 import os
@@ -19,8 +21,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch._dynamo.compiled_autograd
+import torch._dynamo.convert_frame
 import torch._dynamo.eval_frame
+import torch._dynamo.output_graph
 import torch._dynamo.utils
+import torch._dynamo.variables
+import torch._higher_order_ops.effects
 import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.checkpoint
@@ -748,3 +754,135 @@ def _with_dynamo_off(function: _Function) -> _Function:
 
     never_compile(run)
     return cast(_Function, run)
+
+
+# ---- the graphs that Dynamo hands to a backend ----
+
+_variables = torch._dynamo.variables
+FRAME_COMPILE: Attribute = (torch._dynamo.convert_frame, "_compile")
+GRAPH_COMPILE: Attribute = (torch._dynamo.output_graph.OutputGraph, "call_user_compiler")
+TRACED_MODULE_CALL: Attribute = (_variables.UnspecializedNNModuleVariable, "call_function")
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+
+class Untraced:
+    """Stands for a value that a traced graph does not show."""
+
+
+def graph_count() -> int:
+    """Moves whenever a backend has compiled a graph."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def forget_compiled_code() -> None:
+    """Each function is compiled again at its next call. Dynamo still knows which of its sizes have varied."""
+    if torch._dynamo.eval_frame._stance.stance != "default":
+        return  # the program has forbidden that
+    frames = torch._dynamo.convert_frame
+    with frames.compile_lock:
+        for reference in frames.input_codes.seen + frames.output_codes.seen:
+            if (code := reference()) is not None:
+                _C._dynamo.eval_frame.reset_code(code)
+
+
+def traced_module(variable: Any) -> tuple[torch.nn.Module, str | None]:
+    """The module, and how the compiled frame reaches it: an expression over its locals `L` and its globals `G`."""
+    name = None if variable.source is None else variable.source.name
+    return variable.value, name() if callable(name) else name
+
+
+def traced_value(translator: Any, variable: Any) -> Any:
+    """What one of Dynamo's variables stands for, with a node for each tensor. It adds no guard and no graph input."""
+    if not variable.is_realized():
+        return Untraced()
+    variable = variable.realize()
+    if isinstance(variable, _variables.TensorVariable):
+        proxy = variable.as_proxy()
+        return translator.output.current_tracer.lifted_freevars.get(proxy, proxy).node
+    if isinstance(variable, _variables.ConstantVariable):
+        return variable.value
+    if isinstance(variable, _variables.ConstDictVariable):
+        items = {key.vt: value for key, value in variable.items.items()}
+        named = {traced_value(translator, key): value for key, value in items.items() if key.is_python_constant()}
+        return {key: traced_value(translator, value) for key, value in named.items()}
+    if isinstance(variable, _variables.ListVariable | _variables.TupleVariable):
+        values = [traced_value(translator, item) for item in variable.items]
+        return values if isinstance(variable, _variables.ListVariable) else tuple(values)
+    for holder in ("_base_vt", "_dict_vt", "_tuple_vt"):  # of a subclass of dict or tuple, by release
+        if (contents := vars(variable).get(holder)) is not None:
+            return traced_value(translator, contents)
+    if dataclasses.is_dataclass(getattr(variable, "value", None)):
+        fields = translator.output.side_effects.store_attr_mutations.get(variable, {})
+        return {name: traced_value(translator, value) for name, value in fields.items()} or Untraced()
+    return Untraced()
+
+
+def traced_frames(translator: Any) -> list[tuple[str, int, str]]:
+    """The file, line and function of each frame that is being traced, outermost first."""
+    frames = []
+    while translator is not None:
+        frames.append((translator.f_code.co_filename, translator.lineno, translator.f_code.co_name))
+        translator = getattr(translator, "parent", None)
+    return frames[::-1]
+
+
+def end_of_trace(translator: Any) -> tuple[torch.fx.Graph, torch.fx.Node | None]:
+    """The graph that is being traced into, and its last node so far."""
+    graph = translator.output.current_tracer.graph
+    return graph, next(iter(reversed(graph.nodes)), None)
+
+
+def surviving_node(node: torch.fx.Node | None) -> torch.fx.Node | None:
+    """The node itself, or the one that stood before it if it has been erased. None for the start of a graph."""
+    while node is not None and node._erased:
+        node = node._prev
+    return None if node is None or node.op in ("root", "placeholder") else node
+
+
+def traced_code(output_graph: Any) -> types.CodeType:
+    return cast(types.CodeType, output_graph.root_tx.f_code)
+
+
+def is_checkpoint(node: torch.fx.Node) -> bool:
+    """Its first argument is the graph of the checkpointed function, and the others are that graph's inputs."""
+    return getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+
+
+@contextlib.contextmanager
+def compiling_another_graph(output_graph: Any) -> Iterator[None]:
+    """Keeps it apart from the program's graph, whose backward pass is compiled later from what the context holds."""
+    compiler = output_graph.compiler_fn
+    output_graph.compiler_fn = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)  # DDP's
+    try:
+        with torch._guards.tracing(copy.copy(torch._guards.TracingContext.get())):
+            yield
+    finally:
+        output_graph.compiler_fn = compiler
+
+
+def keep_calls(op: Any) -> None:
+    """A compiler then does not drop the calls of an op that returns nothing."""
+    effects = torch._higher_order_ops.effects
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+def will_run(node: Node) -> bool:
+    """From a hook: whether this backward pass comes to a node."""
+    return bool(_C._will_engine_execute_node(node))
+
+
+def keeps_graph() -> bool:
+    """From a hook: whether this backward pass was given `retain_graph`."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def has_saved_tensor_hooks() -> bool:
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return bool(top(True)) if top else bool(_C._autograd._saved_tensors_hooks_is_enabled())
+
+
+def input_name(placeholder: torch.fx.Node) -> str:
+    """As the program would write it, such as "layers.0.weight"."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", name() if callable(name) else name)
+    return re.sub(r"^(self|fn|args\[0\])\.", "", re.sub(r"\b[LG]\['([^']*)'\]", r"\1", name))

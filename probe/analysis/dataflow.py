@@ -78,6 +78,17 @@ class Dataflow:
         """The first backward record, and all that follow it."""
         return np.asarray(np.logical_or.accumulate(self.is_backward))
 
+    @functools.cached_property
+    def is_compiled(self) -> Array:
+        """The records of the calls that went through `torch.compile`. In format 1, scripted modules look alike."""
+        is_opaque = self.flagged(Flag.OPAQUE)
+        if self.trace.reader.version == 1:
+            return np.append(is_opaque & ~self.where_op(lambda op: op.startswith("Script.")), False)
+        details = [
+            at for at in np.unique(self.records["detail"][is_opaque]).tolist() if "compiled" in self.trace.detail(at)
+        ]
+        return np.append(is_opaque & np.isin(self.records["detail"], details), False)
+
     def traits(self, record: int) -> frozenset[str]:
         return op_facts.traits(self.op(record)) if self.kind(record) == OP else frozenset()
 
@@ -106,6 +117,12 @@ class Dataflow:
         while outer not in (NONE, self.forward[container]):
             outer = int(self.parent[outer])
         return outer != NONE and self.is_backward[record] == self.is_backward[container]
+
+    def calls_within(self, record: int) -> Array:
+        """The forward records of all the calls that one has made. They began after it, and ended before it."""
+        is_within = ~self.is_backward & (np.append(self.records["call"], NONE) > self.records["call"][record])
+        is_within[record:] = False
+        return np.asarray(is_within)
 
     def arguments(self, record: int) -> dict[str, Any]:
         """The plain values among the inputs of a call's forward record."""

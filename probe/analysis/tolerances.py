@@ -108,6 +108,7 @@ class Case:
     results: Mapping[str, Operand]  # the forward outputs, for a backward record
     gradient: Operand | None  # the incoming gradient; None for a forward record
     depth: int = 1  # how many ops it may stand for
+    has_kinks: bool = True  # unless all of those are known to be smooth
 
     @property
     def first(self) -> Operand:
@@ -430,7 +431,7 @@ def _unknown(case: Case) -> float:
     reference = case.gradient or case.first
     size = min(case.like(reference.rms), 64 * case.output.norm or math.inf)
     error = UNSEEN_GAIN * math.sqrt(case.depth) * relative * size
-    return error + (_crossings(case, case.output) if case.gradient else 0.0)
+    return error + (_crossings(case, case.output) if case.gradient and case.has_kinks else 0.0)
 
 
 RULES = {

@@ -44,7 +44,7 @@ class Catalog(dict[Function, "HOOKModule | None"]):
             self._add(name)
         self._dropped = {op_facts.respell_operators(name).rstrip(".") for name in config.drop_ops}
         for name in self._dropped - op_facts.listed_ops() - set(config.add_ops):
-            if not name.startswith(("Aten.", "NPU.", "Function.", "Optimizer.")):
+            if not name.startswith(("Aten.", "NPU.", "Function.", "Optimizer.", "Triton.")):
                 raise ProbeError(
                     f"drop_ops names {name!r}, which is not listed. {suggest(name, op_facts.listed_ops())}"
                 )

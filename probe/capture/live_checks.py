@@ -4,8 +4,8 @@ Each tensor is copied to the host as it is read. The copies of a record are stor
 them, and dropped otherwise.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -35,6 +35,23 @@ class LiveCheck(Protocol):
 
     def end_step(self) -> Sequence[tuple[Any, ...]]:
         """Notes for the dump: kind, message and, for a command that reads it back, data that JSON can hold."""
+
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+# Runs a graph eagerly, on what the function makes of copies of its inputs, and returns its results by name.
+Evaluate = Callable[[Convert], Mapping[str, torch.Tensor]]
+
+
+@runtime_checkable
+class RegionCheck(Protocol):
+    """A live check that also judges the graphs of compiled code. It is given their region's record without slots."""
+
+    def wants_region(self, region: Record) -> bool: ...
+
+    def inspect_region(
+        self, region: Record, call: int, found: Mapping[str, torch.Tensor], evaluate: Evaluate | str
+    ) -> None:
+        """`found` are the results of one graph. In place of `evaluate`, a text says why it cannot be run again."""
 
 
 class _Held(int):
@@ -68,26 +85,40 @@ class HeldTensors:
 
     def __init__(self, live_check: LiveCheck, writer: StepWriter, step: int, rank: int) -> None:
         self._live_check, self._writer, self._step, self._rank = live_check, writer, step, rank
+        self._region_check = live_check if isinstance(live_check, RegionCheck) else None
+        self.checks_regions = self._region_check is not None
 
-    def review(self, call: Call, phase: int, repeat: int, inputs: RecordSide, outputs: RecordSide) -> None:
-        callee = call.callee
-        record = Record(
-            name=call.name(PHASES[phase], repeat),
-            kind=callee.kind,
-            op=callee.op,
+    def wants_region(self, call: Call) -> bool:
+        assert self._region_check is not None
+        return bool(call.choice.wanted) and self._region_check.wants_region(self._record(call, "forward", 0, {}, {}))
+
+    def review_region(
+        self, call: Call, phase: str, found: Mapping[str, torch.Tensor], evaluate: Evaluate | str
+    ) -> None:
+        assert self._region_check is not None
+        self._region_check.inspect_region(self._record(call, phase, 0, {}, {}), call.number, found, evaluate)
+
+    def _record(self, call: Call, phase: str, repeat: int, inputs: dict[str, Any], outputs: dict[str, Any]) -> Record:
+        return Record(
+            name=call.name(phase, repeat),
+            kind=call.callee.kind,
+            op=call.callee.op,
             module=call.module,
-            phase=PHASES[phase],
+            phase=phase,
             step=self._step,
             rank=self._rank,
             source="",
-            inputs=_slots(inputs),
-            outputs=_slots(outputs),
+            inputs=inputs,
+            outputs=outputs,
             _flags=call.flags,
             _detail=call.detail or {},
         )
+
+    def review(self, call: Call, phase: int, repeat: int, inputs: RecordSide, outputs: RecordSide) -> None:
+        record = self._record(call, PHASES[phase], repeat, _slots(inputs), _slots(outputs))
         tickets = [*_tickets(inputs), *_tickets(outputs)]
         forward, forward_tickets = call.held if phase and call.held else (None, [])
-        if not phase and self._live_check.needs_forward and callee.kind == "op":
+        if not phase and self._live_check.needs_forward and call.callee.kind == "op":
             call.held = record, tickets
         with torch_internals.unobserved():
             reason = self._live_check.inspect(record, forward)

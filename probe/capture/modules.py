@@ -29,7 +29,7 @@ class ModuleCallee(Callee):
         self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
         self.hides_contents = name is not None
         self.instance = weakref.ref(module)
-        self._is_sealed = is_script or shown is not module  # no module inside it will record its own parameters
+        self._is_sealed = is_script  # no module inside it will record its own parameters
         self._parameter_count = 0
         self._secret_slots = {} if isinstance(shown, torch.jit.ScriptModule) else _secret_slots(type(shown).forward)
         self.gradients: Any = None  # its ParameterWatch
@@ -52,7 +52,7 @@ class ModuleCallee(Callee):
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         module = self.instance()
         if module is not None and self._is_sealed:
-            return list(torch_internals.uncompiled(module).named_parameters())
+            return list(module.named_parameters())
         own = {} if module is None else torch_internals.own_parameters(module)
         return [entry for entry in own.items() if entry[1] is not None] if own else []
 

@@ -47,6 +47,7 @@ class _ThreadState(threading.local):
         self.open_calls: list[Call] = []  # containers only
         self.resumed: tuple[int, Call] | None = None  # the call whose backward code runs, and in which pass
         self.hidden_depth = 0  # above 0, calls go unrecorded
+        self.region: Call | None = None  # the compiled call that is running, unless it goes unrecorded
 
 
 class Recorder:
@@ -166,6 +167,19 @@ class Recorder:
         except Exception as own_error:
             self.note_error(own_error)
 
+    def add_inputs(self, call: Call, slots: Slots) -> None:
+        """Those that become known only after `enter`. They get no gradients."""
+        if (running := call.running) is not None and running.inputs is not None:
+            more = self._tables.read_inputs(call, slots, {}, None) or ((), ())
+            running.inputs = running.inputs[0] + more[0], [*running.inputs[1], *more[1]]
+
+    def record_anyway(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a call that has just begun, and that the level or `list` would leave out."""
+        if call.running is not None and not call.choice.wanted and not self.muted:
+            detail, call.choice = call.detail, call.choice._replace(wanted=self.selection.phases)
+            self._before(call, call.running, args, kwargs)
+            call.detail = detail
+
     def new_call(self, callee: Callee, outer: Call | None, outer_choice: Choice) -> Call:
         kind, stem, module = callee.kind, callee.stem, callee.module
         count = next(self._counts[kind, stem])
@@ -208,7 +222,8 @@ class Recorder:
         """`result` is None if the call did not return."""
         if running.arguments is None:
             return
-        if call.flags & _OPAQUE and not self.muted:  # even if the call is not wanted, since its contents may be
+        # Even if the call is not wanted, since its contents may be.
+        if call.flags & _OPAQUE and not self.muted and (call.detail or {}).get("compiled") != "tapped":
             seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
             self.note("opaque", f"{call.callee.stem} was compiled or scripted, so {seen} recorded")
         if call.callee.may_copy_to_host and result:

@@ -85,11 +85,11 @@ class Selection:
         self.has_range = bool(config.scope)
         self._listed = [op_facts.respell_operators(part) for part in config.list]
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
-        self._phases = _phases(config.includes("forward", "backward"), config.includes("backward", "forward"))
+        self.phases = _phases(config.includes("forward", "backward"), config.includes("backward", "forward"))
         self.outermost = Choice(
             0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
         )
-        self._unfiltered = self.outermost._replace(wanted=self._phases)
+        self._unfiltered = self.outermost._replace(wanted=self.phases)
         self._is_filtered = bool(self._listed or self._kept or self.has_range)
 
     def choose(self, kind: str, stem: str, count: int, outer: Choice, forced: bool = False) -> Choice:
@@ -100,7 +100,7 @@ class Selection:
         forward, backward = record_name(kind, stem, count, "forward"), record_name(kind, stem, count, "backward")
         listed = outer.listed | _matches(self._listed, forward, backward)
         return Choice(
-            (BOTH if forced else listed) & self._phases if in_level else 0,
+            (BOTH if forced else listed) & self.phases if in_level else 0,
             listed,
             outer.keeps_values | _matches(self._kept, forward, backward),
             outer.starts_range or backward == self.scope.first,

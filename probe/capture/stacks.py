@@ -1,8 +1,10 @@
 """Call stacks as a tree, so that a call costs one look-up and each stack is stored once."""
 
+import functools
 import json
 import linecache
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
@@ -13,6 +15,7 @@ from probe.store.writer import InternTable, StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
 _VENDOR = f"{os.sep}torch_npu{os.sep}"  # it replaces functions of torch, and is as little the program's as torch is
+_TRITON = f"{os.sep}triton{os.sep}runtime{os.sep}"
 _MAX_SITES = 20_000  # generated code can make new ones without end
 
 
@@ -51,11 +54,14 @@ class _Tree:
 
 
 def _describe(frames: list[FrameType]) -> str:
-    places = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in reversed(frames)]
+    return _describe_places([(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in reversed(frames)])
+
+
+def _describe_places(places: Sequence[tuple[str, int, str]]) -> str:
     places = [place for place in places if not place[0].startswith((_PROBE, "<frozen runpy"))]
     members: dict[str, object] = {"frames": places}
     for file, line, _ in reversed(places):
-        if not file.startswith(torch_internals.TORCH_FOLDER) and _VENDOR not in file:
+        if not file.startswith(torch_internals.TORCH_FOLDER) and _VENDOR not in file and _TRITON not in file:
             members["source"] = (file, line, redaction.source(linecache.getline(file, line).strip()[:2000])[:200])
             break
     return json.dumps(members, separators=(",", ":"))[1:-1]
@@ -73,6 +79,12 @@ def locate(innermost: FrameType, known_frame: FrameType | None = None, known_sit
         frame = frame.f_back
     outer = _tree.root if frame is None or known_site is None else known_site
     return outer.inner.get(key) or _tree.grow(outer, key, innermost)
+
+
+@functools.lru_cache(maxsize=_MAX_SITES)
+def traced_site(outer: Site | None, places: tuple[tuple[str, int, str], ...]) -> Site:
+    """For a call in compiled code, whose frames existed only while it was traced."""
+    return Site(outer, members=_describe_places(places))
 
 
 def stored_sites(writer: StepWriter) -> "InternTable[Site | None]":

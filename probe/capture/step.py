@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -13,18 +13,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from probe import torch_internals
+from probe.capture import triton_kernels
 from probe.capture.calls import Boundary, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.collectives import CollectiveRecords
 from probe.capture.final_gradients import FinalGradients
+from probe.capture.graphs import RegionGraphs
 from probe.capture.live_checks import HeldTensors
 from probe.capture.modules import ModuleCallee, ModuleNames
 from probe.capture.ops import HOOKModule
 from probe.capture.optimizers import OptimizerSteps
 from probe.capture.recorder import Recorder
+from probe.capture.regions import CompiledRegions
 from probe.capture.tensor_gradients import ParameterWatch
 from probe.config.recording import Config
-from probe.hooks import compiled, ops
+from probe.hooks import ops
 from probe.hooks.collectives.starts import SequenceNumbers
 from probe.hooks.install import listen, stop_listening
 from probe.hooks.listeners import Args, Interceptor, Kwargs, TakeResult
@@ -60,6 +63,10 @@ class StepCapture(Interceptor):
         self._watches_parameters = "parameter_grad" in self.recorder.selection.scope.kinds and config.includes(
             "backward", "forward"
         )
+        self._regions = CompiledRegions(config, self.recorder, self)
+        checks = held_tensors if held_tensors is not None and held_tensors.checks_regions else None
+        if config.inside_compiled or checks is not None:
+            self.graph_watcher = RegionGraphs(config, catalog, self.recorder, self, checks)
         self._token_range: Sequence[int] | None = None
         self._model_calls = itertools.count()
         self._roots: set[int] = set()
@@ -119,6 +126,15 @@ class StepCapture(Interceptor):
         run = functools.partial(self.recorder.run_unrecorded, function)
         return self.recorder.observe(self._function(op, original, is_container=False), run, args, kwargs)
 
+    def call_kernel(self, source: FunctionType, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        self.recorder.calls_seen += 1
+        kernel = None
+        with self.recorder.guard():
+            kernel = triton_kernels.kernel_of(source)
+        if kernel is None or not self._catalog.admits(kernel.op):
+            return self.recorder.run_unrecorded(function, *args, **kwargs)
+        return triton_kernels.launch(self.recorder, kernel, function, args, kwargs)
+
     def update_began(self, optimizer: Optimizer, frame: FrameType) -> None:
         with self.recorder.guard():
             self.final_gradients.taken_by(optimizer)
@@ -137,7 +153,7 @@ class StepCapture(Interceptor):
 
     def call_script(self, script: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(script, torch.ScriptMethod):
-            if isinstance(self._innermost_module(), torch.jit.ScriptModule):
+            if isinstance(self.innermost_module(), torch.jit.ScriptModule):
                 return function(*args, **kwargs)
             for module in self._known_modules():
                 if script.name == "forward" and torch_internals.owns_script_method(module, script):
@@ -145,31 +161,7 @@ class StepCapture(Interceptor):
         return self.recorder.observe(Boundary(f"Script.{script.name}"), function, args, kwargs)
 
     def compiled_call_began(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> TakeResult:
-        module, call, running = None, None, self._innermost_module()
-        with self.recorder.guard():
-            module = compiled.module_behind(function)
-        if running is not None and (running is module or torch_internals.compiled_module_inside(running) is not None):
-            self.recorder.thread.open_calls[-1].flags |= Flag.OPAQUE.value
-        elif module is not None:
-            call = self._enter_module(module, args, kwargs, frame)
-        else:
-            name = getattr(function, "__name__", type(function).__name__)
-            call = self.recorder.enter(Boundary(f"Compiled.{name}"), args, kwargs, frame)
-        if call is not None:
-            call.flags |= Flag.OPAQUE.value
-        self.recorder.thread.hidden_depth += 1
-        return functools.partial(self._compiled_call_ended, module, call)
-
-    def _compiled_call_ended(self, module: nn.Module | None, call: Call | None, result: Any) -> None:
-        self.recorder.thread.hidden_depth -= 1
-        if call is None:
-            return
-        if result is ...:
-            self.recorder.abandon(call)
-        elif module is None:
-            self.recorder.leave(call, result)
-        else:
-            self._leave_module(module, call, result)
+        return self._regions.begin(function, args, kwargs, frame)
 
     def graph_replayed(self) -> None:
         if self.recorder.muted:
@@ -184,28 +176,41 @@ class StepCapture(Interceptor):
     def call_module(self, module: nn.Module, function: Function, args: Args, kwargs: Kwargs) -> Any:
         may_lack_mode = self.sees_ops and not self.recorder.thread.open_calls  # this may be a new thread
         with ops.switched_on() if may_lack_mode else _AS_IT_IS:
-            call = self._enter_module(module, args, kwargs, sys._getframe(1))
+            call = self.enter_module(module, args, kwargs, sys._getframe(1))
             if call is None:
                 return function(module, *args, **kwargs)
             try:
                 result = function(module, *args, **kwargs)
             except BaseException as error:
-                self._leave_module(module, call, None, error)
+                self.leave_module(module, call, None, error)
                 raise
-            self._leave_module(module, call, result)
+            self.leave_module(module, call, result)
             return result
 
-    def _enter_module(self, module: nn.Module, args: Args, kwargs: Kwargs, frame: FrameType) -> Call | None:
-        recorder = self.recorder
-        if recorder.thread.hidden_depth:
-            return None
+    def enter_module(self, module: nn.Module, args: Args, kwargs: Kwargs, frame: FrameType) -> Call | None:
+        callee = None if self.recorder.thread.hidden_depth else self.callee_of(module)
+        return self.recorder.enter(callee, args, kwargs, frame) if callee else None
+
+    def callee_of(self, module: nn.Module) -> ModuleCallee | None:
+        """For a call that is about to begin."""
         callee = self._names.get(module)
         if callee is None or self.renamed or self._token_range is not None or self.config.force_eager:
-            with recorder.guard():
+            with self.recorder.guard():
                 callee = self._prepare(module, callee)
-        return recorder.enter(callee, args, kwargs, frame) if callee else None
+        return callee
 
-    def _leave_module(self, module: nn.Module, call: Call, result: Any, error: BaseException | None = None) -> None:
+    def known_callee(self, module: nn.Module) -> ModuleCallee | None:
+        return self._names.get(module)
+
+    def named_callees(self, modules: Sequence[nn.Module]) -> list[ModuleCallee]:
+        """All that are known, once these modules have been named as if they were called in this order."""
+        if not any(call.callee.kind == "module" for call in self.recorder.thread.open_calls):
+            for module in modules:
+                if self._names.get(module) is None:
+                    self._adopt(module, "", given=False)
+        return self._names.callees()
+
+    def leave_module(self, module: nn.Module, call: Call, result: Any, error: BaseException | None = None) -> None:
         self.recorder.leave(call, result, error)
         callee = self._names.get(module)
         if callee is not None and callee.gradients is not None:
@@ -219,9 +224,9 @@ class StepCapture(Interceptor):
         return [module for callee in self._names.callees() if (module := callee.instance()) is not None]
 
     def is_running(self, module: nn.Module) -> bool:
-        return self._innermost_module() is module
+        return self.innermost_module() is module
 
-    def _innermost_module(self) -> nn.Module | None:
+    def innermost_module(self) -> nn.Module | None:
         calls = self.recorder.thread.open_calls
         callee = calls[-1].callee if calls else None
         return callee.instance() if isinstance(callee, ModuleCallee) else None

@@ -37,7 +37,8 @@ def register(commands: Commands) -> None:
     add("--overwrite", action="store_true", default=None, help="replace step files that exist")
     add("--max-bytes", metavar="SIZE", help="end recording when the dump reaches this size, such as 20GB")
     add("--compress", action="store_true", default=None, help="compress tensors, without loss")
-    add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, to see inside it")
+    add("--inside-compiled", action="store_true", default=None, help="record the modules inside torch.compile code")
+    add("--force-eager", action="store_true", default=None, help="run torch.compile code eagerly, without its backend")
     add("--npu-fallback", action="store_true", default=None, help="run a torch_npu script without an NPU")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add(

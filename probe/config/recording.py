@@ -135,6 +135,7 @@ class Config:
     max_bytes: int | None = setting(None, schema.as_byte_count)
     compress: bool = setting(False, as_flag)
     force_eager: bool = setting(False, as_flag)
+    inside_compiled: bool = setting(False, as_flag)
     extra_info: bool = setting(True, as_flag)
     dump_enable: bool | None = setting(None, as_flag)
     overflow_nums: int = setting(1, as_limit)
@@ -203,6 +204,8 @@ def load_config(source: Any = None, **keywords: Any) -> Config:
     if task not in ("statistics", "tensor"):
         for key in [key for key in ("slice", "request_id") if settings.pop(key, None)]:
             warn(f"{key!r} has no effect under the task {task}: it belongs to statistics and tensor.")
+    if settings.get("force_eager") and settings.get("inside_compiled"):
+        raise ProbeError("force_eager runs no compiled code for inside_compiled to look into. Leave one of them out.")
     return Config(**settings, followed=file if "dump_enable" in settings and "dump_enable" not in overrides else None)
 
 

@@ -16,10 +16,10 @@ from typing import Any
 from torch import nn
 
 from probe import torch_internals
-from probe.hooks import ops
+from probe.hooks import graphs, ops
 from probe.hooks.guard import Guard
 from probe.hooks.listeners import Listener, TakeResult, listeners
-from probe.hooks.patches import Function, Patches
+from probe.hooks.patches import Function, Patches, Undo
 
 
 @dataclass
@@ -30,6 +30,7 @@ class _Region:
     following: tuple[Listener, ...]
     take_result: TakeResult | None
     restore_mode: Callable[[], object]
+    stop_watching_graphs: Undo | None = None
 
 
 class _ThreadState(threading.local):
@@ -90,6 +91,8 @@ def _noticing_regions(set_eval_frame: Function) -> Function:
             return set_eval_frame(callback)
         previous = set_eval_frame(callback)
         if _thread.region.frame is sys._getframe(1):
+            if _thread.region.stop_watching_graphs is not None:
+                _thread.region.stop_watching_graphs()
             torch_internals.with_compiled_result(_thread.region.frame, functools.partial(_leave, _thread.region))
         return previous
 
@@ -110,8 +113,11 @@ def _enter(frame: FrameType) -> None:
         listener.call_began(module)  # which may begin a step
     interceptor = listeners.interceptor
     take_result = None if interceptor is None else interceptor.compiled_call_began(function, args, kwargs, frame)
-    _thread.region = _Region(frame, following, take_result, ops.suspend())
+    region = _thread.region = _Region(frame, following, take_result, ops.suspend())
     listeners.lift()
+    if interceptor is not None and (watcher := interceptor.graph_watcher) is not None:
+        with Guard(watcher.note_error):
+            region.stop_watching_graphs = graphs.watch_region(watcher)
 
 
 def _leave(region: _Region, result: Any) -> None:

@@ -16,6 +16,7 @@ from probe.hooks import (
     ops,
     optimizers,
     recursion,
+    triton_launches,
 )
 from probe.hooks.collectives import starts
 from probe.hooks.listeners import Interceptor, Listener, listeners
@@ -80,6 +81,7 @@ def _install_for(interceptor: Interceptor, patches: Patches) -> None:
         compiled.watch_script_functions(patches)
         functions.watch_autograd_functions(patches)
         functions.watch_rebound_ops(patches)
+        triton_launches.watch_launches(patches)
         for owner, attribute, op in interceptor.user_functions:
             functions.watch_function(patches, owner, attribute, op)
 

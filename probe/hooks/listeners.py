@@ -2,8 +2,8 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -79,11 +79,31 @@ class Listener:
     def graph_replayed(self) -> None: ...
 
 
+class GraphWatcher(abc.ABC):
+    """Is shown the graphs of compiled code, and makes their calls. See graphs.py."""
+
+    purpose: Hashable  # what one watcher has prepared serves all those of the same purpose
+    sees_modules: bool
+    note_error: Callable[[Exception], None]
+
+    @abc.abstractmethod
+    def prepare(self, traced: Any) -> Callable[[Any], Any]:
+        """Before the backend is given the graph. What this returns is called afterwards, with the way to compile."""
+
+    @abc.abstractmethod
+    def call_graph(self, prepared: Any, compiled: Function, inputs: Args) -> Any: ...
+
+    @abc.abstractmethod
+    def module_began(self, module: nn.Module, args: Args, kwargs: Kwargs, frame: FrameType) -> TakeResult | None:
+        """For a module that is called in a compiled region, but in none of its graphs."""
+
+
 class Interceptor(Listener, abc.ABC):
     """The one listener through which calls are made, while a step is recorded. A `call_*` returns the call's result."""
 
     sees_ops = False  # or else only modules
     forces_eager = False
+    graph_watcher: GraphWatcher | None = None
     user_functions: Sequence[tuple[Any, str, str]] = ()  # to be wrapped: an owner, its attribute, and the op's name
 
     @abc.abstractmethod
@@ -102,6 +122,10 @@ class Interceptor(Listener, abc.ABC):
     @abc.abstractmethod
     def call_rebound_op(self, op: str, original: Function, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """`function` has taken the name of the op `original`, and may or may not go on to call it."""
+
+    @abc.abstractmethod
+    def call_kernel(self, source: FunctionType, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """`function` launches the Triton kernel that was made from `source`."""
 
     @abc.abstractmethod
     def call_script(self, script: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -16,6 +16,7 @@ from probe import devices, op_facts
 from probe.analysis.check.collectives import LISTED_PER_OP, CrossRankCheck
 from probe.analysis.check.live import NOTE_KIND, OpFilter, ReplayCounts, is_for_replay
 from probe.analysis.check.parts import Part, parts_of
+from probe.analysis.check.regions import failed_regions
 from probe.analysis.check.replicas import RankParameters, parameters_of
 from probe.analysis.collectives import collectives_of
 from probe.analysis.grades import FileGrades, Grade, as_float32
@@ -148,6 +149,10 @@ def check_share(options: CheckOptions, place: tuple[StepReader, int]) -> FileChe
         file.graded = grade_replays(trace, outcomes) if options.with_grades else None
         if share:
             return file
+        for suspect in failed_regions(trace):
+            if options.op_filter.admit(trace.record(suspect.index or 0)):
+                file.failures[suspect.op, suspect.phase] += 1
+                file.suspects.append(suspect)
         if options.joins_ranks and (trace.header.is_multi_rank or facts.COLLECTIVE in file.counts.not_checked):
             _add_rank_parts(trace, file, options.op_filter)
         if (nan := nan_result(trace)) is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probe import op_facts
+from probe.analysis.check import regions
 from probe.analysis.replay import facts, replay
 from probe.analysis.replay.outcome import Outcome
 from probe.errors import warn
@@ -84,15 +85,20 @@ class AccuracyCheck:
         self._op_filter, self._read_settings = op_filter, read_settings
         self._settings: list[Mapping[str, Any]] = []
         self._counts = ReplayCounts()
+        self._judged_regions: set[str] = set()  # by the names of their records
+        self._region_failures: list[tuple[Any, ...]] = []
         self._announced: set[tuple[str, str]] = set()
 
     def begin_step(self, step: int, rank: int) -> bool:
         self._counts, self._settings = ReplayCounts(), [self._read_settings()]
+        self._judged_regions, self._region_failures = set(), []
         return True
 
     def inspect(self, record: Record, forward: Record | None) -> str | None:
         if not is_for_replay(record) or not self._op_filter.admit(record):
             return None
+        if "compiled" in record._detail and (record.phase == "backward" or record.name in self._judged_regions):
+            return None  # its graphs are counted instead
         outcome = replay(record, forward, settings=self._settings)
         if outcome.status == "failed" and (now := self._read_settings()) not in self._settings:
             self._settings.append(now)  # a switch was set, or a device first used, since the step began
@@ -100,12 +106,33 @@ class AccuracyCheck:
         self._counts.count(record, outcome)
         if outcome.status != "failed":
             return None
+        self._announce(record, outcome)
+        return outcome.reason
+
+    def wants_region(self, region: Record) -> bool:
+        return self._op_filter.admit(region)
+
+    def inspect_region(
+        self, region: Record, call: int, found: regions.Results, evaluate: regions.Evaluate | str
+    ) -> None:
+        self._judged_regions.add(region.name)
+        if isinstance(evaluate, str):
+            outcome = Outcome("not_checked", f"it was compiled, and {evaluate}")
+        else:
+            outcome = regions.judge_graph(found, evaluate)
+        self._counts.count(region, outcome)
+        if outcome.status == "failed":
+            self._announce(region, outcome)
+            self._region_failures.append(
+                (regions.NOTE_KIND, "", {"call": call, "phase": region.phase, **vars(outcome)})
+            )
+
+    def _announce(self, record: Record, outcome: Outcome) -> None:
         if (record.op, record.phase) not in self._announced:
             self._announced.add((record.op, record.phase))
             warn(f"{record.name}, step {record.step}: {outcome.reason}. Run `msprobe check` on the dump for all.")
-        return outcome.reason
 
     def end_step(self) -> list[tuple[Any, ...]]:
         counts = self._counts
         message = f"replayed {counts.checked:,} ops as they ran, of which {counts.failed:,} failed"
-        return [(NOTE_KIND, message, vars(counts))]
+        return [(NOTE_KIND, message, vars(counts)), *self._region_failures]

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probe.analysis.collectives import CollectiveRecord, collectives_of
-from probe.analysis.compare import across_ranks, collectives, loss_scale, mindstudio, ports
+from probe.analysis.compare import across_ranks, collectives, compiled_pairs, kernels, loss_scale, mindstudio, ports
 from probe.analysis.compare.align import TensorPairs, align_records, pair_tensors
 from probe.analysis.compare.blame import blame_by_bits, blame_by_error
 from probe.analysis.compare.blame_by_statistics import blame_from_statistics
@@ -105,16 +105,17 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
 
 def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_aside: bool) -> TensorPairs:
     records = align_records(Dataflow(target), Dataflow(golden), names)
+    records = compiled_pairs.with_gradients_paired(records)
     records = without_idle_calls(mindstudio.without_incomparable_records(records))
     if sets_overflows_aside:
         records = loss_scale.without_overflows(records)
-    return loss_scale.divided_out(pair_tensors(records))
+    return loss_scale.divided_out(compiled_pairs.with_tensors_paired(pair_tensors(records)))
 
 
 def measure(pairs: TensorPairs, calls: Sequence[CollectiveRecord] = (), fits: Fits | None = None) -> Distances:
     distances = measure_distances(pairs) if fits is None else measure_shards(pairs, fits)
     distances = mindstudio.without_accumulated_gradients(distances)
-    return collectives.without_unwritten_buffers(distances, calls)
+    return collectives.without_unwritten_buffers(kernels.without_unused_padding(distances), calls)
 
 
 def assign_blame(expect: Expectations, context: Context, task: FileTask) -> Blame:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from probe.analysis import wording
+from probe.analysis.compare import compiled
 from probe.analysis.compare.data_and_weights import DataAndWeights
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.evidence import ReplayReview
@@ -53,6 +54,7 @@ class _Walk:
 
     def __init__(self, expect: Expectations, context: Context, baseline: Array | None, review: ReplayReview | None):
         self._expect, self._target, self._context, self._review = expect, expect.target, context, review
+        self._baseline, self._from_regions = baseline, compiled.gradients_from_regions(expect)
         self._reach = Flips(expect, context.history.flips)
         self._unproduced = DataAndWeights(expect, context.history, self._reach)
         self._unmatched = UnmatchedOps(expect)
@@ -72,7 +74,7 @@ class _Walk:
         rows_by_record: dict[int, list[tuple[_Examine, int]]] = collections.defaultdict(list)
         for side in (self._inputs, self._outputs):
             rows = side.rows_to_examine()
-            rows = rows[~context.exempt[rows]]
+            rows = rows[~context.exempt[rows] & ~self._from_regions[rows]]
             for record, row in zip(target.owner[rows].tolist(), rows.tolist(), strict=True):
                 rows_by_record[record].append((side.examine, row))
         set_ups = [*differing_optimizers(self._expect), *lost_ties(self._expect)]
@@ -112,7 +114,7 @@ class _Walk:
         after_flip = reach.reached[target.owner] | context.history.flips.is_everywhere
         last_ops = (one for one in other_last_ops(expect.distances) if not reach.reaches(one.record))
         excused = context.exempt | after_flip
-        found = next(last_ops, None)
+        found = next(last_ops, None) or compiled.wrong_gradient(expect, self._from_regions & ~excused, self._baseline)
         if found is None and not after_flip.any():
             noise = max(context.history.noise, expect.noise_before(len(target.owner) - 1, with_gradients=True))
             found = changed_gradient(expect, noise=noise)

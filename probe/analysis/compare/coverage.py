@@ -11,6 +11,7 @@ from probe.analysis import wording
 from probe.analysis.collectives import CollectiveRecord
 from probe.analysis.compare import mindstudio
 from probe.analysis.compare.align import module_mapping
+from probe.analysis.compare.compiled_pairs import stood_for
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.final_gradients import final_gradients
@@ -115,14 +116,22 @@ class CoverageCounts:
         self._paired += int(paired.sum())
         ours, theirs = d.tools
         golden_paired = np.isin(np.arange(len(golden_compared)), d.golden_of[paired])
-        for side, of_run in enumerate(((target, paired, compared), (golden, golden_paired, golden_compared))):
+        sides = (target, paired, compared, compared), (golden, golden_paired, golden_compared, stood_for(d, compared))
+        for side, of_run in enumerate(sides):
             self._add_side(side, *of_run, d.kinds[side], ours.records_every_op != theirs.records_every_op)
 
     def _add_side(
-        self, side: int, flow: Dataflow, paired: Array, compared: Array, kinds: Array, excuses_views: bool
+        self,
+        side: int,
+        flow: Dataflow,
+        paired: Array,
+        compared: Array,
+        vouched_for: Array,
+        kinds: Array,
+        excuses_views: bool,
     ) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
-        covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False)
+        covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False) | vouched_for
         if excuses_views:  # only one of the two tools records them
             covered[:-1] |= flow.ops_with("view", "index", "cast")
         for phase in (0, 1):
@@ -172,6 +181,10 @@ def coverage_of(expect: Expectations, calls: Sequence[CollectiveRecord], blame: 
     notes, doubts = [], [*d.doubts, *mindstudio.empty_dumps(d)]
     if any(call.has_raised or (target.trace.lost_its_end and not call.is_finished) for call in calls):
         notes.append("a collective of the target never ended; `msprobe check` on the target tells why")
+    if target.trace.header.config.get("force_eager") and not golden.is_compiled.any():
+        notes.append(
+            "the target ran without its compiler; if it goes wrong only when compiled, the compiler is to blame"
+        )
     for run, trace in (("target", target.trace), ("golden", golden.trace)):
         notes += [f"{run}: {note['message']}" for note in trace.notes if note["kind"] != scaling.NOTE]
         if trace.lost_its_end:

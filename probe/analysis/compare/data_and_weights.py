@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from probe.analysis import wording
+from probe.analysis.compare import compiled
 from probe.analysis.compare.distances import difference
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.flips import Flips
@@ -99,6 +100,7 @@ class DataAndWeights:
         target, d, record = self._target, self._distances, int(self._target.owner[row])
         if container != NONE:
             noise = max(noise, self._expect.error_entering(container, row))
+            noise = max(noise, compiled.error_of_calls_before(self._expect, container, record))
         if noise and not (d.roundoff[row] and d.same_shape[row]):
             return Flip(is_reported=False)  # indices or counts, which an unseen near tie may have changed
         expected = UNSEEN_GAIN * (noise + self._floor(row))
@@ -227,7 +229,7 @@ class DataAndWeights:
     def _module_inputs(self) -> Array:
         """The inputs of modules that no recorded op produced."""
         target = self._target
-        is_call = target.of_kind(MODULE) & ~target.is_backward
+        is_call = (target.of_kind(MODULE) | target.is_compiled) & ~target.is_backward
         return np.flatnonzero(is_call[target.owner] & ~target.is_output & (target.origin == NONE))
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probe.analysis.compare import compiled, kernels
 from probe.analysis.compare.distances import Distances, comparable_blocks
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.shards.fits import Join
@@ -16,6 +17,7 @@ from probe.analysis.compare.state import Candidate, Flip
 from probe.analysis.dataflow import MODULE, OP, Dataflow
 from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
 from probe.dtypes import is_narrow
+from probe.records import Flag
 from probe.store.schema import NONE
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 
 def as_suspect(candidate: Candidate, expect: Expectations) -> Suspect:
+    candidate, command = compiled.explained(kernels.at_its_kernel(candidate, expect), expect)
     target, d, partner = expect.target, expect.distances, int(expect.golden_of[candidate.record])
     evidence: dict[str, Any] = {"golden_name": None if partner == NONE else expect.golden.trace.name(partner)}
     reason = candidate.reason
@@ -37,7 +40,7 @@ def as_suspect(candidate: Candidate, expect: Expectations) -> Suspect:
     if "cosine" in evidence:
         worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
         reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
-    command = _next_command(candidate, expect)
+    command = command or _next_command(candidate, expect)
     more = {"spoils": candidate.spoils, "command": command, "evidence": {**evidence, **candidate.evidence}}
     return suspect_at(target.trace, candidate.record, reason, candidate.cause, **more)
 
@@ -78,13 +81,14 @@ def _next_command(candidate: Candidate, expect: Expectations) -> str:
     # A module that runs other ops than the golden's has no single wrong one to replay.
     if target.has_contents[record] and expect.is_transparent[record] and candidate.ops:
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
+    if kernels.is_kernel(target.op(record)) or target.flagged(Flag.OPAQUE)[record]:  # nothing can replay these
+        return shlex.join(["msprobe", "show", file, name])
     if target.has_values[candidate.row] and target.is_leaf_op[record]:
         return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])
     # A backward record needs its forward one, and a module brings the ops inside it.
     stem = trace.string(int(target.records["stem"][record]))
     wanted = stem if target.kind(record) >= MODULE else f"{stem}.{target.records['count'][record]}."
-    eager = ["--force-eager"] if trace.record(record).opaque else []
-    return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, *eager, then="msprobe check confirm")
+    return rerun_command(trace, "confirm", "--task", "tensor", "--list", wanted, then="msprobe check confirm")
 
 
 # ---- replay ----

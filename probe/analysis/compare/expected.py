@@ -20,7 +20,7 @@ from probe.records import Array, Flag, Layout
 from probe.store.schema import NONE
 
 _RECENT_ROWS = 128
-_OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
+OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
 class _Call(NamedTuple):
@@ -34,6 +34,7 @@ class _Call(NamedTuple):
     results: dict[str, Operand]
     gradient: Operand | None
     depth: int
+    has_kinks: bool
 
 
 class Expectations:
@@ -120,6 +121,8 @@ class Expectations:
 
     def differing_arguments(self, record: int) -> dict[str, tuple[Any, Any]]:
         """The plain arguments that differ, by keyword if one was used. Devices, dtypes and objects do not count."""
+        if self.target.is_compiled[record] and self.target.op(record) != self.golden.op(self.golden_of[record]):
+            return {}  # a compiled function, whose partner is only the last of the calls that it stands for
         ours, theirs = self.arguments(record)
         keywords: dict[str, str] = {}
         for flow, at in ((self.target, record), (self.golden, self.golden_of[record])):
@@ -156,7 +159,9 @@ class Expectations:
         own = output.name.rpartition(".")[2] if op_facts.is_foreach(call.op) else output.name.partition(".")[2]
         operands = call.operands.get(own, {}) | call.operands.get("", {})
         result = self.operand(output, call.dtype)
-        case = Case(output.name, result, operands, call.arguments, call.results, call.gradient, call.depth)
+        case = Case(
+            output.name, result, operands, call.arguments, call.results, call.gradient, call.depth, call.has_kinks
+        )
         resolution = 0.0 if self.distances.is_exact[output.row] else SKETCH_RESOLUTION * result.norm
         return math.hypot(tolerances.expected_error(call.op, case), resolution)
 
@@ -171,7 +176,16 @@ class Expectations:
         operands: dict[str, dict[str, Operand]] = {}
         for slot, operand in self._operands(self.forward_inputs(record), dtype).items():
             operands.setdefault(slot.partition(".")[2] if is_split else "", {})[slot] = operand
-        return _Call(record, op, dtype, operands, target.arguments(record), results, gradient, self._depth(record))
+        has_kinks = gradient is None or self._has_kinks(record)
+        arguments, depth = target.arguments(record), self._depth(record)
+        return _Call(record, op, dtype, operands, arguments, results, gradient, depth, has_kinks)
+
+    def _has_kinks(self, record: int) -> bool:
+        """For a call whose ops the target has not recorded, going by those of the golden."""
+        golden, partner = self.golden, int(self.golden.forward[self.golden_of[record]])
+        if self.target.kind(record) == MODULE and partner != NONE:
+            return may_have_kinks(golden, golden.calls_within(partner))
+        return not self.target.is_compiled[record] or may_have_kinks(golden, ~golden.is_backward)
 
     def operand(self, slot: Slot, dtype: str) -> Operand:
         d, summary, size = self.distances, self.golden.summary(int(self.distances.partner[slot.row])), slot.layout.size
@@ -207,8 +221,19 @@ class Expectations:
             inner = flow.content_counts[forward] if forward != NONE else 0
             has_depth = inner and flow.has_contents[max(forward - inner, 0) : forward].any()
             is_opaque = flow.records["flags"][at] & Flag.OPAQUE.value or forward == NONE
-            depth = max(depth, _OPAQUE_DEPTH if has_depth or is_opaque else int(inner))
+            depth = max(depth, OPAQUE_DEPTH if has_depth or is_opaque else int(inner))
         return depth
+
+
+def may_have_kinks(flow: Dataflow, calls: Array) -> bool:
+    """Whether a gradient may jump in one of these forward calls, as a ReLU's does. True if their ops are not known."""
+    is_differentiated = np.zeros(len(calls), bool)
+    is_differentiated[flow.forward[flow.is_backward]] = True
+    ops = (calls & is_differentiated)[:-1] & flow.is_leaf_op
+    if not ops.any() or flow.trace.header.leaves_out_ops or (calls[:-1] & flow.flagged(Flag.OPAQUE)).any():
+        return True
+    rules = (tolerances.rule_for(flow.trace.string(op)) for op in np.unique(flow.records["op"][ops]).tolist())
+    return any(rule.has_kink or rule.jumps or rule.is_unknown or rule.is_ill_conditioned for rule in rules)
 
 
 def _underflow(_: str, layout: Layout) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from probe.analysis import estimates, wording
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.state import Candidate
-from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow, groups
+from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow, groups
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, UNRELATED
 from probe.records import Array
@@ -162,7 +162,9 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
 
 
 def _updates_by_hand(flow: Dataflow) -> bool:
-    """Whether the program itself changes a tensor in place after its backward pass."""
+    """Whether the program itself changes a tensor in place after its backward pass. Compiled code may."""
+    if (flow.is_compiled & flow.of_kind(OP)).any():
+        return True
     is_after = flow.from_first_backward[:-1] & ~flow.in_backward[:-1] & (flow.parent == NONE)[:-1]
     writes = flow.where_op(lambda op: op.rpartition(".")[2].removeprefix("_foreach_") in _UPDATING_OPS)
     return bool((is_after & writes).any())

@@ -127,9 +127,14 @@ def _harm(flow: Dataflow, origin: Origin) -> list[str]:
 
 
 def _command(trace: Trace, origin: Origin) -> str:
-    if trace.tensors["blob"][trace.records["end"][origin.record] - 1] == NONE and origin.cause is Cause.OVERFLOW:
+    record, config = trace.records[origin.record], trace.header.config
+    if trace.detail(int(record["detail"])).get("compiled") == "whole" and origin.cause is Cause.OVERFLOW:
+        every_op = "--inside-compiled", "--list", trace.string(int(record["stem"]))
+        return rerun_command(trace, "inside", *every_op, then="msprobe overflow_check inside")
+    can_keep = trace.tensors["blob"][record["end"] - 1] == NONE and origin.cause is Cause.OVERFLOW
+    if can_keep and not config.get("inside_compiled"):  # without its taps, the record would be gone
         return rerun_command(trace, "overflow", "--task", "overflow_check", then="msprobe overflow_check overflow")
-    verb = "export" if origin.cause is Cause.OVERFLOW else "show"
+    verb = "export" if origin.cause is Cause.OVERFLOW and not can_keep else "show"
     return shlex.join(["msprobe", verb, str(trace.reader.path), trace.name(origin.record)])
 
 

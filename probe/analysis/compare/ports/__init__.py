@@ -144,6 +144,8 @@ def _has_whole_runs(d: Distances) -> bool:
     flows = d.target, d.golden
     if d.is_sharded or d.set_aside.records or any(flow.lacks_sketch.any() or not len(flow.summaries) for flow in flows):
         return False
+    if any((flow.is_compiled & (flow.of_kind(MODULE) | (flow.parent == NONE))).any() for flow in flows):
+        return False  # the ops of a compiled model have no records
     return not any(flow.trace.header.is_partial or flow.trace.lost_its_end for flow in flows)
 
 
