@@ -136,6 +136,15 @@ PROGRAMS = {
     """,
 }
 
+QUICK = (
+    "two optimizers",
+    "a GAN",
+    "a generator that sits iterations out",
+    "one group at a time, as in ZeRO",
+    "updates in the backward pass",
+    "a new thread for each iteration, after a warm-up",
+)
+
 
 def dump(folder, program, *options):
     (folder / "train.py").write_text(HEAD + textwrap.dedent(program))
@@ -163,13 +172,16 @@ def monitored_iterations(folder):
     return found
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PROGRAMS]
+)
 def test_dump_and_the_monitor_give_each_iteration_one_step(tmp_path, name):
     dump(tmp_path, PROGRAMS[name])
     assert iterations_by_step(tmp_path) == monitored_iterations(tmp_path) == {0: {0}, 1: {1}, 2: {2}}
     assert open_dump(tmp_path / "dump").complete
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a GAN", "one group at a time, as in ZeRO"])
 def test_a_chosen_step_holds_its_whole_update(tmp_path, name):
     dump(tmp_path, PROGRAMS[name], "--step", "1")
@@ -210,6 +222,7 @@ def test_each_request_of_a_threaded_server_is_a_step_and_exit_after_ends_it(tmp_
     assert ending.out == "served 0\nserved 1\n" and open_dump(tmp_path / "dump").complete
 
 
+@pytest.mark.slow
 def test_calls_on_other_threads_within_a_call_of_the_model_begin_no_step(tmp_path):
     program = """
         class Parallel(nn.Sequential):
