@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/mypy
 
 test-slow: setup
-	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt peft
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt peft ray
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
 test-ops: setup
