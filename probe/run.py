@@ -170,7 +170,11 @@ class Run:
         """The program has failed after its last file was finished. That matters unless no further step was wanted."""
         if self._last_writer == os.getpid() and not self.halted and self.config.step.first_from(next_step) is not None:
             with contextlib.suppress(OSError):
-                death_notice(self.files[-1]).write_text(self._identity)
+                death_notice(self.present_path(self.files[-1])).write_text(self._identity)
+
+    def present_path(self, file: Path) -> Path:
+        """Of one of `files`, which another process of the job may have moved."""
+        return self._destination.folder() / file.parent.name / file.name
 
     def disown(self) -> None:
         """In a forked child, which must leave the parent's step alone."""

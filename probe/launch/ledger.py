@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 from probe.launch.startup.process import ROOT, Job
 from probe.run import Destination
+from probe.store.dump import death_notice
 from probe.store.folders import in_natural_order, process_folder, step_path
 
 _FIRST_GROUP = "group-1"
@@ -107,6 +108,8 @@ class ProcessDestination(Destination):
                     raise FileExistsError(f"{moved} exists already")
                 moved.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(moved)
+                with contextlib.suppress(FileNotFoundError):
+                    death_notice(file).replace(death_notice(moved))
                 with contextlib.suppress(OSError):
                     file.parent.rmdir()
 

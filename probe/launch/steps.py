@@ -219,9 +219,14 @@ class StepFinder:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if self._process.role != "worker" or frame is None or self._iterations.is_in_call:
             return False
-        packages = (own.f_globals.get("__name__", "").partition(".")[0] for own, _ in traceback.walk_stack(frame))
-        passed_over = ("probe", "threading", "selectors", "contextlib")
-        return next((package for package in packages if package not in passed_over), "") == "multiprocessing"
+        is_working = False  # whether, beneath the frames so far, the program's own code runs
+        for caller, _ in traceback.walk_stack(frame):
+            package = str(caller.f_globals.get("__name__")).partition(".")[0]
+            if package == "multiprocessing":
+                return not is_working
+            if package not in sys.stdlib_module_names:
+                is_working = package != "probe"
+        return False
 
     def _exit(self) -> None:
         if not _may_exit(self._process):
@@ -238,7 +243,8 @@ class StepFinder:
         self._process.job.try_to_add("recorded", "")
         self._process.leave_job()
         same_folder = programs_own._run.config.dump_path == self._run.config.dump_path
-        for file in self._run.files[0 if same_folder else finished :]:  # a warm-up call must not block its steps
+        for made in self._run.files[0 if same_folder else finished :]:  # a warm-up call must not block its steps
+            file = self._run.present_path(made)
             file.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 file.parent.rmdir()

@@ -194,6 +194,19 @@ def test_a_worker_that_becomes_a_rank_and_a_second_group(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_parent_that_makes_its_own_debugger_leaves_the_files_of_its_ranks(tmp_path):
+    body = """
+        model(torch.ones(4))
+        torch.multiprocessing.start_processes(as_rank, (new_store(),), nprocs=2, start_method="fork")
+        from probe import PrecisionDebugger
+        PrecisionDebugger(dump_path="own").start()
+    """
+    write(tmp_path, body)
+    dump(tmp_path, "--step", "0", "train.py")
+    assert files(tmp_path / "dump") == ["step0/rank0.h5", "step0/rank1.h5"]
+
+
+@pytest.mark.slow
 def test_the_child_of_a_rank_is_not_that_rank(tmp_path):
     write(tmp_path, 'workers("fork", train, 5); train(0)')
 
