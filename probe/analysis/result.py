@@ -167,14 +167,16 @@ def suspect_at(trace: Trace, index: int, reason: str, cause: Cause, **more: Any)
     return Suspect(*place, reason, cause, stack.code, index=int(index), **more)
 
 
-def rerun_command(trace: Trace, folder: str, *options: str, then: str = "", remark: str = "") -> str:
+def rerun_command(
+    trace: Trace, folder: str, *options: str, then: str = "", remark: str = "", every_step: bool = False
+) -> str:
     """The `msprobe dump` that records this step again, with other options, and the command that follows it."""
     header, remarks = trace.header, [remark] if remark else []
     if not (program := header.command):
         script = header.script or "train.py"
         program = script.split() if script.startswith("-m ") else [script]
         remarks.append("set these in the script's debugger")  # or else `msprobe dump` steps aside
-    launcher, place = ["msprobe"], ["--step", str(trace.step)]
+    launcher, place = ["msprobe"], [] if every_step else ["--step", str(trace.step)]
     if header.is_multi_rank:
         place += ["--rank", str(trace.rank)]
         if not header.starts_ranks:

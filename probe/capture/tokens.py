@@ -54,10 +54,15 @@ class TokenSketches:
                     self._sketch(call, tokens.attachment_name(slot, is_output=False), tensor)
 
     def call_ended(self, call: Call, outputs: Slots) -> None:
+        if call.flags & _LEFT_OUT:
+            return
         is_module = call.callee.kind == "module"
-        if (is_module or tokens.is_sketched_op(call.callee.op)) and not call.flags & _LEFT_OUT:
+        if is_module or tokens.is_sketched_op(call.callee.op):
             for slot, tensor in _dense(outputs)[: None if is_module else 1]:
                 self._sketch(call, tokens.attachment_name(slot, is_output=True), tensor)
+        elif op_facts.base_name(call.callee.op) == "topk":
+            for _, indices in _dense(outputs)[1:2]:
+                self._attachments.add(call, lambda plain: {tokens.CHOICES: tokens.choice_codes(plain).int()}, indices)
 
     def _begin_model(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
         self._table = None

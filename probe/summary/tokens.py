@@ -18,6 +18,8 @@ from probe.records import Array
 SUMS = 4
 COLUMNS = SUMS + 1  # the last is the norm
 
+CHOICES = "tokens.choices"  # the attachment that holds `choice_codes`
+
 Shape = tuple[int, ...]
 
 _COEFFICIENTS = (0x6A09E667F3BCC909, 0x3C6EF372FE94F82B, 0x510E527FADE682D1, 0x1F83D9ABFB41BD6B)
@@ -29,6 +31,11 @@ def signs(indices: Any) -> Any:
     for coefficient in _COEFFICIENTS:
         value = value * indices * coefficient + coefficient
     return (value > 0) * 2 - 1
+
+
+def choice_codes(indices: Any) -> Any:
+    """One number for the experts that a top-k chose for each token, whatever their order. For NumPy or torch."""
+    return ((indices * indices + 7919) * (indices + 1)).sum(-1)
 
 
 def sketch_tokens(values: Array, axes: Shape) -> Array:

@@ -40,6 +40,7 @@ from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Context, FromOtherRanks, History
 from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, pair_files
+from probe.analysis.compare.tokens import compare_tokens_or_records
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
@@ -193,9 +194,14 @@ def _compare_steps(
 def _compare(
     target: Dump, golden: Dump, baseline: Dump | None, options: CompareOptions, workers: Workers, missing: MissingRanks
 ) -> Findings:
-    files = pair_files(target, golden, one_for_all=options.shard_mapping is not None, chosen=options.chosen)
-    steps = _compare_steps(files, golden, baseline, options, workers)
-    return conclude(target, golden, files, missing, steps, bitwise=options.bitwise)
+    def by_records() -> Findings:
+        files = pair_files(target, golden, one_for_all=options.shard_mapping is not None, chosen=options.chosen)
+        steps = _compare_steps(files, golden, baseline, options, workers)
+        return conclude(target, golden, files, missing, steps, bitwise=options.bitwise)
+
+    if options.bitwise or baseline is not None:
+        return by_records()
+    return compare_tokens_or_records(target, golden, options.chosen, options.names, missing, by_records)
 
 
 # ---- the entry points ----
