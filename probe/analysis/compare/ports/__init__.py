@@ -54,7 +54,7 @@ class Comparison:
         if self.outcomes is None:
             return coverage
         counts = replace(coverage.counts.all_covered(), all_bits_equal=False)
-        return replace(coverage, counts=counts, outcomes=self.outcomes, is_coarse=False)
+        return replace(coverage, counts=counts, outcomes=self.outcomes, is_coarse=False, added_errors={})
 
 
 def paired_modules(target: Dataflow, golden: Dataflow) -> dict[str, str]:

@@ -95,6 +95,7 @@ class Matches:
         self.limit = np.zeros(count)  # the error up to which it matches
         self.growth = np.zeros(count)  # of a match: its error over that which it was made from
         self._forward_noise = 0.0
+        self._follows_reordering = np.zeros(count, bool)  # all the last matches before it were by statistics
         self._is_trained = is_trained
         self._drift = self._typical_drift()
         self._match_weights()
@@ -173,9 +174,11 @@ class Matches:
                 noise = max(noise, self._forward_noise)
             self.noise[value] = noise
             gains[value] = max([_gain(values, value), *(gains[at] for at in upstream)])
+            activations = [at for at in upstream if values.is_activation[at]]
+            self._follows_reordering[value] = bool(activations) and self._follows_reordering[activations].all()
             self._match(value, gains[value])
             if self.is_match[value]:
-                gains[value] = 1.0
+                gains[value], self._follows_reordering[value] = 1.0, self.is_reordered[value]
                 self.growth[value] = self.error[value] / self._expected(value, int(self.partner[value]))
                 self.noise[value] = max(noise, self._noise_shown(value))
             if values.is_activation[value]:
@@ -206,7 +209,7 @@ class Matches:
         is_reordered = False
         if error > limit and twin != NONE and self._is_twin(value, twin, gap, expected):
             partner, error, is_reordered = twin, gap, True
-        elif error > limit and expected != NONE and self._may_be_reordered(value, expected):
+        elif error > limit and expected != NONE and self._goes_by_statistics(value, expected):
             partner, error, is_reordered = expected, self.gap([value], [expected]), True
         elif error > _ALIKE:
             if (partner := self._same_op_of_same_inputs(value) if expected == NONE else expected) == NONE:
@@ -281,9 +284,16 @@ class Matches:
         is_close = gap <= self._expected(value, twin) * (MARGIN if value in self.values.results else _RIVAL)
         return is_close and may_be_reordered and expected in (NONE, twin)
 
+    def _goes_by_statistics(self, value: int, expected: int) -> bool:
+        """Where tokens are much alike, a sketch is near its partner in any order, and overstates the error."""
+        if self._may_be_reordered(value, expected):
+            return True
+        return bool(self._follows_reordering[value] and self.gap([value], [expected]) > self.limit[value])
+
     def _may_be_reordered(self, value: int, partner: int) -> bool:
         is_fed_so = any(self.is_reordered[at] for at in self.values.upstream[value])
-        return is_fed_so or not has_same_order(self.values.shape(value), self.other.shape(partner))
+        is_fed_so |= self._follows_reordering[value] and self._candidates.in_order.distance[value] > _ALIKE
+        return bool(is_fed_so) or not has_same_order(self.values.shape(value), self.other.shape(partner))
 
     def gap(self, ours: list[int], theirs: list[int]) -> float:
         """The distance between the statistics of some values of each run, taken together."""

@@ -15,6 +15,7 @@ from probe.analysis.compare.ports.matches import LOST_DIRECTION, Matches
 from probe.analysis.compare.ports.stretches import Mismatch, blame_stretch
 from probe.analysis.compare.ports.values import Values
 from probe.analysis.compare.state import Candidate, PairedParameters
+from probe.analysis.compare.training import updates_by_hand
 from probe.analysis.dataflow import PARAMETER_GRAD, Dataflow
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, rounding_noise
@@ -63,6 +64,7 @@ class Training:
         if all(flow.is_backward.any() for flow in flows):
             find = _of_optimizers if self._has_updates else _of_backward_passes
             self._pair(find(self._target), find(self._golden), known)
+            self._find_missing_step()
         self._errors = [self._distance(group, "gradient") for group in self.groups]
 
     # ---- pairing ----
@@ -134,6 +136,13 @@ class Training:
                     return
         names = [parameter.name for parameter in mine or other]
         self.doubts.append(f"the gradients of {wording.listed(names, most=2)} have no counterpart")
+
+    def _find_missing_step(self) -> None:
+        flows = {"target": self._target.flow, "golden": self._golden.flow}
+        for run, other in (("target", "golden"), ("golden", "target")):
+            if flows[run].optimizer_steps.any() and not self._has_updates and not updates_by_hand(flows[other]):
+                reason = f"the optimizer takes a step in the {run}, and none in the {other} while it is recorded"
+                self._mistakes.append(Candidate(len(flows["target"].records) - 1, Cause.TRAINING_STATE, reason, NONE))
 
     def _add_mistake(self, weight: int, reason: str) -> None:
         record = int(self._target.record[self._target.of_row[weight]])
