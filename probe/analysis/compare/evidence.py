@@ -83,6 +83,8 @@ def _next_command(candidate: Candidate, expect: Expectations) -> str:
         return shlex.join(["msprobe", "show", file, target.module(record) or name])
     if kernels.is_kernel(target.op(record)) or target.flagged(Flag.OPAQUE)[record]:  # nothing can replay these
         return shlex.join(["msprobe", "show", file, name])
+    if "golden_lines" in candidate.evidence and len(candidate.ops) > 1:  # nor has a stretch of a port
+        return shlex.join(["msprobe", "show", file, target.module(record) or name])
     if target.has_values[candidate.row] and target.is_leaf_op[record]:
         return shlex.join(["msprobe", "export", file, name, "--repro", "repro"])
     # A backward record needs its forward one, and a module brings the ops inside it.

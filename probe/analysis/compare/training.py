@@ -149,7 +149,7 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
         return
     fewer = int(sizes[1].total() < sizes[0].total())
     run, other = ("target", "golden") if fewer else ("golden", "target")
-    if not sizes[fewer] and _updates_by_hand((target, golden)[fewer]):
+    if not sizes[fewer] and updates_by_hand((target, golden)[fewer]):
         return
     if any(flow.trace.header.leaves_out_ops or not flow.is_leaf_op.any() for flow in (target, golden)):
         return
@@ -161,7 +161,7 @@ def _missing_update(expect: Expectations) -> Iterator[Candidate]:
     yield Candidate(record, Cause.TRAINING_STATE, reason, NONE)
 
 
-def _updates_by_hand(flow: Dataflow) -> bool:
+def updates_by_hand(flow: Dataflow) -> bool:
     """Whether the program itself changes a tensor in place after its backward pass. Compiled code may."""
     if (flow.is_compiled & flow.of_kind(OP)).any():
         return True
