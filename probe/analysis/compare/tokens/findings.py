@@ -40,14 +40,14 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     notes = [*(note for note in missing.notes if note not in doubts), *leftovers.notes(), *_notes(blame, flows)]
     outcomes: dict[str, dict[str, float]] = {}
     if aligned.site_pairs:
-        outcomes["output"] = {
-            "error": min(float(np.fmax.reduce(aligned.errors(aligned.site_pairs[-1]), initial=0.0)), 2.0)
-        }
+        errors = np.minimum(np.nan_to_num(aligned.errors(aligned.site_pairs[-1])), 2.0)
+        worst = aligned.target.passes[aligned.target.pass_of[aligned.pairs.target[errors.argmax()]]]
+        outcomes["output"] = _outcome(float(errors.max()), worst.flow)
     if all(map(gradients.trains, flows)) and not suspects:
         if leftovers.are_only_last_tokens:
             check = gradients.check_gradients(*flows, names, aligned.roundoff)
             suspects, doubts = check.suspects, doubts + check.doubts
-            outcomes |= {} if check.error is None else {"gradients": {"error": check.error}}
+            outcomes |= {} if check.worst is None else {"gradients": _outcome(*check.worst)}
         else:
             doubts.append("both runs train, and on other tokens, so their gradients were not compared")
 
@@ -67,6 +67,10 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     details |= settings.details(suspects)
     notes += [*(doubts if suspects else doubts[1:]), *settings.notes(suspects)]
     return Findings(suspects, doubts, _coverage(aligned, flows), summaries, notes, details)
+
+
+def _outcome(error: float, flow: Dataflow) -> dict[str, float]:
+    return {"error": error, "step": flow.trace.step, "rank": flow.trace.rank}
 
 
 def _suspects(

@@ -36,7 +36,7 @@ class GradientCheck(NamedTuple):
 
     suspects: list[Suspect]
     doubts: list[str]
-    error: float | None  # the worst
+    worst: tuple[float, Dataflow] | None  # the largest error, and the target's step
 
 
 def trains(flows: list[Dataflow]) -> bool:
@@ -47,7 +47,7 @@ def check_gradients(target: list[Dataflow], golden: list[Dataflow], names: NameM
     ours, theirs = list(_updates(target, names.golden_path)), list(_updates(golden, without_wrappers))
     if not ours or len(ours) != len(theirs):
         return GradientCheck([], ["both runs train, and their gradients could not be paired"], None)
-    worst = 0.0
+    worst = (0.0, ours[0].flow)
     for a, b in zip(ours, theirs, strict=True):
         shared = [name for name in a.sketches if name in b.sketches]
         if len(shared) < _ENOUGH * max(len(a.sketches), len(b.sketches), 1):
@@ -57,17 +57,17 @@ def check_gradients(target: list[Dataflow], golden: list[Dataflow], names: NameM
         x, y = (np.stack([update.sketches[name] for name in shared]) for update in (a, b))
         gaps, norms = estimates.sketch_norms(x - y), [np.linalg.norm(estimates.sketch_norms(s)) for s in (x, y)]
         error = float(np.linalg.norm(gaps) / (max(norms) or 1.0))
-        worst = max(worst, error)
-        if error > (_LIMIT_IN_16_BITS if is_narrow(unit) else _LIMIT_IN_FLOAT32):
+        worst = max(worst, (error, a.flow), key=lambda found: found[0])
+        if not error <= (_LIMIT_IN_16_BITS if is_narrow(unit) else _LIMIT_IN_FLOAT32):
             reason = (
                 f"every token agrees, yet the gradients differ by {error:.0e}, most in {shared[gaps.argmax()]}, and "
                 f"their norm is {norms[0] / (norms[1] or 1.0):.3g} times the golden's; check how the loss weighs "
                 "tokens, padding and micro-batches"
             )
-            return GradientCheck([suspect_at(a.flow.trace, a.record, reason, Cause.TRAINING_STATE)], [], error)
+            return GradientCheck([suspect_at(a.flow.trace, a.record, reason, Cause.TRAINING_STATE)], [], worst)
         if differing := {k: (v, b.settings[k]) for k, v in a.settings.items() if b.settings.get(k, v) != v}:
             reason = wording.differing_arguments(differing)
-            return GradientCheck([suspect_at(a.flow.trace, a.record, reason, Cause.ARGUMENT)], [], error)
+            return GradientCheck([suspect_at(a.flow.trace, a.record, reason, Cause.ARGUMENT)], [], worst)
     return GradientCheck([], [], worst)
 
 

@@ -74,13 +74,31 @@ class Tokens:
 
 def read_tokens(passes: tuple[list[Pass], list[Pass]], ids: tuple[Array, Array]) -> tuple[Tokens, Tokens]:
     """Of both runs, since one may show which axis of the other is the sequence, and which id is padding."""
-    grids = _oriented(passes, ids)
-    hints = [_Hints(*run) for run in zip(passes, grids, ids, strict=True)]
+    given = [_integers(one) for one in passes[0]], [_integers(one) for one in passes[1]]
+    grids = _oriented(passes, ids, [_readings(*run) for run in zip(passes, given, strict=True)])
+    hints = [_Hints(*run) for run in zip(passes, grids, ids, given, strict=True)]
     padding = hints[0].padding_ids() | hints[1].padding_ids()
     return _linked(hints[0], padding), _linked(hints[1], padding)
 
 
-def _oriented(passes: tuple[list[Pass], list[Pass]], ids: tuple[Array, Array]) -> tuple[list[Array], list[Array]]:
+def _readings(passes: list[Pass], given: list[_Integers]) -> list[bool]:
+    """Whether a run's grids may be batch first (False) and sequence first (True), going by the run alone."""
+    for one, integers in zip(passes, given, strict=True):
+        for (_, slot), values in integers.items():
+            if "pos" in slot and values.shape == one.grid and values.ndim == 2 and min(values.shape) > 1:
+                down, across = ((np.diff(values, axis=axis) == 1).mean() for axis in (0, 1))
+                if down != across:
+                    return [bool(down > across)]
+    shapes = {one.grid for one in passes}
+    decodes_rows = any(
+        len(shape) == 2 and shape[1] > 1 and shape[0] > 1 and (shape[0], 1) in shapes for shape in shapes
+    )
+    return [False] if decodes_rows else [False, True]
+
+
+def _oriented(
+    passes: tuple[list[Pass], list[Pass]], ids: tuple[Array, Array], readings: list[list[bool]]
+) -> tuple[list[Array], list[Array]]:
     """Batch first, unless the runs share more pairs of neighbouring ids if one or both are read sequence first."""
 
     def grids(side: int, is_transposed: bool) -> list[Array]:
@@ -91,8 +109,8 @@ def _oriented(passes: tuple[list[Pass], list[Pass]], ids: tuple[Array, Array]) -
         values = (ids[side][grid] for grid in grids(side, is_transposed))
         return {pair for rows in values for pair in (rows[:, :-1] << 32 | rows[:, 1:]).ravel().tolist()}
 
-    found = {(side, choice): neighbours(side, choice) for side in (0, 1) for choice in (False, True)}
-    choices = itertools.product((False, True), repeat=2)
+    found = {(side, choice): neighbours(side, choice) for side in (0, 1) for choice in readings[side]}
+    choices = itertools.product(*readings)
     best = max(choices, key=lambda c: len(found[0, c[0]] & found[1, c[1]]) / (1 + 0.25 * sum(c)))
     return grids(0, best[0]), grids(1, best[1])
 
@@ -100,11 +118,10 @@ def _oriented(passes: tuple[list[Pass], list[Pass]], ids: tuple[Array, Array]) -
 class _Hints:
     """The masks, positions and boundaries of one run, over its tokens."""
 
-    def __init__(self, passes: list[Pass], grids: list[Array], ids: Array) -> None:
+    def __init__(self, passes: list[Pass], grids: list[Array], ids: Array, given: list[_Integers]) -> None:
         self.passes, self.grids, self.ids = passes, grids, ids
         self.stated = np.full(len(ids), NONE)
         self.is_masked, self.has_mask, self.begins = np.zeros((3, len(ids)), bool)
-        given = [_integers(one) for one in passes]
         for key in _position_keys(given, grids):
             for one, grid, integers in zip(passes, grids, given, strict=True):
                 if key in integers and (values := _fitted(integers[key], grid, one)) is not None:
@@ -162,18 +179,23 @@ class _Hints:
 
 
 def _integers(one: Pass) -> _Integers:
-    flow, found, seen = one.flow, _Integers(), {one.flow.digests[one.source.row]}
+    """Each once, although every layer may be given it. The ids themselves are left out."""
+    flow, found, seen = one.flow, _Integers(), set()
     with flow.trace.reader.opened():
         for record in one.modules:
-            for slot in flow.inputs(record):
-                is_named = "pos" in slot.name or "mask" in slot.name
-                is_new = (is_named, flow.digests[slot.row], slot.name) not in seen
-                if is_integer(slot) and len(slot.layout.shape) in (1, 2) and slot.layout.size and is_new:
-                    seen.add((is_named, flow.digests[slot.row], slot.name))
-                    if (is_named or flow.digests[slot.row] not in seen) and (
-                        values := kept_integers(flow, slot)
-                    ) is not None:
-                        found[flow.module(record), slot.name] = values
+            for slot in filter(is_integer, flow.inputs(record)):
+                digest = flow.digests[slot.row]
+                is_ids = digest == flow.digests[one.source.row] and "mask" not in slot.name and "pos" not in slot.name
+                if (
+                    is_ids
+                    or (slot.name, digest) in seen
+                    or len(slot.layout.shape) not in (1, 2)
+                    or not slot.layout.size
+                ):
+                    continue
+                seen.add((slot.name, digest))
+                if (values := kept_integers(flow, slot)) is not None:
+                    found[flow.module(record), slot.name] = values
     return found
 
 

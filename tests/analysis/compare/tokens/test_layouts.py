@@ -184,6 +184,19 @@ def test_a_model_that_is_given_embeddings(record, golden):
     assert_placed(compare_dumps(record(feed, spoiling(sees_the_future)), golden), "layers.1.attention", 0, 0)
 
 
+@pytest.mark.slow
+def test_a_wide_batch_with_short_prompts_is_not_read_as_sequence_first(record):
+    def decoded(model, rows):
+        model.cache = {}
+        for part in torch.tensor(rows).split([2, 1, 1, 1], 1):
+            yield model(part)
+
+    rows = p.sequences(*[5] * 8)
+    result = compare_dumps(record(decoded, spoiling(forgets_the_past), rows), record(p.unmasked, rows=rows))
+    assert_placed(result, "layers.1.attention", 0, 2)
+    assert "in 8 sequences" in result.summary
+
+
 def test_the_json_has_the_errors_by_layer_and_position(record, golden):
     result = compare_dumps(record(p.chunked, spoiling(forgets_the_past)), golden)
     table = json.loads(as_json(result))["tokens"]
