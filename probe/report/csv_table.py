@@ -15,6 +15,7 @@ from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.forms import Symbol
 from probe.records import PHASES
 from probe.report.spreadsheets import Cell
+from probe.report.stacks import shown_frames
 from probe.store.schema import NONE
 
 _ABSENT = "N/A"
@@ -68,7 +69,7 @@ def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
             _, _, _, phase, _, _, _, _, _, module, stack_index, *_ = trace.records[record].item()
             stack, (our_name, their_name) = trace.stack(stack_index), table.names(entry)
             place = (*table.graded.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
-            frames = _mindstudio_stack(stack.frames)
+            frames = _mindstudio_stack(shown_frames(stack.frames))
             for pair in table.slots(entry):
                 our_label = ours.name(our_name, entry.target, pair.side, pair.target)
                 names = our_label, theirs.name(their_name, entry.golden, pair.side, pair.golden)

@@ -14,6 +14,7 @@ from probe.progress import track
 from probe.report.close_ups import CloseUp, close_up
 from probe.report.html_records import figures, file_data, slot_rows
 from probe.report.page import packed, render_page
+from probe.report.stacks import shown_frames
 from probe.store.reader import StepReader
 
 # What keeps a page small enough to attach, and quick to open. Whatever they cut, the page says so.
@@ -112,7 +113,7 @@ def _card(table: RecordTable, suspect: Suspect, file: int, has_close_up: bool) -
         return _Card()
     trace = table.target.trace
     stack = trace.stack(int(trace.records["stack"][suspect.index]))
-    return _Card(file, slot_rows(table, table.entry(suspect.index)), stack.frames, has_close_up)
+    return _Card(file, slot_rows(table, table.entry(suspect.index)), shown_frames(stack.frames), has_close_up)
 
 
 def _close_up_data(view: CloseUp) -> dict[str, Any]:

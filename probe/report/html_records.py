@@ -11,6 +11,7 @@ from probe.analysis.grades import Grade, Measurement
 from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.errors import printable
 from probe.records import Array, Layout
+from probe.report.stacks import shown_frames
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 
@@ -113,7 +114,7 @@ def _form(trace: Trace, index: int) -> list[list[str]]:
 
 def _stack(trace: Trace, index: int) -> list[str]:
     stack = trace.stack(index)
-    return [printable(text) for text in (stack.source, stack.code, *stack.frames)]
+    return [printable(text) for text in (stack.source, stack.code, *shown_frames(stack.frames))]
 
 
 def _most_telling(table: RecordTable, among: Array, allowance: int) -> Array:

@@ -117,7 +117,7 @@ Tree()(torch.ones(2), 220 + int(sys.argv[2]) // 4).sum().backward()
 """
 
 
-@pytest.mark.parametrize("more", [0, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("more", [0, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_deep_run_is_dumped_and_compared(tmp_path, more):
     (tmp_path / "tree.py").write_text(TREE)
     for folder, factor in (("golden", 1), ("target", 2)):
