@@ -41,6 +41,7 @@ from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Context, FromOtherRanks, History
 from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, pair_files
 from probe.analysis.compare.tokens import compare_tokens_or_records
+from probe.analysis.compare.update_engines import OTHER_MEANS, UpdateCheck, without_other_updates
 from probe.analysis.compare.verdict import StepResult, conclude
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.jobs import MissingRanks, Workers, run_analysis
@@ -110,6 +111,7 @@ def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_asi
     records = without_idle_calls(mindstudio.without_incomparable_records(records))
     if sets_overflows_aside:
         records = loss_scale.without_overflows(records)
+        records = without_other_updates(records)
     return loss_scale.divided_out(compiled_pairs.with_tensors_paired(pair_tensors(records)))
 
 
@@ -177,7 +179,7 @@ def _compare_steps(
 ) -> Iterator[StepResult]:
     baselines = {} if baseline is None else {theirs.path: ours for ours, theirs in pair_files(baseline, golden).files}
     histories: dict[int, History] = collections.defaultdict(lambda: History(was_trained=files.order.may_have_drifted))
-    after_fault = False
+    after_fault, updates = False, UpdateCheck()
     for _, of_step in itertools.groupby(files.files, lambda both: both[0].step):
         tasks = {}
         for ours, theirs in of_step:
@@ -186,6 +188,11 @@ def _compare_steps(
             task = FileTask(options, ours, theirs, baselines.get(theirs.path), histories[ours.rank])
             tasks[ours.rank] = replace(task, begin_apart=files.begin_apart)
         step = _compare_step(tasks, workers, after_fault=after_fault)
+        if not after_fault and OTHER_MEANS in step.coverages[0].notes:
+            first, errors = next(iter(tasks.values())), {one.kind: one.error for one in step.coverages[0].outcomes}
+            pairs = pair(Trace(first.target), Trace(first.golden), options.names, sets_overflows_aside=True)
+            if (wrong := updates.next_step(pairs, errors.get("gradients", 0.0))) is not None:
+                step.suspects.insert(0, wrong)
         after_fault |= bool(step.suspects)
         histories.update(across_ranks.next_histories(step.results, after_fault=after_fault))
         yield step

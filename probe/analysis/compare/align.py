@@ -29,12 +29,13 @@ _Named = dict[int, list[tuple[TensorName, TensorName]]]
 
 
 class SetAside(NamedTuple):
-    """The records that were unpaired because a loss scale overflowed, or a step was skipped."""
+    """The records that were unpaired because a loss scale overflowed, a step was skipped, or updates differ in kind."""
 
     records: int = 0
     first: int | None = None  # the target's first record that its own loss scale has spoilt
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()  # only one run overflowed or skipped the step
+    updates: tuple[Array, Array] | None = None  # the records of each run that `update_engines` leaves out
 
 
 @dataclass(frozen=True, eq=False)

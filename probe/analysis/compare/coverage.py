@@ -118,7 +118,8 @@ class CoverageCounts:
         golden_paired = np.isin(np.arange(len(golden_compared)), d.golden_of[paired])
         sides = (target, paired, compared, compared), (golden, golden_paired, golden_compared, stood_for(d, compared))
         for side, of_run in enumerate(sides):
-            self._add_side(side, *of_run, d.kinds[side], ours.records_every_op != theirs.records_every_op)
+            left_out = np.zeros(len(of_run[1]), bool) if d.set_aside.updates is None else d.set_aside.updates[side]
+            self._add_side(side, *of_run, d.kinds[side], left_out, ours.records_every_op != theirs.records_every_op)
 
     def _add_side(
         self,
@@ -128,6 +129,7 @@ class CoverageCounts:
         compared: Array,
         vouched_for: Array,
         kinds: Array,
+        left_out: Array,
         excuses_views: bool,
     ) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
@@ -144,8 +146,8 @@ class CoverageCounts:
             covered |= in_phase & encloses[flow.parent]
         # A view or a cast that only one run makes changes no value, so it counts neither way.
         is_idle = ~covered[:-1] & flow.ops_with("view", "cast") & ~paired[:-1]
-        self._covered[side] += int(covered.sum())
-        self._totals[side] += len(flow.records) - int(is_idle.sum())
+        self._covered[side] += int((covered & ~left_out).sum())
+        self._totals[side] += len(flow.records) - int((is_idle | left_out[:-1]).sum())
         left = np.flatnonzero(~compared[:-1])
         self.unmatched_counts[side] += len(left)
         ops, counts = np.unique(flow.records["op"][left], return_counts=True)
