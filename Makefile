@@ -64,10 +64,11 @@ bench-gpu: setup .venv-peer/.installed
 
 setup: .venv/.installed
 
-# Installing also compiles the C extensions.
+# Installing also compiles the C extensions. An editable install leaves out the .pth file that a wheel has.
 .venv/.installed: pyproject.toml constraints.txt $(C_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
+	cp probe/launch/startup/precision_probe.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
 	touch $@
 
 .venv-oldest/.installed: ENVIRONMENT := $(OLDEST_PYTHON) -m venv .venv-oldest
