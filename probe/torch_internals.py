@@ -853,8 +853,10 @@ def compiling_another_graph(output_graph: Any) -> Iterator[None]:
     """Keeps it apart from the program's graph, whose backward pass is compiled later from what the context holds."""
     compiler = output_graph.compiler_fn
     output_graph.compiler_fn = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)  # DDP's
+    context = copy.copy(torch._guards.TracingContext.get())
+    context.ddp_optimizer_ctx = None  # it counts the backward passes of the parts into which DDP has split that graph
     try:
-        with torch._guards.tracing(copy.copy(torch._guards.TracingContext.get())):
+        with torch._guards.tracing(context):
             yield
     finally:
         output_graph.compiler_fn = compiler

@@ -269,3 +269,22 @@ def test_a_whole_training_step_with_changing_sizes(tmp_path):
 def test_force_eager_is_refused_with_it(tmp_path):
     with pytest.raises(ProbeError, match="Leave one of them out"):
         PrecisionDebugger(dump_path=tmp_path, inside_compiled=True, force_eager=True)
+
+
+@pytest.mark.slow
+def test_under_ddp_which_splits_the_graph(tmp_path):
+    def wide():
+        block = Block()
+        block.mlp.gate, block.mlp.up, block.mlp.down = nn.Linear(8, 2**14), nn.Linear(8, 2**14), nn.Linear(2**14, 8)
+        return block
+
+    def program(model):
+        torch.compiler.reset()
+        return train(whole(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), "aot_eager"))
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        found = observing.observe(tmp_path, program, lambda: Stack(wide), inside_compiled=True, task="statistics")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert found.has("Module.layers.1.mlp.Mlp.forward.0", "Module.layers.1.mlp.Mlp.backward.0") and not found.notes
