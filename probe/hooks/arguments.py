@@ -69,11 +69,17 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]] | None:
     if isinstance(value, tuple | list):
         return list(numbered(value)) if _holds_tensor(value, 4) else None
     if isinstance(value, dict) or (isinstance(value, Mapping) and len(value) <= _MAX_PLAIN_ITEMS):
-        return [(str(key), part) for key, part in value.items()] or None
+        return list(zip(_distinct_names(value), value.values(), strict=True)) or None
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
         return parts if _holds_tensor([part for _, part in parts], 4) else None
     return None
+
+
+def _distinct_names(keys: Iterable[Any]) -> list[str]:
+    """Different keys may read alike, as 1 and "1" or two modules of one class do."""
+    names = list(map(str, keys))
+    return names if len(set(names)) == len(names) else [f"{name}#{number}" for number, name in enumerate(names)]
 
 
 def _holds_tensor(items: Iterable[Any], depth: int) -> bool:
