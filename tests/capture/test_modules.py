@@ -277,11 +277,11 @@ def test_a_class_pickled_by_value_holds_its_own_forward(record):
     assert dump.result is Mlp.forward
 
 
-def test_keys_that_read_alike_get_slots_of_their_own(tmp_path):
+def test_keys_that_read_alike_get_slots_of_their_own(record):
     class Reader(nn.Module):
         def forward(self, cache):
             return sum(cache.values())
 
     cache = {1: torch.ones(2), "1": torch.zeros(2)}
-    recording = record(tmp_path, lambda model: model(cache), Reader())
+    recording = record(lambda model: model(cache), Reader())
     assert [info.max for info in recording.records[-1].inputs.values()] == [1, 0]
