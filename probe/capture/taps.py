@@ -120,7 +120,10 @@ def enter_module(
     if owner is not None and torch_internals.uncompiled(owner) is torch_internals.uncompiled(module):
         return None
     callee = modules.callee_of(module)
-    return None if callee is None else recorder.enter(_Inside(callee, recorder), args, kwargs, frame)
+    call = None if callee is None else recorder.enter(_Inside(callee, recorder), args, kwargs, frame)
+    if call is not None and not call.choice.wanted:
+        call.number = call.parent  # it gets no record, and what it calls must still lie in the region, which has one
+    return call
 
 
 @dataclass

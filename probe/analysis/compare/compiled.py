@@ -30,11 +30,6 @@ def region_of(flow: Dataflow, record: int) -> int:
         return _region_with_weights_of(flow, record)
     while call != NONE and not flow.is_compiled[call]:
         call = int(flow.parent[call])
-    if call == NONE and _has_taps(flow) and flow.trace.header.selects_by_name:  # the calls between have no records
-        numbers = flow.records["call"]
-        regions = np.flatnonzero(flow.is_compiled & ~flow.is_backward)
-        inner = flow.parent[record] if flow.kind(record) == PARAMETER_GRAD else flow.forward[record]
-        return int(next(iter(regions[(regions > inner) & (numbers[regions] < numbers[inner])]), NONE))
     return call
 
 
