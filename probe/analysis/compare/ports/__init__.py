@@ -34,7 +34,7 @@ from probe.analysis.compare.ports.training import Training
 from probe.analysis.compare.ports.values import Values
 from probe.analysis.compare.renames import NameMapping, without_wrappers
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Context, first_cause_only
-from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD
 from probe.dtypes import is_narrow
 from probe.records import Array
 from probe.store.schema import NONE
@@ -55,11 +55,6 @@ class Comparison:
             return coverage
         counts = replace(coverage.counts.all_covered(), all_bits_equal=False)
         return replace(coverage, counts=counts, outcomes=self.outcomes, is_coarse=False, added_errors={})
-
-
-def paired_modules(target: Dataflow, golden: Dataflow) -> dict[str, str]:
-    """From the target's module paths to the golden's. Weights are enough for that, so the data may differ."""
-    return pair_modules(match_runs(Values(target), Values(golden), is_trained=True)[0])
 
 
 def compare_programs(

@@ -23,6 +23,7 @@ class ForwardResults:
         self.pairs: dict[int, int] = {}  # the results that match nothing, and go together by their size and order
         lone, their_lone = _unmet(ours, theirs), _unmet(theirs, ours)
         self._pair_up(lone, their_lone)
+        self.pairs |= self._other_tensor_returned()
         mismatches = [*self._first_that_is_off(lone), *self._unlike_results(), *self._reordered_results()]
         if not mismatches:
             paired = set(self.pairs.values())
@@ -64,6 +65,26 @@ class ForwardResults:
         for value in lone:
             if like := waiting[_kind(self._ours.values, value)]:
                 self.pairs[value] = like.popleft()
+
+    def _other_tensor_returned(self) -> dict[int, int]:
+        """Both models may compute the same tensors, and yet return different ones."""
+        last = []
+        for side in (self._ours, self._theirs):
+            values, other = side.values, side.other
+            outputs = [at for at, kind in values.results.items() if kind is Result.REQUIRED and values.size[at] > 1]
+            if (
+                not outputs
+                or not side.is_match[outputs[-1]]
+                or (partner := int(side.partner[outputs[-1]])) in other.results
+            ):
+                return {}
+            if other.flow.parent[other.record[partner]] == NONE:  # the other script goes on to it after the model
+                return {}
+            last.append(outputs[-1])
+        ours, theirs = last
+        if self._ours.values.size[ours] != self._theirs.values.size[theirs]:
+            return {}
+        return {ours: theirs} if self._distance(ours, theirs) > self._ours.limit[ours] else {}
 
     def _first_that_is_off(self, unmet: list[int]) -> Iterator[Mismatch]:
         """A difference heals if it is gone from a match downstream, unless it also has a way round all matches."""

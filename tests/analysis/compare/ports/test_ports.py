@@ -153,6 +153,13 @@ def test_results_that_cannot_be_compared_never_agree(runs):
     assert first_suspect(compare_dumps(doubled, runs.golden("llama"))).op == "Tensor.mul"
 
 
+def test_a_port_that_computes_everything_and_returns_another_tensor(runs):
+    model = Encoder(programs.bert(), batch_first=True).train()  # which keeps torch from fusing the layers
+    assert compare_dumps(runs.new(model), runs.golden("bert")).verdict == "agrees"
+    model.blocks[2].norm2.register_forward_hook(lambda _, inputs, output: inputs[0])
+    assert first_suspect(compare_dumps(runs.new(model), runs.golden("bert"))).module.startswith("blocks.2")
+
+
 def test_an_output_may_have_other_axes_but_not_the_same_axes_in_another_order(runs):
     result = compare_dumps(runs.new(Encoder(programs.bert(), turns_back=False)), runs.golden("bert"))
     assert result.verdict == "agrees" and "only their norm, sum, max and min" in " ".join(result.notes)
