@@ -173,6 +173,8 @@ class _Tree:
 def _is_only_renamed(ours: _Tree, theirs: _Tree) -> bool:
     """Whether the runs make the same calls, and each module that only the target has stands for one of the golden."""
     a, b = ours.records, theirs.records
+    if not all(tree.flow.trace.header.tool.records_every_op for tree in (ours, theirs)):
+        return False
     if len(a) != len(b) or not all(np.array_equal(a[column], b[column]) for column in ("kind", "phase", "parent")):
         return False
     ops = np.unique(np.stack([a["op"], b["op"]], axis=1)[a["kind"] == OP], axis=0).tolist()

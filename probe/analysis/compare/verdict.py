@@ -157,8 +157,7 @@ class _Totals:
         modules = [{"module": m, "added_error": error} for m, error in self._added_errors.most_common(_MODULES_RANKED)]
         details = {"steps": self._paired_steps, "outcomes": self._outcomes, "modules": modules}
         details |= self._settings.details(suspects) | {"flips": self._flips, "unmatched": unmatched}
-        if self._mapping:
-            details["mapping"] = self._mapping
+        details["mapping"] = self._mapping
         compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
         summaries: dict[Verdict, str] = {
             "diverged": compared,

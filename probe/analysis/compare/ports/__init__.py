@@ -141,6 +141,8 @@ def _has_whole_runs(d: Distances) -> bool:
         return False
     if any((flow.is_compiled & (flow.of_kind(MODULE) | (flow.parent == NONE))).any() for flow in flows):
         return False  # the ops of a compiled model have no records
+    if d.target.trace.header.world_size != d.golden.trace.header.world_size:  # a rank may run only a part
+        return False
     return not any(flow.trace.header.is_partial or flow.trace.lost_its_end for flow in flows)
 
 

@@ -33,8 +33,13 @@ def heals(suspect: Candidate, d: Distances, matches: Matches) -> bool:
             return False
         row = outputs[0].row
     value, given = int(values.of_row[row]), int(values.of_row[suspect.row])
-    if matches.is_proof[value] and matches.growth[value] <= MARGIN / 2:
-        if matches.is_reordered[value] or matches.partner[value] != matches.other.of_row[d.partner[row]]:
+    partner, by_name = int(matches.partner[value]), int(matches.other.of_row[d.partner[row]])
+    # A tensor that the golden goes on from has not had a step yet. Only what follows can show that this is made up for.
+    is_unfinished = (
+        NONE not in (partner, by_name) and partner != by_name and matches.other.leading_to([by_name])[partner]
+    )
+    if matches.is_proof[value] and matches.growth[value] <= MARGIN / 2 and not (is_unfinished and d.same_shape[row]):
+        if matches.is_reordered[value] or partner != by_name:
             return not d.relative[row] <= matches.error[value]
         # The op gives what its partner does. A weight that differs has then had too little effect to show, and has
         # not been made up for, unless it is the golden's in another form.
