@@ -22,7 +22,10 @@ def run(approximate="none", dtype=torch.float32):
 
 def test_equal_runs_pass_and_a_fault_fails_with_the_verdict():
     assert assert_runs_match(run, run).verdict == "identical"
-    with pytest.raises(AssertionError, match=r"(?s)Diverged. First suspect: Functional.gelu.0.forward.*'tanh'"):
+    with pytest.raises(
+        AssertionError,
+        match=r"(?s)Diverged. Outcomes: output off by .*\nFirst suspect: Functional.gelu.0.forward.*'tanh'",
+    ):
         assert_runs_match(lambda: run("tanh"), run)
 
 

@@ -252,19 +252,34 @@ def as_json(result: Result) -> str:
 
 def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
     verdict = _Line(f" {result.summary}", f"{result.verdict.capitalize()}.", _COLOURS[result.verdict])
+    outcomes = outcomes_text(result)
+    if not result.suspects:
+        yield verdict
+        if outcomes:
+            yield _Line(f" {outcomes}", "Outcomes:", _BOLD)
+    elif outcomes:
+        yield verdict._replace(text=f" Outcomes: {outcomes}")
     for number, suspect in enumerate(result.suspects[: budget.described + budget.named]):
         title = f"{suspect.name}    {place_of(suspect)}"
-        yield _Line(f" {title}", "Also:", _BOLD) if number else verdict._replace(text=f" First suspect: {title}")
+        if number or outcomes:
+            yield _Line(f" {title}", "Also:" if number else "First suspect:", _BOLD)
+        else:
+            yield verdict._replace(text=f" First suspect: {title}")
         if number < budget.described:
             yield from _describe(suspect, budget)
     if (more := len(result.suspects) - budget.described - budget.named) > 0:
         yield _Line(f"{counted(more, 'more suspect')}; --json or -o DIR lists all.")
-    yield _Line(result.summary) if result.suspects else verdict
-    if result.verdict != "identical" and (outcomes := result.details.get("outcomes")):
-        yield _Line(f" {', '.join(_outcome_text(*entry) for entry in outcomes.items())}", "Outcomes:", _BOLD)
+    if result.suspects:
+        yield _Line(result.summary)
     yield from (_Line(f" {note}", "Note:", _YELLOW) for note in result.notes[: budget.notes])
     if (more := len(result.notes) - budget.notes) > 0:
         yield _Line(f"{counted(more, 'more note')}; --json or -o DIR lists all.")
+
+
+def outcomes_text(result: Result) -> str:
+    """How far apart the runs end. Empty for a command that has one run, and for identical ones."""
+    outcomes = {} if result.verdict == "identical" else result.details.get("outcomes", {})
+    return ", ".join(_outcome_text(*entry) for entry in outcomes.items())
 
 
 def _outcome_text(kind: str, outcome: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probe.analysis.grades import FileGrades, Grade
-from probe.analysis.result import Result, Suspect, place_of
+from probe.analysis.result import Result, Suspect, outcomes_text, place_of
 from probe.analysis.rows import RecordTable
 from probe.errors import counted, printable
 from probe.progress import track
@@ -70,6 +70,7 @@ def report_page(result: Result) -> str:
         files_left_out=len(graded_files) - len(shown),
         counted=counted,
         place_of=place_of,
+        outcomes=outcomes_text(result),
     )
 
 

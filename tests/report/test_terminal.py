@@ -44,6 +44,9 @@ class Terminal:
         os.close(self._screen)
 
 
+OPENING = rf"Diverged\. Outcomes: output off by .*\nFirst suspect: {SUSPECT}"
+
+
 @pytest.fixture
 def terminal(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
@@ -77,7 +80,7 @@ def test_the_verdict_fits_one_screen_and_counts_what_it_leaves_out(dump, termina
         dataclasses.replace(result, suspects=[suspect] * 40, notes=["a limit " * length] * 30), terminal.stream
     )
     assert sum(-(-len(line) // columns) for line in text.splitlines()) < rows
-    assert text.startswith(f"Diverged. First suspect: {SUSPECT}") and "Confirm it:" in text
+    assert re.match(OPENING, text) and "Confirm it:" in text
     assert text.count(f"{SUSPECT} ") + int(re.search(r"(\d+) more suspects", text)[1]) == 40
     assert text.count("Note:") + int(re.search(r"(\d+) more notes", text)[1]) == 30
 
@@ -100,7 +103,7 @@ def test_results_read_well_in_a_prompt(dump):
     result = compare_dumps(dump("=hostile target"), dump("hostile golden"))
     assert repr(result).startswith(f"<diverged: {SUSPECT}: inputs agree")
     assert repr(result.suspects[0]).startswith(f"<Suspect {SUSPECT} in <img")
-    assert str(result).startswith(f"Diverged. First suspect: {SUSPECT}")
+    assert re.match(OPENING, str(result))
 
 
 def test_long_work_shows_progress_and_wipes_it(terminal, monkeypatch):

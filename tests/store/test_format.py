@@ -1,4 +1,4 @@
-"""docs/format.md is true, and files of format version 1 stay readable."""
+"""docs/format.md is true, and files of every format version stay readable."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from probe import PrecisionDebugger, open_dump
+from probe import PrecisionDebugger, compare_dumps, open_dump
 from probe.records import tensors_of
 from tests.support.step_files import read_whole
 
@@ -62,3 +62,34 @@ def test_a_file_of_version_1_opens_whole(page, sample):
     expected = np.tile(np.arange(64), 2).astype(ml_dtypes.bfloat16)
     assert int(gradient._summary["digest"]) == page["digest"](expected)
     assert gradient.numpy().tobytes() == expected.tobytes() if sample == "tensor" else not gradient.has_values
+
+
+@pytest.mark.parametrize("sample", ["statistics", "tensor", "tokens"])
+def test_a_file_of_version_2_opens_whole(page, sample):
+    """Each holds `y = embedding([[0, 1]]); y.argmax(-1); y.sum().backward()`, with the weights 0, 1, 4, 9 and so on."""
+    file = SAMPLES.with_name("version2") / f"{sample}.h5"
+    dump = open_dump(file)
+    (trace,) = dump.traces()
+    rows, y = trace.rows_by_name(), np.square(np.arange(2 * 509, dtype=np.float32))
+    assert dump.complete and dump.notes == [] and len(read_whole(dump)) == 1 + 2 * len(rows)
+    assert len(list(page["read_outputs"](file))) == sum(1 for record in trace for _ in tensors_of(record.outputs))
+    choice = {name: read().tolist() for name, read in trace.attachments(rows["Tensor.argmax.0.forward"]).items()}
+    assert choice == {"margins": [508**2 - 507**2, 1017**2 - 1016**2], "chosen": [508, 508]}
+    summary = trace.tensors["summary"][trace.records["first_input"][rows["Tensor.argmax.0.forward"]]]
+    assert int(trace.summaries["digest"][trace.transposed[summary]]) == page["digest"](y.reshape(2, 509).T.ravel())
+    ((size, gradient),) = trace.final_gradients.values()
+    assert (size, trace.summaries["mean"][gradient]) == (4 * 509, 0.5)
+    assert bool(trace.attachments(rows["Module.0.Embedding.forward.0"])) == (sample == "tokens")
+
+
+def test_version_1_compares_with_version_2_and_says_what_it_cannot_show(tmp_path):
+    """The sample holds the argmax of the same values in float32."""
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        x = torch.linspace(0, 1, 2 * 509).to(dtype)
+        with PrecisionDebugger(dump_path=tmp_path / str(dtype)).record():
+            x.argmax()
+        results.append(compare_dumps(tmp_path / str(dtype), SAMPLES / "choice.h5"))
+    assert [result.verdict for result in results] == ["identical", "agrees"]
+    assert "format 1" not in str(results[0])
+    assert "format 1 has no margins" in str(results[1]) and "a multiple of 509" in str(results[1])
