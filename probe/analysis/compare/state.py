@@ -56,14 +56,14 @@ class FlipHistory:
 UNTRACED_FLIP = FlipHistory(is_everywhere=True, size=math.inf, has_changed_inputs=True)  # anything may follow from it
 
 
-class WeightUse(NamedTuple):
-    """The first call of a layer that gave some result for some input."""
-
-    weight: np.void  # its summary
-    golden_result: int  # a digest
-
-
-WeightUses = Mapping[tuple[str, int, int], WeightUse]  # by module, and the digests of the target's input and result
+# The first call of a layer that gave some result for some input. Each rank keeps these, so they are small.
+WEIGHT_USE = np.dtype(
+    [
+        ("key", "u8"),  # a hash of the module, and of the digests of the target's input and result
+        ("golden_result", "u8"),  # a digest
+        ("sketch", "f4", (16,)),  # the start of the weight's
+    ]
+)
 
 
 class PairedParameters(NamedTuple):
@@ -89,7 +89,7 @@ class History:
     # Digests of the last step: the target's tensors that differed, and each run's weights as read and as updated.
     differing: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     weights: Sequence[Sequence[Array]] = ()
-    weight_uses: WeightUses = field(default_factory=dict)
+    weight_uses: Array = field(default_factory=lambda: np.zeros(0, WEIGHT_USE))
     # By shape, the error in the gradients of steps that were only micro-batches, and ended without an update.
     accumulated: Mapping[tuple[int, ...], float] = field(default_factory=dict)
 
