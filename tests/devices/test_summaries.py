@@ -114,6 +114,7 @@ def test_a_full_buffer_costs_a_few_dozen_launches_no_transfer_to_the_host_and_bo
     assert state.peak_memory - before < 320 << 20
 
 
+@pytest.mark.slow
 @on_npu
 def test_a_step_of_a_small_llama_stays_within_its_budget(tmp_path):
     from benchmarks.gpu.traffic import measure

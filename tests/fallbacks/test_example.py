@@ -14,6 +14,8 @@ from tests.support.forked import msprobe
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/npu_faulty_kernel"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):

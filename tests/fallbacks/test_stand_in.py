@@ -143,6 +143,7 @@ def test_a_static_scale_never_changes_and_skips_no_step(tmp_path):
     )
 
 
+@pytest.mark.slow
 @needs_trainer
 def test_a_trainer_script_saves_and_resumes(tmp_path):
     (tmp_path / "train.py").write_text(
@@ -161,6 +162,7 @@ for index, settings in enumerate([{}, {"bf16": True, "optim": "adamw_torch_npu_f
     assert open_dump(tmp_path / "dump").steps == [1]
 
 
+@pytest.mark.slow
 @needs_trainer
 def test_the_ranks_of_a_trainer_script_train_together(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -134,6 +134,7 @@ def test_a_failing_monitor_and_a_vanished_folder_do_not_end_the_run(tmp_path, ca
     assert steps(tmp_path, "param") == [2, 3]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_10_000_steps(tmp_path):
     model, x = nn.Linear(2, 1, bias=False), torch.ones(2)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)

@@ -228,6 +228,7 @@ def test_hostile_names_stay_text(visit, dump):
     assert not re.search("[\x1b\x07\u202e]", page.path.read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_records_fit_a_small_file_and_a_small_document(visit, dump, tmp_path):
     long = repeat_step(Path(dump("golden statistics")), tmp_path / "long", 100_000)
     result = compare_runs(long, long, with_grades=True)

@@ -42,7 +42,9 @@ def interpreted(make_tensors, **options):
 
 
 @needs_interpreter
-@pytest.mark.parametrize("dtype", [*FLOATS, *OTHERS, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [*FLOATS, *(pytest.param(d, marks=pytest.mark.slow) for d in [*OTHERS, torch.float8_e4m3fn])], ids=str
+)
 def test_the_kernel_gives_the_summary_of_every_sample(dtype):
     make = functools.partial(samples, dtype)
     results, notes, taken = interpreted(make)

@@ -50,6 +50,7 @@ def has_entered(folder, rank, count, step=0):
     return False
 
 
+@pytest.mark.slow
 def test_an_unedited_program_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     ending = ranks.torchrun(2, "-m", "probe", "dump", "train.py", cwd=tmp_path)

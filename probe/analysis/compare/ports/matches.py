@@ -452,7 +452,8 @@ def _gain(values: Values, value: int) -> float:
     if values.is_gradient[value]:
         return 1.0
     if rule in ("softmax", "exponential"):  # the absolute error of a score becomes a relative one
-        return values.rms(upstream[0])
+        highest = abs(float(values.summaries["max"][upstream[0]]))
+        return min(values.rms(upstream[0]), max(2 * highest, 1.0))  # a mask's fill gets no weight
     if rule == "attention" and len(upstream) > 1:
         return values.rms(upstream[0]) * values.rms(upstream[1])
     if rule in ("normalisation", "channel_normalisation"):

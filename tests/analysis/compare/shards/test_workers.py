@@ -46,6 +46,7 @@ def test_local_processes_assemble_shards(dump, single):
     assert compare_dumps(*runs, jobs=2, replay=False) == compare_dumps(*runs, replay=False)
 
 
+@pytest.mark.slow
 def test_torchrun_prints_and_writes_one_result(job, tmp_path, capsys):
     ending = torchrun(2, "-m", "probe", "compare", *job, "--json", "-o", tmp_path)
     assert main(["compare", *map(str, job), "--json"]) == ending.returncode == 1
