@@ -4,7 +4,6 @@ import collections
 import math
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from probe import dtypes
@@ -15,6 +14,7 @@ from probe.analysis.compare.outcomes import changed_parameters, measure_updates
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import Dataflow
 from probe.analysis.result import Cause
+from probe.records import Array
 from probe.store.schema import NONE
 
 _REACH = 12  # records between a rounding and the op that suffers from it
@@ -37,12 +37,18 @@ def rounded_through(d: Distances, row: int) -> str | None:
     if ours is None or theirs is None or not d.roundoff[row] or not d.relative[row] > 0:
         return None
     ends = np.array([[summary["max"], summary["min"]] for summary in (ours, theirs)], np.float32)
-    for name, dtype in (("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)):
-        rounded, unit = ends.astype(dtype).astype(np.float32), dtypes.roundoff(name)
+    for name, rounded in (("float16", ends.astype(np.float16)), ("bfloat16", _in_bfloat16(ends))):
+        unit = dtypes.roundoff(name)
         is_rounding = (ends[0] == rounded[1]).all() or (ends[1] == rounded[0]).all()
         if is_rounding and d.roundoff[row] < unit and unit / 64 < d.relative[row] <= unit:
             return name
     return None
+
+
+def _in_bfloat16(values: Array) -> Array:
+    """Rounds float32 values to eight significant bits. Importing ml_dtypes would take longer than most comparisons."""
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(fractions * 256), exponents - 8))
 
 
 # ---- angles ----
