@@ -153,6 +153,11 @@ class Dataflow:
         return np.asarray((self.records["kind"] == OP) & ~self.has_contents)
 
     @functools.cached_property
+    def is_in_place(self) -> Array:
+        """The ops, such as `add_`, whose names say that they write to an argument."""
+        return np.asarray(self.where_op(lambda op: op.endswith("_") and not op.endswith("__")) & self.is_leaf_op)
+
+    @functools.cached_property
     def content_counts(self) -> Array:
         """For each forward record, how many calls it made directly."""
         return np.bincount(self.parent[:-1][self.records["phase"] == 0] % len(self.parent), minlength=len(self.parent))

@@ -26,6 +26,11 @@ def tensor_name(flow: Dataflow, row: int) -> str:
     return f"input {slot}"
 
 
+def parameter_name(flow: Dataflow, row: int) -> str:
+    """With its module's path, for a row that holds a parameter or its gradient."""
+    return ".".join(filter(None, (flow.module(int(flow.owner[row])), flow.slot(row).name)))
+
+
 def differing_arguments(values: Mapping[str, tuple[object, object]]) -> str:
     parts = []
     for name, pair in list(values.items())[:3]:

@@ -56,6 +56,11 @@ class Alignment:
                 value.flags.writeable = False
 
     @property
+    def golden_is_paired(self) -> Array:
+        """For each record of the golden, and a spare."""
+        return np.isin(np.arange(len(self.golden.records) + 1), self.golden_of)
+
+    @property
     def tools(self) -> tuple[Tool, Tool]:
         """The programs that wrote the target and the golden."""
         return self.target.trace.header.tool, self.golden.trace.header.tool

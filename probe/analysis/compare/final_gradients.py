@@ -67,7 +67,7 @@ def changed_gradient(expect: Expectations, *, noise: float) -> Candidate | None:
         return None
     row, relative = worst
     record = int(target.owner[row])
-    name = ".".join(filter(None, (target.module(record), target.slot(row).name)))
+    name = wording.parameter_name(target, row)
     how = f"differs by {relative:.0e}" if math.isfinite(relative) else "has NaN or Inf in one run only"
     reason = f"{wording.NOT_FROM_BACKWARD}: as the step ends, {name}.grad {how}"
     return Candidate(record, Cause.CHANGED_TENSOR, reason, NONE)

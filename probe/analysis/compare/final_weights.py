@@ -1,11 +1,11 @@
-"""Judges the update of each weight, where ops that only one run has wrote to it: a step by hand, a clamp, a merge."""
+"""Judges the update of each weight, where ops that only one run has write to it: a step by hand, a clamp, a merge."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from probe.analysis import estimates
+from probe.analysis import estimates, wording
 from probe.analysis.compare.distances import Distances
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, Dataflow
@@ -26,7 +26,7 @@ def other_update(d: Distances, *, limit: float) -> Candidate | None:
     target, golden = d.target, d.golden
     if d.is_sharded or any(flow.trace.header.leaves_out_ops or flow.trace.lost_its_end for flow in (target, golden)):
         return None
-    is_lone = ~np.isin(np.arange(len(golden.records)), d.golden_of), d.golden_of[:-1] == NONE
+    is_lone = ~d.golden_is_paired[:-1], d.golden_of[:-1] == NONE
     if not any((_writers(flow) & lone).any() for flow, lone in zip((golden, target), is_lone, strict=True)):
         return None
     rows = _weights(d)
@@ -40,7 +40,7 @@ def other_update(d: Distances, *, limit: float) -> Candidate | None:
         gap, size = estimates.sketch_norm(updates[0] - updates[1]), max(map(estimates.sketch_norm, updates))
         if gap > limit * size + 4 * (d.roundoff[row] + estimates.SKETCH_RESOLUTION) * d.norm[row]:
             run, flow, record = ("golden", golden, other.lone) if mine.lone == NONE else ("target", target, mine.lone)
-            name = ".".join(filter(None, (target.module(int(target.owner[row])), target.slot(row).name)))
+            name = wording.parameter_name(target, row)
             reason = (
                 f"{name} gets another update, off by {gap / size:.0e}: "
                 f"only the {run} writes to it with {flow.trace.name(record)}"
@@ -53,8 +53,7 @@ def other_update(d: Distances, *, limit: float) -> Candidate | None:
 
 def _writers(flow: Dataflow) -> Array:
     """The ops that change a tensor in place, outside any module, optimizer or backward pass."""
-    in_place = flow.where_op(lambda op: op.endswith("_") and not op.endswith("__")) & flow.is_leaf_op
-    return np.asarray(in_place & (flow.parent == NONE)[:-1] & ~flow.in_backward[:-1])
+    return np.asarray(flow.is_in_place & (flow.parent == NONE)[:-1] & ~flow.in_backward[:-1])
 
 
 def _weights(d: Distances) -> Array:

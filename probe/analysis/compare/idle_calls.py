@@ -5,8 +5,6 @@ Such a call would otherwise count as the producer of that tensor, wherever it is
 
 from dataclasses import replace
 
-import numpy as np
-
 from probe.analysis.compare.align import Alignment
 from probe.analysis.dataflow import Dataflow
 from probe.records import Array
@@ -14,9 +12,8 @@ from probe.store.schema import NONE
 
 
 def without_idle_calls(records: Alignment) -> Alignment:
-    golden_is_paired = np.isin(np.arange(len(records.golden.records)), records.golden_of)
     target = _bypassed(records.target, records.golden_of[:-1] != NONE)
-    return replace(records, target=target, golden=_bypassed(records.golden, golden_is_paired))
+    return replace(records, target=target, golden=_bypassed(records.golden, records.golden_is_paired[:-1]))
 
 
 def _bypassed(flow: Dataflow, is_paired: Array) -> Dataflow:

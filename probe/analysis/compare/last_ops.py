@@ -22,7 +22,7 @@ def other_last_ops(d: Distances) -> Iterator[Candidate]:
         return
     if d.is_sharded or d.set_aside.records or any(flow.trace.lost_its_end for flow in (target, golden)):
         return
-    golden_is_paired = np.isin(np.arange(len(golden.records) + 1), d.golden_of)
+    golden_is_paired = d.golden_is_paired
     ours, theirs = _last_ops(target, d.golden_of != NONE), _last_ops(golden, golden_is_paired)
     if ours is None and theirs is None:  # a smaller result counts only against another, as a sum against a mean
         ours = _last_ops(target, d.golden_of != NONE, may_shrink=True)

@@ -177,7 +177,7 @@ def _changes_in_place(flow: Dataflow) -> dict[int, list[tuple[int, int]]]:
 
     Those that one line of the program finishes are taken together, under the first of its records.
     """
-    in_place = flow.where_op(lambda op: op.endswith("_") and not op.endswith("__")) & flow.is_leaf_op
+    in_place = flow.is_in_place
     is_outside = (flow.parent == NONE)[:-1] & ~flow.in_backward[:-1]
     first_rows: dict[int, int] = {}  # for each output that shows such a tensor
     last_rows: dict[int, int] = {}  # by first row

@@ -65,13 +65,9 @@ def lost_ties(expect: Expectations) -> Iterator[Candidate]:
             if not is_matrix or first is None or second is None or len(set(map(target.module, records))) == 1:
                 continue
             if estimates.sketch_distance(first, second) > UNRELATED:
-                names = " and ".join(_parameter_name(target, row) for row in rows[members].tolist())
+                names = " and ".join(wording.parameter_name(target, row) for row in rows[members].tolist())
                 reason = f"{names} are one parameter in the {run}, and two in the {other}"
                 yield Candidate(records[0], Cause.TRAINING_STATE, reason, int(rows[members[0]]))
-
-
-def _parameter_name(flow: Dataflow, gradient: int) -> str:
-    return ".".join(filter(None, (flow.module(int(flow.owner[gradient])), flow.slot(gradient).name)))
 
 
 def training_mistakes(expect: Expectations) -> Iterator[Candidate]:
@@ -115,7 +111,7 @@ def _uncleared_gradient(expect: Expectations) -> Iterator[Candidate]:
             if found is None or computed is None or flow.size[gradient] != flow.size[read[n]]:
                 continue
             if (gap := estimates.sketch_distance(found, computed)) > MARGIN * flow.roundoff[read[n]] + 1e-6:
-                name = _parameter_name(flow, gradient)
+                name = wording.parameter_name(flow, gradient)
                 reason = f"{wording.NOT_FROM_BACKWARD}: in the {run} only, {name}.grad is off from it by {gap:.0e}"
                 yield Candidate(int(target.owner[reads[n]]), Cause.CHANGED_TENSOR, reason, int(reads[n]))
                 return
