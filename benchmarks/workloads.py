@@ -1,4 +1,4 @@
-"""The three training steps that every speed and size figure is measured on.
+"""The three training steps and the generation that every speed and size figure is measured on.
 
 Randomly initialised `transformers` models: nothing is downloaded.
 """
@@ -35,6 +35,17 @@ def llama(layers: int = 8) -> Workload:
     return _train_step(hf.LlamaForCausalLM(config), input_ids=tokens, labels=tokens)
 
 
+def generate() -> Workload:
+    """32 tokens from that Llama, with its cache: tiny ops, whose shapes change with each token."""
+    model, _ = llama()
+    prompt = torch.randint(1000, (1, 8))
+
+    def step() -> None:
+        model.generate(prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False, use_cache=True, pad_token_id=0)
+
+    return model.eval(), step
+
+
 def gpt2() -> Workload:
     """GPT-2 small, 124M parameters: large weights and gradients."""
     torch.manual_seed(0)
@@ -50,4 +61,4 @@ def resnet() -> Workload:
     return _train_step(model, pixel_values=torch.randn(4, 3, 160, 160), labels=torch.arange(4))
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"llama": llama, "gpt2": gpt2, "resnet": resnet}
+WORKLOADS: dict[str, Callable[[], Workload]] = {"llama": llama, "gpt2": gpt2, "resnet": resnet, "generate": generate}
