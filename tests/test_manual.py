@@ -21,6 +21,7 @@ from tests.support.ranks import free_port
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUNNABLE = ("README.md", "docs/guide.md")
+INSTALL = ["python3 -m venv .venv", "source .venv/bin/activate", "pip install ."]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 # Measurements and counts vary with the processor and the release of torch. Names, lines, steps and ranks do not.
 FIGURE = re.compile(r"(?<![\w.:])(?<!step )(?<!rank )(?<!input )(?<!output )(?<!^  )-?\d[\d,.]*(e[+-]\d+)?", re.M)
@@ -76,10 +77,8 @@ def run(words, folder):
             ending = run_forked(lambda: script.run(file, [], is_module=False), folder)
         case ["torchrun", "--nproc-per-node", size, "-m", "probe", *arguments]:
             return run_until_it_hangs(size, arguments, folder)
-        case ["make", target]:
-            return re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.M)[0]
         case _:
-            assert words == ["pip", "install", "."]  # test_packaging.py builds and installs the wheel
+            assert shlex.join(words) in INSTALL  # test_packaging.py builds and installs the wheel
             return None
     assert ending.status == int(words[0] == "msprobe" and ending.out.startswith("Diverged.")), (words, ending)
     return ending.out
@@ -99,6 +98,12 @@ def test_the_commands_print_what_is_shown(clone, name):
         assert not shown or is_shown(printed, shown), f"{shlex.join(commands[-1])} printed:\n{printed}"
         checked += bool(shown)
     assert checked == (ROOT / name).read_text().count("```text") > 0
+
+
+def test_the_readme_installs_into_a_virtual_environment():
+    """Many a system's Python refuses `pip install` outside one."""
+    commands, _ = next(sessions(ROOT / "README.md"))
+    assert [shlex.join(words) for words in commands[: len(INSTALL)]] == INSTALL
 
 
 def test_output_is_held_to_its_words_and_places_but_not_to_its_figures():
