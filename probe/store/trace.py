@@ -6,7 +6,6 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from probe.forms import decode_form, decode_value
 from probe.records import FINAL_GRADIENTS, KINDS, PHASES, Array, Layout, Record, TensorInfo, numpy_dtype, record_name
 from probe.store.reader import StepReader
 from probe.store.schema import FIRST_TICKET, NONE, Status
+from probe.store.sources import SourceNames
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Stack:
     """The Python frames that led to a call."""
 
     frames: tuple[str, ...] = ()  # outermost first
-    source: str = ""  # "file.py:183"
+    source: str = ""  # "package/file.py:183"
     code: str = ""  # the text of that line
 
 
@@ -104,7 +104,7 @@ class Trace:
             frames = stack.frames + tuple(f"{file}:{line} in {name}" for file, line, name in entry["frames"])
             if "source" in entry:
                 file, line, code = entry["source"]
-                stack = Stack(frames, f"{PurePath(file).name}:{line}", redaction.source(code))
+                stack = Stack(frames, f"{self._source_names.name(file)}:{line}", redaction.source(code))
             else:
                 stack = Stack(frames, stack.source, stack.code)
             self._stacks[at] = stack
@@ -190,6 +190,19 @@ class Trace:
         forward = np.flatnonzero(self.records["phase"] == 0)
         rows[calls[forward]] = forward
         return rows
+
+    @functools.cached_property
+    def _source_names(self) -> SourceNames:
+        files: dict[str, None] = {}  # in the order of their first calls, outermost first
+        seen = {NONE}
+        for at in dict.fromkeys(self.records["stack"].tolist()):
+            entries = []
+            while at not in seen:
+                seen.add(at)
+                entries.append(self.detail(at))
+                at = outer if (outer := entries[-1]["outer"]) < at else NONE
+            files.update((frame[0], None) for entry in reversed(entries) for frame in entry["frames"])
+        return SourceNames(self.header.script, self.reader.settings[-1].get("packages"), files)
 
     @functools.cached_property
     def _attachments_by_call(self) -> dict[int, list[tuple[int, int, int]]]:

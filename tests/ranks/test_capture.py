@@ -56,7 +56,7 @@ def test_inputs_are_as_before_and_outputs_as_after(runs, how, rank):
     assert joined(maximum.inputs) == own(rank).tolist() and list(maximum.outputs) == ["mutated.0"]
     assert maximum._detail | {"channel": ""} == {"group": [0, 1, 2], "sequence": 1, "reduce": "max", "channel": ""}
     assert records["Distributed.broadcast.0"]._detail["root"] == 1
-    assert maximum.source.startswith("programs.py:")
+    assert maximum.source.startswith("tests/ranks/programs.py:")
 
 
 def test_messages_pair_their_sender_with_their_receiver(runs):

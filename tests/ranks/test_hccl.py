@@ -246,7 +246,8 @@ def test_a_batch_inside_a_compiled_function(runs):
 @pytest.mark.parametrize(("step", "name"), [*enumerate(HIDDEN_CALLS)], ids=HIDDEN_CALLS)
 def test_a_wrong_result_is_found(runs, route, task, step, name):
     [suspect] = check_dump(runs[f"faulty {route}"].folder / task, step=step).suspects
-    assert suspect.op == f"Distributed.{name.split()[0]}" and suspect.source.startswith("test_hccl.py:")
+    assert suspect.op == f"Distributed.{name.split()[0]}"
+    assert suspect.source.startswith("tests/ranks/test_hccl.py:")
     is_shared = (task, name) == ("statistics", "all_to_all_single")  # one total for all
     assert suspect.evidence["ranks"] == ([0, 1, 2] if is_shared else [1])
     twin = check_dump(runs[f"healthy {route}"].folder / task, step=step)
