@@ -1,6 +1,7 @@
 """How much of two runs was really compared, what was not, and which of their settings differ."""
 
 import collections
+import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,6 +34,34 @@ _NAMES_KEPT = 1000
 _ENOUGH = 0.6  # above a half, so that a forward pass alone does not vouch for a whole training step
 
 
+class Uncompared(enum.Enum):
+    """Why a record that was not compared does not stand in the way of "agrees": the words for one, and for several."""
+
+    INSIDE = "lies inside a call whose result was compared", "lie inside calls whose results were compared"
+    AROUND = "is a call whose inner ops were compared", "are calls whose inner ops were compared"
+    REPEAT = "repeats a call that was compared", "repeat calls that were compared"
+    VIEW = "only views or casts a tensor", "only view or cast a tensor"
+    UPDATE = (
+        "belongs to an update, which the next step's weights check if it was recorded",
+        "belong to updates, which the next step's weights check if it was recorded",
+    )
+    BY_CONTENT = (
+        "has no counterpart, so the results that it leads to were compared instead",
+        "have no counterpart, so the results that they lead to were compared instead",
+    )
+    OTHER_STEP = (
+        "is in a step that the other run lacks, which the verdict leaves out",
+        "are in steps that the other run lacks, which the verdict leaves out",
+    )
+    UNCHECKED = (
+        f"went unchecked, which is allowed while {_ENOUGH:.0%} of each run is covered",
+        f"went unchecked, which is allowed while {_ENOUGH:.0%} of each run is covered",
+    )
+
+    def said_of(self, count: int) -> str:
+        return str(self.value[count != 1])
+
+
 @dataclass
 class CoverageCounts:
     """Counts of records, for one file or summed over many. Each pair of values is for the target and the golden."""
@@ -45,6 +74,9 @@ class CoverageCounts:
     unmatched: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # the first few, of each run
     unmatched_counts: list[int] = field(default_factory=lambda: [0, 0])
     _unmatched_ops: tuple[collections.Counter[str], ...] = field(
+        default_factory=lambda: (collections.Counter(), collections.Counter())
+    )
+    _reasons: tuple[collections.Counter[Uncompared], ...] = field(
         default_factory=lambda: (collections.Counter(), collections.Counter())
     )
     _paired: int = 0
@@ -66,7 +98,21 @@ class CoverageCounts:
 
     def all_covered(self) -> "CoverageCounts":
         """For two programs, whose inner steps need not pair. Each result that was not compared is a doubt instead."""
-        return replace(self, _covered=list(self._totals))
+        reasons = tuple(collections.Counter({Uncompared.BY_CONTENT: count}) for count in self.unmatched_counts)
+        return replace(self, _covered=list(self._totals), _reasons=reasons)
+
+    def why_enough(self) -> str:
+        """For "agrees", a sentence on the target's records that were not compared, or if it has none, the golden's."""
+        side = 0 if self.unmatched_counts[0] else 1
+        reasons = [(reason, count) for reason in Uncompared if (count := self._reasons[side][reason])]
+        if not reasons:
+            return ""
+        total = self.unmatched_counts[side]
+        others = f"the golden's other {total:,}" if side else f"the other {total:,}"
+        if len(reasons) == 1:
+            return f"That is enough: {others} {reasons[0][0].said_of(total)}."
+        *parts, last = (f"{count:,} {reason.said_of(count)}" for reason, count in reasons)
+        return f"That is enough: of {others} records, {', '.join(parts)}, and {last}."
 
     def notes(self) -> list[str]:
         return [
@@ -86,8 +132,14 @@ class CoverageCounts:
             self.unmatched[side].extend(other.unmatched[side][: _NAMES_KEPT - len(self.unmatched[side])])
             self.unmatched_counts[side] += other.unmatched_counts[side]
             self._unmatched_ops[side].update(other._unmatched_ops[side])
+            self._reasons[side].update(other._reasons[side])
             self._covered[side] += other._covered[side]
             self._totals[side] += other._totals[side]
+
+    def count_unpaired_files(self, side: int, files: Sequence[StepReader]) -> None:
+        count = sum(file.length("records") for file in files)
+        self.unmatched_counts[side] += count
+        self._reasons[side][Uncompared.OTHER_STEP] += count
 
     def count_file(self, d: Distances) -> None:
         target, golden = d.target, d.golden
@@ -134,20 +186,26 @@ class CoverageCounts:
     ) -> None:
         """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False) | vouched_for
-        if excuses_views:  # only one of the two tools records them
-            covered[:-1] |= flow.ops_with("view", "index", "cast")
-        for phase in (0, 1):
-            in_phase = np.append(flow.records["phase"] == phase, False)
-            encloses = np.zeros(len(covered), bool)
-            encloses[flow.forward[covered & in_phase]] = True
-            encloses[NONE] = False
-            while (inner := np.flatnonzero(encloses[flow.parent] & ~encloses)).size:
-                encloses[inner] = True
-            covered |= in_phase & encloses[flow.parent]
+        # Only one of the two tools may record these.
+        is_excused = np.append(flow.ops_with("view", "index", "cast") & excuses_views, False)
+        covered |= is_excused
+        covered |= _inside(flow, covered)
         # A view or a cast that only one run makes changes no value, so it counts neither way.
         is_idle = ~covered[:-1] & flow.ops_with("view", "cast") & ~paired[:-1]
         self._covered[side] += int((covered & ~left_out).sum())
         self._totals[side] += len(flow.records) - int((is_idle | left_out[:-1]).sum())
+        is_unexplained = ~compared
+        is_unexplained[NONE] = False
+        for reason, applies in (  # the first that applies
+            (Uncompared.UPDATE, left_out),
+            (Uncompared.INSIDE, vouched_for | _inside(flow, compared)),
+            (Uncompared.VIEW, is_excused | np.append(is_idle, False)),
+            (Uncompared.REPEAT, covered),
+            (Uncompared.AROUND, _around(flow, compared)),
+            (Uncompared.UNCHECKED, True),
+        ):
+            self._reasons[side][reason] += int((is_unexplained & applies).sum())
+            is_unexplained &= np.logical_not(applies)
         left = np.flatnonzero(~compared[:-1])
         self.unmatched_counts[side] += len(left)
         ops, counts = np.unique(flow.records["op"][left], return_counts=True)
@@ -156,6 +214,34 @@ class CoverageCounts:
         self.unmatched[side].extend(
             f"step{flow.trace.step}/rank{flow.trace.rank}/{flow.trace.name(i)}" for i in left[:room].tolist()
         )
+
+
+def _inside(flow: Dataflow, records: Array) -> Array:
+    """The records within the calls of these, at any depth and in the same phase."""
+    found = np.zeros(len(records), bool)
+    for phase in (0, 1):
+        in_phase = np.append(flow.records["phase"] == phase, False)
+        encloses = np.zeros(len(records), bool)
+        encloses[flow.forward[records & in_phase]] = True
+        encloses[NONE] = False
+        while (inner := np.flatnonzero(encloses[flow.parent] & ~encloses)).size:
+            encloses[inner] = True
+        found |= in_phase & encloses[flow.parent]
+    return found
+
+
+def _around(flow: Dataflow, records: Array) -> Array:
+    """The records whose calls enclose one of these, at any depth and in the same phase."""
+    found = np.zeros(len(records), bool)
+    for phase in (0, 1):
+        in_phase = np.append(flow.records["phase"] == phase, False)
+        encloses = np.zeros(len(records), bool)
+        calls = flow.parent[records & in_phase]
+        while (calls := calls[(calls != NONE) & ~encloses[calls]]).size:
+            encloses[calls] = True
+            calls = flow.parent[calls]
+        found |= in_phase & encloses[flow.forward]
+    return found
 
 
 @dataclass(frozen=True)

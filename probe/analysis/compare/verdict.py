@@ -22,6 +22,7 @@ from probe.analysis.tolerances import PARTED
 from probe.errors import as_ranges
 from probe.store.dump import Dump
 from probe.store.reader import StepReader
+from probe.store.sources import without_folders
 
 _MODULES_RANKED = 10
 _NOTABLE_ERROR = 0.01  # added by one module; less is left to the JSON
@@ -133,7 +134,7 @@ class _Totals:
 
     def add_pairing(self, pairing: FilePairs) -> None:
         for side, files in enumerate(pairing.left):
-            self.counts.unmatched_counts[side] += sum(file.length("records") for file in files)
+            self.counts.count_unpaired_files(side, files)
         self.notes += pairing.notes
         self.doubts += pairing.doubts
         self._paired_steps = pairing.steps
@@ -163,7 +164,7 @@ class _Totals:
             "diverged": compared,
             "inconclusive": f"No fault was found, but {next(iter(doubts), '')}; {compared}",
             "identical": f"Every tensor is equal bit for bit; {compared}",
-            "agrees": f"{self._agreement()}; {compared}",
+            "agrees": f"{self._agreement()}; {compared} {counts.why_enough()}".rstrip(),
         }
         is_identical = counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors
         found = Findings(suspects, doubts, counts.coverage, summaries, self._all_notes(), details, (), is_identical)
@@ -223,7 +224,7 @@ def _without_repeats(suspects: list[Suspect]) -> list[Suspect]:
     alike: dict[tuple[str, str], list[Suspect]] = collections.defaultdict(list)
     for suspect in suspects:
         is_collective = suspect.source and "collective" in op_facts.traits(suspect.op)
-        call = f"{suspect.op} {suspect.source} {suspect.cause}" if is_collective else suspect.name
+        call = f"{suspect.op} {without_folders(suspect.source)} {suspect.cause}" if is_collective else suspect.name
         alike[call, suspect.module].append(suspect)
     return [_as_one(repeats) for repeats in alike.values()]
 
