@@ -34,6 +34,12 @@ class Task:
     def advance(self, count: int = 1) -> None:
         self.done += count
 
+    def counting(self, items: Iterable[_T]) -> Iterator[_T]:
+        """Advances by one after each item."""
+        for item in items:
+            yield item
+            self.done += 1
+
     def __str__(self) -> str:
         if self.total is None and not self.done:
             return self.label
@@ -60,9 +66,7 @@ def progress(label: str, total: int | None = None, unit: str = "") -> Iterator[T
 def track(items: Iterable[_T], label: str, unit: str = "", total: int | None = None) -> Iterator[_T]:
     """`progress` around a loop."""
     with progress(label, len(items) if total is None and isinstance(items, Sized) else total, unit) as task:
-        for item in items:
-            yield item
-            task.done += 1
+        yield from task.counting(items)
 
 
 class _Line:

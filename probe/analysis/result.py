@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TextIO
 
 from probe import redaction
+from probe.analysis.equal_rows import EqualRows
 from probe.analysis.grades import FileGrades, Grade
 from probe.analysis.rows import RecordTable
 from probe.errors import counted, printable, strict
@@ -107,9 +108,18 @@ class Result:
 
         return as_text(self)
 
-    def rows(self) -> list[dict[str, Any]]:
-        """A flat dict for each record, ready for `pandas.DataFrame`. The dumps must still be there."""
-        return [row for graded in self.graded_files for row in RecordTable(graded).rows()]
+    def rows(self, *, skip_equal: bool = False) -> list[dict[str, Any]]:
+        """A flat dict for each record, ready for `pandas.DataFrame`. The dumps must still be there.
+
+        `skip_equal` leaves out the records whose tensors and arguments are all plainly equal in the two runs.
+        """
+        rows = []
+        for table in map(RecordTable, self.graded_files):
+            equal = EqualRows(table)
+            for entry, row in zip(table, table.rows(), strict=True):
+                if not (skip_equal and equal.has_record(entry)):
+                    rows.append(row)
+        return rows
 
 
 @dataclass(frozen=True)
@@ -192,7 +202,7 @@ def rerun_command(
 # ---- text and JSON ----
 
 _SCREEN = os.terminal_size((80, 24))  # where the real one is unknown
-_SPARE_ROWS = 2  # for the path of the report, and the prompt
+_SPARE_ROWS = 3  # for the paths of the table and the report, and the prompt
 _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "1;31", "1;32", "1;33", "36"
 _COLOURS = {"identical": _GREEN, "agrees": _GREEN, "diverged": _RED, "inconclusive": _YELLOW}
 

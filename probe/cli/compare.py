@@ -25,6 +25,7 @@ def register(commands: Commands) -> None:
     add("-da", "--diff_analyze", action="store_true", help="always on: the first cause comes first")
     add("-m", "--mode", default="auto", help="auto, which is mindstudio-probe's mode for dumps of PyTorch")
     verdicts.add_options(parser)
+    add("--skip-equal", action="store_true", help="leave the rows that are plainly equal out of the CSV and the xlsx")
     parser.set_defaults(run=_run)
 
 

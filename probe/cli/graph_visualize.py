@@ -20,19 +20,22 @@ def register(commands: Commands) -> None:
     add("-o", "--output", "--output_path", metavar="DIR", type=Path, required=True, help="where to write the page")
     add("-oc", "--overflow_check", action="store_true", help="also find where the first NaN or Inf was made")
     add("-fm", "--fuzzy_match", action="store_true", help="always on: calls are paired whatever their counts")
-    parser.set_defaults(run=_run, jobs=1, json=False, xlsx=False)
+    parser.set_defaults(run=_run, jobs=1, json=False, xlsx=False, skip_equal=False)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from probe.analysis.compare import compare_runs
     from probe.analysis.overflow import check_overflow
     from probe.errors import printable
-    from probe.report.files import refuse_unwritable, write_report
+    from probe.report.files import refuse_unwritable, write_page, write_tables
 
     target = dump_paths.get(arguments, "target")
     if arguments.golden is None and not arguments.overflow_check:
         refuse_unwritable(arguments.output)
-        page = write_report(check_overflow(target, with_grades=True), arguments.output)
+        result = check_overflow(target, with_grades=True)
+        page = write_page(result, arguments.output)
+        for table in write_tables(result, arguments.output):
+            verdicts.say(verdicts.table_line(table))
         verdicts.say(f"Report: {printable(str(page))}")
         return 0
     statuses = []

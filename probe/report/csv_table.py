@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.elementwise import IDENTICAL, agreement
+from probe.analysis.equal_rows import EqualRows
 from probe.analysis.grades import FileGrades, Grade, Measurement
 from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.forms import Symbol
+from probe.progress import track
 from probe.records import PHASES
 from probe.report.spreadsheets import Cell
 from probe.report.stacks import shown_frames
@@ -60,17 +60,21 @@ def header(with_tensors: bool) -> list[str]:
     ]
 
 
-def rows(table: RecordTable, with_tensors: bool) -> Iterator[list[Cell]]:
-    ours, theirs = _Run(table.target), _Run(table.golden or table.target)
-    columns = zip(table, table.grades.tolist(), table.limits.tolist(), strict=True)
+def rows(table: RecordTable, with_tensors: bool, skip_equal: bool) -> Iterator[list[Cell]]:
+    ours, theirs, equal = _Run(table.target), _Run(table.golden or table.target), EqualRows(table)
     with table.opened():
-        for entry, grade, limit in columns:
+        for at in track(range(len(table.order)), "records"):
+            entry = Entry._make(table.order[at].tolist())
+            pairs = [pair for pair in table.slots(entry) if not (skip_equal and equal.has_slot(entry, pair))]
+            if not pairs:
+                continue
+            grade, limit = table.grades.item(at), table.limits.item(at)
             trace, record = table.record_of(entry)
             _, _, _, phase, _, _, _, _, _, module, stack_index, *_ = trace.records[record].item()
             stack, (our_name, their_name) = trace.stack(stack_index), table.names(entry)
             place = (*table.graded.place, trace.string(module), PHASES[phase], stack.source, str(Grade(grade)))
             frames = _mindstudio_stack(shown_frames(stack.frames))
-            for pair in table.slots(entry):
+            for pair in pairs:
                 our_label = ours.name(our_name, entry.target, pair.side, pair.target)
                 names = our_label, theirs.name(their_name, entry.golden, pair.side, pair.golden)
                 dtype, shape, needs = _type(pair.target)
@@ -99,8 +103,8 @@ class _Run:
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
-        self._statistics = np.stack([flow.statistic(name) for name in _STATISTICS], axis=1)
-        self._nonfinite = (flow.statistic("nan_count") + flow.statistic("inf_count")).tolist()
+        self._statistics = flow.summaries[list(_STATISTICS)]  # a view
+        self._nonfinite = flow.statistic("nan_count") + flow.statistic("inf_count")
 
     def name(self, record_name: str | None, record: int, side: str, held: SlotValue | None) -> str:
         if held is None:
@@ -117,13 +121,13 @@ class _Run:
         """Max, min, mean and norm. A plain value stands for all four."""
         if held is not None and held.row == NONE:
             return [held.value if isinstance(held.value, int | float | str) else repr(held.value)] * 4
-        if held is None or self._flow.summary_index[held.row] == NONE:
+        if held is None or (summary := self._flow.summary_index.item(held.row)) == NONE:
             return [_ABSENT] * 4
-        return list(self._statistics[held.row].tolist())
+        return list(self._statistics.item(summary))
 
     def nonfinite(self, held: SlotValue | None) -> int | None:
         """The number of NaN and Inf, which the statistics leave out."""
-        return None if held is None or held.row == NONE else self._nonfinite[held.row] or None
+        return None if held is None or held.row == NONE else self._nonfinite.item(held.row) or None
 
     @functools.cached_property
     def _parameters(self) -> set[str]:

@@ -1,11 +1,11 @@
 """Rows to CSV and xlsx, a row at a time. Text stays text: no cell is a formula."""
 
-import functools
+import collections
 import io
 import itertools
 import math
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 from xml.sax.saxutils import escape
 
@@ -17,7 +17,7 @@ _SHEET_ROWS = 500_000  # Excel takes twice as many, but a sheet must also stay u
 _CELL_CHARACTERS = 32_767  # Excel's limit
 
 # Most cells repeat one of the rows just above, and spelling them is most of the work. The csv module spells each anew.
-_remembered = functools.lru_cache(maxsize=8192, typed=True)
+_REMEMBERED_CHARACTERS = 2_000_000
 
 _SCHEMAS = "http://schemas.openxmlformats.org"
 _MAIN, _RELATIONS = f"{_SCHEMAS}/spreadsheetml/2006/main", f"{_SCHEMAS}/officeDocument/2006/relationships"
@@ -25,7 +25,7 @@ _MAIN, _RELATIONS = f"{_SCHEMAS}/spreadsheetml/2006/main", f"{_SCHEMAS}/officeDo
 
 def write_csv(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-    text.writelines(f"{','.join(map(_csv_cell, row))}\n" for row in itertools.chain([header], rows))
+    text.writelines(f"{','.join(row)}\n" for row in _spelt(itertools.chain([header], rows), _csv_cell))
     text.detach()
 
 
@@ -45,7 +45,27 @@ def write_xlsx(file: IO[bytes], header: Sequence[str], rows: Iterable[Sequence[C
             book.writestr(name, content)
 
 
-@_remembered
+class _Spellings(dict[Cell, str]):
+    """The text of recent cells of one type. Its limit is in characters, since one stack can fill pages."""
+
+    def __init__(self, spell: Callable[[Cell], str]) -> None:
+        self._spell, self._characters = spell, 0
+
+    def __missing__(self, cell: Cell) -> str:
+        if self._characters > _REMEMBERED_CHARACTERS:
+            self.clear()
+            self._characters = 0
+        text = self[cell] = self._spell(cell)
+        self._characters += len(text) + 100  # and what the entry itself takes
+        return text
+
+
+def _spelt(rows: Iterable[Sequence[Cell]], spell: Callable[[Cell], str]) -> Iterator[list[str]]:
+    # By type, since 1, 1.0 and True are one key.
+    spellings: dict[type, _Spellings] = collections.defaultdict(lambda: _Spellings(spell))
+    return ([spellings[type(cell)][cell] for cell in row] for row in rows)
+
+
 def _csv_cell(value: Cell) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
@@ -60,12 +80,11 @@ def _sheet(rows: Iterable[Sequence[Cell]]) -> Iterator[str]:
         '<cols><col min="1" max="2" width="52" customWidth="1"/>'
         '<col min="3" max="64" width="16" customWidth="1"/></cols><sheetData>'
     )
-    for row in rows:
-        yield f"<row>{''.join(map(_xlsx_cell, row))}</row>"
+    for row in _spelt(rows, _xlsx_cell):
+        yield f"<row>{''.join(row)}</row>"
     yield "</sheetData></worksheet>"
 
 
-@_remembered
 def _xlsx_cell(value: Cell) -> str:
     if value is None:
         return "<c/>"

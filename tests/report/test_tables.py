@@ -5,18 +5,20 @@ import gzip
 import io
 import math
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pandas
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe import compare_dumps, open_dump
-from probe.cli import main
-from probe.report import spreadsheets
+from probe import PrecisionDebugger, compare_dumps, open_dump, progress
+from probe.cli import main, verdicts
+from probe.report import csv_table, files, spreadsheets
 from tests.report.runs import HOSTILE, SUSPECT, read_table
 from tests.store.mindstudio.conftest import theirs  # noqa: F401 - a fixture
 
@@ -224,3 +226,101 @@ def test_xlsx_alone_writes_where_the_peer_does(dump, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["compare", dump("golden"), dump("golden"), "--xlsx"]) == 0
     assert sorted(path.suffix for path in Path("output").iterdir()) == [".csv", ".html", ".json", ".xlsx"]
+
+
+# ---- large tables ----
+
+
+def test_the_size_of_each_table_is_said(dump, tmp_path, capsys):
+    rows = table(tmp_path, "compare", dump("target"), dump("golden"), "--xlsx")
+    *_, of_csv, of_xlsx, _ = capsys.readouterr().out.splitlines()
+    for line, suffix in ((of_csv, "csv"), (of_xlsx, "xlsx")):
+        (path,) = tmp_path.glob(f"*.{suffix}")
+        assert line == f"Table: {path} ({len(rows):,} rows, {round(path.stat().st_size / 1000)} kB)"
+    large = files.TableFile(Path("t.csv"), 186_660, 182_555_864)
+    assert "(186,660 rows, 182.6 MB; compare --skip-equal " in verdicts.table_line(large, can_skip=True)
+
+
+def test_progress_moves_within_one_file(dump, tmp_path, monkeypatch):
+    lines, rows = [], csv_table.rows
+
+    def watched(*arguments):
+        for row in rows(*arguments):
+            lines.append(", ".join(map(str, progress._tasks)))
+            yield row
+
+    monkeypatch.setattr(csv_table, "rows", watched)
+    count = len(table(tmp_path, "compare", dump("golden"), dump("golden")))
+    total = len(list(open_dump(dump("golden")).records()))
+    assert lines[-1].startswith(f"Writing the csv: {count - 1} rows") and lines[-1].endswith(f" {total - 1}/{total}")
+    assert any(f" {total // 2}/{total}" in line for line in lines) and not progress._tasks
+
+
+@pytest.mark.parametrize("write", [spreadsheets.write_csv, spreadsheets.write_xlsx])
+def test_memory_does_not_grow_with_long_cells(write, tmp_path):
+    with (tmp_path / "table").open("wb") as file:
+        tracemalloc.start()
+        try:
+            write(file, ["stack"], ([f"{number},{'x' * 30_000}"] for number in range(600)))
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < 600 * 30_000 / 3
+
+
+def test_skipping_equal_rows_keeps_those_whose_elements_differ_and_the_suspects(dump, tmp_path):
+    runs = dump("target"), dump("golden")
+    every = table(tmp_path / "all", "compare", *runs)
+    kept = table(tmp_path / "some", "compare", *runs, "--skip-equal", "--xlsx")
+    expected = [
+        row["NPU Name"]
+        for row in every
+        if row["Status"] == "suspect" or (row["NPU Dtype"].startswith("torch.") and float(row["MaxAbsErr"]) > 0)
+    ]
+    assert [row["NPU Name"] for row in kept] == expected and f"{SUSPECT}.input.0" in expected
+    assert len(kept) < len(every)
+    without_stacks = [[row | {"NPU_Stack_Info": ""} for row in rows] for rows in (kept, every)]
+    assert all(row in without_stacks[1] for row in without_stacks[0])
+    records = {
+        re.split(r"\.(?:input|output|parameters)\.", row["NPU Name"])[0]
+        for row in kept
+        if ".forward" in row["NPU Name"]
+    }
+    assert sum(row["NPU_Stack_Info"] != "N/A" for row in kept if ".forward" in row["NPU Name"]) == len(records)
+    (path,) = (tmp_path / "some").glob("*.xlsx")
+    assert [row[0] for row in openpyxl.load_workbook(path).active.values][1:] == expected
+    assert table(tmp_path / "none", "compare", runs[1], runs[1], "--skip-equal") == []
+
+
+def test_rows_in_doubt_are_not_plainly_equal(tmp_path):
+    def record(name, is_target):
+        x, nan, inf = torch.arange(4.0), torch.tensor([1, math.nan]), torch.tensor([1, math.inf])
+        meta, wide = torch.ones(2, device="meta"), torch.ones(2, dtype=torch.float64 if is_target else torch.float32)
+        leaf = torch.ones(2, requires_grad=is_target)
+        with PrecisionDebugger(dump_path=tmp_path / name).record(), torch.no_grad():
+            x.sin(), nan.nan_to_num(), inf.tanh(), meta.cos(), wide.neg(), leaf.exp(), x.mul(2.0 if is_target else 2)
+            x.sigmoid(), x.flip(0) if is_target else None, x.sqrt(), None if is_target else x.amax()
+        return str(tmp_path / name)
+
+    runs = record("target", True), record("golden", False)
+    rows = table(tmp_path / "out", "compare", *runs, "--skip-equal")
+    names = {row["NPU Name"] if row["NPU Name"] != "N/A" else row["Bench Name"] for row in rows}
+    assert {name.removeprefix("Tensor.").replace(".0.forward", "") for name in names} == {
+        *("nan_to_num.input.0", "tanh.input.0", "exp.input.0", "mul.input.1", "flip.input.1"),
+        *(f"{op}.{side}.0" for op in ("cos", "neg", "flip", "amax") for side in ("input", "output")),
+    }
+    result = compare_dumps(*runs)
+    left_out = {row["op"] for row in result.rows()} - {row["op"] for row in result.rows(skip_equal=True)}
+    assert left_out == {"Tensor.sin", "Tensor.sigmoid", "Tensor.sqrt"}
+
+
+def test_equal_statistics_are_not_plainly_equal(theirs, tmp_path):  # noqa: F811
+    runs = [str(theirs("healthy", "statistics"))] * 2
+    every, kept = table(tmp_path / "all", "compare", *runs), table(tmp_path / "some", "compare", *runs, "--skip-equal")
+    tensors = [[row["NPU Name"] for row in rows if row["NPU Dtype"].startswith("torch.")] for rows in (every, kept)]
+    assert tensors[0] == tensors[1] != []
+
+
+def test_skipping_equal_rows_needs_a_table(dump, capsys):
+    assert main(["compare", dump("golden"), dump("golden"), "--skip-equal"]) == 2
+    assert "Add -o DIR" in capsys.readouterr().err
