@@ -7,6 +7,7 @@ from probe.config.schema import parse_keys, whole_from
 from probe.errors import ProbeError, printable, warn
 from probe.monitor.anomalies import AnomalyFile, Detector
 from probe.monitor.config import MonitorConfig
+from probe.monitor.labels import meaning, shown_name
 from probe.monitor.rules import make_rule
 from probe.monitor.step import StepState
 from probe.monitor.table import Table
@@ -46,9 +47,10 @@ class Alerts:
             return
         self._logged_steps += 1
         if self._logged_steps <= _MAX_LOGGED_STEPS or self._file is None:
-            first = printable(f"{anomalies[0].tag_name}: {anomalies[0].message}")
+            name, kind = shown_name(anomalies[0].name), meaning(anomalies[0].kind)
+            first = printable(f"on rank {table.rank} in {name} ({kind}): {anomalies[0].message}")
             more = f" (and {len(anomalies) - 1:,} more)" if len(anomalies) > 1 else ""
-            message = f"anomaly at step {table.step} in {first}{more}."
+            message = f"anomaly at step {table.step} {first}{more}."
             if self._logged_steps == _MAX_LOGGED_STEPS and self._file is not None:
                 message += " Later ones go to the file only."
             warn(message)

@@ -58,8 +58,17 @@ class Anomaly:
         return f"{self.tag_name}_step_{self.step}_call_{self.call_id}"
 
     @property
+    def name(self) -> str:
+        """Of its metric, which is the same on every rank."""
+        return re.sub(r"/rank\d+(?=/)", "", self.tag_name).rpartition("/")[0] or self.tag_name
+
+    @property
+    def kind(self) -> str:
+        return self.tag_name.rpartition("/")[2]
+
+    @property
     def stage(self) -> int:
-        return _STAGES.get(self.tag_name.rpartition("/")[2], _OPTIMIZER)
+        return _STAGES.get(self.kind, _OPTIMIZER)
 
     @property
     def stage_name(self) -> str:

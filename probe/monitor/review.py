@@ -9,6 +9,7 @@ from typing import Any
 
 from probe.config.schema import Numbers
 from probe.errors import ProbeError
+from probe.monitor import runs
 from probe.monitor.anomalies import FILE_NAME, FOLDER_NAME, Anomaly, Detector, read_anomalies
 from probe.monitor.outputs import csv_files, hdf5_file
 from probe.monitor.rules import AnomalyTurbulence, make_rule
@@ -35,6 +36,17 @@ class Review:
     has_judged: bool = False  # whether a rule is known to have seen a reading
     damaged: dict[Path, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    runs_by_rank: dict[int, list[runs.Run]] = field(default_factory=dict)  # empty if the folder holds one run
+
+    def runs_of(self, anomaly: Anomaly) -> list[runs.Run]:
+        """Those that have its step: several, if a later run repeated it. Empty if the folder holds one run."""
+        return [run for run in self.runs_by_rank.get(anomaly.rank, []) if run.has(anomaly.step)]
+
+    @property
+    def all_runs(self) -> list[runs.Run]:
+        """As the rank of the first anomaly saw them, or else the first rank. Empty if the folder holds one run."""
+        ranks = [*(anomaly.rank for anomaly in self.anomalies[:1]), *self.runs_by_rank]
+        return next((self.runs_by_rank[rank] for rank in ranks if rank in self.runs_by_rank), [])
 
     def tables(self, rank: int) -> Iterator[Table]:
         folder = self.statistics[rank]
@@ -48,6 +60,9 @@ def review_run(path: Path, *, top: int, steps: Numbers, rules: Sequence[Any] = (
         raise ProbeError(f"{path} does not exist. Give the monitor's output_dir.")
     try:
         review, files = Review(path if path.is_dir() else path.parent, _statistics(path), steps), _anomaly_files(path)
+        for rank, folder in _rank_folders(path).items():
+            if (folder / runs.FILE_NAME).exists():
+                review.runs_by_rank[rank] = runs.read_runs(folder / runs.FILE_NAME, review.damaged.__setitem__)
     except OSError as error:
         raise ProbeError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if files and not rules:
@@ -115,11 +130,22 @@ def _anomaly_files(path: Path) -> list[Path]:
     return sorted(file for pattern in patterns for file in path.glob(pattern))
 
 
+def _rank_folders(path: Path) -> dict[int, Path]:
+    """Those of the monitor's `output_dir`, also where `path` is one rank's anomalies in it."""
+    path = path.absolute()
+    holder = next((folder for folder in (path, *list(path.parents)[:2]) if folder.name == FOLDER_NAME), None)
+    return _by_rank(path if holder is None else holder)
+
+
 def _statistics(path: Path) -> dict[int, Path]:
+    return {rank: folder for rank, folder in _by_rank(path).items() if _has_statistics(folder)}
+
+
+def _by_rank(path: Path) -> dict[int, Path]:
     path = path.absolute()
     path = path.parent if path.name == FOLDER_NAME or not path.is_dir() else path
     matches = ((re.fullmatch(r"rank_([0-9]+)", folder.name), folder) for folder in (path, *path.glob("rank_*")))
-    return dict(sorted((int(match[1]), folder) for match, folder in matches if match and _has_statistics(folder)))
+    return dict(sorted((int(match[1]), folder) for match, folder in matches if match))
 
 
 def _has_statistics(folder: Path) -> bool:

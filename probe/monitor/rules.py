@@ -107,7 +107,7 @@ class AnomalyTurbulence(Rule):
         for row in np.flatnonzero(usable & fires.any(1)).tolist():
             which = int(fires[row].argmax())
             column, average = (NORM, MEAN)[which], averages[row, which]
-            ratio = f"{sizes[row, which] / average:.3g}x" if average else "above"
+            ratio = _times(sizes[row, which] / average) if average else "above"
             yield row, f"{STATISTICS[column]} is {table.values[row, column]:.4g}, {ratio} its average {average:.4g}"
 
     def _is_above(self, sizes: Array, averages: Array) -> Array:
@@ -134,6 +134,10 @@ class AnomalyTurbulence(Rule):
         self._kinds = [(rows, _NEGLIGIBLE ** powers[rows[0]]) for rows in kinds if len(rows)]
         new = np.zeros(len(self._series) - len(self._histories), _HISTORY)
         self._histories = np.concatenate([self._histories, new])
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if 100 <= ratio < 1e7 else f"{ratio:.3g}x"
 
 
 def _is_mask(table: Table, row: int) -> bool:

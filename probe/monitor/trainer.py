@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from probe import shutdown
@@ -14,9 +15,11 @@ from probe.monitor.config import MonitorConfig, load_monitor_config
 from probe.monitor.frameworks import Delivered, adapter_class
 from probe.monitor.monitors import Monitor, MonitorFactory
 from probe.monitor.outputs import Writer
+from probe.monitor.runs import RunStart
 from probe.monitor.step import StepState
 
 _running: list["MonitoredRun"] = []
+_offsets: dict[Path, int] = {}  # `RunStart.offset`, for each rank's folder that this process has written to
 
 
 class TrainerMonitorV2:
@@ -62,7 +65,9 @@ class TrainerMonitorV2:
         framework = self._config.framework
         monitors = [MonitorFactory.get(framework, name)(name, own, step_state) for name, own in self._options.items()]
         output = open_output(self._config, step_state, monitors, self._alerts, pp_stage)
-        self._run = MonitoredRun(self._config, step_state, monitors, output, self._alerts, self._step)
+        self._run = MonitoredRun(
+            self._config, step_state, monitors, output, self._alerts, self._step, is_restart=self._has_stopped
+        )
         return self
 
     def step(self, from_optimizer: bool = False, *, skipped: bool = False) -> None:
@@ -116,7 +121,7 @@ class TrainerMonitorV2:
 class MonitoredRun:
     """A monitor from `start()` to `stop()`: follows the optimizer as a `Progress`, and hands each step's table on.
 
-    `output` is None on a rank that is not monitored.
+    `output` is None on a rank that is not monitored. A monitor that is started again goes on with its run.
     """
 
     def __init__(
@@ -127,6 +132,8 @@ class MonitoredRun:
         output: Writer | None,
         alerts: Alerts,
         first_step: int | None,
+        *,
+        is_restart: bool = False,
     ) -> None:
         self._config, self._step_state, self._adapter = config, step_state, step_state.adapter
         self._monitors, self._output, self._alerts = monitors, output, alerts
@@ -134,6 +141,9 @@ class MonitoredRun:
         self._steps_ended = self._steps_recorded = 0
         self._is_selected = self._optimizer_has_scale = False
         self._numbering_note: str | None = None  # held back for a step, in which the program may give the number
+        self._is_start_noted = is_restart
+        self._earlier_end = 0 if output is None or is_restart else outputs.next_step(output)
+        self._counts_on_from_files = False
         if first_step is None:
             first_step = self._first_step()
         self._stop_listening = self._adapter.watch_progress(self)
@@ -189,7 +199,7 @@ class MonitoredRun:
         self._next_step()
 
     def renumber(self, step: int) -> None:
-        self._numbering_note = None
+        self._numbering_note, self._counts_on_from_files = None, False
         if step != self._step_state.step and self._step_state.rows:
             self._write_step()
         self._begin_step(step)
@@ -243,14 +253,14 @@ class MonitoredRun:
 
     def _first_step(self) -> int:
         """A run that continues earlier files has resumed from a checkpoint, which may be older than their end."""
-        config = self._config
-        after_files = 0 if self._output is None else outputs.next_step(self._output)
+        config, after_files = self._config, self._earlier_end
         if not after_files:
             return 0
         if self._follows_optimizer and (step := self._adapter.updates_made()):
             reason = "the optimizer's count of updates"
         elif config.selects_any_from(after_files):
             step, reason = after_files, "where they end"
+            self._counts_on_from_files = True
         else:
             step, reason = 0, "since they reach stop_step"
         self._numbering_note = (
@@ -267,8 +277,24 @@ class MonitoredRun:
         self._steps_ended += 1
         self._begin_step(self._step_state.step + 1)
 
+    def _note_start(self, folder: Path) -> None:
+        """Called as the first step ends, since until then the program may give it another number."""
+        first_step, key = self._step_state.step, folder.absolute()
+        if not self._earlier_end or not self._counts_on_from_files:
+            _offsets[key] = 0
+        offset = _offsets.setdefault(key, first_step)  # after its own earlier monitor, a program counts on too
+        if self._earlier_end:
+            try:
+                RunStart(first_step, self._earlier_end, offset).append_to(folder)
+            except OSError as error:
+                self._step_state.say(f"cannot note in {folder} where this run begins ({error}).")
+
     def _write_step(self) -> None:
         step_state, table = self._step_state, None
+        if not self._is_start_noted and self._output is not None:
+            self._is_start_noted = True
+            with self._adapter.guard():
+                self._note_start(self._output.folder)
         if self._is_selected:
             self._steps_recorded += 1
             step_state.is_open = True

@@ -1,7 +1,8 @@
-"""`msprobe anomalies`, and its page."""
+"""`msprobe anomalies` in the terminal."""
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 from probe.cli import main
-from tests.monitor.models import batch, mlp, run
+from tests.monitor.models import batch, mlp, run, train
 from tests.monitor.outputs import ALERT, ALL, anomalies, monitor
-from tests.support.browser import browser, complaints, requests  # noqa: F401
+from tests.support.forked import run_forked
 
 MINDSTUDIO = Path(__file__).parent / "mindstudio"
 
@@ -182,24 +182,69 @@ def test_it_needs_no_torch_and_writes_beside_its_input(tmp_path):
     assert (tmp_path / "in/anomalies.html").exists() and (tmp_path / "in/anomaly_analyse.json").exists()
 
 
-def test_the_page(tmp_path, analyse, browser):  # noqa: F811
-    name = "<img src=x onerror=alert(1)></script>"
-    model = nn.ModuleDict({name: mlp()[0]})
-    with monitor(out := tmp_path / "out", "module", alert=ALERT, format="hdf5").start(model) as watching:
-        for step in range(600):
-            with torch.no_grad():
-                model[name](batch(step) * {301: 100, 500: torch.nan}.get(step, 1))
-            watching.step()
-    analyse(out, "--html")
-    browser.get((tmp_path / "result/anomalies.html").as_uri())
-    browser.implicitly_wait(30)
-    assert browser.find_element("css selector", "#chart canvas").size["width"] > 500
-    assert browser.find_element("id", "chosen").text == f"{name}.input.0 (forward)"
-    assert "of 2 steps" in browser.find_element("id", "thinning").text
+def test_the_text_explains_its_names(tmp_path, analyse, caplog):
+    run(monitor(out := tmp_path / "out", *ALL, alert=ALERT), 13, spike_at=12)
+    analyse(out, "-k", 1000)
+    assert analyse.out.startswith("First anomaly: step 12, rank 0, the model's input.0 (forward)\n")
+    assert "anomaly at step 12 on rank 0 in the model's input.0 (activation): " in caplog.text
+    for meaning in ("activation's gradient", "gradient before reduction", "gradient at the optimizer", "first moment"):
+        assert meaning in analyse.out
+    assert not re.search(r"actv|_grad\b|\bcall\b|reduced|\s\.\w|\brun\b", analyse.out)
 
-    row = browser.execute_script("return [...byId('cells').getContext('2d').getImageData(0, 0, 300, 1).data]")
-    (red, green, _, opacity), usual, broken = (row[step // 2 * 4 :][:4] for step in (301, 100, 500))
-    assert red > 2 * green and opacity > 240 and usual[3] < 40 and broken[3] == 255 and broken[0] < 60
-    browser.find_elements("css selector", "#anomalies tbody tr")[1].click()
-    assert browser.find_element("id", "chosen").text == f"{name}.output.0 (forward)"
-    assert not complaints(browser) and len(requests(browser)) == 1
+
+def program(folder, steps, spike_at=None, *, first_step=None, **config):
+    """In a process of its own, as a second run of a script is."""
+
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        with monitor(folder, "module", alert=ALERT, **config).start(model, optimizer) as watching:
+            if first_step is not None:
+                watching.set_init_step(first_step)
+            train(model, optimizer, steps, spike_at)
+
+    assert not run_forked(script).status
+
+
+@pytest.mark.parametrize("kind", ["csv", "hdf5", "tensorboard"])
+def test_a_later_run_in_one_folder_is_told_by_its_own_steps(tmp_path, analyse, kind):
+    for steps, spike_at in ((5, None), (3, None), (13, 12)):
+        program(out := tmp_path / "out", steps, spike_at, format=kind)
+    for folder in (out, out / "anomaly_detected", out / "anomaly_detected/rank0/anomaly.json"):
+        assert next(iter(analyse(folder).values()))["step"] == 20
+        assert analyse.out.startswith("First anomaly: step 20 (step 12 of run 3), rank 0")
+        assert "3 runs: run 2 begins at step 5 (its own step 0), run 3 begins at step 8 (its" in analyse.out
+        assert analyse.out.endswith("Find the op: msprobe dump --step 11-12 --rank 0 SCRIPT\n")
+    analyse(out, "--json")
+    assert "holds 3 runs" in json.loads(analyse.out)["notes"][-1]
+
+
+@pytest.mark.parametrize("earlier_steps", [10, 30])
+def test_a_run_that_numbers_its_own_steps_keeps_them(tmp_path, analyse, earlier_steps):
+    program(out := tmp_path / "out", earlier_steps)
+    program(out, 13, 12, first_step=10)
+    analyse(out)
+    repeats = earlier_steps > 22
+    assert analyse.out.startswith(f"First anomaly: step 22 ({'in run 1 or ' if repeats else ''}in run 2), rank 0")
+    assert ("A later run repeated steps" in analyse.out) == repeats
+    assert analyse.out.endswith("--step 21-22 --rank 0 SCRIPT  # if it resumes at step 10, give --step 11-12\n")
+
+
+def test_one_program_that_monitors_twice_counts_on(tmp_path, analyse):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 1e-4)
+    watching = monitor(out := tmp_path / "out", "module", alert=ALERT)
+    for _ in range(2):
+        with watching.start(model, optimizer):
+            train(model, optimizer, 2)
+    assert analyse(out) == {} and "runs" not in analyse.out
+    with monitor(out, "module", alert=ALERT).start(model, optimizer):
+        train(model, optimizer, 13, spike_at=12)
+    analyse(out)
+    assert analyse.out.startswith("First anomaly: step 16 (in run 2)") and "dump --step 15-16 " in analyse.out
+
+
+def test_a_damaged_list_of_runs_is_named(tmp_path, analyse):
+    run(monitor(out := tmp_path / "out", "module", alert=ALERT), 13, spike_at=12)
+    (out / "rank_0/runs.jsonl").write_text('[]\n{"first_step": "x", "earlier_end": 1, "offset": 0}\n{"first_st')
+    analyse(out)
+    assert "runs.jsonl has lines that cannot be read" in analyse.out and "dump --step 11-12 " in analyse.out

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import resource
 import shutil
@@ -130,7 +129,7 @@ def test_a_second_run_continues_the_files(tmp_path, kind, caplog):
     assert {entry["step"] for entry in anomalies(tmp_path)} == {12, 25}
     assert "from step 13" in caplog.text
     if kind == "hdf5":
-        assert os.listdir(tmp_path / "rank_0") == ["monitor.h5"]  # noqa: PTH208
+        assert sorted(path.name for path in tmp_path.glob("rank_0/*")) == ["monitor.h5", "runs.jsonl"]
         h5py.File(tmp_path / "rank_0/monitor.h5").close()
 
 
