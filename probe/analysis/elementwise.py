@@ -11,7 +11,7 @@ from probe.summary.keys import extreme_limit
 
 _BLOCK = 1 << 18
 _BINS = 48
-_MAP_ROWS, _MAP_COLUMNS = 64, 192
+_MAP_ROWS, _MAP_COLUMNS = 64, 256
 _FOR_ZERO = 2.0**-23  # mindstudio-probe's divisor for the relative error of an element whose golden value is 0
 _MOST = 0.9  # of the squared error; a part of the tensor that holds this much is where the error lies
 
@@ -74,6 +74,16 @@ def agreement(target: Array, golden: Array) -> Agreement:
         cosine = np.clip(products[0] / np.sqrt(products[1]) / np.sqrt(products[2]), -1, 1)
         cosine = np.nan if np.isinf(largest[0]) else cosine
     return Agreement(float(cosine), math.sqrt(products[3]), *largest.tolist(), *(within / count).tolist())
+
+
+def first_unlike_element(target: Array, golden: Array) -> int | None:
+    """The flat index of the first element that is NaN, or Inf or a mask value, in only one of two real tensors."""
+    limits = extreme_limit(target.dtype.name), extreme_limit(golden.dtype.name)
+    for block, (x, y) in enumerate(_paired_blocks(target, golden)):
+        is_unlike = (np.isnan(x) != np.isnan(y)) | ((np.abs(x) >= limits[0]) != (np.abs(y) >= limits[1]))
+        if is_unlike.any():
+            return block * _BLOCK + int(is_unlike.argmax())
+    return None
 
 
 def error_map(target: Array, golden: Array | None) -> ErrorMap:

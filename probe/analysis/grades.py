@@ -49,6 +49,7 @@ class Partners:
     golden: StepReader
     record: Array  # for each record of the target, its partner
     input_error: Array  # ... the largest relative error among its inputs
+    allowed: Array  # ... the error up to which the comparison passed it; NaN if it needed no such figure
     row: Array  # for each tensor of the target, its partner
     row_error: Array  # ... their relative distance; NaN if they were not compared
     row_measurement: Array  # ... the `Measurement` that measured it

@@ -74,6 +74,11 @@ class Suspect(_AlsoByKey):
         return printable(f"<Suspect {self.name}{where}, {place_of(self)}: {self.reason}>")
 
 
+def command_label(suspect: Suspect) -> str:
+    """What its command is for. Once a replay has confirmed it, that is to go on from there."""
+    return "Next" if suspect.evidence.get("confirmed") else "Confirm it"
+
+
 def place_of(suspect: Suspect) -> str:
     return f"step {suspect.step}, rank {suspect.rank}" + (f" of {suspect.process}" if suspect.process else "")
 
@@ -289,7 +294,11 @@ def _lines(result: Result, budget: _Budget) -> Iterator[_Line]:
 def outcomes_text(result: Result) -> str:
     """How far apart the runs end. Empty for a command that has one run, and for identical ones."""
     outcomes = {} if result.verdict == "identical" else result.details.get("outcomes", {})
-    return ", ".join(_outcome_text(*entry) for entry in outcomes.items())
+    nonfinite = [kind for kind, outcome in outcomes.items() if outcome.get("error") == math.inf]
+    texts = [_outcome_text(kind, outcome) for kind, outcome in outcomes.items() if kind not in nonfinite]
+    if nonfinite:
+        texts.append(f"NaN or Inf in one run's {', '.join(nonfinite)}")
+    return ", ".join(texts)
 
 
 def _outcome_text(kind: str, outcome: Mapping[str, Any]) -> str:
@@ -320,7 +329,8 @@ def _describe(suspect: Suspect, budget: _Budget) -> Iterator[_Line]:
         yield _Line(f"  it spoils {counted(suspect.spoils, 'later record')}")
     if suspect.command:
         is_whole = len(printable(suspect.command)) < budget.characters  # part of a command is of no use
-        yield _Line(f" {suspect.command if is_whole else 'the command is long; --json has it'}", "  Confirm it:", _CYAN)
+        command = suspect.command if is_whole else "the command is long; --json has it"
+        yield _Line(f" {command}", f"  {command_label(suspect)}:", _CYAN)
 
 
 def _clipped(text: str, length: int) -> str:

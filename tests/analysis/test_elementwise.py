@@ -29,7 +29,7 @@ def test_the_map_finds_where_the_error_lies(golden, where, found):
     target[where] += 0.5
     errors = error_map(target, golden)
     assert [place[:3] for place in errors.concentrations] == found
-    assert errors.tiles.shape == (64, 192) and errors.tiles.max() == pytest.approx(np.abs(target - golden).max())
+    assert errors.tiles.shape == (64, 256) and errors.tiles.max() == pytest.approx(np.abs(target - golden).max())
 
 
 def test_a_small_tensor_has_a_tile_for_each_element(golden):

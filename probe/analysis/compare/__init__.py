@@ -18,6 +18,7 @@ what one step has shown into the next.
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,7 @@ from probe.analysis.compare.distances import Distances, baseline_errors, measure
 from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.file_result import FileResult, result_of
 from probe.analysis.compare.idle_calls import without_idle_calls
+from probe.analysis.compare.outcomes import nonfinite_outcomes
 from probe.analysis.compare.renames import MappingSource, NameMapping
 from probe.analysis.compare.running_totals import without_running_totals
 from probe.analysis.compare.shards import explain, pipelines
@@ -39,7 +41,7 @@ from probe.analysis.compare.shards.assemble import Pieces, assemble, list_pieces
 from probe.analysis.compare.shards.fits import Fits
 from probe.analysis.compare.shards.placements import ShardMapping
 from probe.analysis.compare.state import UNTRACED_FLIP, Blame, Context, FromOtherRanks, History
-from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, pair_files
+from probe.analysis.compare.steps import Chosen, FilePairs, is_sharded, notes_on_same_recording, pair_files
 from probe.analysis.compare.tokens import compare_tokens_or_records
 from probe.analysis.compare.update_engines import OTHER_MEANS, UpdateCheck, without_other_updates
 from probe.analysis.compare.verdict import StepResult, conclude
@@ -102,7 +104,9 @@ def compare_file(task: FileTask) -> tuple[FileCoverage, FileResult]:
     else:
         found = ports.compare_programs(expect, context, options.names, by_names)
     result = result_of(found.expect, calls, found.blame, bitwise=options.bitwise, with_grades=options.with_grades)
-    return found.amend(coverage_of(found.expect, calls, found.blame)), result
+    coverage = found.amend(coverage_of(found.expect, calls, found.blame))
+    nonfinite = nonfinite_outcomes(found.expect.distances, context.exempt)
+    return replace(coverage, outcomes=[*coverage.outcomes, *nonfinite]), result
 
 
 def pair(target: Trace, golden: Trace, names: NameMapping, *, sets_overflows_aside: bool) -> TensorPairs:
@@ -189,7 +193,8 @@ def _compare_steps(
             tasks[ours.rank] = replace(task, begin_apart=files.begin_apart)
         step = _compare_step(tasks, workers, after_fault=after_fault)
         if not after_fault and OTHER_MEANS in step.coverages[0].notes:
-            first, errors = next(iter(tasks.values())), {one.kind: one.error for one in step.coverages[0].outcomes}
+            first = next(iter(tasks.values()))
+            errors = {one.kind: one.error for one in step.coverages[0].outcomes if math.isfinite(one.error)}
             pairs = pair(Trace(first.target), Trace(first.golden), options.names, sets_overflows_aside=True)
             if (wrong := updates.next_step(pairs, errors.get("gradients", 0.0))) is not None:
                 step.suspects.insert(0, wrong)
@@ -207,8 +212,10 @@ def _compare(
         return conclude(target, golden, files, missing, steps, bitwise=options.bitwise)
 
     if options.bitwise or baseline is not None:
-        return by_records()
-    return compare_tokens_or_records(target, golden, options.chosen, options.names, missing, by_records)
+        found = by_records()
+    else:
+        found = compare_tokens_or_records(target, golden, options.chosen, options.names, missing, by_records)
+    return replace(found, notes=[*notes_on_same_recording(target, golden), *found.notes])
 
 
 # ---- the entry points ----

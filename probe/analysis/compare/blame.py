@@ -261,7 +261,8 @@ class _Walk:
         candidates = _merge_common_causes(candidates)
         if before.steps and not before.has_diverged:
             candidates = [with_autocast_hint(candidate, target) for candidate in candidates]
-        return Blame(self._context, candidates, blamed_for, history, self._flips, self._notes(), doubts)
+        allowed = self._outputs.allowed
+        return Blame(self._context, candidates, blamed_for, history, self._flips, self._notes(), doubts, allowed)
 
     def _notes(self) -> list[str]:
         target, is_first = self._target, not self._context.history.steps

@@ -34,7 +34,7 @@ def blame_from_statistics(expect: Expectations, context: Context) -> Blame:
     history = replace(before, steps=before.steps + 1, noise=max(before.noise, walk.typical_shift))
     has_diverged = before.has_diverged or context.reached is not None
     history = replace(history, flips=UNTRACED_FLIP if walk.has_flipped else history.flips, has_diverged=has_diverged)
-    return replace(first_cause_only(context, own, history, records), doubts=walk.doubts())
+    return replace(first_cause_only(context, own, history, records), doubts=walk.doubts(), allowed=walk.allowed)
 
 
 class _StatisticsWalk:
@@ -51,6 +51,7 @@ class _StatisticsWalk:
         self._assumed = Expectations(replace(d, relative=relative, error=error))  # with the errors that may be hidden
         self._is_narrow = bool(is_narrow(expect.roundoff.max()))
         self._first_backward = int(np.append(self._target.is_backward[:-1], True).argmax())
+        self.allowed = np.full(len(self._shift), np.nan)  # for the outputs that were examined, the limit on the shift
         self._has_chosen = False  # indices or a mask were made from floats, and may differ unseen
 
     def first_candidate(self, end: int) -> Candidate | None:
@@ -127,6 +128,7 @@ class _StatisticsWalk:
                 return None
             if target.is_backward[record] and (rule.has_kink or rule.is_unknown):
                 shift = d.relative[row]  # a few elements of such a gradient may differ wholly, and move its extremes
+            self.allowed[row] = MARGIN * expected
             if not shift > MARGIN * expected:
                 return None
         cause, reason = Cause.COMPUTATION, f"the inputs' statistics agree; {self._describe(row, expected)}"

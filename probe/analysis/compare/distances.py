@@ -10,6 +10,7 @@ from probe.analysis import estimates
 from probe.analysis.compare.align import TensorPairs
 from probe.analysis.compare.shards.fits import Fits, Join
 from probe.analysis.dataflow import Dataflow, groups
+from probe.analysis.grades import Measurement
 from probe.dtypes import FORMATS
 from probe.rank_lists import unpacked
 from probe.records import Array
@@ -43,6 +44,13 @@ class Distances(TensorPairs):
     @property
     def is_sharded(self) -> bool:
         return self.fits is not None
+
+    def measurements(self) -> Array:
+        """For each row, the `Measurement` that its error comes from."""
+        kinds = [Measurement.DIGEST, Measurement.STATISTICS, Measurement.TENSORS]
+        measurement = np.select([self.same_bits, self.is_coarse, self.is_exact], kinds, Measurement.SKETCH)
+        measurement[[row for row, fit in (self.fits or {}).items() if not fit.is_whole_copy]] = Measurement.SHARDS
+        return np.asarray(measurement, np.uint8)
 
     def values(self, row: int) -> tuple[Array, Array] | None:
         """The elements of a tensor and its partner, if both were kept. A shard goes with its own part of the golden."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Candidate, Flip
 from probe.analysis.dataflow import MODULE, OP, Dataflow
+from probe.analysis.elementwise import first_unlike_element
 from probe.analysis.result import Cause, Suspect, rerun_command, suspect_at
 from probe.dtypes import is_narrow
 from probe.records import Flag
@@ -37,18 +39,29 @@ def as_suspect(candidate: Candidate, expect: Expectations) -> Suspect:
             "error": float(d.relative[candidate.row]),
             **_elementwise(d, candidate.row),
         }
-    if "cosine" in evidence:
-        worst = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g} at {evidence['worst_index']}"
-        reason += f"; cosine {evidence['cosine']:.6f}, worst element {worst}"
+    if "worst_index" in evidence:
+        reason += f"; {_worst_element_text(evidence)}"
     command = command or _next_command(candidate, expect)
     more = {"spoils": candidate.spoils, "command": command, "evidence": {**evidence, **candidate.evidence}}
     return suspect_at(target.trace, candidate.record, reason, candidate.cause, **more)
+
+
+def _worst_element_text(evidence: Mapping[str, Any]) -> str:
+    values, index = f"{evidence['target_value']:.6g} against {evidence['golden_value']:.6g}", evidence["worst_index"]
+    if not index:
+        return f"it is {values}"
+    cosine = f"cosine {evidence['cosine']:.6f}, " if "cosine" in evidence else ""
+    return f"{cosine}worst element {values} at {index}"
 
 
 def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
     """The cosine and the worst element, without masks. `elementwise.agreement` keeps them, as mindstudio-probe does."""
     values = distances.values(row)
     if values is None or not values[0].size or values[0].dtype.kind == "c":
+        return {}
+    if (at := first_unlike_element(*values)) is not None:  # beside which a cosine of the others would mislead
+        return _element(values[0].shape, at, *(float(side.flat[at]) for side in values))
+    if math.isinf(distances.error[row]):
         return {}
     products, start, worst = np.zeros(3), 0, (-1.0, 0, 0.0, 0.0)
     for block in comparable_blocks(*values):
@@ -58,12 +71,12 @@ def _elementwise(distances: Distances, row: int) -> dict[str, Any]:
         worst = max(worst, (abs(x[at] - y[at]), start + at, float(x[at]), float(y[at])), key=lambda entry: entry[0])
         start += len(x)
     lengths = math.sqrt(products[1]) * math.sqrt(products[2])
-    return {
-        "cosine": float(products[0] / lengths) if lengths else 0.0,
-        "worst_index": [int(index) for index in np.unravel_index(worst[1], values[0].shape)],
-        "target_value": worst[2],
-        "golden_value": worst[3],
-    }
+    return {"cosine": float(products[0] / lengths) if lengths else 0.0, **_element(values[0].shape, *worst[1:])}
+
+
+def _element(shape: tuple[int, ...], at: int, ours: float, theirs: float) -> dict[str, Any]:
+    index = [int(index) for index in np.unravel_index(at, shape)]
+    return {"worst_index": index, "target_value": ours, "golden_value": theirs}
 
 
 def _next_command(candidate: Candidate, expect: Expectations) -> str:
@@ -151,9 +164,8 @@ class ReplayReview:
 
 
 def _confirmed(candidate: Candidate, sentence: str) -> Candidate:
-    return replace(
-        candidate, reason=f"{candidate.reason}; {sentence}", evidence={**candidate.evidence, "method": "replay"}
-    )
+    evidence = {**candidate.evidence, "method": "replay", "confirmed": True}
+    return replace(candidate, reason=f"{candidate.reason}; {sentence}", evidence=evidence)
 
 
 def _replay(flow: Dataflow, record: int) -> Outcome | None:

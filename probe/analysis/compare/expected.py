@@ -20,6 +20,7 @@ from probe.records import Array, Flag, Layout
 from probe.store.schema import NONE
 
 _RECENT_ROWS = 128
+SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
 OPAQUE_DEPTH = 64  # a guess at the ops in a region that neither run could see into
 
 
@@ -70,6 +71,10 @@ class Expectations:
         enclosing[target.parent[unpaired]] = False
         # The records that only pass on what the calls inside them did, since those are compared one by one.
         self.is_transparent = np.append(target.has_contents, False) & enclosing[target.forward]
+
+    def passing_errors(self) -> Array:
+        """For each row, the relative error up to which an output passes without being put to its op's rule."""
+        return np.asarray(SCREEN * (self.input_error[self.target.owner] + self.floor))
 
     def is_compared(self, row: int) -> bool:
         return not math.isnan(self.distances.error[row])

@@ -15,7 +15,7 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
 from probe.analysis.dataflow import Dataflow
-from probe.analysis.grades import FileGrades, Grade, Measurement, Partners, as_float32
+from probe.analysis.grades import FileGrades, Grade, Partners, as_float32
 from probe.analysis.result import Findings
 from probe.analysis.tolerances import MARGIN
 from probe.records import Array
@@ -36,33 +36,49 @@ def grade_comparison(expect: Expectations, blame: Blame | None) -> FileGrades:
     grade[target.any_row(~d.is_ignored) & ~target.any_row(is_known)] = Grade.NOT_JUDGED
     blamed = np.full(count, NONE) if blame is None else _blamed_for(target, blame)
     grade[(blamed != NONE) & (grade == Grade.AGREES)] = Grade.INHERITS
+    if blame is not None and blame.context.history.has_diverged and not blame.context.history.flips.is_everywhere:
+        grade[grade == Grade.AGREES] = Grade.INHERITS  # by the weights, from an earlier step's fault
     firsts = np.unique(blamed, return_index=True)[1]
     first_errors = {record: target.trace.name(record) for record in firsts[blamed[firsts] != NONE].tolist()}
     grade[d.golden_of[:count] == NONE] = Grade.TARGET_ONLY
     # A record without outputs, such as the backward of a model whose input needs no gradient, goes by its inputs.
     has_side = [target.any_row(is_known & (target.is_output == side)) for side in (True, False)]
     measure = np.select(has_side, [expect.output_error[:count], expect.input_error[:count]], np.nan)
-    # But its inputs say nothing about an output whose shards could not be put together.
-    is_unassembled = target.any_row((d.join == Join.NONE) & target.is_output) & ~has_side[0]
-    grade[is_unassembled & (grade != Grade.TARGET_ONLY)], measure[is_unassembled] = Grade.NOT_JUDGED, np.nan
+    # But its inputs say nothing about an output that has no partner, or whose shards could not be put together.
+    is_unknown = target.any_row(((d.join == Join.NONE) | (d.partner == NONE)) & target.is_output) & ~has_side[0]
+    grade[is_unknown & (grade != Grade.TARGET_ONLY)], measure[is_unknown] = Grade.NOT_JUDGED, np.nan
     floors = np.where(is_known, expect.floor, 0.0)
     floor = np.select(has_side, [target.largest(floors, outputs=side)[:count] for side in (True, False)])
     shards = {row: fit for row, fit in (d.fits or {}).items() if not fit.is_whole_copy}
-    kinds = [Measurement.DIGEST, Measurement.STATISTICS, Measurement.TENSORS]
-    measurement = np.select([d.same_bits, d.is_coarse, d.is_exact], kinds, Measurement.SKETCH)
-    measurement[list(shards)] = Measurement.SHARDS
     partners = Partners(
         d.golden.trace.reader,
         d.golden_of[:count].astype(np.int32),
         as_float32(expect.input_error[:count]),
+        as_float32(_allowed(expect, blame, has_outputs=has_side[0])),
         d.partner[:-1].astype(np.int32),
         as_float32(d.relative[:-1]),
-        measurement[:-1].astype(np.uint8),
+        d.measurements()[:-1],
         (_scales(target), _scales(d.golden)),
         {row: fit.golden_part for row, fit in shards.items() if fit.join is Join.OWN},
     )
     figures = as_float32(measure), as_float32(floor)
     return FileGrades("compare", target.trace.reader, grade, *figures, first_errors, partners=partners)
+
+
+def _allowed(expect: Expectations, blame: Blame | None, *, has_outputs: Array) -> Array:
+    """For each record, the limit that its worst tensor was held to. One that it only passes on has its maker's."""
+    target, relative = expect.target, expect.distances.relative
+    by_rule = np.full(len(relative), np.nan) if blame is None or blame.allowed is None else blame.allowed
+    allowed = np.full(len(relative), np.nan)
+    own = np.where(np.isnan(by_rule), expect.passing_errors(), by_rule)
+    is_passed_on = ~target.is_output | ~np.append(target.is_leaf_op, False)[target.owner]
+    for limit in (own, np.where(is_passed_on & np.isnan(by_rule), own[target.producer], np.nan)):
+        allowed = np.where((relative <= limit) & np.isfinite(limit), limit, allowed)
+    rows = np.flatnonzero(~np.isnan(relative) & (target.is_output == np.append(has_outputs, False)[target.owner]))
+    rows = rows[np.lexsort((allowed[rows], relative[rows]))]
+    by_record = np.full(len(target.records), np.nan)
+    by_record[target.owner[rows]] = allowed[rows]  # the last is kept
+    return by_record
 
 
 def _blamed_for(target: Dataflow, blame: Blame) -> Array:
@@ -90,13 +106,14 @@ def inheriting_from(graded: FileGrades, start: int) -> FileGrades:
 def with_limits(graded_files: Sequence[FileGrades], findings: Findings) -> list[FileGrades]:
     """Says how much error rounding explains in each record. The files must come by step.
 
-    Until something goes wrong every error has been accepted, so an op is allowed what its inputs' errors and its own
-    rounding give. From then on the inputs are no measure of rounding, and the level reached before stands for them.
+    Until something goes wrong every error has been accepted, so a record has the limit that the comparison held it
+    to. From then on the inputs are no measure of rounding, and the level reached before stands for them.
     """
     if not graded_files:
         return []
     last_step, last_share = min(_ends_of_rounding(graded_files, findings), default=(math.inf, 0.0))
     noise: dict[int, float] = collections.defaultdict(float)  # the level that each rank has reached
+    first_fault = min((suspect.step for suspect in findings.suspects), default=math.inf)
     finished = []
     for graded in graded_files:
         assert graded.partners is not None
@@ -104,7 +121,7 @@ def with_limits(graded_files: Sequence[FileGrades], findings: Findings) -> list[
         accepted = np.full(len(grade), step <= last_step)
         if step == last_step:
             accepted[round(last_share * len(grade)) :] = False
-        if findings.verdict != "diverged":  # the candidates did not hold
+        if step < first_fault:  # the candidates did not hold
             grade[grade == Grade.INHERITS] = Grade.AGREES
         accepted &= grade != Grade.INHERITS
         if findings.verdict == "inconclusive":
@@ -113,9 +130,7 @@ def with_limits(graded_files: Sequence[FileGrades], findings: Findings) -> list[
         accepted &= np.isfinite(error)
         if (rounded := error[accepted & (error > 0)]).size:
             noise[rank] = max(noise[rank], float(np.quantile(rounded, _TYPICAL)))
-        # An op's rule may allow more than this, as for a long sum.
-        allowed = np.maximum(MARGIN * (np.nan_to_num(graded.partners.input_error, posinf=0) + floor), error)
-        limit = np.where(accepted, allowed, MARGIN * (noise[rank] + floor))
+        limit = np.where(accepted, graded.partners.allowed, MARGIN * (noise[rank] + floor))
         limit[np.isnan(error)] = np.nan
         is_beyond = error > limit
         grade[(grade == Grade.INHERITS) & ~is_beyond] = Grade.AGREES

@@ -10,7 +10,7 @@ from probe import dtypes
 from probe.analysis import tolerances, wording
 from probe.analysis.compare import choices
 from probe.analysis.compare.distances import difference
-from probe.analysis.compare.expected import Expectations
+from probe.analysis.compare.expected import SCREEN, Expectations
 from probe.analysis.compare.flips import Flips
 from probe.analysis.compare.state import Candidate, Flip, Upstream
 from probe.analysis.dataflow import MODULE, Slot
@@ -18,7 +18,6 @@ from probe.analysis.result import Cause
 from probe.records import Array, Flag
 from probe.store.schema import NONE
 
-_SCREEN = 1.2  # no rule expects less than the inputs' error, so whatever is under this needs no closer look
 _MEASURED_SIZE = 256  # below this, the baseline's error in a tensor is too much a matter of luck
 _ARGUMENT_MARGIN = 2.0  # an argument that is known to differ needs room only for the two sketch estimates
 _MOST_TIES = 0.4  # a scale of 1/2 makes a tie of every second integer, and half of those differ; plus a sketch's error
@@ -36,6 +35,7 @@ class OpOutputs:
         self._expect, self._baseline, self._flips = expect, baseline, flips
         self._target, self._distances = expect.target, expect.distances
         self._given: dict[int, tuple[list[Slot], Differences] | None] = {}  # for the latest record
+        self.allowed = np.full(len(self._target.owner), np.nan)  # for the rows put to a rule, the relative limit
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
         # What may have reached an argument through `.item()`, up to each row.
         self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
@@ -47,7 +47,7 @@ class OpOutputs:
         judged = np.append(target.records["kind"] <= MODULE, False) & ~expect.is_transparent
         judged[:-1] &= ~target.flagged(Flag.NO_INPUTS)
         stepped = (d.roundoff == 0) | np.append(target.where_op(_is_stepped), False)[owner]
-        limit = np.where(stepped, 0.0, _SCREEN * (expect.input_error[owner] + expect.floor))
+        limit = np.where(stepped, 0.0, expect.passing_errors())
         return np.flatnonzero(target.is_output & judged[owner] & (d.relative > limit))
 
     def examine(self, row: int, upstream: Upstream) -> Candidate | Flip | None:
@@ -70,7 +70,8 @@ class OpOutputs:
         expected = expect.expected_error(record, output) if d.roundoff[row] else 0.0
         expected += 2 * self._inherited_from_python(row, arguments) * d.norm[row]
         excess = d.error[row] / expected if expected else math.inf
-        is_beyond = self._exceeds(row, inputs, excess, upstream.after_fault)
+        margin = self._margin(row, inputs, expected / d.norm[row], upstream.after_fault)
+        is_beyond, self.allowed[row] = excess > margin, margin * expected / d.norm[row]
         if not is_beyond and not upstream.after_fault and self._shows_other_arguments(row, arguments, excess):
             is_beyond, excess = True, math.inf
         if not is_beyond or self._fills_a_mask(row, arguments):
@@ -96,7 +97,7 @@ class OpOutputs:
         expect, record = self._expect, int(self._target.owner[row])
         if not _other_values(arguments) or self._inherited_from_python(row, arguments):
             return False
-        if all(_may_mean_the_same(*pair) for pair in _other_values(arguments).values()) and excess < _SCREEN:
+        if all(_may_mean_the_same(*pair) for pair in _other_values(arguments).values()) and excess < SCREEN:
             return False
         return bool(self._distances.relative[row] > _ARGUMENT_MARGIN * (expect.input_error[record] + expect.floor[row]))
 
@@ -153,17 +154,20 @@ class OpOutputs:
             return f"inputs agree bit for bit; {text}" if has_inputs else text
         return f"inputs {'agree' if incoming < 0.05 else 'differ'} ({incoming:.0e}); {text}"
 
-    def _exceeds(self, row: int, inputs: list[Slot], excess: float, after_fault: bool) -> bool:
-        """Whether an error that is `excess` times the expected one is beyond the margin that applies to it."""
+    def _margin(self, row: int, inputs: list[Slot], expected: float, after_fault: bool) -> float:
+        """How many times the `expected` relative error a row may have."""
         margin = tolerances.MARGIN_AFTER_FAULT if after_fault else tolerances.MARGIN
-        if not after_fault and excess > tolerances.SCALING_MARGIN and self._is_scaled(row, inputs):
+        is_far_off = self._distances.relative[row] > tolerances.SCALING_MARGIN * expected
+        if not after_fault and is_far_off and self._is_scaled(row, inputs):
             margin = tolerances.SCALING_MARGIN
         if self._baseline is None or after_fault or not self._baseline[row] > 0:
-            return excess > margin
+            return margin
         relative, baseline = self._distances.relative, self._baseline
         inherited = max([1.0, *(relative[s.row] / baseline[s.row] for s in inputs if baseline[s.row] > 0)])
-        beyond_baseline = relative[row] / baseline[row] > tolerances.BASELINE_MARGIN * inherited
-        return bool(beyond_baseline and excess > (_SCREEN if self._target.size[row] >= _MEASURED_SIZE else margin))
+        by_baseline = tolerances.BASELINE_MARGIN * inherited * baseline[row]
+        if not expected:  # the excess is infinite then
+            return margin if relative[row] > by_baseline else math.inf
+        return float(max(by_baseline / expected, SCREEN if self._target.size[row] >= _MEASURED_SIZE else margin))
 
     def _is_scaled(self, row: int, inputs: list[Slot]) -> bool:
         """Whether the error is nearly all a change of size that the inputs lack. Rounding points every which way,

@@ -15,6 +15,8 @@ from probe.analysis.compare.expected import Expectations
 from probe.analysis.compare.final_gradients import final_gradients
 from probe.analysis.compare.state import Candidate
 from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.grades import Measurement
+from probe.analysis.paths import loss_rows
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import FEW_ELEMENTS, PARTED, UNRELATED
 from probe.dtypes import FORMATS, is_narrow
@@ -22,6 +24,7 @@ from probe.records import Array
 from probe.store.schema import NONE
 
 _PICKS_TOKENS = ("argmax", "max", "multinomial")
+_LEAST_SURE_FIRST = (Measurement.STATISTICS, Measurement.SHARDS, Measurement.SKETCH, Measurement.TENSORS)
 _LOST_DIRECTION = 0.9  # from here on, a gradient has less in common with the golden's than not
 
 
@@ -30,9 +33,11 @@ class Outcome:
     """The worst of one kind in one step."""
 
     kind: str  # "output", "loss", "gradients" or "update"
-    error: float  # relative
+    error: float  # relative; infinite if only one run has NaN or Inf in it
     row: int  # the target's tensor that has the most of it
     values: tuple[float, float] | None = None  # of a loss, in the target and the golden
+    measurement: Measurement = Measurement.SKETCH
+    resolution: float = estimates.SKETCH_RESOLUTION  # the error that sketches may show by their own rounding
 
 
 class Updates(NamedTuple):
@@ -47,28 +52,65 @@ def measure_outcomes(d: Distances, excused: Array) -> list[Outcome]:
     """`excused` marks the rows to leave out."""
     target = d.target
     is_measured = np.isfinite(d.relative) & (d.roundoff > 0) & ~excused
-    is_forward_output = target.is_output & ~target.in_backward[target.owner] & is_measured
-    is_outermost = (target.parent == NONE)[target.owner]
-    kind = np.append(target.records["kind"], NONE)[target.owner]
-    in_optimizer = np.append(target.optimizer_steps, False)[target.owner]
-    is_result = target.is_unread & (target.size >= FEW_ELEMENTS) & ~in_optimizer & ~_after_backward(target)
-    results = is_forward_output & is_outermost & (is_result | ((kind == MODULE) & (target.size > 1)))
+    results = _output_rows(target) & is_measured
     found = []
     if results.any():
         row = int(np.where(results, d.relative, -1).argmax())
-        found.append(Outcome("output", float(d.relative[row]), row))
-    has_backward = np.zeros(len(target.forward), bool)
-    has_backward[target.forward[target.is_backward]] = True
-    is_loss = is_forward_output & (target.size == 1) & target.requires_grad & has_backward[target.owner]
-    for row in np.flatnonzero(is_loss)[-1:].tolist():
+        found.append(Outcome("output", float(d.relative[row]), row, None, _least_sure(d, results)))
+    for row in np.flatnonzero(loss_rows(target) & is_measured)[-1:].tolist():
         values = float(target.statistic("max")[row]), float(d.golden_statistic("max")[row])
-        found.append(Outcome("loss", float(d.relative[row]), row, values))
+        found.append(Outcome("loss", float(d.relative[row]), row, values, Measurement.TENSORS))
     found += _gradient_outcome(d, is_measured)
     steps = [changed_parameters(target, record) for record in np.flatnonzero(target.optimizer_steps).tolist()]
     pairs = [pair for step in steps for pair in step if is_measured[pair[1]]]
     if (updates := measure_updates(d, pairs)) is not None:
-        found.append(Outcome("update", updates.error, pairs[0][1]))
+        is_equal = _least_sure(d, np.ravel(pairs)) is Measurement.DIGEST
+        measurement = Measurement.DIGEST if is_equal else Measurement.SKETCH
+        resolution = estimates.SKETCH_RESOLUTION / updates.size  # the sketches are of the weights
+        found.append(Outcome("update", updates.error, pairs[0][1], None, measurement, resolution))
     return found
+
+
+def nonfinite_outcomes(d: Distances, excused: Array) -> Iterator[Outcome]:
+    """Those that have no distance, since only one run has NaN or Inf in them."""
+    target = d.target
+    is_unlike = np.isinf(d.error) & d.same_shape & ~excused
+    if not is_unlike.any():
+        return
+    by_nan, by_inf = (target.statistic(count) != d.golden_statistic(count) for count in ("nan_count", "inf_count"))
+    is_loss = np.arange(len(is_unlike)) == np.flatnonzero(loss_rows(target)).max(initial=NONE)
+    rows_of = {
+        "output": _output_rows(target) & (by_nan | target.of_kind(MODULE)[target.owner]),  # an op's Inf may be a mask
+        "loss": is_loss,
+        "gradients": target.of_kind(PARAMETER_GRAD)[target.owner] | _optimizer_rows(target, "grad."),
+        "update": _optimizer_rows(target, "param.") & target.is_output,
+    }
+    for kind, rows in rows_of.items():
+        for row in np.flatnonzero(rows & is_unlike & (by_nan | by_inf))[:1].tolist():
+            values = (_scalar(target, row), _scalar(d.golden, int(d.partner[row]))) if kind == "loss" else None
+            yield Outcome(kind, math.inf, row, values, Measurement.TENSORS)
+
+
+def _scalar(flow: Dataflow, row: int) -> float:
+    """A summary does not keep the sign of an Inf."""
+    summary = flow.summary(row)
+    assert summary is not None
+    if summary["nan_count"]:
+        return math.nan
+    return math.inf if summary["inf_count"] else float(summary["max"])
+
+
+def _output_rows(flow: Dataflow) -> Array:
+    """What the model returns, and what the script computes from that and no op reads."""
+    is_outermost = flow.is_output & (~flow.in_backward & (flow.parent == NONE))[flow.owner]
+    in_optimizer = np.append(flow.optimizer_steps, False)[flow.owner]
+    is_result = flow.is_unread & (flow.size >= FEW_ELEMENTS) & ~in_optimizer & ~_after_backward(flow)
+    return np.asarray(is_outermost & (is_result | (flow.of_kind(MODULE)[flow.owner] & (flow.size > 1))))
+
+
+def _least_sure(d: Distances, rows: Array) -> Measurement:
+    used = d.measurements()[rows]
+    return next((kind for kind in _LEAST_SURE_FIRST if (used == kind).any()), Measurement.DIGEST)
 
 
 def _gradient_outcome(d: Distances, is_measured: Array) -> list[Outcome]:
@@ -87,9 +129,9 @@ def _gradient_outcome(d: Distances, is_measured: Array) -> list[Outcome]:
         errors, norms = d.error[rows], d.norm[rows]
     if not rows.size:
         return []
-    return [
-        Outcome("gradients", float(np.linalg.norm(errors) / (np.linalg.norm(norms) or 1.0)), int(rows[errors.argmax()]))
-    ]
+    error = float(np.linalg.norm(errors) / (np.linalg.norm(norms) or 1.0))
+    measurement = Measurement.SKETCH if finals and error else _least_sure(d, rows)
+    return [Outcome("gradients", error, int(rows[errors.argmax()]), None, measurement)]
 
 
 def first_other_token(d: Distances) -> dict[str, Any] | None:
@@ -218,7 +260,10 @@ def _path_to(d: Distances, row: int) -> Iterator[tuple[int, float]]:
 
 
 def added_errors(expect: Expectations) -> dict[str, float]:
-    """For each innermost module, the relative error that its forward pass adds to that of its inputs."""
+    """For each innermost module, the relative error that its forward pass adds to that of its inputs.
+
+    For a module around others, it is the most that one of its own ops adds.
+    """
     target, d = expect.target, expect.distances
     is_module = target.of_kind(MODULE) & ~target.in_backward
     is_innermost = is_module.copy()
@@ -231,8 +276,13 @@ def added_errors(expect: Expectations) -> dict[str, float]:
     is_rewritten[target.parent[:-1][(d.golden_of[:-1] == NONE) & ~target.ops_with("view", "cast")]] = True
     for record in np.flatnonzero(is_innermost & is_rewritten).tolist():
         growth[record] = max(growth[record], _error_in_stream(d, record))
+    is_own_op = np.append(target.is_leaf_op & ~target.ops_with("view", "index"), False) & ~target.in_backward
+    is_own_op &= (is_module & ~is_innermost & (target.parent != NONE))[target.parent]
+    is_own_op[:-1] &= ~target.any_row(np.isnan(d.error) & ~target.is_output)
+    own_growth = np.sqrt(np.maximum(made**2 - expect.input_error**2, 0.0))
+    growth = np.select([is_innermost, is_own_op], [growth, own_growth])
     added: dict[str, float] = {}
-    for record in np.flatnonzero(is_innermost & (growth > 0)).tolist():
+    for record in np.flatnonzero(growth > 0).tolist():
         module = target.module(record)
         added[module] = max(added.get(module, 0.0), float(growth[record]))
     return added

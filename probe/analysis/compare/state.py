@@ -136,6 +136,7 @@ class Blame:
     flips: Sequence[int] = ()  # records
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()  # each rules out "agrees"
+    allowed: Array | None = None  # for each row, the relative error up to which it passed; NaN if none was worked out
 
 
 def first_cause_only(context: Context, own: Candidate | None, history: History, records: int) -> Blame:

@@ -12,6 +12,7 @@ from probe.analysis.compare.step_order import StepOrder, is_aside, line_up
 from probe.config.schema import Numbers, as_numbers, parse_value
 from probe.errors import ProbeError, as_ranges
 from probe.store.dump import Dump, died_after
+from probe.store.header import PRECISION_PROBE
 from probe.store.reader import StepReader
 from probe.store.schema import Status
 
@@ -135,6 +136,16 @@ def _steps_of(dump: Dump, rank: int) -> list[Step]:
 
 
 # ---- notes ----
+
+
+def notes_on_same_recording(target: Dump, golden: Dump) -> Iterator[str]:
+    """If all files of one are files of the other, or copies of them."""
+    ours, theirs = (
+        {(f.step, f.rank, f.header.run if f.header.tool == PRECISION_PROBE else f.path.resolve()) for f in dump.files()}
+        for dump in (target, golden)
+    )
+    if ours <= theirs or theirs <= ours:
+        yield "the target and the golden are the same recording, so this says nothing about two runs; check the paths"
 
 
 def _renumbering(order: StepOrder) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The conclude stage: sums up what was found in all the files, for one verdict."""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from probe.analysis.compare.shards import pipelines
 from probe.analysis.compare.shards.assemble import Assembly
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.steps import FilePairs
-from probe.analysis.grades import FileGrades
+from probe.analysis.grades import FileGrades, Measurement
 from probe.analysis.jobs import MissingRanks
 from probe.analysis.result import Cause, Findings, Suspect, Verdict
 from probe.analysis.tolerances import PARTED
@@ -79,6 +80,7 @@ class _Totals:
         self._joins: collections.Counter[Join] = collections.Counter()  # of the tensors of one rank
         self._was_cut_short = self._is_coarse = False
         self._typical_error = 0.0
+        self._in_lone_golden_files = 0  # records
 
     def add_step(self, step: StepResult) -> None:
         if step.assembly is not None:
@@ -107,9 +109,13 @@ class _Totals:
         if coverage.should_stay_close and self._typical_error > PARTED:  # this also serves dumps that show no outcome
             self.doubts.append(f"the runs have parted by step {file.step} (typical error {self._typical_error:.0e})")
         for outcome in coverage.outcomes:
-            if outcome.error >= self._outcomes.get(outcome.kind, {}).get("error", 0.0):
+            worst = self._outcomes.get(outcome.kind, {}).get("error", 0.0)
+            if outcome.error >= worst and math.isfinite(worst):  # of those with NaN or Inf, the first is kept
+                facts = {"step": file.step, "rank": file.rank, "measured_from": outcome.measurement.name.lower()}
+                if outcome.measurement is Measurement.SKETCH:
+                    facts["resolution"] = outcome.resolution
                 values = dict(zip(("target", "golden"), outcome.values or (), strict=False))
-                self._outcomes[outcome.kind] = {"error": outcome.error, "step": file.step, "rank": file.rank, **values}
+                self._outcomes[outcome.kind] = {"error": outcome.error, **facts, **values}
         if coverage.other_token is not None:
             self._outcomes.setdefault("token", {**coverage.other_token, "step": file.step, "rank": file.rank})
         self._added_errors |= collections.Counter(coverage.added_errors)
@@ -135,6 +141,7 @@ class _Totals:
     def add_pairing(self, pairing: FilePairs) -> None:
         for side, files in enumerate(pairing.left):
             self.counts.count_unpaired_files(side, files)
+        self._in_lone_golden_files = sum(file.length("records") for file in pairing.left[1])
         self.notes += pairing.notes
         self.doubts += pairing.doubts
         self._paired_steps = pairing.steps
@@ -159,7 +166,7 @@ class _Totals:
         details = {"steps": self._paired_steps, "outcomes": self._outcomes, "modules": modules}
         details |= self._settings.details(suspects) | {"flips": self._flips, "unmatched": unmatched}
         details["mapping"] = self._mapping
-        compared = f"{counts.compared:,} of {counts.compared + counts.unmatched_counts[0]:,} records compared."
+        compared = self._count_compared()
         summaries: dict[Verdict, str] = {
             "diverged": compared,
             "inconclusive": f"No fault was found, but {next(iter(doubts), '')}; {compared}",
@@ -169,6 +176,12 @@ class _Totals:
         is_identical = counts.all_bits_equal and not any(counts.unmatched_counts) and not counts.with_lone_tensors
         found = Findings(suspects, doubts, counts.coverage, summaries, self._all_notes(), details, (), is_identical)
         return replace(found, graded_files=with_limits(self.graded_files, found))
+
+    def _count_compared(self) -> str:
+        """A step that one run lacks counts, whichever run that is."""
+        compared, left, lone = self.counts.compared, self.counts.unmatched_counts[0], self._in_lone_golden_files
+        apart = f", apart from {lone:,} in files that only the golden has" if left and lone else ""
+        return f"{compared:,} of {compared + (left or lone):,} records compared{apart}."
 
     def _note_file(self, file: StepReader, messages: Iterable[str]) -> None:
         for message in messages:

@@ -107,7 +107,8 @@ def test_the_verdict_says_which_steps_were_paired(run):
         compare_dumps(run("t2 t3", before="t0 t1"), run(WHOLE))
     )
     same = compare_dumps(run(WHOLE), run(WHOLE))
-    assert (paired(same), same.notes) == ([(0, 0), (1, 1), (2, 2), (3, 3)], [])
+    assert paired(same) == [(0, 0), (1, 1), (2, 2), (3, 3)]
+    assert ["the same recording" in note for note in same.notes] == [True]
 
 
 @pytest.mark.slow

@@ -129,7 +129,12 @@ def _blame(
     if fault is not None:
         fault = replace(fault, spoils=_spoilt(ours, fault.record))
     blame = first_cause_only(context, fault, history, len(flow.records))
-    return replace(blame, doubts=[*forward.doubts, *training.doubts])
+    return replace(blame, doubts=[*forward.doubts, *training.doubts], allowed=_allowed(ours))
+
+
+def _allowed(ours: Matches) -> Array:
+    """For each row, the error up to which its value matches."""
+    return np.asarray(np.append(np.where(ours.limit > 0, ours.limit, np.nan), np.nan)[ours.values.of_row])
 
 
 # ---- when names are not enough ----

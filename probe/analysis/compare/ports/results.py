@@ -9,6 +9,7 @@ from probe.analysis.compare.outcomes import Outcome
 from probe.analysis.compare.ports.matches import Matches, has_same_order
 from probe.analysis.compare.ports.stretches import Mismatch, Stretch
 from probe.analysis.compare.ports.values import Result, Values
+from probe.analysis.grades import Measurement
 from probe.analysis.tolerances import UNRELATED, UNSEEN_GAIN
 from probe.store.schema import NONE
 
@@ -47,10 +48,14 @@ class ForwardResults:
         outputs = [v for v in errors if values.size[v] > 1 and values.roundoff[v] and np.isfinite(errors[v])]
         if outputs:
             worst = max(outputs, key=errors.__getitem__)
-            yield Outcome("output", errors[worst], int(values.row[worst]))
+            is_bound = bool(ours.is_reordered[worst])  # in another order, only the statistics can be compared
+            if worst in self.pairs:
+                is_bound = not has_same_order(values.final_shape(worst), golden.final_shape(self.pairs[worst]))
+            measurement = Measurement.STATISTICS if is_bound else Measurement.SKETCH
+            yield Outcome("output", errors[worst], int(values.row[worst]), None, measurement)
         if NONE not in (values.loss, golden.loss) and np.isfinite(error := ours.distance(values.loss, golden.loss)):
             losses = float(values.summaries["max"][values.loss]), float(golden.summaries["max"][golden.loss])
-            yield Outcome("loss", error, int(values.row[values.loss]), losses)
+            yield Outcome("loss", error, int(values.row[values.loss]), losses, Measurement.TENSORS)
 
     def _distance(self, result: int, partner: int) -> float:
         ours = self._ours

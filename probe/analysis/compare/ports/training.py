@@ -17,6 +17,7 @@ from probe.analysis.compare.ports.values import Values
 from probe.analysis.compare.state import Candidate, PairedParameters
 from probe.analysis.compare.training import updates_by_hand
 from probe.analysis.dataflow import PARAMETER_GRAD, Dataflow
+from probe.analysis.grades import Measurement
 from probe.analysis.result import Cause
 from probe.analysis.tolerances import MARGIN, rounding_noise
 from probe.dtypes import is_narrow
@@ -191,11 +192,15 @@ class Training:
         if not finite:
             return
         error, norm = np.linalg.norm(finite, axis=0)
-        yield Outcome("gradients", float(error / (norm or 1.0)), self.groups[0].ours[0].gradient)
+        first, are_in_order = self.groups[0].ours[0], all(group.is_in_order for group in self.groups)
+        measurement = Measurement.SKETCH if are_in_order else Measurement.STATISTICS
+        yield Outcome("gradients", float(error / (norm or 1.0)), first.gradient, None, measurement)
         if self._has_updates:
             ours, theirs, error = np.linalg.norm([self._updates(group) for group in self.groups], axis=0)
-            if max(ours, theirs) > 0:
-                yield Outcome("update", float(error / max(ours, theirs)), self.groups[0].ours[0].updated)
+            if (size := max(ours, theirs)) > 0:
+                weights = np.linalg.norm([self._distance(group, "weight")[1] for group in self.groups])
+                resolution = float(estimates.SKETCH_RESOLUTION * weights / size)
+                yield Outcome("update", float(error / size), first.updated, None, measurement, resolution)
 
     # ---- judging ----
 

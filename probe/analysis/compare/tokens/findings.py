@@ -38,16 +38,17 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     suspects = list(_suspects(aligned, blame, leftovers, names))
     doubts = [*missing.doubts, *_doubts_on_recording(flows), *leftovers.doubts(), *_doubts_on_depth(aligned)]
     notes = [*(note for note in missing.notes if note not in doubts), *leftovers.notes(), *_notes(blame, flows)]
-    outcomes: dict[str, dict[str, float]] = {}
+    outcomes: dict[str, dict[str, Any]] = {}
     if aligned.site_pairs:
-        errors = np.minimum(np.nan_to_num(aligned.errors(aligned.site_pairs[-1])), 2.0)
+        errors = np.nan_to_num(aligned.errors(aligned.site_pairs[-1]), posinf=np.inf)
+        errors = np.where(np.isinf(errors), errors, np.minimum(errors, 2.0))
         worst = aligned.target.passes[aligned.target.pass_of[aligned.pairs.target[errors.argmax()]]]
-        outcomes["output"] = _outcome(float(errors.max()), worst.flow)
+        outcomes["output"] = _outcome(float(errors.max()), worst.flow, "tokens")
     if all(map(gradients.trains, flows)) and not suspects:
         if leftovers.are_only_last_tokens:
             check = gradients.check_gradients(*flows, names, aligned.roundoff)
             suspects, doubts = check.suspects, doubts + check.doubts
-            outcomes |= {} if check.worst is None else {"gradients": _outcome(*check.worst)}
+            outcomes |= {} if check.worst is None else {"gradients": _outcome(*check.worst, "sketch")}
         else:
             doubts.append("both runs train, and on other tokens, so their gradients were not compared")
 
@@ -69,8 +70,8 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     return Findings(suspects, doubts, _coverage(aligned, flows), summaries, notes, details)
 
 
-def _outcome(error: float, flow: Dataflow) -> dict[str, float]:
-    return {"error": error, "step": flow.trace.step, "rank": flow.trace.rank}
+def _outcome(error: float, flow: Dataflow, measured_from: str) -> dict[str, Any]:
+    return {"error": error, "step": flow.trace.step, "rank": flow.trace.rank, "measured_from": measured_from}
 
 
 def _suspects(
@@ -196,4 +197,6 @@ def error_table(aligned: TokenAlignment, fault: Fault | None) -> dict[str, Any]:
         return [None if np.isnan(error) else float(f"{error:.2g}") for error in largest]
 
     modules = [labels.get(id(pair.target.sketches), pair.target.name.module) for pair in shown]
-    return {"modules": modules, "positions": positions.tolist(), "errors": [row(pair) for pair in shown]}
+    table = {"modules": modules, "positions": positions.tolist(), "errors": [row(pair) for pair in shown]}
+    first = next((n for n, pair in enumerate(shown) if fault and pair is aligned.site_pairs[fault.at]), None)
+    return table | {"positions_per_column": width, "suspect_row": first}
