@@ -23,7 +23,12 @@ class CloseUp(NamedTuple):
 def close_up(table: RecordTable, suspect: Suspect) -> CloseUp | None:
     if suspect.index is None:
         return None
-    slots = list(table.slots(table.entry(suspect.index)))
+    view = _close_up(table, suspect, list(table.slots(table.entry(suspect.index))))
+    is_one_number = view is not None and view.errors is not None and view.errors.shape == (1,) * len(view.errors.shape)
+    return None if is_one_number else view  # the table of its arguments has said all
+
+
+def _close_up(table: RecordTable, suspect: Suspect, slots: list[SlotPair]) -> CloseUp | None:
     if table.graded.command == "overflow_check":
         return _of_overflow(table, slots)
     if table.graded.command == "check":

@@ -1,28 +1,39 @@
 """The records of one file as the page's scripts take them: in columns, with each text stored once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from probe.analysis.dataflow import Dataflow
+from probe.analysis.dataflow import MODULE, Dataflow
 from probe.analysis.grades import Grade, Measurement
+from probe.analysis.paths import loss_record
 from probe.analysis.rows import Entry, RecordTable, SlotPair, SlotValue
 from probe.errors import printable
 from probe.records import Array, Layout
+from probe.report.html_paths import Links
 from probe.report.stacks import shown_frames
 from probe.store.schema import NONE
 from probe.store.trace import Trace
 
 _SLOTS = 40  # of one record; an optimizer's step has several for each parameter
 _VALUE_CHARACTERS = 300
+_SIGNS = {Measurement.SKETCH: "≈ ", Measurement.STATISTICS: "≥ "}
 _NEIGHBOURS = 25  # records on each side of a suspect, which are never left out in favour of others
 
 
-def file_data(table: RecordTable, allowance: int, with_statistics: int) -> dict[str, Any]:
-    """At most `allowance` records, of which `with_statistics` carry the figures of each tensor."""
-    kept = _most_telling(table, np.arange(len(table.order)), allowance)
+def file_data(
+    table: RecordTable, links: Links, named: Collection[int], allowance: int, with_statistics: int
+) -> dict[str, Any]:
+    """About `allowance` records, of which `with_statistics` carry the figures of each tensor.
+
+    The `named` records of the target are among them, since other parts of the page lead to those.
+    """
+    loss = loss_record(table.target)
+    named_entries = np.flatnonzero(np.isin(table.order[:, 0], list({*named, loss} - {NONE})))
+    kept = np.union1d(_most_telling(table, np.arange(len(table.order)), allowance), named_entries)
+    place_of = dict(zip(table.order[named_entries, 0].tolist(), kept.searchsorted(named_entries).tolist(), strict=True))
     detailed = np.searchsorted(kept, _most_telling(table, kept, with_statistics))
     chosen = list(map(Entry._make, table.order[kept].tolist()))
     names = [table.names(entry) for entry in chosen]
@@ -41,7 +52,11 @@ def file_data(table: RecordTable, allowance: int, with_statistics: int) -> dict[
         "position": np.diff(kept, prepend=0).tolist(),  # as steps, which compress to nothing
         "name": [printable(ours or theirs or "") for ours, theirs in names],
         "goldenName": {n: printable(b) for n, (a, b) in enumerate(names) if a and b and a != b},
-        "suspectAt": {entry.target: n for n, entry in enumerate(chosen) if table.grades[kept[n]] == Grade.SUSPECT},
+        "placeOf": place_of,
+        "loss": place_of.get(loss),
+        "links": links.among(table.order[kept]),
+        "call": np.diff(records["call"].astype(np.int64) * 2 + is_golden, prepend=0).tolist(),
+        "isOwn": (records["kind"] >= MODULE).astype(int).tolist(),  # of its module itself, and not of an op in it
         "grade": table.grades[kept].tolist(),
         "phase": np.concatenate([_phases(flow) for flow in flows])[rows].tolist(),
         "measure": figures(table.measures[kept]),
@@ -81,7 +96,9 @@ def _slot_row(table: RecordTable, entry: Entry, pair: SlotPair) -> list[str]:
         error = "differs" if ours and theirs and ours.row == NONE and _value(ours.value) != _value(theirs.value) else ""
     else:
         error = f"{pair.error:.1e}" if 0 < pair.error < math.inf else "unlike" if pair.error else "0"
-        error = f"≥ {error}" if table.measurement(pair) is Measurement.STATISTICS and pair.error < math.inf else error
+        measurement = table.measurement(pair)
+        if pair.error < math.inf and measurement in _SIGNS and (pair.error or measurement is Measurement.STATISTICS):
+            error = f"{_SIGNS[measurement]}{error}"
     return [printable(label), *_held(table.target, pair.target), *_held(table.golden, pair.golden), error]
 
 

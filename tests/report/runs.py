@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from benchmarks.faults.kernels import Kernel, Swapped
 from probe import PrecisionDebugger
 
 BAD_CHANNELS = slice(40, 48)
+NAN_AT = (2, 5, 70)
 SUSPECT = "Functional.gelu.1.forward"
 HOSTILE = (
     "</script><script>window['hacked']=1</script>",
@@ -35,24 +37,50 @@ def spoil_channels(op, *args, **kwargs):
     return result
 
 
+def one_nan(op, *args, **kwargs):
+    result = op(*args, **kwargs)
+    result[NAN_AT] = torch.nan
+    return result
+
+
+GELU = Kernel((torch.ops.aten.gelu,), spoil_channels)
+
+
 def record(
-    path, *, faulty=(), names=("a", "b", "c"), steps=1, ranks=1, dtype=torch.float32, tail=None, scale=None, **config
+    path,
+    *,
+    faulty=(),
+    kernel=GELU,
+    lr=None,
+    names=("a", "b", "c"),
+    steps=1,
+    ranks=1,
+    dtype=torch.float32,
+    tail=None,
+    scale=None,
+    **config,
 ):
-    """`faulty` lists the (step, rank) in which the second block's GELU is wrong. `tail` is applied to the output."""
+    """`faulty` lists the (step, rank) in which the second block's GELU is wrong. `tail` is applied to the output.
+
+    `kernel` is another fault there. With `lr`, the model is trained.
+    """
     for rank in range(ranks):
         torch.manual_seed(0)
         model = nn.Sequential()
         for name in names:
             model.add_module(name, Block().to(dtype))
-        kernel = Swapped(Kernel((torch.ops.aten.gelu,), spoil_channels, f"{names[1]}.act"), model)
+        fault = Swapped(replace(kernel, module=f"{names[1]}.act"), model)
+        optimizer = lr and torch.optim.SGD(model.parameters(), lr)
         debugger = PrecisionDebugger(dump_path=path, **config)
         for step in range(steps):
             x = torch.randn(4, 16, 32).to(dtype)
             model.zero_grad()
             scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
-            with debugger.record(model, rank_id=rank), kernel if (step, rank) in faulty else contextlib.nullcontext():
+            with debugger.record(model, rank_id=rank), fault if (step, rank) in faulty else contextlib.nullcontext():
                 y = model(x)
                 scaler.scale((tail(y) if tail else y).square().mean()).backward()
+                if optimizer:
+                    optimizer.step()
     return path
 
 

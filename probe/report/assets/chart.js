@@ -36,7 +36,7 @@ class Chart {
     this.plot = plot(
       container,
       {
-        height: 280,
+        height: 260,
         legend: { show: false },
         cursor: { y: false, points: { show: false }, drag: { x: true, y: false, dist: 6 } },
         scales: {
@@ -98,7 +98,10 @@ class Chart {
   zoom(factor) {
     const { min, max } = this.plot.scales.x;
     const width = Math.min(Math.max((max - min) * factor, 10), this.sheet.total);
-    const start = Math.min(Math.max(this.sheet.position[this.chosen] - width / 2, 0), this.sheet.total - width);
+    const start = Math.min(
+      Math.max((this.sheet.position[this.chosen] ?? (min + max) / 2) - width / 2, 0),
+      this.sheet.total - width,
+    );
     this.plot.setScale("x", { min: start - 1, max: start + width });
   }
 
@@ -187,10 +190,11 @@ class Chart {
 
   drawPoints() {
     const points = GRADES.map(() => new Map());
-    let [count, chosen] = [0, null];
+    let [count, chosen, loss] = [0, null, null];
     this.eachInView((i, x, y) => {
       count++;
       if (i === this.chosen) chosen = [x, y];
+      if (i === this.sheet.loss) loss = x;
       if (!Number.isNaN(y)) points[this.sheet.grade[i]].set((x >> 1) * 4096 + (y >> 1), [x, y]);
     });
     this.inArea((ctx, width, height) => {
@@ -204,6 +208,7 @@ class Chart {
           ctx.fill();
         }
       });
+      if (loss) this.markLoss(ctx, loss, width, height);
       if (!chosen) return;
       ctx.strokeStyle = colour("accent");
       ctx.lineWidth = 2;
@@ -212,6 +217,15 @@ class Chart {
       else ctx.arc(...chosen, 12, 0, 2 * Math.PI);
       ctx.stroke();
     });
+  }
+
+  markLoss(ctx, x, width, height) {
+    ctx.fillStyle = colour("ink");
+    for (let y = 16; y < height; y += 6) ctx.fillRect(Math.round(x), y, 1, 2);
+    ctx.font = "bold 11px system-ui, sans-serif";
+    ctx.textBaseline = "top";
+    ctx.textAlign = x > width - 36 ? "right" : "left";
+    ctx.fillText("loss", x > width - 36 ? x - 4 : x + 5, 19);
   }
 
   /** The record whose point is under the mouse, or null. A suspect is drawn larger, and is hit from further away. */

@@ -68,43 +68,35 @@ function drawErrorMap(container, { shape, grid: [rows, columns], tiles, concentr
   );
   const subject = hasInfinite ? "NaN and Inf" : `squared ${what}`;
   const title = isOverflow ? "Where the large values lie. " : "Where the error lies. ";
-  const finding = places.length
-    ? `Of the ${subject}: ${places.join("; ")}.`
-    : "No one part of the tensor stands out.";
-  const canvas = el("canvas", { width: columns, height: rows, role: "img", "aria-label": finding });
-  const ctx = canvas.getContext("2d");
-  errors.forEach((error, n) => {
-    ctx.fillStyle =
-      error === Infinity ? "#000" : `hsl(${40 - (45 * error) / largest} 85% ${97 - 55 * Math.sqrt(error / largest)}%)`;
-    if (error) ctx.fillRect(n % columns, Math.floor(n / columns), 1, 1);
-  });
-  const pointed = el("span", { class: "muted" });
-  canvas.addEventListener("mouseleave", () => (pointed.textContent = ""));
-  canvas.addEventListener("mousemove", ({ offsetX, offsetY }) => {
-    const within = (offset, size, count) => Math.min(Math.max(Math.floor((offset / size) * count), 0), count - 1);
-    const [row, column] = [within(offsetY, canvas.clientHeight, rows), within(offsetX, canvas.clientWidth, columns)];
-    const size = (from) => shape.slice(from).reduce((a, b) => a * b, 1);
-    const width = shape.at(-1);
+  const finding = places.length ? `Of the ${subject}: ${places.join("; ")}.` : "No one part of the tensor stands out.";
+  const width = shape.at(-1);
+  const size = (from) => shape.slice(from).reduce((a, b) => a * b, 1);
+  const indexAt = (row, column) => {
     const flat = Math.ceil((row * size(0)) / width / rows) * width + Math.ceil((column * width) / columns);
-    const index = shape.map((length, dimension) => Math.floor(flat / size(dimension + 1)) % length);
-    pointed.textContent = ` From [${index.join(", ")}]: ${figure(errors[row * columns + column])}`;
-  });
-  const axes =
-    shape.length > 1
-      ? `[${shape.join(", ")}], with the last dimension across.`
-      : `Across, its ${counted(shape[0], "element")}.`;
+    return shape.map((length, dimension) => Math.floor(flat / size(dimension + 1)) % length);
+  };
+  const isTiled = rows * columns < size(0);
+  const rowLabel = (row) => (shape.length > 1 ? `[${[...indexAt(row, 0).slice(0, -1), ":"].join(", ")}]` : "");
+  const key = [
+    largest > 0 && [colourScale("0", figure(largest, 3)), isOverflow ? " magnitude" : " absolute error"],
+    hasInfinite && [el("span", { class: "swatch infinite" }), "NaN or Inf"],
+  ];
   container.append(
     el("figcaption", {}, title, el("b", {}, finding)),
-    canvas,
-    el(
-      "p",
-      {},
-      el(
-        "small",
-        {},
-        `${axes} Darker is larger, up to ${figure(largest, 3)}${hasInfinite ? "; black is NaN or Inf" : ""}.`,
-        pointed,
-      ),
-    ),
+    tileMap({
+      rows,
+      columns,
+      height: Math.min(rows * 32, 128),
+      values: errors,
+      depth: (error) => Math.sqrt(error / largest),
+      rowLabels: spread(rows, 4).map((row) => [row, rowLabel(row)]),
+      columnLabel: (column) => indexAt(0, column).at(-1),
+      across: `dimension ${shape.length - 1} of [${shape.join(", ")}]`,
+      summary: finding,
+      describe: (row, column, error) =>
+        `${isTiled ? "From" : "At"} [${indexAt(row, column).join(", ")}]: ` +
+        (error === Infinity ? "NaN or Inf" : figure(error)),
+      key: key.filter(Boolean).flat(),
+    }),
   );
 }

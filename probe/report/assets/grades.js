@@ -16,6 +16,7 @@ const GRADES = [
 ];
 
 const OF_ERRORS = {
+  short: "error",
   limit: "rounding explains",
   infinite: "unlike",
   unmeasurable: "an output is unlike its counterpart in shape, or in NaN or Inf",
@@ -26,6 +27,7 @@ const WORDS = {
   check: { ...OF_ERRORS, measure: "error against float64", grades: { [NOT_JUDGED]: "not checked" } },
   overflow_check: {
     measure: "largest magnitude",
+    short: "largest",
     limit: "the dtype holds",
     infinite: "NaN, Inf",
     unmeasurable: "an output has NaN or Inf",
@@ -47,5 +49,10 @@ function speakOf(command) {
 
 const measured = (value) => (value === Infinity ? words.infinite : figure(value));
 
+/** A text as nodes, so that no line breaks between a figure and its exponent. */
+const prose = (text) =>
+  text.split(/(\d(?:\.\d+)?e[-+]\d+)/).map((part, n) => (n % 2 ? el("span", { class: "whole" }, part) : part));
+
 const mark = (grade) => el("span", { class: `mark ${GRADES[grade].tone}`, "aria-hidden": "true" }, GRADES[grade].mark);
 const badge = (grade) => el("span", { class: GRADES[grade].tone }, mark(grade), GRADES[grade].word);
+const lossTag = (sheet, record) => record === sheet.loss && el("b", { class: "tag" }, "loss");

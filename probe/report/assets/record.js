@@ -1,6 +1,9 @@
 // All that the page knows of one record.
 
-function describeRecord(sheet, i, isComparison) {
+const LINKS_SHOWN = 8; // of one list, until the reader asks for all
+
+/** `go` opens another record. `faultStep` is set if the fault lies in an earlier step than this record. */
+function describeRecord(sheet, i, { isComparison, go, faultStep }) {
   const [source, code, ...frames] = sheet.shared("stack", i);
   const [measure, limit, module] = [sheet.measure[i], sheet.limit[i], sheet.shared("module", i)];
   const allowed = limit > 0 ? `; ${words.limit} ${figure(limit)}` : "";
@@ -9,16 +12,33 @@ function describeRecord(sheet, i, isComparison) {
       ? `: ${words.unmeasurable}`
       : measure >= 0 && `: ${words.measure} ${figure(measure)}${allowed}`;
   const fact = (term, ...content) => [el("dt", {}, term), el("dd", {}, ...content)];
+  const [sources, readers, half] = [sheet.sources(i), sheet.readers(i), sheet.otherHalf(i)];
+  const none = el("span", { class: "muted" }, sheet.length < sheet.total ? "no record on this page" : "no record");
+  const list = (links, describe) => (links.length ? linkList(sheet, links, describe, go) : none.cloneNode(true));
   return [
     el("h2", {}, el("code", {}, sheet.name[i])),
-    el("p", {}, badge(sheet.grade[i]), figures),
-    i in sheet.remark && el("p", {}, sheet.remark[i]),
+    el("p", {}, lossTag(sheet, i), badge(sheet.grade[i]), prose(figures || "")),
+    sheet.grade[i] === INHERITS && faultStep !== null && el("p", {}, `It comes after the fault of step ${faultStep}.`),
+    i in sheet.remark && el("p", {}, prose(sheet.remark[i])),
     el(
       "dl",
       {},
       i in sheet.goldenName && fact("In the golden", el("code", {}, sheet.goldenName[i])),
       module !== "" && fact("Module", el("code", {}, module)),
       source !== "" && fact("Source", el("code", {}, source), " ", el("code", { class: "line" }, code)),
+      fact(
+        "Came from",
+        list(sources, (slot) => slot),
+      ),
+      fact(
+        "Goes to",
+        list(readers, (slot) => `as its ${slot}`),
+      ),
+      half >= 0 &&
+        fact(
+          "Same call",
+          list([{ record: half }], () => ""),
+        ),
     ),
     ...(i in sheet.slots ? [slotTable(sheet.slots[i], isComparison)] : typesOnly(sheet, i)),
     frames.length > 0 &&
@@ -35,11 +55,35 @@ function describeRecord(sheet, i, isComparison) {
   ].filter(Boolean);
 }
 
+function linkList(sheet, links, describe, go) {
+  const slots = new Map();
+  for (const { record, slot } of links) slots.set(record, [...(slots.get(record) ?? []), slot]);
+  const item = ([record, [slot, ...others]]) => {
+    const measure = sheet.measure[record];
+    const remarks = [
+      describe(slot) + (others.length ? ` and ${others.length} more` : ""),
+      measure >= 0 && `${words.short} ${measured(measure)}`,
+    ];
+    const name = el("code", {}, sheet.name[record]);
+    const link = el("button", { type: "button", class: "link", onclick: () => go(record) }, name);
+    const small = el("small", {}, prose(remarks.filter(Boolean).join("; ")));
+    return el("li", {}, mark(sheet.grade[record]), el("span", {}, link, " ", lossTag(sheet, record), small));
+  };
+  const [shown, rest] = [[...slots].slice(0, LINKS_SHOWN), [...slots].slice(LINKS_SHOWN)];
+  const showRest = ({ currentTarget }) => {
+    const items = rest.map(item);
+    currentTarget.parentNode.replaceWith(...items);
+    items[0].querySelector("button").focus();
+  };
+  const more = el("li", {}, el("button", { type: "button", onclick: showRest }, `${rest.length} more`));
+  return el("ul", { class: "links" }, shown.map(item), rest.length > 0 && more);
+}
+
 function slotTable(rows, isComparison) {
-  const held = (value, figures) =>
+  const held = (value, figures, run) =>
     el(
       "td",
-      {},
+      { "data-run": isComparison && value ? run : null },
       el("code", {}, value),
       " ",
       el(
@@ -63,8 +107,8 @@ function slotTable(rows, isComparison) {
         "tr",
         {},
         el("th", { scope: "row" }, label),
-        held(ours, ourFigures),
-        isComparison && [held(theirs, theirFigures), el("td", {}, error)],
+        held(ours, ourFigures, "target"),
+        isComparison && [held(theirs, theirFigures, "golden"), el("td", {}, error)],
       ),
     ),
   );

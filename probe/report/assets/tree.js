@@ -2,6 +2,8 @@
 
 const ROW = 24; // pixels, as in report.css
 
+const columnOf = (sheet, record) => Math.min(sheet.phase[record], 1); // the optimizer goes with backward
+
 class Tree {
   constructor(container, onPick) {
     Object.assign(this, { container, onPick, rows: [], cursor: 0 });
@@ -22,10 +24,10 @@ class Tree {
       depth: parent ? parent.depth + 1 : -1,
       open: isFiltered,
       children: [],
+      own: [], // the records of the module itself, which are listed first
       named: new Map(),
       count: 0,
-      grade: 0,
-      measure: NaN,
+      phases: [null, null], // the gravest grade and the largest figure, forward and backward
     });
     const root = node("", null);
     const nodes = [];
@@ -38,11 +40,12 @@ class Tree {
     for (let i = 0; i < sheet.length; i++) {
       if (!wanted(i)) continue;
       const parent = (this.parents[i] = nodes[sheet.module.of[i]] ??= find(sheet.shared("module", i)));
-      parent.children.push(i);
+      (sheet.isOwn[i] ? parent.own : parent.children).push(i);
       for (let at = parent; at; at = at.parent) {
         at.count++;
-        at.grade = Math.max(at.grade, sheet.grade[i]);
-        if (sheet.measure[i] >= (at.measure || 0)) at.measure = sheet.measure[i];
+        const worst = (at.phases[columnOf(sheet, i)] ??= { grade: 0, measure: NaN });
+        worst.grade = Math.max(worst.grade, sheet.grade[i]);
+        if (sheet.measure[i] >= (worst.measure || 0)) worst.measure = sheet.measure[i];
       }
     }
     Object.assign(this, { sheet, root, cursor: 0 });
@@ -54,7 +57,8 @@ class Tree {
   /** Opens the way to a record, if it is shown, and scrolls to it. */
   choose(record) {
     this.chosen = record;
-    if (this.rows[this.cursor] !== record && this.parents[record]) {
+    const item = this.rows[this.cursor];
+    if (item !== record && item?.own?.[0] !== record && this.parents[record]) {
       for (let at = this.parents[record]; at; at = at.parent) at.open = true;
       this.flatten();
       this.moveTo(this.rows.indexOf(record), true);
@@ -65,7 +69,7 @@ class Tree {
   flatten() {
     this.rows = [];
     const add = (node) =>
-      node.children.forEach((child) => {
+      [...node.own, ...node.children].forEach((child) => {
         this.rows.push(child);
         if (child.open) add(child);
       });
@@ -91,9 +95,16 @@ class Tree {
   activate(row) {
     const item = this.rows[row];
     this.moveTo(row);
-    if (typeof item === "number") return this.onPick(item);
-    item.open = !item.open;
+    if (typeof item !== "number") item.open = !item.open;
     this.flatten();
+    this.pick();
+  }
+
+  /** Opens the record under the cursor. For a module, that is its own first one. */
+  pick() {
+    const item = this.rows[this.cursor];
+    const record = typeof item === "number" ? item : item.own[0];
+    if (record !== undefined) this.onPick(record);
   }
 
   press(event) {
@@ -102,7 +113,7 @@ class Tree {
     const page = Math.floor(this.container.clientHeight / ROW) - 1;
     const go = (row) => {
       this.moveTo(row);
-      if (typeof this.rows[this.cursor] === "number") this.onPick(this.rows[this.cursor]);
+      this.pick();
     };
     const action = {
       ArrowDown: () => go(this.cursor + 1),
@@ -134,9 +145,9 @@ class Tree {
   row(item, row) {
     const { sheet } = this;
     const isRecord = typeof item === "number";
-    const [label, grade, measure] = isRecord
-      ? [sheet.name[item], sheet.grade[item], sheet.measure[item]]
-      : [item.label, item.grade, item.measure];
+    const label = isRecord ? sheet.name[item] : item.label;
+    const phases = isRecord ? [null, null] : item.phases;
+    if (isRecord) phases[columnOf(sheet, item)] = { grade: sheet.grade[item], measure: sheet.measure[item] };
     const depth = this.parentOf(item).depth + 1;
     const node = el(
       "div",
@@ -151,13 +162,36 @@ class Tree {
         "aria-selected": String(item === this.chosen),
       },
       el("span", { class: "twist", "aria-hidden": "true" }, isRecord ? "" : item.open ? "▾" : "▸"),
-      mark(grade),
-      el("span", { class: "label" }, label, !isRecord && el("small", {}, ` ${item.count.toLocaleString("en")}`)),
-      el("span", { class: `status ${GRADES[grade].tone}` }, GRADES[grade].word),
-      el("span", { class: "figure" }, Number.isNaN(measure) ? "" : measured(measure)),
+      el("span", { class: "label" }, isRecord ? this.recordLabel(item) : this.moduleLabel(item)),
+      phases.map((worst, column) => this.cell(worst, ["forward", "backward"][column])),
     );
     node.style.top = `${row * ROW}px`;
-    node.style.paddingLeft = `${4 + Math.min(depth, 12) * 14}px`;
+    node.style.paddingLeft = `${4 + Math.min(depth, 10) * 10}px`;
     return node;
+  }
+
+  /** Without the module's path, which the tree shows. If it is still too long, the number and the phase are kept. */
+  recordLabel(record) {
+    const { sheet } = this;
+    const prefix = `Module.${sheet.shared("module", record)}.`;
+    const name = sheet.name[record].startsWith(prefix) ? sheet.name[record].slice(prefix.length) : sheet.name[record];
+    const [, head, tail] = name.match(/^(.*?)((?:\.\d+)?\.[a-z_]+(?:\.\d+)*)$/s) ?? [name, name, ""];
+    return [el("span", { class: "head" }, head), el("span", { class: "tail" }, tail), lossTag(sheet, record)];
+  }
+
+  moduleLabel({ label, count }) {
+    return [el("span", { class: "head" }, label), el("small", {}, count.toLocaleString("en"))];
+  }
+
+  cell(worst, phase) {
+    if (!worst) return el("span", { class: "figure" });
+    const text = Number.isNaN(worst.measure) ? "" : measured(worst.measure);
+    const title = `${phase}: ${GRADES[worst.grade].word}`;
+    return el(
+      "span",
+      { class: "figure", title, role: "img", "aria-label": `${title} ${text}` },
+      mark(worst.grade),
+      text,
+    );
   }
 }
