@@ -1,5 +1,6 @@
 """The page of `msprobe anomalies`, in Chromium at 800 by 600."""
 
+import json
 import math
 import re
 
@@ -221,3 +222,17 @@ def test_two_runs_and_the_command_that_is_copied(tmp_path, show):
     WebDriverWait(page.driver, 30).until(lambda _: page.text("#copy") == "Copied")
     page.one("#filter").send_keys(Keys.CONTROL, "v")
     assert page.one("#filter").get_attribute("value") == "msprobe dump --step 19-20 --rank 0 SCRIPT"
+
+
+def test_a_table_with_every_column_fits(tmp_path, show):
+    write(tmp_path, lambda *_: 1, range(123_450, 123_460))
+    (tmp_path / "rank_0/runs.jsonl").write_text('{"first_step": 123455, "earlier_end": 123460, "offset": 0}\n')
+    entry = dict.fromkeys(("micro_step", "pp_stage", "vpp_stage", "call_id"), 12) | {"rank": 0, "step": 123_456}
+    entry |= {"tag_name": f"{LAYERS[0]}/rank0/actv_grad", "group_mates": [0]}
+    entry["message"] = "AnomalyTurbulence: norm is 1.234e-05, 1,000x its average 1.234e-08"
+    (tmp_path / "anomaly.json").write_text(json.dumps({"": entry}))
+    page = show(tmp_path)
+    table, card = page.one("#anomalies").rect, page.one(".card").rect
+    assert len(page.all("#anomalies th")) == 10 and table["x"] + table["width"] < card["x"] + card["width"]
+    figures = [word for word in page.all("#anomalies .word") if re.search(r"\d", word.text)]
+    assert len(figures) > 8 and max(word.rect["height"] for word in figures) < 25  # each is on one line

@@ -126,3 +126,10 @@ def test_short_work_and_pipes_get_no_progress(terminal, monkeypatch):
     with contextlib.redirect_stderr(io.StringIO()) as pipe, progress.progress("Comparing"):
         time.sleep(0.1)
     assert pipe.getvalue() == ""
+
+
+def test_shards_that_agree_say_why_enough_was_compared(sharded):
+    result = compare_dumps(sharded["healthy"], sharded["single"])
+    assert result.verdict == "agrees" and result.coverage.target_only > 0
+    reasons = result.summary.partition("That is enough: ")[2]
+    assert f"the other {result.coverage.target_only:,} " in reasons and "lie inside calls whose results" in reasons
