@@ -6,6 +6,7 @@ Calls that differ only in their tensors' elements share a form, so it is stored 
 import dataclasses
 import json
 import math
+import re
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -15,6 +16,7 @@ from probe.records import Layout
 Form = tuple[tuple[str, str], ...]  # slots, and their values as JSON
 
 _WITHOUT_TEXT = ('{"tensor"', '{"torch"', '{"device"', '{"slice"')
+_ONLY_NUMBERS = re.compile(r'(?:\{"(?:tuple|slice|ellipsis)":|null|[-\d.,\[\]}])*')  # as in a shape or an index
 
 
 class Symbol(str):
@@ -39,7 +41,7 @@ def encode_form(slots: Form) -> str:
     names = _redacted_names([slot for slot, _ in slots])
     members = []
     for name, (slot, value) in zip(names, slots, strict=True):
-        if '"' in value and not value.startswith(_WITHOUT_TEXT):
+        if '"' in value and not value.startswith(_WITHOUT_TEXT) and not _ONLY_NUMBERS.fullmatch(value):
             value = encode_plain(_redacted(slot, decode_value(value)))
         members.append(f"{encode_basestring_ascii(name)}:{value}")
     return "{" + ",".join(members) + "}"

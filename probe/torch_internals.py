@@ -60,13 +60,13 @@ def unobserved() -> Iterator[None]:
     _own_calls.depth += 1
     try:
         with (
-            _C._InferenceMode(False),
+            _C._InferenceMode(False),  # which puts the grad mode back, too
             _C.DisableTorchFunction(),
             _C._DisableTorchDispatch(),
             _C._DisableFuncTorch(),
             _C._DisableAutocast(),
-            torch.no_grad(),
         ):
+            _C._set_grad_enabled(False)  # `torch.no_grad` would take as long as all the rest
             yield
     finally:
         _own_calls.depth -= 1
@@ -424,8 +424,7 @@ backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside ba
 
 
 # Nodes are numbered as their thread makes them.
-SEQUENCE_NUMBER_METHOD = "_sequence_nr"
-sequence_number: Callable[[Node], int] = operator.methodcaller(SEQUENCE_NUMBER_METHOD)
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 # The derivatives of torch's own kernels, such as MulBackward0. None of them writes to what it receives.
@@ -494,6 +493,11 @@ def is_recomputation(frame: FrameType) -> bool:
 def ends_recomputation(error: BaseException) -> bool:
     """A checkpoint leaves its function by exception, as soon as it has what it needs."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def live_handles(handles: list[Any]) -> list[Any]:
+    """Those whose node or tensor still has hooks."""
+    return list(filter(operator.methodcaller("hooks_dict_ref"), handles))
 
 
 def hook_is_alive(handle: Any) -> bool:

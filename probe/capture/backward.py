@@ -1,29 +1,44 @@
 """Collects a call's gradients from hooks on autograd nodes, and makes a record for each backward pass."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from probe import torch_internals
-from probe.capture.calls import Call, RecordSide
-from probe.capture.read_cache import GradientCache, ReadCache, TensorRead
-from probe.capture.selection import BACKWARD, Selection
-from probe.capture.tables import TableBuilder
-from probe.hooks.arguments import Slots
-from probe.hooks.gradients import GradientPort, GradientPorts, Gradients, GradientSums, apply_cut
+from probe.capture import sides
+from probe.capture.calls import Call
+from probe.capture.read_cache import CallCount, GradientCache, KnownGradients, Readings, TensorRead
+from probe.capture.reading import TensorReader
+from probe.capture.record_log import RecordLog
+from probe.capture.routes import Ports, Stop, Stops
+from probe.capture.selection import Selection
+from probe.hooks.gradients import Gradients, GradientSums, apply_cut
 from probe.hooks.guard import Guard
 from probe.hooks.node_hooks import NodeHook
 from probe.records import Flag
 from probe.store.schema import NONE
-from probe.torch_internals import BUILTIN_NODES, backward_pass_id, no_torch_function, sequence_number
-
-Ports = Sequence[GradientPort]
+from probe.torch_internals import backward_pass_id, no_torch_function, sequence_number
 
 _HANDLES_BETWEEN_PRUNINGS = 4096
-_CONTAINER = Flag.CONTAINER.value
+_ONE_PORT: Ports = ((0, "", None, False),)
+_NO_RECORDS: dict[object, "BackwardRecord"] = {}
+
+
+@dataclass(slots=True)
+class BackwardRecord:
+    """One call in one backward pass, while its gradients come in."""
+
+    call: Call
+    repeat: int
+    is_wanted: bool
+    inputs: Readings
+    outputs: Readings
+    hooks_left: int
+    sums: GradientSums | None = None
 
 
 class BackwardHooks:
@@ -32,256 +47,162 @@ class BackwardHooks:
     def __init__(
         self,
         selection: Selection,
-        tables: TableBuilder,
-        gradients: GradientCache,
+        log: RecordLog,
+        reader: TensorReader,
         *,
-        cache_token: Callable[[], object],
+        calls: CallCount,
         resume: Callable[[Call], None],
         note_error: Callable[[Exception], None],
     ) -> None:
         """The functions are those of `Recorder`."""
-        self._selection, self._tables, self.gradients = selection, tables, gradients
-        self.cache_token, self.resume, self.note_error = cache_token, resume, note_error
+        self._selection, self._log, self._resume, self._note_error = selection, log, resume, note_error
+        self._read_gradients, self._make_side = sides.gradient_reader(reader), sides.side_reader(reader, {})
+        self._cache = GradientCache(calls)
         self._handles: list[Any] = []
         self._prune_at = _HANDLES_BETWEEN_PRUNINGS
-        self._unfinished: dict[int, dict[object, Callable[[], None]]] = {}
+        self._unfinished: dict[int, dict[object, BackwardRecord]] = {}  # by pass, and by whoever will finish them
 
-    def attach(self, call: Call, call_ports: GradientPorts, input_order: list[str], outputs: Slots) -> None:
-        if call_ports.shares_input:
+    # ---- hooks on nodes ----
+
+    def attach(self, call: Call, stops: Stops) -> None:
+        handles = self._handles
+        for node, stop in stops:
+            hook = NodeHook(BackwardHooks._collect, self, call, stop, sequence_number(node))
+            handles.append(node.register_prehook(hook) if stop.is_early else node.register_hook(hook))
+        if stop.route.shares_input:
             call.flags |= Flag.SHARED_INPUT.value
-        arriving, leaving = call_ports.arriving, call_ports.leaving
-        early = call.flags & _CONTAINER or call_ports.handed_back  # its pass begins before that of any call inside it
-        if not early and not call_ports.term_counts and len(arriving) == 1 and arriving.keys() == leaving.keys():
-            ((node, ports),) = leaving.items()
-            if len(ports) > 1:
-                ports.sort(key=lambda port: input_order.index(port[1]))
-            self.keep(node.register_hook(NodeHook(_OneNode(self, call, node, arriving[node], ports).after_node)))
-            return
-        collector = _Collector(self, call, call_ports, input_order, [slot for slot, _ in outputs])
-        if early:
-            for node, ports in arriving.items():
-                self.keep(node.register_prehook(NodeHook(collector.before_node, sequence_number(node), ports)))
-        late_arriving = {} if early else arriving
-        for node in late_arriving | leaving:
-            both = (late_arriving.get(node, ()), leaving.get(node, ()))
-            hook = NodeHook(collector.after_node, sequence_number(node), type(node) in BUILTIN_NODES, *both)
-            self.keep(node.register_hook(hook))
-
-    def begin(self, call: Call, repeat: int) -> bool:
-        """Returns whether this pass of the call is to be recorded."""
-        if self._selection.has_range:
-            self._selection.scope.began |= call.choice.starts_range
-            if not self._selection.scope.begin(call.name("backward", repeat)):
-                return False
-        return call.choice.wanted & BACKWARD > 0 and self._tables.writer.is_open
-
-    def is_in_range(self, call: Call) -> bool:
-        """Whether the scope has begun inside this call's backward pass."""
-        return bool(call.choice.wanted & BACKWARD) and self._selection.scope.is_open and self._tables.writer.is_open
-
-    def read_delivered(self, call: Call, gradient: torch.Tensor) -> TensorRead:
-        """A gradient that is delivered to a tensor's own hook."""
-        return self.gradients.read_delivered(self.cache_token(), gradient, call.choice.keeps_values & BACKWARD > 0)
-
-    def finish(self, call: Call, repeat: int, inputs: RecordSide | None, outputs: RecordSide) -> None:
-        """`inputs` is None if they went by before the scope began."""
-        in_range = not self._selection.has_range or self._selection.scope.end(call.name("backward", repeat))
-        if in_range and (outputs[1] or (inputs and inputs[1])):
-            self._tables.write_backward(call, repeat, inputs, outputs)
+        if len(handles) >= self._prune_at:
+            self._prune()
 
     def keep(self, handle: Any) -> None:
+        """Its hook is removed when the step ends."""
         self._handles.append(handle)
         if len(self._handles) >= self._prune_at:
-            self._handles = list(filter(torch_internals.hook_is_alive, self._handles))
-            self._prune_at = max(_HANDLES_BETWEEN_PRUNINGS, 2 * len(self._handles))
+            self._prune()
 
-    def finish_later(self, backward_pass: int, key: object, finish: Callable[[], None]) -> None:
-        """A pass may skip some of a call's nodes. What has not been withdrawn by its end is finished then."""
+    def _prune(self) -> None:
+        self._handles = torch_internals.live_handles(self._handles)
+        self._prune_at = max(_HANDLES_BETWEEN_PRUNINGS, 2 * len(self._handles))
+
+    @torch_internals.hidden_from_dynamo
+    def _collect(self, call: Call, stop: Stop, node: int, first: Gradients, second: Gradients = ()) -> None:
+        """An early hook is given what its node will receive. Any other, what that has computed, and has received."""
+        if is_dynamo_compiling():  # as it is under compiled autograd
+            return
+        try:
+            with no_torch_function():
+                backward_pass = backward_pass_id()
+                known = self._cache.at_node(backward_pass, node, stop.is_early, stop.is_builtin)
+                record = self._unfinished.get(backward_pass, _NO_RECORDS).get(call)
+                if record is None:
+                    route = stop.route
+                    record = self.begin(call, route.arriving_slots.copy(), route.leaving_slots.copy(), route.hook_count)
+                    if route.hook_count > 1:
+                        self.finish_later(backward_pass, call, record)
+                if stop.resumes:
+                    self._resume(call)
+                if record.is_wanted or self._has_come_into_range(call):
+                    arriving, received = stop.arriving if record.is_wanted else (), second or first
+                    self._read_gradients(
+                        call.choice.backward_values,
+                        known,
+                        not stop.is_early,
+                        arriving,
+                        received,
+                        record.inputs,
+                        stop.leaving,
+                        first,
+                        record.outputs,
+                    )
+                    if stop.has_more:
+                        self._read_the_rest(record, stop, first, received)
+                record.hooks_left -= 1
+                if not record.hooks_left:
+                    self.finish(record, backward_pass, call)
+        except Exception as error:
+            self._note_error(error)
+
+    def _read_the_rest(self, record: BackwardRecord, stop: Stop, computed: Gradients, received: Gradients) -> None:
+        """The gradients that have to be cut, added up, or handed back."""
+        route, call = stop.route, record.call
+        for position, slot, cut, _ in stop.arriving_parts:
+            if record.is_wanted and (gradient := received[position]) is not None:
+                record.inputs[slot] = self.read_anew(call, apply_cut(cut, gradient))
+        for output_slot, input_slot in route.handed_back:
+            record.outputs[input_slot] = record.inputs[output_slot] or record.outputs[input_slot]
+        for position, slot, cut, _ in stop.leaving_parts:
+            if (gradient := computed[position]) is not None and cut is not None:
+                gradient = apply_cut(cut, gradient)
+            if slot in route.term_counts:
+                record.sums = record.sums or GradientSums(route.term_counts)
+                gradient = record.sums.add(slot, gradient)
+            if gradient is not None:
+                record.outputs[slot] = self.read_anew(call, gradient)
+
+    def _has_come_into_range(self, call: Call) -> bool:
+        """Whether the scope has begun inside this call's backward pass."""
+        return call.choice.backward and self._selection.scope.is_open and self._log.writer.is_open
+
+    # ---- gradients that come in other ways ----
+
+    def read_anew(self, call: Call, gradient: torch.Tensor) -> TensorRead | None:
+        return self._read_one(call, gradient, {})
+
+    def read_delivered(self, call: Call, backward_pass: int, gradient: torch.Tensor) -> TensorRead | None:
+        """From a tensor's own hook."""
+        return self._read_one(call, gradient, self._cache.at_leaf(backward_pass, gradient))
+
+    def _read_one(self, call: Call, gradient: torch.Tensor, known: KnownGradients) -> TensorRead | None:
+        found: Readings = {}
+        self._read_gradients(call.choice.backward_values, known, True, _ONE_PORT, (gradient,), found, (), (), found)
+        return found[""]
+
+    # ---- the beginning and the end of a record ----
+
+    def begin(self, call: Call, inputs: Readings, outputs: Readings, hook_count: int = 0) -> BackwardRecord:
+        """The call's next backward record. `inputs` and `outputs` have its slots, in order, and are to be filled."""
+        repeat, is_wanted = call.backward_passes, call.choice.backward and self._log.writer.is_open
+        call.backward_passes = repeat + 1
+        if self._selection.has_range:
+            self._selection.scope.began |= call.choice.starts_range
+            is_wanted &= self._selection.scope.begin(call.name("backward", repeat))
+        return BackwardRecord(call, repeat, is_wanted, inputs, outputs, hook_count)
+
+    def finish_later(self, backward_pass: int, owner: object, record: BackwardRecord) -> None:
+        """A pass may skip some of a call's nodes. What its owner has not finished by the end is finished then."""
         if backward_pass not in self._unfinished:
             self._unfinished[backward_pass] = {}
             torch_internals.at_end_of_backward(functools.partial(self._finish_pass, backward_pass))
-        self._unfinished[backward_pass][key] = finish
+        self._unfinished[backward_pass][owner] = record
 
-    def withdraw(self, backward_pass: int, key: object) -> None:
-        self._unfinished.get(backward_pass, {}).pop(key, None)
+    def unfinished(self, backward_pass: int, owner: object) -> BackwardRecord | None:
+        return self._unfinished.get(backward_pass, _NO_RECORDS).get(owner)
+
+    def finish(self, record: BackwardRecord, backward_pass: int = NONE, owner: object = None) -> None:
+        self._unfinished.get(backward_pass, _NO_RECORDS).pop(owner, None)
+        selection = self._selection
+        if record.sums is not None:
+            for slot, total in record.sums.take_rest():
+                record.outputs[slot] = self.read_anew(record.call, total)
+        if selection.has_range and not selection.scope.end(record.call.name("backward", record.repeat)):
+            return
+        inputs = self._make_side(record.inputs.items(), False, {}, NONE, ())
+        outputs = self._make_side(record.outputs.items(), False, {}, NONE, ())
+        if inputs[1] or outputs[1]:
+            # Without `is_wanted`, the inputs went by before the scope began.
+            given = inputs if record.is_wanted and selection.wants_inputs else None
+            self._log.add(record.call, 1, record.repeat, given, outputs if selection.wants_outputs else None)
 
     def close(self) -> None:
         for backward_pass in list(self._unfinished):  # an exception cut these short
             self._finish_pass(backward_pass)
+        self._prune()
         while self._handles:
             self._handles.pop().remove()
 
     @torch_internals.hidden_from_dynamo
     def _finish_pass(self, backward_pass: int) -> None:
-        finishers = list(self._unfinished.pop(backward_pass, {}).values())
-        for finish in reversed(finishers):  # inner calls began later, and come first
-            with Guard(self.note_error):
-                finish()
-
-
-class _OneNode:
-    """The hook of a call that made a single node, as most ops do: there is nothing to collect."""
-
-    __slots__ = ("_arriving", "_backward", "_begun", "_call", "_is_builtin", "_leaving", "_number")
-
-    def __init__(
-        self, backward: BackwardHooks, call: Call, node: torch_internals.Node, arriving: Ports, leaving: Ports
-    ) -> None:
-        self._backward, self._call, self._arriving, self._leaving = backward, call, arriving, leaving
-        self._number, self._is_builtin, self._begun = sequence_number(node), type(node) in BUILTIN_NODES, 0
-
-    @torch_internals.hidden_from_dynamo
-    def after_node(self, computed: Gradients, received: Gradients) -> None:
-        if is_dynamo_compiling():  # as it is under compiled autograd
-            return
-        backward, readings, call, repeat = self._backward, self._backward.gradients, self._call, self._begun
-        self._begun += 1
-        try:
-            with no_torch_function():
-                readings.move_to(backward.cache_token() if self._is_builtin else None, self._number, has_run=True)
-                if backward.begin(call, repeat):
-                    cache: ReadCache = {}
-                    with_values = call.choice.keeps_values & BACKWARD > 0
-                    inputs = self._side(self._arriving, received, with_values, cache, True)
-                    outputs = self._side(self._leaving, computed, with_values, cache, False)
-                    backward.finish(call, repeat, inputs, outputs)
-                else:
-                    backward.finish(call, repeat, None, ((), ()))
-        except Exception as error:
-            backward.note_error(error)
-
-    def _side(
-        self, ports: Ports, gradients: Gradients, with_values: bool, cache: ReadCache, is_spent: bool
-    ) -> RecordSide:
-        read, form = self._backward.gradients.read, []
-        rows: list[int] = []
-        for port in ports:
-            position, slot, _, _ = port
-            if (gradient := gradients[position]) is not None:
-                layout, summary, blob, _, _ = read(port, gradient, with_values, cache, is_spent=is_spent)
-                form.append((slot, layout))
-                rows += summary, blob, NONE, False
-        return tuple(form), rows
-
-
-class _Pass:
-    """What has been collected of one call in one backward pass."""
-
-    __slots__ = ("hooks_left", "inputs", "outputs", "repeat", "sums", "wanted")
-
-    def __init__(self, repeat: int, wanted: bool, hooks_left: int, sums: GradientSums | None) -> None:
-        self.repeat, self.wanted, self.hooks_left, self.sums = repeat, wanted, hooks_left, sums
-        self.inputs: dict[str, TensorRead] = {}
-        self.outputs: dict[str, TensorRead] = {}
-
-
-class _Collector:
-    """The hooks of a call that made several nodes. It refers to no node, which would make a cycle through C++."""
-
-    __slots__ = (
-        "_backward",
-        "_begun",
-        "_call",
-        "_handed_back",
-        "_hook_count",
-        "_orders",
-        "_passes",
-        "_term_counts",
-        "_waits",
-    )
-
-    def __init__(
-        self, backward: BackwardHooks, call: Call, call_ports: GradientPorts, inputs: list[str], outputs: list[str]
-    ) -> None:
-        self._backward, self._call, self._handed_back = backward, call, call_ports.handed_back
-        self._orders = (outputs, inputs)
-        self._hook_count = len(call_ports.arriving) + len(call_ports.leaving)
-        self._term_counts = call_ports.term_counts
-        # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
-        self._waits = bool(call.flags & _CONTAINER and not call_ports.leaving and not call_ports.handed_back)
-        self._passes: dict[int, _Pass] = {}
-        self._begun = 0
-
-    @torch_internals.hidden_from_dynamo
-    def before_node(self, node: int, arriving: Ports, received: Gradients) -> None:
-        if not is_dynamo_compiling():
-            if self._call.flags & _CONTAINER:  # an op that hands its input back runs no code of its own
-                self._backward.resume(self._call)
-            self._backward.gradients.move_to(self._backward.cache_token(), node, has_run=False)
-            self._collect(arriving, (), (), received, has_run=False)
-
-    @torch_internals.hidden_from_dynamo
-    def after_node(
-        self, node: int, is_builtin: bool, arriving: Ports, leaving: Ports, computed: Gradients, received: Gradients
-    ) -> None:
-        if not is_dynamo_compiling():
-            self._backward.gradients.move_to(self._backward.cache_token() if is_builtin else None, node, has_run=True)
-            self._collect(arriving, leaving, computed, received, has_run=True)
-
-    def _collect(
-        self, arriving: Ports, leaving: Ports, computed: Gradients, received: Gradients, has_run: bool
-    ) -> None:
-        backward, call, key = self._backward, self._call, backward_pass_id()
-        try:
-            with no_torch_function():
-                state = known = self._passes.get(key)
-                if state is None:
-                    wanted = backward.begin(call, self._begun)
-                    sums = GradientSums(self._term_counts) if self._term_counts else None
-                    state = _Pass(self._begun, wanted, self._hook_count, sums)
-                    self._begun += 1
-                if arriving:
-                    state.hooks_left -= 1
-                if leaving:
-                    state.hooks_left -= 1
-                if state.wanted or (leaving and backward.is_in_range(call)):
-                    self._read(state, arriving if state.wanted else (), leaving, computed, received, has_run)
-                if not state.hooks_left and not self._waits:
-                    self._backward.withdraw(key, self)
-                    self._finish(key, state)
-                elif known is None:
-                    self._passes[key] = state
-                    self._backward.finish_later(key, self, functools.partial(self._finish, key, state))
-        except Exception as error:
-            backward.note_error(error)
-
-    def _read(
-        self, state: _Pass, arriving: Ports, leaving: Ports, computed: Gradients, received: Gradients, has_run: bool
-    ) -> None:
-        cache: ReadCache = {}
-        readings, with_values = self._backward.gradients, self._call.choice.keeps_values & BACKWARD > 0
-        for port in arriving:
-            position, slot, _, _ = port
-            if (gradient := received[position]) is not None:
-                state.inputs[slot] = readings.read(port, gradient, with_values, cache, is_spent=has_run)
-                if slot in self._handed_back:
-                    state.outputs[self._handed_back[slot]] = state.inputs[slot]
-        for port in leaving:
-            position, slot, cut, _ = port
-            gradient = computed[position]
-            if state.sums and slot in self._term_counts:
-                term = None if gradient is None else apply_cut(cut, gradient)
-                if (total := state.sums.add(slot, term)) is not None:
-                    state.outputs[slot] = readings.read_anew(total, with_values)
-            elif gradient is not None:
-                state.outputs[slot] = readings.read(port, gradient, with_values, cache, is_spent=False)
-
-    def _finish(self, key: int, state: _Pass) -> None:
-        self._passes.pop(key, None)
-        if state.sums:
-            with_values = self._call.choice.keeps_values & BACKWARD > 0
-            for slot, total in state.sums.take_rest():
-                state.outputs[slot] = self._backward.gradients.read_anew(total, with_values)
-        inputs = side_of(state.inputs, self._orders[0]) if state.wanted else None
-        self._backward.finish(self._call, state.repeat, inputs, side_of(state.outputs, self._orders[1]))
-
-
-def side_of(readings: Mapping[str, TensorRead], order: Iterable[str]) -> RecordSide:
-    form = []
-    rows: list[int] = []
-    for slot in order:
-        if slot in readings:
-            layout, summary, blob, _, _ = readings[slot]
-            form.append((slot, layout))
-            rows += summary, blob, NONE, False
-    return tuple(form), rows
+        records = list(self._unfinished.pop(backward_pass, {}).values())
+        for record in reversed(records):  # inner calls began later, and come first
+            with Guard(self._note_error):
+                self.finish(record)

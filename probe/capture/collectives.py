@@ -14,12 +14,11 @@ import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.calls import Arguments, Binding, Call, Callee, Detail
 from probe.capture.catalog import Catalog
 from probe.capture.modules import ModuleNames
 from probe.capture.read_cache import TensorRead
 from probe.capture.recorder import Recorder
-from probe.capture.selection import FORWARD
 from probe.forms import encode_layout
 from probe.hooks.arguments import flatten
 from probe.hooks.collectives import waits
@@ -72,7 +71,8 @@ class CollectiveRecords(Listener):
             deliveries: list[Callable[[], None]] = []
             promise = functools.partial(self._promise, deliveries)
             named, changed, result = _as_called(collective)
-            call = self._write(collective.op, Arguments(flatten(named.items()), changed, detail, None, promise), result)
+            arguments = flatten(named.items()), Binding(changed, Detail(detail), read_output=promise)
+            call = self._write(collective.op, arguments, result)
             if call is not None:
                 if self._recorder.summariser is not None:
                     self._recorder.summariser.send()  # since the call may hang
@@ -92,7 +92,7 @@ class CollectiveRecords(Listener):
         if not self._catalog.admits(op) or any(call.callee.hides_contents for call in recorder.thread.open_calls):
             return None
         count, resumed = recorder.writer.record_count, recorder.thread.resumed
-        if name == _AVERAGING or "bucket" in (arguments.detail or ()):
+        if name == _AVERAGING or "bucket" in (arguments[1].detail or ()):
             recorder.thread.resumed = None  # they serve many modules, not the one whose backward pass came last
         with torch.no_grad():
             call = recorder.observe_at_once(_CollectiveCallee(op, arguments), result)
@@ -198,8 +198,8 @@ class GradientAveraging:
         self._before: dict[int, TensorRead] = {}  # by the parameter's id
         self._detail: dict[str, Any] | None = None  # once its first bucket has left
         self._passes: set[int] = set()
-        self._choice = recorder.selection.choose("op", f"Distributed.{_AVERAGING}", 0, recorder.selection.outermost)
-        parameters = torch_internals.reduced_parameters(model) if self._choice.wanted & FORWARD else []
+        self._choice = recorder.selection.choose(Callee(f"Distributed.{_AVERAGING}"), 0, recorder.selection.outermost)
+        parameters = torch_internals.reduced_parameters(model) if self._choice.forward else []
         self._count = len(parameters)
         for parameter in parameters:
             hook = torch.utils.hooks.unserializable_hook(functools.partial(self._accumulated))
@@ -225,7 +225,7 @@ class GradientAveraging:
             model, backward_pass = self._model(), torch_internals.backward_pass_id()
             if model is None or parameter.grad is None or not model.require_forward_param_sync:  # under no_sync
                 return
-            layout, summary, blob, _, _ = self._recorder.read(parameter.grad, bool(self._choice.keeps_values & FORWARD))
+            layout, summary, blob, _, _ = self._recorder.read(parameter.grad, self._choice.forward_values)
             self._before[id(parameter)] = layout, summary, blob, None, None
             if backward_pass not in self._passes:
                 self._passes.add(backward_pass)
@@ -248,5 +248,5 @@ class GradientAveraging:
                     after[slot := f"grad.{names.get(id(parameter), index)}"] = gradient
                     if id(parameter) in before:  # else this rank did not use it
                         local[slot], readings[id(gradient)] = gradient, before[id(parameter)]
-            arguments = Arguments(flatten(local.items()), {"grad"}, detail, lambda gradient, _: readings[id(gradient)])
-            self._write(_AVERAGING, arguments, after)
+            binding = Binding({"grad"}, Detail(detail), read_input=lambda gradient, _: readings[id(gradient)])
+            self._write(_AVERAGING, (flatten(local.items()), binding), after)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from probe import torch_internals
-from probe.capture.calls import Call, RecordSide
+from probe.capture.calls import Call
 from probe.capture.reading import TensorReader
+from probe.capture.sides import RecordSide
 from probe.devices.errors import device_call
 from probe.forms import decode_form, encode_form
 from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo
-from probe.store.schema import TENSOR_COLUMNS
 from probe.store.writer import StepWriter
 from probe.summary import host
 from probe.summary.tensors import MemoryLayout, memory_layout_of
@@ -55,7 +55,7 @@ class RegionCheck(Protocol):
 
 
 class _Held(int):
-    """A blob's ticket, which carries the values for as long as a row refers to it."""
+    """A blob's ticket, which carries the values for as long as a reading refers to it."""
 
     info: TensorInfo
 
@@ -133,8 +133,7 @@ class HeldTensors:
 
 
 def _blobs(side: RecordSide) -> Sequence[int]:
-    _, rows = side
-    return rows[1::TENSOR_COLUMNS]
+    return [blob for _, _, blob, _, _ in side[2]]
 
 
 def _tickets(side: RecordSide) -> Iterator[_Held]:

@@ -9,8 +9,9 @@ from torch import nn
 
 from probe import redaction, torch_internals
 from probe.capture import read_cache
-from probe.capture.calls import Arguments, Callee
-from probe.hooks.arguments import Slots, flatten, numbered
+from probe.capture.calls import PLAIN, Arguments, Callee
+from probe.capture.sides import slots_of
+from probe.hooks.arguments import POSITIONS, Slots, flatten, numbered
 from probe.records import Flag
 
 
@@ -26,7 +27,7 @@ class ModuleCallee(Callee):
         class_name = getattr(module, "original_name", "ScriptModule") if is_script else type(shown).__name__
         super().__init__(class_name, Flag.CONTAINER | Flag.OPAQUE if is_script else Flag.CONTAINER)
         self.module = path
-        self.stem = ".".join(filter(None, ("Module", name or path, class_name)))
+        self.name_as(".".join(filter(None, ("Module", name or path, class_name))))
         self.hides_contents = name is not None
         self.instance = weakref.ref(module)
         self._is_sealed = is_script  # no module inside it will record its own parameters
@@ -35,12 +36,17 @@ class ModuleCallee(Callee):
         self.gradients: Any = None  # its ParameterWatch
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        named = redaction.in_slots(numbered(args), self._secret_slots) if self._secret_slots else numbered(args)
-        slots = flatten([*named, *kwargs.items()] if kwargs else named)
-        if parameters := self.parameters():
-            slots += [(f"parameters.{name}" if name in kwargs else name, value) for name, value in parameters]
+        if self._secret_slots or len(args) > len(POSITIONS):
+            slots = flatten([*redaction.in_slots(numbered(args), self._secret_slots), *kwargs.items()])
+        elif kwargs:
+            slots = slots_of((*POSITIONS[: len(args)], *kwargs), (*args, *kwargs.values()))
+        else:
+            slots = slots_of(POSITIONS, args)
+        parameters = self.parameters()
+        if kwargs:
+            parameters = [(f"parameters.{name}" if name in kwargs else name, value) for name, value in parameters]
         self._parameter_count = len(parameters)
-        return Arguments(slots)
+        return slots + parameters, PLAIN
 
     def differentiable(self, slots: Slots) -> Slots:
         """Its parameters' gradients have a record of their own."""

@@ -2,14 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from probe import op_facts, redaction, torch_internals
-from probe.capture.calls import Arguments, Callee, FixedDetail
-from probe.hooks.arguments import flatten, numbered
+from probe.capture.calls import Arguments, Binding, Callee, Detail
+from probe.capture.sides import slots_of
+from probe.hooks.arguments import flatten
 from probe.records import Flag
 
 # What torch's Python bindings accept for a schema's argument names.
@@ -27,10 +28,10 @@ _SCHEMA_NAMES = {
 class _Plan(NamedTuple):
     """What holds for all calls that pass their arguments in the same way."""
 
-    keyword_slots: tuple[tuple[str, str], ...]  # keyword and slot, in the signature's order
-    detail: dict[str, Any] | None
-    declared_changes: frozenset[str]
-    may_change: bool
+    slots: tuple[str, ...]  # of the positional arguments, and then of the keywords
+    keywords: tuple[str, ...]  # in the signature's order
+    binding: Binding  # with the changes that the op's schema declares
+    is_ordinary: bool  # it changes no argument, and none is a secret
 
 
 class HOOKModule(Callee):
@@ -46,27 +47,25 @@ class HOOKModule(Callee):
             and type(function) in torch_internals.NATIVE_TYPES
             and not is_container
         )
+        self.is_torchs_own = not (op_facts.is_custom(op) or op.startswith("NPU."))
         self.has_margins = bool(op_facts.traits(op) & {"chooses", "compares"}) and not op_facts.is_foreach(op)
         self.may_copy_to_host = op_facts.base_name(op) in ("_to_copy", "copy", "to", "type")
         super().__init__(op, Flag.CONTAINER if is_container or self.is_composite else 0)
         self._function = function
         self._secret_slots = redaction.secret_slots(function) if is_container else {}
         self._checker = InplaceOpChecker(op)
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        key = (len(args), *kwargs)
+        key = (len(args), *kwargs) if kwargs else len(args)
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(len(args), tuple(kwargs)))
-        named = numbered(args)
-        if kwargs:
-            named = [*named, *[(slot, kwargs[keyword]) for keyword, slot in plan.keyword_slots]]
-        if self._secret_slots:
-            named = redaction.in_slots(named, self._secret_slots)
-        if not plan.may_change:
-            return Arguments(flatten(named), (), plan.detail)
-        by_slot = dict(named)
-        changed = self._checker.changed_slots(by_slot, kwargs) | plan.declared_changes
-        return Arguments(flatten(by_slot.items()), changed, plan.detail)
+        slots, keywords, binding, is_ordinary = plan
+        values = (*args, *map(kwargs.__getitem__, keywords)) if keywords else args
+        if is_ordinary:
+            return slots_of(slots, values), binding
+        by_slot = dict(redaction.in_slots(zip(slots, values, strict=True), self._secret_slots))
+        changed = self._checker.changed_slots(by_slot, kwargs).union(binding.changed)
+        return flatten(by_slot.items()), Binding(changed, binding.detail)
 
     @functools.cached_property
     def _overloads(self) -> "list[Overload]":
@@ -79,10 +78,12 @@ class HOOKModule(Callee):
         ordered = sorted(
             slots.items(), key=lambda item: (int(item[1]), "") if item[1].isdigit() else (1 << 30, item[1])
         )
-        detail = FixedDetail(keywords={slot: keyword for keyword, slot in ordered if slot != keyword})
+        detail = Detail({"keywords": {slot: keyword for keyword, slot in ordered if slot != keyword}})
         declared = overload.written if has_schema else frozenset()
         may_change = bool(declared) or self._checker.may_change(keywords)
-        return _Plan(tuple(ordered), detail if detail["keywords"] else None, declared, may_change)
+        binding = Binding(declared, detail if detail["keywords"] else None)
+        names = (*map(str, range(positional_count)), *(slot for _, slot in ordered))
+        return _Plan(names, tuple(dict(ordered)), binding, not (may_change or self._secret_slots))
 
 
 class InplaceOpChecker:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.calls import PLAIN, Arguments, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.modules import ModuleNames
 from probe.capture.recorder import Recorder
@@ -30,7 +30,7 @@ class OptimizerCallee(Callee):
             if key not in ("params", "param_names")
         ]
         gradients = [(f"grad.{name}", p.grad) for name, p in self._parameters() if p.grad is not None]
-        return Arguments(flatten([*self.state().items(), *gradients, *settings]))
+        return flatten([*self.state().items(), *gradients, *settings]), PLAIN
 
     def differentiable(self, slots: Slots) -> Slots:
         return []
@@ -58,7 +58,7 @@ class OptimizerSteps:
 
     def enter(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         earlier = self._open_call(optimizer)
-        if earlier is not None and earlier.running and is_caller(earlier.running.frame, frame):
+        if earlier is not None and earlier.frame and is_caller(earlier.frame, frame):
             return  # `super().step()`
         if earlier is not None:
             self._recorder.abandon(earlier)
@@ -69,7 +69,7 @@ class OptimizerSteps:
 
     def leave(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         call = self._open_call(optimizer)
-        if call is not None and call.running and call.running.frame is frame:
+        if call is not None and call.frame is frame:
             assert isinstance(call.callee, OptimizerCallee)
             with self._recorder.guard():
                 self._recorder.leave(call, call.callee.state())

@@ -8,27 +8,38 @@ does its work (`LayerCaches`); and for a gradient on its way between two of torc
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import nn
 
 from probe import torch_internals
-from probe.hooks.gradients import GradientPort, apply_cut
 
 # One tensor as it was read: its layout as JSON, its summary and blob, its storage (or None) and its place in that.
 # It is made several times for each call, so it is a plain tuple.
 TensorRead = tuple[str, int, int, Any, Any]
 # The summaries and blobs of memory that was read while nothing could change it or free it, by address and order.
 ReadCache = dict[tuple[int, str, bool], tuple[int, int]]
-CachedRead = Callable[
-    [torch.Tensor, bool, ReadCache], TensorRead
-]  # given a tensor, whether to keep its values, a cache
+# Given a tensor, whether to keep its values, and a cache.
+CachedRead = Callable[[torch.Tensor, bool, ReadCache], TensorRead]
+Readings = dict[str, TensorRead | None]  # by slot
+# By a gradient's id: the tensor, its version, whether it was read with values, whether it goes to a leaf, the reading.
+KnownGradients = dict[int, tuple[weakref.ref[torch.Tensor], int, bool, bool, TensorRead]]
 
 
 def runs_only_torch(module: nn.Module) -> bool:
     """Whether its call runs no code of the program's. A replaced function shows only in the stack of its ops."""
     return type(module).__module__.startswith("torch.nn.modules.") and torch_internals.is_left_alone(module)
+
+
+@dataclass(slots=True)
+class CallCount:
+    """While it stands still, the program has made no call."""
+
+    seen: int = 0  # by the function mode, listed or not
+    is_whole: bool = False  # whether that mode is on
 
 
 class LayerCaches:
@@ -52,47 +63,26 @@ class LayerCaches:
 
 
 class GradientCache:
-    """Reads each gradient only once on its way from one node to the next, although several calls hook those nodes."""
+    """Keeps the reading of a gradient while that is on its way from one node to the next."""
 
-    def __init__(self, read: CachedRead) -> None:
-        self._read = read
-        # By id: the tensor, its version and whether with values, whether it goes to a leaf, and the reading.
-        self._known: dict[int, tuple[weakref.ref[torch.Tensor], tuple[int, bool], bool, TensorRead]] = {}
-        self._token: object = None
-        self._place = 0  # twice the number of the latest node, and one more if that has yet to run
+    def __init__(self, calls: CallCount) -> None:
+        self._calls = calls
+        self._known: KnownGradients = {}
+        self._token: object = None  # changes whenever the program's code may have run
+        self._place = 0.0  # the number of the latest node, and a half more if that has yet to run
 
-    def move_to(self, token: object, node: int, *, has_run: bool) -> None:
-        """`token` changes whenever foreign code may have run; None means that it has. Nodes run in falling order."""
-        if token is None or token != self._token or not 0 <= self._place - 2 * node <= 2:
+    def at_node(self, backward_pass: int, node: int, is_early: bool, is_builtin: bool) -> KnownGradients:
+        """Nodes run in falling order, so a gap in their numbers may hide one that ran the program's code."""
+        token = (backward_pass, self._calls.seen, get_ident()) if is_builtin and self._calls.is_whole else None
+        if token is None or token != self._token or not node <= self._place <= node + 1:
             self._known, self._token = {}, token
-        self._place = 2 * node if has_run else 2 * node + 1
+        self._place = node + 0.5 if is_early else node
+        return self._known
 
-    def read(
-        self, port: GradientPort, gradient: torch.Tensor, with_values: bool, cache: ReadCache, *, is_spent: bool
-    ) -> TensorRead:
-        """`is_spent`: a kernel has had it, so whoever else gets it must read it again."""
-        key, version, (_, _, cut, to_leaf) = id(gradient), torch_internals.version(gradient), port
-        entry = self._known.pop(key, None) if is_spent else self._known.get(key)
-        if entry and entry[0]() is gradient and entry[1] == (version, with_values):
-            _, summary, blob, _, place = reading = entry[3]
-            if place is not None:  # views of it need no reading of their own
-                cache[place] = summary, blob
-            if cut is None:
-                return reading
-        if cut is not None:  # the part may be a copy, whose address will be used again
-            return self._read(apply_cut(cut, gradient), with_values, dict(cache))
-        reading = self._read(gradient, with_values, cache)
-        if not is_spent:
-            self._known[key] = (weakref.ref(gradient), (version, with_values), to_leaf, reading)
-        return reading
-
-    def read_delivered(self, token: object, gradient: torch.Tensor, with_values: bool) -> TensorRead:
-        """From a tensor's own hook. A leaf gets its gradient as soon as that is whole."""
-        if (entry := self._known.pop(id(gradient), None)) and token is not None and token == self._token:
-            tensor, state, to_leaf, reading = entry
-            if to_leaf and tensor() is gradient and state == (torch_internals.version(gradient), with_values):
-                return reading
-        return self.read_anew(gradient, with_values)
-
-    def read_anew(self, gradient: torch.Tensor, with_values: bool) -> TensorRead:
-        return self._read(gradient, with_values, {})
+    def at_leaf(self, backward_pass: int, gradient: torch.Tensor) -> KnownGradients:
+        """For a tensor's own hook. A leaf gets its gradient as soon as that is whole."""
+        entry = self._known.pop(id(gradient), None)
+        token = (backward_pass, self._calls.seen, get_ident())
+        if entry and entry[3] and self._calls.is_whole and token == self._token:
+            return {id(gradient): entry}
+        return {}

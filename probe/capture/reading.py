@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +38,7 @@ from probe.summary.tensors import (
     memory_layout_of,
 )
 
-if _IS_BUILT := HAS_NATIVE and extensions.is_usable("probe.capture._reading"):
-    from probe.capture._reading import read_tensor
+if IS_BUILT := HAS_NATIVE and extensions.is_usable("probe.capture._reading"):
     from probe.summary import _native
 
 _described: dict[bytes, Any] = {}  # C's own cache of `_describe`
@@ -58,17 +57,16 @@ class TensorReader(Listener):
         self.summariser: DeviceSummariser | None = None  # once a device is in use
         self.read_in_flight: Callable[[torch.Tensor, Layout, bool], TensorRead | None] = lambda *_: None
         self._takes_shortcuts = summarise and not self.holds_values and slicer is None
-        self._exchanges = dict(EXCHANGES)  # emptied to take C out again
+        self._exchanges = dict(EXCHANGES) if self._takes_shortcuts else {}  # while it is empty, C reads no tensor
         self._stop_listening = listen(self)
         if summarise and devices.any_is_started():
             self._started_summariser()
 
-    def fastest(self, *, for_gradients: bool) -> CachedRead:
-        """`read` or `read_gradient`, with C in front of it where that can help."""
-        read = self.read_gradient if for_gradients else self.read
-        if not self._takes_shortcuts:
-            return read
-        return _with_c_in_front(read, self._writer, self._exchanges, for_gradients=for_gradients)
+    def shortcut(self, *, is_for_gradients: bool) -> "Shortcut":
+        """For `_reading.c`, in place of `read` or `read_gradient`."""
+        writer, otherwise = self._writer, self.read_gradient if is_for_gradients else self.read
+        host_parts = self._exchanges, _described, _describe, _native.summarise
+        return Shortcut(*host_parts, writer.summaries, writer.raw_blob, otherwise, is_for_gradients)
 
     def read(self, tensor: torch.Tensor, with_values: bool, cache: ReadCache) -> TensorRead:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
@@ -194,9 +192,9 @@ class TensorReader(Listener):
         return summary, self._writer.blob(geometry.view(address)) if with_values else NONE
 
     def _store_summary(self, summary: bytes, address: int, geometry: host.Geometry) -> int:
-        number = self._writer.summary(summary)
+        number = self._writer.summaries[summary]
         if geometry.has_second_sketch:
-            self._writer.link_transposed(number, self._writer.summary(host.summarise_transposed(address, geometry)))
+            self._writer.link_transposed(number, self._writer.summaries[host.summarise_transposed(address, geometry)])
         return number
 
     def _read_elements(
@@ -223,7 +221,7 @@ class TensorReader(Listener):
             self._writer.redeem(ticket, self._writer.blob(result.values))
 
     def _deliver(self, summary_ticket: int, blob_ticket: int, result: DeviceResult) -> None:
-        self._writer.redeem(summary_ticket, self._writer.summary(result.summary))
+        self._writer.redeem(summary_ticket, self._writer.summaries[result.summary])
         if blob_ticket != NONE:
             self._deliver_values(blob_ticket, result)
 
@@ -244,22 +242,10 @@ class Shortcut(NamedTuple):
     described: dict[bytes, Any]  # what `describe` said, by dtype, shape and stride
     describe: Callable[[torch.Tensor], tuple[Any, ...] | None]
     summarise: Callable[..., bytes | None]
-    number: Callable[[bytes], int]
+    number: Mapping[bytes, int]
     keep: Callable[[Data, int], int]
     otherwise: CachedRead
     is_for_gradients: bool
-
-
-def _with_c_in_front(
-    read: CachedRead, writer: StepWriter, exchanges: dict[type, Any], *, for_gradients: bool
-) -> CachedRead:
-    if not _IS_BUILT:
-        return read
-    summarise = _native.summarise
-    shortcut = Shortcut(
-        exchanges, _described, _describe, summarise, writer.summary, writer.raw_blob, read, for_gradients
-    )
-    return functools.partial(read_tensor, shortcut)
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:

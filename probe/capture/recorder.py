@@ -5,37 +5,47 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
-from probe import redaction, torch_internals
+from probe import torch_internals
+from probe.capture import effects, provenance, routes, sides
 from probe.capture.attachments import Attachments
 from probe.capture.backward import BackwardHooks
-from probe.capture.calls import Call, Callee, Running
+from probe.capture.calls import Arguments, Call, Callee, Read
+from probe.capture.effects import NamedTensors
 from probe.capture.live_checks import HeldTensors, HoldingReader
 from probe.capture.margins import attach_margins
-from probe.capture.read_cache import GradientCache, LayerCaches, ReadCache, TensorRead
+from probe.capture.read_cache import CallCount, LayerCaches, ReadCache, TensorRead
 from probe.capture.reading import TensorReader
-from probe.capture.selection import BACKWARD, FORWARD, Choice, Selection
+from probe.capture.record_log import RecordLog
+from probe.capture.selection import Choice, Selection
+from probe.capture.sides import RecordSide
 from probe.capture.slicing import Slicer
 from probe.capture.stacks import locate
-from probe.capture.tables import TableBuilder
 from probe.capture.tokens import TokenSketches
 from probe.config.recording import Config
 from probe.devices.errors import belongs_to_program
-from probe.hooks.arguments import Slots, flatten_result, tensors_in
+from probe.hooks.arguments import Slots, flatten_result
 from probe.hooks.gradients import InputEdges
 from probe.hooks.guard import Guard, Notes
 from probe.records import Flag, Layout
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
 from probe.summary.device import DeviceSummariser
-from probe.torch_internals import backward_pass_id, no_torch_function
-
-NamedTensors = Sequence[tuple[str, torch.Tensor]]
+from probe.summary.tensors import dtype_name
+from probe.torch_internals import (
+    any_autocast,
+    backward_pass_id,
+    is_tracing,
+    next_sequence_number,
+    no_torch_function,
+    transforms_active,
+)
 
 _CONTAINER, _OPAQUE = Flag.CONTAINER.value, Flag.OPAQUE.value  # plain ints: an enum's operators are slow
 
@@ -51,7 +61,10 @@ class _ThreadState(threading.local):
 
 
 class Recorder:
-    """Start here: a call begins (`enter`) and ends (`leave`). Its gradients arrive later, in `backward`."""
+    """Start here: a call begins (`enter`) and ends (`leave`). Its gradients arrive later, in `backward`.
+
+    Each time, `sides` reads the tensors and `RecordLog` logs an event. The writer's thread makes rows of those.
+    """
 
     def __init__(self, config: Config, writer: StepWriter, held_tensors: HeldTensors | None) -> None:
         self.writer = writer
@@ -62,28 +75,28 @@ class Recorder:
         self.guard = functools.partial(Guard, self.note_error)
         self.on_close: list[Callable[[], None]] = []
         self.muted = False  # calls are counted, but not recorded
-        self.calls_seen = 0  # by the function mode, listed or not
-        self.sees_every_call = False  # whether that mode is on
-        self._held_tensors = held_tensors
+        self.calls = CallCount()
         self.slicer = Slicer(config.slice) if config.slice or config.request_id else None
         self._reader = (HoldingReader if held_tensors else TensorReader)(
             writer, notes, summarise=config.task != "structure", slicer=self.slicer
         )
-        self._tables = TableBuilder(config, writer, self._reader, held_tensors)
+        self._memories: provenance.Memories = {}
+        self._read_side = sides.side_reader(self._reader, self._memories)
+        self._log = RecordLog(writer, held_tensors)
         self.attachments = Attachments(writer, self._reader, notes)
         self._tokens = TokenSketches(self.attachments) if config.task == "tokens" else None
-        gradients = GradientCache(self._reader.fastest(for_gradients=True))
         self.backward = BackwardHooks(
             self.selection,
-            self._tables,
-            gradients,
-            cache_token=self._cache_token,
+            self._log,
+            self._reader,
+            # Held values must belong to the one record that keeps or drops them, so their readings are not shared.
+            calls=CallCount() if held_tensors else self.calls,
             resume=self._resume,
             note_error=self.note_error,
         )
         self._takes_stacks = config.extra_info
         self._numbers = itertools.count()
-        self._counts: dict[tuple[str, str], itertools.count[int]] = collections.defaultdict(itertools.count)
+        self._counts: dict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
 
     # ---- forward ----
 
@@ -117,7 +130,8 @@ class Recorder:
         return call
 
     def read(self, tensor: torch.Tensor, with_values: bool) -> TensorRead:
-        return self._reader.read(tensor, with_values, {})
+        _, _, (reading,), _ = self._read_side([("", tensor)], with_values, {}, NONE, ())
+        return reading
 
     def read_in_flight_with(self, read: Callable[[torch.Tensor, Layout, bool], TensorRead | None]) -> None:
         """`read` is offered each tensor that cannot be read now."""
@@ -127,26 +141,24 @@ class Recorder:
         """`frame` stays on the stack until `leave`. Returns None for a call that must go unrecorded."""
         thread, backward_pass = self.thread, backward_pass_id()
         is_hidden = thread.hidden_depth or (backward_pass >= 0 and torch_internals.in_backward_kernel())
-        if (is_hidden and not callee.is_seen_anywhere) or not self.writer.is_open or torch_internals.is_tracing():
+        if (is_hidden and not callee.is_seen_anywhere) or not self.writer.is_open or is_tracing():
             return None
         call, open_calls = None, thread.open_calls
         try:  # a guard, without its cost
             with no_torch_function():
-                enclosing = outer = open_calls[-1] if open_calls else None
-                if outer is None and thread.resumed and thread.resumed[0] == backward_pass:
-                    outer = thread.resumed[1]
-                call = self.new_call(callee, outer, outer.choice if outer else self.selection.outermost)
-                call.running = running = Running(frame, {})
-                if self._takes_stacks and (call.choice.wanted or call.flags & _CONTAINER):
-                    self._place(call, running, enclosing)
+                enclosing = open_calls[-1] if open_calls else None
+                call = self.new_call(callee, enclosing or self._resumed_in(backward_pass), frame)
+                if callee.flags & _CONTAINER:
+                    self._open(call, frame, enclosing)
+                elif self._takes_stacks and call.choice.wanted:
+                    site = call.site = locate(frame, enclosing)
+                    if enclosing and enclosing.layer_caches and site.is_torchs_own:  # the op that does a layer's work
+                        call.layer_caches = enclosing.layer_caches
+                        call.cache = enclosing.layer_caches.op_begins(self.calls.seen)
                 if backward_pass >= 0:
                     recomputed = Flag.RECOMPUTED if call.site and call.site.in_recomputation else 0
                     call.flags |= int(Flag.DURING_BACKWARD | recomputed)
-                if call.flags & _CONTAINER:
-                    open_calls.append(call)
-                    if callee.hides_contents:
-                        thread.hidden_depth += 1
-                self._before(call, running, args, kwargs)
+                self._before(call, args, kwargs)
         except Exception as error:
             if call is not None and belongs_to_program(error) and backward_pass < 0:
                 self._pop(call)  # the program gets the error in place of the call
@@ -154,115 +166,136 @@ class Recorder:
         return call
 
     def leave(self, call: Call, result: Any, error: BaseException | None = None) -> None:
-        running, call.running = call.running, None
-        if running is None:
+        if call.frame is None:
             return
+        call.frame = None
         try:
             with no_torch_function():
                 if call.flags & _CONTAINER:
                     self._pop(call)
                 if error is not None:
-                    _mark_failed(call, error)
-                self._after(call, running, flatten_result(result) if error is None and result is not ... else None)
+                    effects.mark_failed(call, error)
+                    result = ...
+                if call.arguments is not None:
+                    self._after(call, call.arguments, result)
         except Exception as own_error:
             self.note_error(own_error)
+        finally:
+            call.arguments = call.inputs = call.edges = call.versions = None
 
     def add_inputs(self, call: Call, slots: Slots) -> None:
         """Those that become known only after `enter`. They get no gradients."""
-        if (running := call.running) is not None and running.inputs is not None:
-            more = self._tables.read_inputs(call, slots, {}, None) or ((), ())
-            running.inputs = running.inputs[0] + more[0], [*running.inputs[1], *more[1]]
+        if call.inputs is not None:
+            form, rows, readings, tensors = call.inputs
+            more = self._read_side(slots, call.choice.forward_values, {}, NONE, ())
+            call.inputs = form + more[0], rows + more[1], readings + more[2], tensors + more[3]
 
     def record_anyway(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a call that has just begun, and that the level or `list` would leave out."""
-        if call.running is not None and not call.choice.wanted and not self.muted:
-            detail, call.choice = call.detail, call.choice._replace(wanted=self.selection.phases)
-            self._before(call, call.running, args, kwargs)
+        if call.frame is not None and not call.choice.wanted and not self.muted:
+            detail, call.choice = call.detail, call.choice.wanting(self.selection.phases)
+            self._before(call, args, kwargs)
             call.detail = detail
 
-    def new_call(self, callee: Callee, outer: Call | None, outer_choice: Choice) -> Call:
-        kind, stem, module = callee.kind, callee.stem, callee.module
-        count = next(self._counts[kind, stem])
-        choice = self.selection.choose(kind, stem, count, outer_choice, callee.hides_contents or kind == "saved")
-        if self.muted:
-            choice = choice._replace(wanted=0)
-        if module is None:
-            module = outer.module if outer else ""
-        return Call(callee, next(self._numbers), count, outer.number if outer else NONE, module, callee.flags, choice)
+    def new_call(self, callee: Callee, outer: Call | None, frame: FrameType | None = None) -> Call:
+        count, choice = next(self._counts[callee.counted_as]), self.selection.by_kind.get(callee.kind)
+        if choice is None:
+            choice = self.selection.choose(callee, count, outer.choice if outer else self.selection.outermost)
+        return Call(callee, next(self._numbers), count, outer, choice.wanting(0) if self.muted else choice, frame)
 
-    def _place(self, call: Call, running: Running, enclosing: Call | None) -> None:
-        """Finds where a call comes from, and with that, whose readings it may share."""
-        outer = enclosing and enclosing.running
-        call.site = locate(running.frame, outer.frame, enclosing.site) if enclosing and outer else locate(running.frame)
-        if call.flags & _CONTAINER:
-            running.layer_caches = (
-                LayerCaches(self.calls_seen, running.cache) if call.callee.runs_only_torch() else None
-            )
-        elif outer and outer.layer_caches and call.site.is_torchs_own:
-            running.layer_caches, running.cache = outer.layer_caches, outer.layer_caches.op_begins(self.calls_seen)
+    def _open(self, call: Call, frame: FrameType, enclosing: Call | None) -> None:
+        """For a call that has others inside it."""
+        if self._takes_stacks:
+            call.site = locate(frame, enclosing)
+            if call.callee.runs_only_torch():
+                call.layer_caches = LayerCaches(self.calls.seen, call.cache)
+        self.thread.open_calls.append(call)
+        if call.callee.hides_contents:
+            self.thread.hidden_depth += 1
 
-    def _before(self, call: Call, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        selection, wanted = self.selection, call.choice.wanted
-        if selection.has_range and not selection.scope.begin(call.name("forward")):
-            wanted &= ~FORWARD
-        arguments = running.arguments = call.callee.arguments(args, kwargs)
-        slots, call.detail = arguments.slots, arguments.detail
-        if wanted and (torch_internals.any_autocast() or torch_internals.transforms_active()):
+    def _before(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        selection, choice = self.selection, call.choice
+        is_recorded, needs_gradients = choice.forward, choice.backward
+        if selection.has_range:  # it may begin with the backward pass of a call that is not wanted
+            is_recorded &= selection.scope.begin(call.name("forward"))
+            needs_gradients = not selection.scope.ended
+        slots, binding = call.arguments = call.callee.arguments(args, kwargs)
+        call.detail = binding.detail
+        if (any_autocast() or transforms_active()) and (is_recorded or choice.backward):
             _note_context(call, slots)
-        if wanted & FORWARD:
-            running.inputs = self._tables.read_inputs(call, slots, running.cache, arguments.read_input)
-            if call.flags & _CONTAINER:  # no list says what these change
-                running.versions = [(slot, t, torch_internals.version(t)) for slot, t in tensors_in(slots)]
+        if is_recorded and selection.wants_inputs:
+            readable = _read_with(binding.read_input, slots, choice) if binding.read_input else slots
+            call.inputs = self._read_side(readable, choice.forward_values, call.cache, NONE, ())
         if self._tokens is not None:
-            self._tokens.call_began(call, slots, is_recorded=bool(wanted & FORWARD))
-        if (wanted & BACKWARD or selection.has_range) and torch.is_grad_enabled() and not selection.scope.ended:
-            running.edges = InputEdges(call.callee.differentiable(slots), bool(arguments.changed))
+            self._tokens.call_began(call, slots, is_recorded=is_recorded)
+        is_container = call.flags & _CONTAINER
+        if is_container and is_recorded:
+            call.versions = effects.versions_of(slots)
+        if needs_gradients and is_grad_enabled():
+            if is_container or binding.changed:
+                call.edges = InputEdges(call.callee.differentiable(slots), writes=bool(binding.changed))
+            else:
+                call.edges = next_sequence_number()  # all that `routes` needs from before the call
 
-    def _after(self, call: Call, running: Running, result: Slots | None) -> None:
-        """`result` is None if the call did not return."""
-        if running.arguments is None:
-            return
-        # Even if the call is not wanted, since its contents may be.
-        if call.flags & _OPAQUE and not self.muted and (call.detail or {}).get("compiled") != "tapped":
-            seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
-            self.note("opaque", f"{call.callee.stem} was compiled or scripted, so {seen} recorded")
-        if call.callee.may_copy_to_host and result:
-            for card in _cards_copied_from(running.arguments.slots, result):
-                self._reader.copy_began(card)
-        in_range = not self.selection.has_range or self.selection.scope.end(call.name("forward"))
-        may_have_changed = result is not None and (running.arguments.changed or running.versions)
-        outputs, changed = result or [], _changed_inputs(running) if may_have_changed else ()
-        if changed:
-            returned_ids = {id(value) for _, value in outputs}
-            outputs += [(f"mutated.{slot}", tensor) for slot, tensor in changed if id(tensor) not in returned_ids]
-        if call.choice.wanted & FORWARD and in_range:
-            written = self._written_by(call, changed) if changed else ()
-            self._tables.write_forward(call, running, outputs, self._cache_after(call, running), written)
-            if call.callee.has_margins and not changed and not call.flags & Flag.TRANSFORMED:
-                attach_margins(self.attachments, call, running.arguments.slots, outputs)
-            if self._tokens is not None:
-                self._tokens.call_ended(call, outputs)
+    def _after(self, call: Call, arguments: Arguments, result: Any) -> None:
+        """`result` is `...` if the call did not return."""
+        (slots, binding), selection = arguments, self.selection
+        outputs: Slots = []
+        changed: NamedTensors = []
+        if result is not ...:
+            outputs = flatten_result(result)
+            if call.callee.may_copy_to_host and outputs:
+                for card in effects.cards_copied_from(slots, outputs):
+                    self._reader.copy_began(card)
+            if (binding.changed or call.versions) and (changed := effects.changed_inputs(call)):
+                outputs = effects.with_changed(outputs, changed)
+        if call.flags & _OPAQUE:
+            self._note_opaque(call)
+
+        side = None
+        if (not selection.has_range or selection.scope.end(call.name("forward"))) and call.choice.forward:
+            side = self._record_forward(call, arguments, outputs, changed)
         else:
             for _, tensor in changed:
-                self._tables.changed_off_the_record(tensor)
-        if running.edges is not None:
-            call_ports = running.edges.find_ports(outputs, by_position=not call.flags & _CONTAINER)
-            if call_ports.arriving:
-                self.backward.attach(call, call_ports, running.edges.order, outputs)
+                provenance.forget(self._memories, torch_internals.storage_of(tensor))
+        if call.edges is not None and (stops := routes.find(call, slots, outputs, side)):
+            self.backward.attach(call, stops)
 
-    def _cache_after(self, call: Call, running: Running) -> ReadCache:
+    def _record_forward(
+        self, call: Call, arguments: Arguments, outputs: Slots, changed: NamedTensors
+    ) -> RecordSide | None:
+        """Returns the side of its outputs, if those are wanted."""
+        (slots, binding), callee, side = arguments, call.callee, None
+        cache = self._cache_after(call) if call.layer_caches or callee.writes_nothing else {}
+        if self.selection.wants_outputs:
+            readable = _read_with(binding.read_output, outputs, call.choice) if binding.read_output else outputs
+            written = effects.positions_among(outputs, changed) if changed and self._is_the_writer(call) else ()
+            side = self._read_side(readable, call.choice.forward_values, cache, call.number, written)
+        self._log.add(call, 0, 0, call.inputs, side)
+        if callee.has_margins and not changed and not call.flags & Flag.TRANSFORMED:
+            attach_margins(self.attachments, call, slots, outputs)
+        if self._tokens is not None:
+            self._tokens.call_ended(call, outputs)
+        return side
+
+    def _note_opaque(self, call: Call) -> None:
+        """Even if the call is not wanted, since its contents may be."""
+        if not self.muted and not (call.detail and call.detail.get("compiled") == "tapped"):
+            seen = "only its inputs and outputs are" if call.choice.wanted else "no call inside it is"
+            self.note("opaque", f"{call.callee.stem} was compiled or scripted, so {seen} recorded")
+
+    def _cache_after(self, call: Call) -> ReadCache:
         """The readings that hold as the call returns, to which those of its outputs will be added."""
-        if running.layer_caches and call.flags & _CONTAINER:
-            return running.layer_caches.layer_ends(self.calls_seen)
-        cache = running.cache if call.callee.writes_nothing and not torch_internals.dispatch_mode_count() else {}
-        if running.layer_caches:
-            running.layer_caches.op_ends(self.calls_seen, cache)
+        if call.layer_caches and call.flags & _CONTAINER:
+            return call.layer_caches.layer_ends(self.calls.seen)
+        cache = call.cache if call.callee.writes_nothing and not torch_internals.dispatch_mode_count() else {}
+        if call.layer_caches:
+            call.layer_caches.op_ends(self.calls.seen, cache)
         return cache
 
-    def _written_by(self, call: Call, changed: NamedTensors) -> Collection[int]:
+    def _is_the_writer(self, call: Call) -> bool:
         """A container's changes were made by the calls inside it, unless those went unseen."""
-        is_writer = not call.flags & _CONTAINER or call.flags & _OPAQUE or "op" not in self.selection.scope.kinds
-        return {id(tensor) for _, tensor in changed} if is_writer else ()
+        return not call.flags & _CONTAINER or call.flags & _OPAQUE > 0 or "op" not in self.selection.scope.kinds
 
     def _pop(self, call: Call) -> None:
         open_calls = self.thread.open_calls
@@ -280,12 +313,9 @@ class Recorder:
 
     # ---- backward ----
 
-    def _cache_token(self) -> object:
-        """Changes with the backward pass and with each call of the program's. None if readings cannot be shared:
-        calls go unseen, or values are held, which must belong to the one record that keeps or drops them."""
-        if self.sees_every_call and self._held_tensors is None:
-            return backward_pass_id(), self.calls_seen, threading.get_ident()
-        return None
+    def _resumed_in(self, backward_pass: int) -> Call | None:
+        resumed = self.thread.resumed
+        return resumed[1] if resumed and resumed[0] == backward_pass else None
 
     def _resume(self, call: Call) -> None:
         """Calls made from now on in this backward pass, outside any module, belong to `call`."""
@@ -308,7 +338,8 @@ class Recorder:
             self.on_close.pop()()
         if self.writer.record_count and torch_internals.has_compiled_autograd():
             self.note("opaque", "the program uses compiled autograd, whose backward passes have no records")
-        self._tables.close()
+        self._memories.clear()
+        self._log.close()
         self._tokens = None  # its tensors are on the device
         try:
             if self.summariser is not None:
@@ -317,39 +348,13 @@ class Recorder:
             self._reader.close()
 
 
-def _changed_inputs(running: Running) -> list[tuple[str, torch.Tensor]]:
-    assert running.arguments is not None
-    slots, changed = running.arguments.slots, running.arguments.changed
-    if changed:
-        return [(slot, tensor) for slot, tensor in tensors_in(slots) if slot.partition(".")[0] in changed]
-    return [(slot, tensor) for slot, tensor, version in running.versions if torch_internals.version(tensor) != version]
-
-
-def _cards_copied_from(inputs: Slots, outputs: Slots) -> set[torch.device]:
-    """For a cast or a copy: those from which it may still be writing to the host's memory."""
-    if not any(value == "true" for _, value in inputs if isinstance(value, str)):  # no `non_blocking`
-        return set()
-    tensors = [tensor for _, tensor in tensors_in([*inputs, *outputs])]
-    cards = {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
-    is_upload = all(not tensor.is_cpu for _, tensor in tensors_in(outputs)) and bool(tensors_in(outputs))
-    return cards if any(tensor.is_cpu for tensor in tensors) and not is_upload else set()
-
-
-def _add_detail(call: Call, extra: Mapping[str, Any]) -> None:
-    call.detail = {**(call.detail or {}), **extra}
+def _read_with(read: Read, slots: Slots, choice: Choice) -> sides.ReadableSlots:
+    return [(slot, value if isinstance(value, str) else read(value, choice.forward_values)) for slot, value in slots]
 
 
 def _note_context(call: Call, slots: Slots) -> None:
-    if torch_internals.transforms_active():
+    if transforms_active():
         call.flags |= Flag.TRANSFORMED.value
-    for device_type in {tensor.device.type for _, tensor in tensors_in(slots)}:
+    for device_type in {value.device.type for _, value in slots if not isinstance(value, str)}:
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            _add_detail(call, {"autocast": str(torch.get_autocast_dtype(device_type)).removeprefix("torch.")})
-
-
-def _mark_failed(call: Call, error: BaseException) -> None:
-    if torch_internals.ends_recomputation(error):
-        call.flags |= Flag.UNFINISHED.value
-    else:
-        call.flags |= Flag.RAISED.value
-        _add_detail(call, {"error": f"{type(error).__name__}: {redaction.text(str(error)[:2000]):.500}"})
+            call.add_detail("autocast", dtype_name(torch.get_autocast_dtype(device_type)))

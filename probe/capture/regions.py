@@ -51,7 +51,7 @@ class CompiledRegions:
             call = own_call = recorder.enter(Boundary(f"Compiled.{name}"), args, kwargs, frame)
         if call is not None:
             call.flags |= Flag.OPAQUE.value
-            call.detail = {**(call.detail or {}), "compiled": "tapped" if self._config.inside_compiled else "whole"}
+            call.add_detail("compiled", "tapped" if self._config.inside_compiled else "whole")
             with recorder.guard():
                 self._add_weights(call, self._modules_of(function, args, kwargs) if module is None else [module])
                 if self._config.inside_compiled:  # what the taps see is held against its results
@@ -82,14 +82,14 @@ class CompiledRegions:
 
     def _add_weights(self, call: Call, modules: Iterable[nn.Module]) -> None:
         """No call inside will record them. A module's have their names in it, and a function's their whole paths."""
-        if call.running is None or call.running.arguments is None:
+        if call.arguments is None:
             return
-        known = {id(tensor) for _, tensor in tensors_in(call.running.arguments.slots)}
-        slots = dict(call.running.arguments.slots)
+        given, _ = call.arguments
+        known, slots = {id(tensor) for _, tensor in tensors_in(given)}, dict(given)
         for module in modules:
             callee = None if call.callee.kind == "module" else self._modules.known_callee(module)
             for path, weight in module.named_parameters(prefix=(callee and callee.module) or ""):
                 name = torch_internals.without_compile_wrappers(path)
                 if id(weight) not in known and name not in slots and not nn.parameter.is_lazy(weight):
                     slots[name] = weight
-        self._recorder.add_inputs(call, list(slots.items())[len(call.running.arguments.slots) :])
+        self._recorder.add_inputs(call, list(slots.items())[len(given) :])

@@ -1,7 +1,9 @@
 """Decides which calls are recorded, from `level`, `scope`, `list`, `tensor_list` and `data_mode`."""
 
+import functools
 import re
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
 from probe import op_facts
 from probe.config.recording import Config
@@ -14,13 +16,37 @@ BOTH = FORWARD | BACKWARD
 _RECORD_NAME = re.compile(r".+\.(\d+\.(forward|backward|debug)|(forward|backward|parameters_grad)\.\d+)(\.\d+)?")
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     """Sets of phases, as bits. The calls inside a module inherit all but `wanted`."""
 
     wanted: int
     listed: int
     keeps_values: int
     starts_range: bool = False  # the range begins with this call's backward pass
+    # The same, as each call asks for it.
+    forward: bool = field(init=False)
+    backward: bool = field(init=False)
+    forward_values: bool = field(init=False)
+    backward_values: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.forward, self.forward_values = self.wanted & FORWARD > 0, self.keeps_values & FORWARD > 0
+        self.backward, self.backward_values = self.wanted & BACKWARD > 0, self.keeps_values & BACKWARD > 0
+
+    def wanting(self, phases: int) -> "Choice":
+        return _choice(phases, self.listed, self.keeps_values, self.starts_range)
+
+
+_choice = functools.cache(Choice)
+
+
+class Named(Protocol):
+    """What a choice depends on, of the thing that is called."""
+
+    kind: str
+    stem: str
+    hides_contents: bool
 
 
 class RangeScope:
@@ -86,20 +112,24 @@ class Selection:
         self._listed = [op_facts.respell_operators(part) for part in config.list]
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
         self.phases = _phases(config.includes("forward", "backward"), config.includes("backward", "forward"))
+        self.wants_inputs, self.wants_outputs = config.includes("input", "output"), config.includes("output", "input")
         self.outermost = Choice(
             0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
         )
-        self._unfiltered = self.outermost._replace(wanted=self.phases)
+        self._unfiltered = self.outermost.wanting(self.phases)
         self._is_filtered = bool(self._listed or self._kept or self.has_range)
+        # The choice for every call of a kind, where that needs no closer look.
+        self.by_kind = {} if self._is_filtered else dict.fromkeys(self.scope.kinds, self._unfiltered)
 
-    def choose(self, kind: str, stem: str, count: int, outer: Choice, forced: bool = False) -> Choice:
-        """`forced` records a call whatever the level and `list` say."""
-        in_level = forced or kind in self.scope.kinds
+    def choose(self, callee: Named, count: int, outer: Choice) -> Choice:
+        in_level = callee.kind in self.scope.kinds or callee.hides_contents
         if not self._is_filtered:
             return self._unfiltered if in_level else self.outermost
+        kind, stem = callee.kind, callee.stem
+        forced = callee.hides_contents or kind == "saved"  # whatever `list` says
         forward, backward = record_name(kind, stem, count, "forward"), record_name(kind, stem, count, "backward")
         listed = outer.listed | _matches(self._listed, forward, backward)
-        return Choice(
+        return _choice(
             (BOTH if forced else listed) & self.phases if in_level else 0,
             listed,
             outer.keeps_values | _matches(self._kept, forward, backward),

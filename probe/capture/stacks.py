@@ -4,14 +4,16 @@ import functools
 import json
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Protocol
 
-from probe import redaction, torch_internals
+from probe import extensions, redaction, torch_internals
+from probe.store.event_log import InternTable
 from probe.store.schema import NONE
-from probe.store.writer import InternTable, StepWriter
+from probe.store.writer import StepWriter
 
 _PROBE = f"{Path(__file__).parents[1]}{os.sep}"
 _VENDOR = f"{os.sep}torch_npu{os.sep}"  # it replaces functions of torch, and is as little the program's as torch is
@@ -28,7 +30,7 @@ class Site:
     members: str = ""  # of its JSON object
     in_recomputation: bool = False
     is_torchs_own: bool = False  # none of these frames is the program's
-    inner: "dict[tuple[int, ...], Site]" = field(default_factory=dict)
+    inner: "dict[Hashable, Site]" = field(default_factory=dict)
 
 
 class _Tree:
@@ -37,12 +39,12 @@ class _Tree:
     def __init__(self) -> None:
         self.root, self.size = Site(), 0
 
-    def grow(self, outer: Site, key: tuple[int, ...], frame: FrameType | None) -> Site:
+    def grow(self, outer: Site, key: Hashable, frame: FrameType | None, known_frame: FrameType | None) -> Site:
         self.size += 1
         if self.size > _MAX_SITES:
             self.root, self.size = Site(), 0
         frames: list[FrameType] = []
-        while frame is not None and 2 * len(frames) < len(key):
+        while frame is not None and frame is not known_frame:
             frames.append(frame)
             frame = frame.f_back
         in_recomputation = outer.in_recomputation or any(map(torch_internals.is_recomputation, frames))
@@ -70,15 +72,33 @@ def _describe_places(places: Sequence[tuple[str, int, str]]) -> str:
 _tree = _Tree()
 
 
-def locate(innermost: FrameType, known_frame: FrameType | None = None, known_site: Site | None = None) -> Site:
-    """The walk ends at a frame whose site is known: that of the enclosing module's call."""
+class Located(Protocol):
+    """A call that is running."""
+
+    frame: FrameType | None
+    site: Site | None
+
+
+def locate(innermost: FrameType, enclosing: Located | None) -> Site:
+    """The walk ends at a frame whose site is known: that of the enclosing call."""
+    known_frame = enclosing.frame if enclosing else None
+    key, has_met = _path_of(innermost, known_frame)
+    outer = (has_met and enclosing and enclosing.site) or _tree.root
+    return outer.inner.get(key) or _tree.grow(outer, key, innermost, known_frame)
+
+
+def _path_in_python(frame: FrameType | None, known_frame: FrameType | None, /) -> tuple[Hashable, bool]:
+    """What identifies the frames up to the known one, and whether that was among them."""
     key: tuple[int, ...] = ()
-    frame: FrameType | None = innermost
     while frame is not known_frame and frame is not None:
         key += (id(frame.f_code), frame.f_lasti)
         frame = frame.f_back
-    outer = _tree.root if frame is None or known_site is None else known_site
-    return outer.inner.get(key) or _tree.grow(outer, key, innermost)
+    return key, frame is not None
+
+
+_path_of: Callable[[FrameType, FrameType | None], tuple[Hashable, bool]] = _path_in_python
+if extensions.is_usable("probe.capture._reading"):
+    from probe.capture._reading import path_of as _path_of
 
 
 @functools.lru_cache(maxsize=_MAX_SITES)
@@ -87,7 +107,7 @@ def traced_site(outer: Site | None, places: tuple[tuple[str, int, str], ...]) ->
     return Site(outer, members=_describe_places(places))
 
 
-def stored_sites(writer: StepWriter) -> "InternTable[Site | None]":
+def stored_sites(writer: StepWriter) -> InternTable[Site | None, int]:
     """The string that holds each site's frames, and refers to that of the site above it."""
 
     def store(site: Site | None) -> int:
@@ -97,7 +117,7 @@ def stored_sites(writer: StepWriter) -> "InternTable[Site | None]":
             site = site.outer
         number = NONE if site is None else numbers[site]
         for site in reversed(unstored):
-            number = numbers[site] = writer.string(f'{{"outer":{number},{site.members}}}')
+            number = numbers[site] = writer.strings[f'{{"outer":{number},{site.members}}}']
         return number
 
     numbers = InternTable(store)

@@ -52,6 +52,7 @@ class StepCapture(Interceptor):
     ) -> None:
         self.config, self._catalog = config, catalog
         self.recorder = Recorder(config, writer, held_tensors)
+        self._calls = self.recorder.calls
         self.sees_ops = "op" in self.recorder.selection.scope.kinds
         self.forces_eager, self.user_functions = config.force_eager, catalog.user_functions
         self.renamed: dict[int, str] = {}  # by module_dump
@@ -79,7 +80,7 @@ class StepCapture(Interceptor):
         self._roots = {id(torch_internals.uncompiled(model)) for _, model in models}
         with self.recorder.guard():
             listen(self)
-            self.recorder.sees_every_call = self.sees_ops
+            self._calls.is_whole = self.sees_ops
             if self._collectives is not None:
                 listen(self._collectives)
         with self.recorder.guard():
@@ -90,7 +91,7 @@ class StepCapture(Interceptor):
 
     def stop(self) -> None:
         """Safe to repeat."""
-        self.recorder.sees_every_call = False
+        self._calls.is_whole = False
         stop_listening(self)
         if self._collectives is not None:
             stop_listening(self._collectives)
@@ -98,7 +99,7 @@ class StepCapture(Interceptor):
     # ---- ops and functions ----
 
     def call_op(self, function: Function, args: Args, kwargs: Kwargs, types: Sequence[type]) -> Any:
-        self.recorder.calls_seen += 1
+        self._calls.seen += 1
         try:
             op = self._catalog[function]
         except Exception as error:
@@ -127,7 +128,7 @@ class StepCapture(Interceptor):
         return self.recorder.observe(self._function(op, original, is_container=False), run, args, kwargs)
 
     def call_kernel(self, source: FunctionType, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        self.recorder.calls_seen += 1
+        self._calls.seen += 1
         kernel = None
         with self.recorder.guard():
             kernel = triton_kernels.kernel_of(source)

@@ -1,9 +1,8 @@
 """Records of the calls inside compiled code: which get taps, and what becomes of the tensors that those report."""
 
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
@@ -11,13 +10,11 @@ import torch
 from torch import fx, nn
 
 from probe import op_facts, torch_internals
-from probe.capture.backward import side_of
-from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.calls import Arguments, Binding, Call, Callee
 from probe.capture.catalog import Catalog
 from probe.capture.modules import ModuleCallee
-from probe.capture.read_cache import TensorRead
+from probe.capture.read_cache import Readings, TensorRead
 from probe.capture.recorder import Recorder
-from probe.capture.selection import BACKWARD
 from probe.capture.stacks import traced_site
 from probe.config.recording import Config
 from probe.hooks import taps
@@ -96,7 +93,8 @@ class _Inside(Callee):
 
     def __init__(self, callee: Callee, recorder: Recorder) -> None:
         super().__init__(callee.op, callee.flags)
-        self.kind, self.stem, self.module = callee.kind, callee.stem, callee.module
+        self.kind, self.module = callee.kind, callee.module
+        self.name_as(callee.stem)
         self.differentiable = callee.differentiable  # type: ignore[method-assign]
         self._callee, self._recorder = callee, recorder
 
@@ -104,7 +102,8 @@ class _Inside(Callee):
         return self._callee.instance() if isinstance(self._callee, ModuleCallee) else None
 
     def arguments(self, args: Args, kwargs: Kwargs) -> Arguments:
-        return replace(self._callee.arguments(args, kwargs), changed=(), read_input=self._read, read_output=self._read)
+        slots, binding = self._callee.arguments(args, kwargs)
+        return slots, Binding((), binding.detail, self._read, self._read)
 
     def _read(self, tensor: torch.Tensor, with_values: bool) -> TensorRead:
         layout, summary, blob, _, _ = self._recorder.read(tensor, with_values)
@@ -134,7 +133,6 @@ class _Seen:
     module: nn.Module | None
     inputs: dict[int, str]  # slots, by position in the tap
     outputs: dict[int, str] = field(default_factory=dict)
-    repeats: "itertools.count[int]" = field(default_factory=itertools.count)
 
 
 class TapRecords:
@@ -158,21 +156,21 @@ class TapRecords:
         recorder, tapped, module = self._recorder, self._calls[number], self._instances[number]
         self.has_heard = True
         with recorder.guard(), torch.no_grad():
-            assert self._caller.running is not None
+            assert self._caller.frame is not None
             (args, kwargs), positions = taps.filled(tapped.arguments, tensors)
-            call, frame = None, self._caller.running.frame
+            call, frame = None, self._caller.frame
             if module is not None:
                 call = enter_module(recorder, self._modules, module, args, kwargs, frame)
             elif not isinstance(tapped.callee, ModuleFinder) and (op := self._catalog[tapped.callee]) is not None:
                 call = recorder.enter(_Inside(op, recorder), args, kwargs, frame)
-            if call is None or call.running is None or call.running.arguments is None:
+            if call is None or call.arguments is None:
                 return
-            self._seen[number] = _Seen(call, module, _slots_by_position(call.running.arguments.slots, positions))
-            call.running.versions = ()
+            self._seen[number] = _Seen(call, module, _slots_by_position(call.arguments[0], positions))
+            call.versions = None
             if call.site is not None:
                 call.site = traced_site(self._caller.site, tuple(tapped.frames))
             if autocast:
-                call.detail = {**(call.detail or {}), "autocast": autocast}
+                call.add_detail("autocast", autocast)
 
     def ended(self, number: int, tensors: list[torch.Tensor]) -> None:
         if (seen := self._seen.get(number)) is None:
@@ -188,21 +186,21 @@ class TapRecords:
     def differentiated(self, number: int, arrived: dict[int, torch.Tensor], left: dict[int, torch.Tensor]) -> None:
         if (seen := self._seen.get(number)) is None:
             return
-        backward, call, repeat = self._recorder.backward, seen.call, next(seen.repeats)
+        backward = self._recorder.backward
 
-        def side(gradients: dict[int, torch.Tensor], slots: dict[int, str]) -> Any:
-            read, with_values = backward.gradients.read_anew, call.choice.keeps_values & BACKWARD > 0
-            readings = {slots[at]: read(gradient, with_values) for at, gradient in gradients.items() if at in slots}
-            return side_of(readings, slots.values())
+        def readings(gradients: dict[int, torch.Tensor], slots: dict[int, str]) -> Readings:
+            return {slot: backward.read_anew(seen.call, gradients[at]) for at, slot in slots.items() if at in gradients}
 
         with self._recorder.guard():
-            if backward.begin(call, repeat):
-                backward.finish(call, repeat, side(arrived, seen.outputs), side(left, seen.inputs))
+            record = backward.begin(seen.call, {}, {})
+            if record.is_wanted:
+                record.inputs, record.outputs = readings(arrived, seen.outputs), readings(left, seen.inputs)
+                backward.finish(record)
 
     def abandon(self) -> None:
         """Ends the records that a failed run has left open."""
         for seen in reversed(self._seen.values()):
-            if seen.call.running is not None:
+            if seen.call.frame is not None:
                 self._recorder.abandon(seen.call)
 
 

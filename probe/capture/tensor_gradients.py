@@ -1,7 +1,6 @@
 """Records the gradients that backward delivers to a module's parameters, and what the program hands to `save()`."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +9,10 @@ import torch
 from torch import nn
 
 from probe import redaction, torch_internals
-from probe.capture.backward import side_of
-from probe.capture.calls import Arguments, Call, Callee
+from probe.capture.calls import PLAIN, Arguments, Call, Callee
 from probe.capture.final_gradients import FinalGradients
 from probe.capture.modules import ModuleCallee
-from probe.capture.read_cache import TensorRead
+from probe.capture.read_cache import Readings
 from probe.capture.recorder import Recorder
 from probe.hooks.arguments import flatten_result, tensors_in
 
@@ -24,13 +22,10 @@ _UNWATCHED: tuple[tuple[int, int], Any] = ((0, 0), None)
 class TensorGradients:
     """Hooks a few named tensors, and makes one record of their gradients for each backward pass."""
 
-    def __init__(
-        self, recorder: Recorder, begin: Callable[[], tuple[Call, int]], *, as_inputs_too: bool = False
-    ) -> None:
-        """`begin` gives the call and the repeat number for the record of each new pass."""
+    def __init__(self, recorder: Recorder, begin: Callable[[], Call], *, as_inputs_too: bool = False) -> None:
+        """`begin` gives the call for the record of each new pass."""
         self._recorder, self._begin, self._as_inputs_too = recorder, begin, as_inputs_too
         self._watched: dict[str, tuple[tuple[int, int], Any]] = {}  # the tensor's identity, and the hook's handle
-        self._passes: dict[int, tuple[Call, int, bool, dict[str, TensorRead]]] = {}
 
     def watch(self, slot: str, tensor: torch.Tensor) -> None:
         """Safe to repeat."""
@@ -50,25 +45,19 @@ class TensorGradients:
     def _receive(self, slot: str, gradient: torch.Tensor | None) -> None:
         if torch.compiler.is_dynamo_compiling():  # under compiled autograd
             return
-        recorder, key = self._recorder, torch_internals.backward_pass_id()
-        if gradient is None or key < 0:
+        backward, backward_pass = self._recorder.backward, torch_internals.backward_pass_id()
+        if gradient is None or backward_pass < 0:
             return
-        with recorder.guard():
-            if key not in self._passes:
-                call, repeat = self._begin()
-                self._passes[key] = (call, repeat, recorder.backward.begin(call, repeat), {})
-                recorder.backward.finish_later(key, self, functools.partial(self._finish, key))
-            call, _, wanted, readings = self._passes[key]
-            if wanted:
-                readings[slot] = recorder.backward.read_delivered(call, gradient)
-            if len(readings) == len(self._watched):
-                recorder.backward.withdraw(key, self)
-                self._finish(key)
-
-    def _finish(self, key: int) -> None:
-        call, repeat, _, readings = self._passes.pop(key)
-        side = side_of(readings, self._watched)
-        self._recorder.backward.finish(call, repeat, side if self._as_inputs_too else ((), ()), side)
+        with self._recorder.guard():
+            record = backward.unfinished(backward_pass, self)
+            if record is None:
+                readings: Readings = dict.fromkeys(self._watched)
+                record = backward.begin(self._begin(), readings if self._as_inputs_too else {}, readings)
+                backward.finish_later(backward_pass, self, record)
+            if record.is_wanted:
+                record.outputs[slot] = backward.read_delivered(record.call, backward_pass, gradient)
+            if all(map(record.outputs.get, self._watched)):
+                backward.finish(record, backward_pass, self)
 
 
 class ParameterWatch(Callee):
@@ -89,13 +78,14 @@ class ParameterWatch(Callee):
             if parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.is_leaf:
                 self._gradients.watch(name, parameter)
 
-    def _begin(self) -> tuple[Call, int]:
-        self.stem, self.module, last = self.owner.stem, self.owner.module, self.last_call
-        call = self._recorder.new_call(self, last, last.choice if last else self._recorder.selection.outermost)
+    def _begin(self) -> Call:
+        self.name_as(self.owner.stem)
+        self.module, last = self.owner.module, self.last_call
+        call = self._recorder.new_call(self, last)
         call.site = last.site if last else None
         if call.choice.wanted:
             self._final.delivered_to(self.owner)
-        return call, 0
+        return call
 
 
 class _Saved(Callee):
@@ -104,7 +94,7 @@ class _Saved(Callee):
     kind = "saved"
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        return Arguments(flatten_result(args[0]))
+        return flatten_result(args[0]), PLAIN
 
 
 def save(recorder: Recorder, value: Any, name: str, with_gradient: bool) -> None:
@@ -116,8 +106,7 @@ def save(recorder: Recorder, value: Any, name: str, with_gradient: bool) -> None
         return
     recorder.leave(call, value)
     if with_gradient:
-        repeats = itertools.count()
-        gradients = TensorGradients(recorder, lambda: (call, next(repeats)), as_inputs_too=True)
+        gradients = TensorGradients(recorder, lambda: call, as_inputs_too=True)
         with recorder.guard():
             for slot, tensor in tensors_in(flatten_result(value)):
                 gradients.watch(slot, tensor)

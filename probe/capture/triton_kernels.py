@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from probe.capture.calls import Arguments, Callee
+from probe.capture.calls import Arguments, Binding, Callee
 from probe.capture.recorder import Recorder
 from probe.capture.triton_access import access_of
 from probe.hooks.arguments import flatten
@@ -39,7 +39,7 @@ class Kernel(Callee):
                 slot = slot if name in access.read else f"{_DESTINATIONS}.{name}"
                 changed.add(slot)
             named.append((slot, value))
-        return Arguments(flatten(named), changed)
+        return flatten(named), Binding(changed)
 
     def _decides_branches(self, name: str, value: Any) -> bool:
         return value is None or type(value) in (bool, str) or (type(value) is int and name in self._constexprs)

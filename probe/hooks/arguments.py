@@ -16,10 +16,11 @@ from probe.forms import Symbol, encode_plain
 # Each value is a tensor, or the JSON text of a plain value.
 Slots = list[tuple[str, "torch.Tensor | str"]]
 
+_TENSOR, _PARAMETER = torch.Tensor, torch.nn.Parameter
 _MAX_DEPTH = 8
 _MAX_PLAIN_ITEMS = 256
 _MAX_TEXT = 1000
-_POSITIONS = tuple(map(str, range(256)))
+POSITIONS = tuple(map(str, range(256)))
 _CONSTANTS = {None: "null", True: "true", False: "false"}
 _ATOMS = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device}
 _SHAPES = (tuple, list, torch.Size)
@@ -28,7 +29,7 @@ _simple_texts: dict[tuple[type, str], str] = {}
 
 
 def numbered(values: tuple[Any, ...] | list[Any]) -> Iterable[tuple[str, Any]]:
-    positions = _POSITIONS if len(values) <= len(_POSITIONS) else map(str, itertools.count())
+    positions = POSITIONS if len(values) <= len(POSITIONS) else map(str, itertools.count())
     return zip(positions, values)  # noqa: B905 - the keyword would double the cost
 
 
@@ -37,7 +38,7 @@ def flatten(named: Iterable[tuple[str, Any]], into: Slots | None = None, within:
     slots = [] if into is None else into
     for slot, value in named:
         kind = type(value)
-        if kind is torch.Tensor:
+        if kind is _TENSOR or kind is _PARAMETER:
             slots.append((slot, value))
         elif kind is int or (kind is float and math.isfinite(value)):
             slots.append((slot, repr(value)))
@@ -56,7 +57,7 @@ def flatten(named: Iterable[tuple[str, Any]], into: Slots | None = None, within:
 
 def flatten_result(result: Any) -> Slots:
     """The parts of a tuple, dict or dataclass are slots of their own; any other result is slot "0"."""
-    if isinstance(result, torch.Tensor):
+    if isinstance(result, _TENSOR):
         return [("0", result)]
     return [] if result is None else flatten(_parts(result) or [("0", result)])
 

@@ -6,22 +6,19 @@ Nothing is added to the graph: an extra node changes the order in which gradient
 import bisect
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from probe import devices, extensions, torch_internals
+from probe import devices, torch_internals
 from probe.devices.errors import computed_on
 from probe.hooks.arguments import Slots
 from probe.hooks.guard import Guard
 from probe.hooks.node_hooks import LastingHook
 from probe.summary.tensors import is_plain
 from probe.torch_internals import LEAF_SEQUENCE_NUMBER, Node, next_sequence_number, sequence_number, view_base
-
-if _HAS_WALK := extensions.is_usable("probe.hooks._walk"):
-    from probe.hooks._walk import find_ports
 
 
 class Window(NamedTuple):
@@ -72,8 +69,19 @@ class GradientPorts:
     arriving: dict[Node, list[GradientPort]]  # gradients of the call's outputs
     leaving: dict[Node, list[GradientPort]]  # gradients of its inputs, or parts of them
     handed_back: dict[str, str]  # output slot to input slot, for an untouched input
-    term_counts: dict[str, int]  # of the inputs whose gradient is a sum over several ports
     shares_input: bool = False
+
+    @property
+    def term_counts(self) -> dict[str, int]:
+        return count_terms(self.leaving.values())
+
+
+def count_terms(leaving: Iterable[Sequence[GradientPort]]) -> dict[str, int]:
+    """For each input whose gradient is a sum over several ports, how many they are."""
+    slots = [slot for ports in leaving for _, slot, _, _ in ports]
+    if len(set(slots)) == len(slots):
+        return {}
+    return {slot: count for slot, count in collections.Counter(slots).items() if count > 1}
 
 
 # An input's edge or id; a node, and the position of its edge that leads there; the input's dtype, if a cast is between.
@@ -85,8 +93,11 @@ class InputEdges:
 
     __slots__ = ("_bases", "_first_node", "_has_leaves", "_slots", "_stale", "order")
 
-    def __init__(self, inputs: Slots, writes: bool = False) -> None:
-        """`writes`: the call changes an argument, so it asks for the history of all of them at once."""
+    def __init__(self, inputs: Slots, *, writes: bool = False, first_node: int | None = None) -> None:
+        """`writes`: the call changes an argument, so it asks for the history of all of them at once.
+
+        A call that changes none may be looked at after it has run, given the number that its `first_node` was to have.
+        """
         self._slots: dict[Any, list[str]] = {}  # by edge, or by id for a leaf
         self._bases: dict[Any, tuple[str, torch.Tensor, torch.Tensor]] = {}
         self._stale: list[tuple[str, torch.Tensor, int]] = []  # views that get a new node when next used
@@ -105,11 +116,11 @@ class InputEdges:
             self.order.append(slot)
             if base is not None and (base_node := base.grad_fn) is not None:
                 self._bases.setdefault((base_node, base.output_nr), (slot, tensor, base))
-        self._first_node = next_sequence_number()
+        self._first_node = next_sequence_number() if first_node is None else first_node
 
     def find_ports(self, outputs: Slots, *, by_position: bool) -> GradientPorts:
         """`by_position`: an op's edges to a tensor that it was given twice follow the order of its arguments."""
-        call_ports, first, end = GradientPorts({}, {}, {}, {}), self._first_node, next_sequence_number()
+        call_ports, first, end = GradientPorts({}, {}, {}), self._first_node, next_sequence_number()
         for slot, view, version in self._stale:
             if torch_internals.version(view) == version and (node := torch_internals.settled_history(view)):
                 self._slots.setdefault((node, view.output_nr), []).append(slot)
@@ -126,40 +137,30 @@ class InputEdges:
             if node is not None:
                 call_ports.arriving.setdefault(node, []).append(port)
         if self._slots and call_ports.arriving:
-            self._find_exits(call_ports, first, end, by_position)
+            self._share_out(self._walk(call_ports, range(first, end)), call_ports, by_position)
         return call_ports
 
-    def _find_exits(self, call_ports: GradientPorts, first: int, end: int, by_position: bool) -> None:
-        slots_at, has_leaves = self._slots, self._has_leaves
-        autocast = has_leaves and torch_internals.any_autocast()
-        if _HAS_WALK and not (autocast or call_ports.handed_back or self._stale or len(slots_at) < len(self.order)):
-            method = torch_internals.SEQUENCE_NUMBER_METHOD
-            if found := find_ports(method, call_ports.arriving, first, end, slots_at, self._bases, has_leaves):
-                call_ports.leaving, call_ports.term_counts = found
-                return
-        self._share_out(self._walk(call_ports, range(first, end), autocast), call_ports, by_position)
-
-    def _walk(self, call_ports: GradientPorts, made: range, autocast: bool) -> list[_Exit]:
-        slots_at = self._slots
+    def _walk(self, call_ports: GradientPorts, made: range) -> list[_Exit]:
+        slots_at, autocast = self._slots, self._has_leaves and torch_internals.any_autocast()
         exits: list[_Exit] = []
         pending = [node for node in call_ports.arriving if sequence_number(node) in made]
-        seen = set(pending)
+        seen = {None, *pending}
         for node in pending:  # which grows
             for position, edge in enumerate(node.next_functions):
                 following = edge[0]
                 if edge in slots_at:
                     exits.append((edge, node, position, None))
-                elif following is None or following in seen:
+                elif following in seen:
                     continue
-                elif (number := sequence_number(following)) == LEAF_SEQUENCE_NUMBER:
-                    if self._has_leaves and (key := id(getattr(following, "variable", None))) in slots_at:
-                        exits.append((key, node, position, None))
                 elif autocast and (leaf := _cast_leaf(following)) is not None and id(leaf) in slots_at:
                     # Autocast shares one cast of a weight among all its uses, so stop short of it.
                     exits.append((id(leaf), node, position, leaf.dtype))
-                elif number in made:
+                elif (number := sequence_number(following)) in made:
                     seen.add(following)
                     pending.append(following)
+                elif number == LEAF_SEQUENCE_NUMBER:
+                    if self._has_leaves and (key := id(getattr(following, "variable", None))) in slots_at:
+                        exits.append((key, node, position, None))
                 elif position == 0 and edge in self._bases and torch_internals.is_view_write(node):
                     slot, view, base = self._bases[edge]
                     call_ports.leaving.setdefault(node, []).append((0, slot, Window.of(view, base), False))
@@ -167,24 +168,25 @@ class InputEdges:
 
     def _share_out(self, exits: list[_Exit], call_ports: GradientPorts, by_position: bool) -> None:
         """An exit may belong to several slots, or to none."""
-        uses: dict[Any, list[tuple[int, int]]] = {key: [] for key, slots in self._slots.items() if len(slots) > 1}
+        uses: dict[Any, list[tuple[int, int]]] = {}
         for key, node, position, _ in exits:
-            if key in uses:
-                bisect.insort(uses[key], (sequence_number(node), position))
+            if len(self._slots[key]) > 1:
+                bisect.insort(uses.setdefault(key, []), (sequence_number(node), position))
         for key, node, position, dtype in exits:
             slots, is_leaf = self._slots[key], type(key) is int
-            if slots[0] in call_ports.handed_back.values():
+            if call_ports.handed_back and slots[0] in call_ports.handed_back.values():
                 continue  # what arrives for the output includes these
-            call_ports.shares_input |= len(slots) > 1
-            if by_position and key in uses and len(slots) == len(uses[key]):  # one each
-                slots = [slots[bisect.bisect_left(uses[key], (sequence_number(node), position))]]
+            if key in uses:
+                call_ports.shares_input = True
+                if by_position and len(slots) == len(uses[key]):  # one each
+                    slots = [slots[bisect.bisect_left(uses[key], (sequence_number(node), position))]]
             for slot in slots:
                 call_ports.leaving.setdefault(node, []).append((position, slot, dtype, is_leaf and dtype is None))
-        leaving_slots = [slot for ports in call_ports.leaving.values() for _, slot, _, _ in ports]
-        if len(set(leaving_slots)) < len(leaving_slots):
-            call_ports.term_counts = {
-                slot: count for slot, count in collections.Counter(leaving_slots).items() if count > 1
-            }
+
+
+def history_of(tensor: torch.Tensor) -> Node | None:
+    """Its `grad_fn`, asked for without changing the graph."""
+    return tensor.grad_fn if view_base(tensor) is None else torch_internals.settled_history(tensor)
 
 
 def _through_base(

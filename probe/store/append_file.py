@@ -6,6 +6,7 @@ are whole, and is written last.
 
 import contextlib
 import errno
+import functools
 import math
 import os
 import shutil
@@ -55,8 +56,8 @@ class AppendFile:
             on_failure.callback(self.hdf5.close)
             if not resume:
                 self._create(header)
-            self._state = self.hdf5["state"][:]
-            self._datasets = {name: self.hdf5[name].id for name in ("state", *layout.tables)}
+            self._state = self.hdf5["state"][:] if resume else np.zeros(1, layout.state)
+            self._datasets = {name: h5py.h5d.open(self.hdf5.id, name.encode()) for name in ("state", *layout.tables)}
             self.hdf5.swmr_mode = True
             self._library_descriptor: int = self.hdf5.id.get_vfd_handle()
             self._descriptor = os.open(path, os.O_RDWR)
@@ -65,11 +66,18 @@ class AppendFile:
     def _create(self, header: bytes) -> None:
         self.hdf5.attrs.update(self._layout.attributes)
         # First, so that it lies within one page: a kill can cut a write in two only between pages.
-        self.hdf5["state"] = np.zeros(1, self._layout.state)
+        self._create_whole("state", np.zeros(1, self._layout.state))
         if header:
-            self.hdf5["header"] = np.frombuffer(header, np.uint8)
+            self._create_whole("header", np.frombuffer(header, np.uint8))
+        empty = h5py.h5s.create_simple((0,), (h5py.h5s.UNLIMITED,))
         for name, dtype in self._layout.tables.items():
-            self.hdf5.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(self._layout.chunk_rows[name],))
+            chunked = _properties(self._layout.chunk_rows[name])
+            h5py.h5d.create(self.hdf5.id, name.encode(), _type_of(dtype), empty, chunked)
+
+    def _create_whole(self, name: str, rows: Array) -> None:
+        kind, space = _type_of(rows.dtype), h5py.h5s.create_simple(rows.shape)
+        dataset = h5py.h5d.create(self.hdf5.id, name.encode(), kind, space, _properties(None))
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, rows, kind)
 
     @property
     def size(self) -> int:
@@ -86,14 +94,14 @@ class AppendFile:
         dataset.set_extent((start + len(rows),))
         where = dataset.get_space()
         where.select_hyperslab((start,), (len(rows),))
-        dataset.write(h5py.h5s.create_simple((len(rows),)), where, rows, dataset.get_type())
+        dataset.write(h5py.h5s.create_simple((len(rows),)), where, rows, _type_of(layout.tables[table]))
         self._state[table] += len(rows)
 
     def commit(self) -> None:
         self.hdf5.flush()
         self._complete_state()
         dataset = self._datasets["state"]
-        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, self._state, dataset.get_type())
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, self._state, _type_of(self._state.dtype))
         dataset.flush()
 
     def _complete_state(self) -> None:
@@ -113,6 +121,21 @@ class AppendFile:
         """In a forked child, whose copy of the library would write stale metadata when it exits."""
         with Path(os.devnull).open("r+b") as nowhere:
             os.dup2(nowhere.fileno(), self._library_descriptor)
+
+
+# h5py's classes would work these out anew for each table, which is most of the cost of a small file.
+@functools.cache
+def _type_of(dtype: np.dtype[Any]) -> Any:
+    return h5py.h5t.py_create(dtype, logical=True)
+
+
+@functools.cache
+def _properties(chunk_rows: int | None) -> Any:
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if chunk_rows is not None:
+        properties.set_chunk((chunk_rows,))
+    return properties
 
 
 def free_bytes(path: Path) -> float:

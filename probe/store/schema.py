@@ -37,7 +37,6 @@ RECORD = np.dtype(
     ]
 )
 TENSOR = np.dtype([("summary", "<i4"), ("blob", "<i4"), ("origin", "<i4"), ("exact_origin", "u1")])
-TENSOR_COLUMNS = len(TENSOR.descr)
 BLOB = np.dtype([("hash", "u1", (16,)), ("offset", "<i8"), ("size", "<i8"), ("codec", "u1")])
 LATE = np.dtype([("ticket", "<i4"), ("value", "<i4")])
 TRANSPOSED = np.dtype([("summary", "<i4"), ("transposed", "<i4")])  # both are rows of `summaries`

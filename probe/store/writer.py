@@ -1,11 +1,10 @@
 """Streams one step's records to its file from a background thread, in bounded memory.
 
-The recording threads only append bytes to buffers, each in a single operation that Ctrl-C cannot cut in two. The
-file is touched by the background thread alone, which no signal interrupts and which takes none of their locks.
+The recording threads only add to a log and to queues, each time in a single operation that Ctrl-C cannot cut in two.
+The file is touched by the background thread alone, which no signal interrupts and which takes none of their locks.
 """
 
 import contextlib
-import functools
 import itertools
 import json
 import math
@@ -13,9 +12,9 @@ import queue
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import numpy as np
 import xxhash
@@ -25,6 +24,7 @@ from probe.forms import Form, encode_form
 from probe.records import SUMMARY, Array
 from probe.store.append_file import AppendFile, FileLayout, free_bytes
 from probe.store.drafts import drafted
+from probe.store.event_log import Event, EventLog, InternTable, RowQueue
 from probe.store.heap import Data, HeapQueue
 from probe.store.schema import (
     BLOB,
@@ -33,16 +33,12 @@ from probe.store.schema import (
     LATE,
     NONE,
     TABLES,
-    TENSOR_COLUMNS,
     VERSION,
     Status,
     checked_in,
     state_checksum,
     state_in,
 )
-
-_Key = TypeVar("_Key")
-TensorRows = Sequence[int]  # the columns of schema.TENSOR, row after row
 
 OVER_BUDGET = "the dump reached max_bytes; raise it, or record less with step or list"
 
@@ -52,7 +48,6 @@ _VALUE_BYTES = 2 << 20  # values are written while they are still in the cache, 
 _VALUES_ONLY: Final = None  # the request for that
 _BACKLOG_BYTES = 48 << 20  # beyond this, recording waits for the disk
 _TICKET_BYTES = SUMMARY.itemsize + LATE.itemsize
-_REMEMBERED = 1 << 15  # strings and summaries; a forgotten one is merely stored again
 _REMEMBERED_BLOBS = 1 << 18
 
 _CHUNK_BYTES = dict.fromkeys(TABLES, 8192) | {"heap": 131072, "summaries": 32768, "strings": 2048}
@@ -60,8 +55,7 @@ _CHUNK_BYTES |= dict.fromkeys(("notes", "transposed", "attachments"), 1024)
 _TIGHT_BYTES = 4 << 20
 
 _RECORD_BYTES = TABLES["records"].itemsize
-_pack_record = struct.Struct("<iiBBH12i").pack
-_pack_offset = struct.Struct("<q").pack
+_SUMMARY_BYTES = SUMMARY.itemsize
 _pack_pair = struct.Struct("<ii").pack
 _pack_attachment = struct.Struct("<4i").pack
 
@@ -111,19 +105,6 @@ class StepFile(AppendFile):
         self._state["own_checksum"] = state_checksum(self._state)
 
 
-class InternTable(dict[_Key, int]):
-    """The row of each value in the file. A new value is stored at its first look-up; a known one costs no call."""
-
-    def __init__(self, store: Callable[[_Key], int]) -> None:
-        self._store = store
-
-    def __missing__(self, key: _Key) -> int:
-        if len(self) >= _REMEMBERED:
-            self.clear()
-        number = self[key] = self._store(key)
-        return number
-
-
 class _Done:
     """An event without the lock of `threading.Event`, which a thread that a signal interrupts may be left holding."""
 
@@ -167,26 +148,24 @@ class StepWriter:
         budget, self._free_bytes = math.inf if max_bytes is None else max_bytes, free_bytes(path)
         self._layout = step_layout(min(budget, self._free_bytes))
         self._max_payload = self._layout.payload(budget - len(self._header))
+        self._has_no_budget = max_bytes is None
         self._status = self._progress = self._committed_status = Status.IN_FLIGHT
         self._file: StepFile | None = None
 
-        self._buffers = {name: bytearray() for name in TABLES if name not in ("heap", "blobs")}
+        self._events, self._new_strings, self._new_summaries = EventLog(), RowQueue(), RowQueue()
+        self._buffers = {name: bytearray() for name in ("late", "transposed", "attachments", "notes")}
         self._values = HeapQueue(compress=compress)
-        strings, forms, summaries = self._intern_tables = (
-            InternTable(self._store_string),
-            InternTable[Form](lambda form: self._store_string(encode_form(form))),
-            InternTable(self._store_summary),
-        )
-        self.string, self.form, self.summary = strings.__getitem__, forms.__getitem__, summaries.__getitem__
+        self.strings, self.summaries = InternTable(self._store_string), InternTable(self._store_summary)
+        self.forms = InternTable[Form, int](lambda form: self._store_string(encode_form(form)))
         self._blob_ids: dict[bytes, int] = {}
-        self._string_count = self._text_size = self._summary_count = self._blob_count = self._tensor_count = 0
+        self._blob_count = 0
         self._tickets = itertools.count(FIRST_TICKET, -1)
         self._accepted_bytes = self._flushed_bytes = self._promised_bytes = self._final_size = 0
         self._value_bytes_since_wake = 0
         self._max_backlog = _backlog_for(self._free_bytes)
-        self._wake_backlog = 0.0  # so that the first record is written at once
+        self._wake_backlog = self._wake_at = 0.0  # so that the first record is written at once
 
-        self._append_lock = threading.RLock()
+        self._blob_lock = threading.RLock()
         self._requests: queue.SimpleQueue[_Done | None] = queue.SimpleQueue()
         self._closing = self._broken = self._finished = False
         self._thread = threading.Thread(target=self._work, name="probe-writer", daemon=True)
@@ -206,7 +185,7 @@ class StepWriter:
         # A large array is written before this returns, so it needs no copy.
         large = size >= _BACKLOG_BYTES
         entry = (digest, data if large else bytes(data), item_size)
-        with self._append_lock:
+        with self._blob_lock:
             index = self._blob_count
             self._accepted_bytes += size + BLOB.itemsize
             self._value_bytes_since_wake += size
@@ -237,28 +216,17 @@ class StepWriter:
 
     def attach(self, call: int, name: str, layout: str, blob: int) -> None:
         """An array that belongs to a call. `layout` is JSON, and `blob` may be a ticket."""
-        self._add_row("attachments", _pack_attachment(call, self.string(name), self.string(layout), blob))
+        self._add_row("attachments", _pack_attachment(call, self.strings[name], self.strings[layout], blob))
 
-    def record(self, columns: Sequence[int], inputs: TensorRows, outputs: TensorRows) -> int:
-        """`columns` are those of schema.RECORD up to `outputs`. Returns the row of the first output tensor."""
-        input_count, output_count = len(inputs) // TENSOR_COLUMNS, len(outputs) // TENSOR_COLUMNS
-        rows = _packer_of_tensors(input_count + output_count)(*inputs, *outputs)
-        size = len(rows) + _RECORD_BYTES
-        if not (self.is_open and self._fits(size + self._promised_bytes)):
-            return NONE
-        with self._append_lock:
-            first_input = self._tensor_count
-            first_output = first_input + input_count
-            end = first_output + output_count
-            record = _pack_record(*columns, first_input, first_output, end)
-            self._buffers["tensors"] += rows
-            self._buffers["records"] += record
-            self._tensor_count = end
+    def record(self, event: Event, logged_bytes: int) -> None:
+        """`logged_bytes` is the length of its inputs and outputs, which take a little less in the file."""
+        size = _RECORD_BYTES + logged_bytes
+        if self.is_open and (self._has_no_budget or self._fits(size + self._promised_bytes)):
+            self._events.items += event
             self._accepted_bytes += size
             self.record_count += 1
-        if self._accepted_bytes - self._flushed_bytes > self._wake_backlog:
-            self._apply_back_pressure()
-        return first_output
+            if self._accepted_bytes > self._wake_at:
+                self._apply_back_pressure()
 
     def note(self, kind: str, message: str, data: object = None) -> None:
         """Something that a reader of this step must be told. `data` says the same to a program."""
@@ -290,7 +258,8 @@ class StepWriter:
             self._status, self.is_open = status, False
         self._closing = True
         self.flush()
-        for table in self._intern_tables:  # they refer back to the writer, and would wait for the garbage collector
+        # They refer back to the writer, and would wait for the garbage collector.
+        for table in (self.strings, self.forms, self.summaries):
             table.clear()
         return self._final_size
 
@@ -306,28 +275,19 @@ class StepWriter:
             self._accepted_bytes += len(row)
 
     def _store_string(self, text: str) -> int:
-        return self._add_string(text) if self._fits(len(text)) else NONE
+        return self._add_string(text) if self._has_no_budget or self._fits(len(text)) else NONE
 
     def _store_summary(self, row: bytes) -> int:
-        if not self._fits(len(row)):
+        if not (self._has_no_budget or self._fits(_SUMMARY_BYTES)):
             return NONE
-        with self._append_lock:
-            index = self._summary_count
-            self._buffers["summaries"] += row
-            self._summary_count += 1
-            self._accepted_bytes += len(row)
-        return index
+        self._accepted_bytes += _SUMMARY_BYTES
+        return self._new_summaries[row]
 
     def _add_string(self, text: str) -> int:
         data = text.encode("utf-8", "backslashreplace")
-        with self._append_lock:
-            index, end, size = self._string_count, self._text_size + len(data), len(data) + 8
-            row = _pack_offset(end)
-            self._buffers["text"] += data
-            self._buffers["strings"] += row
-            self._string_count, self._text_size = index + 1, end
-            self._accepted_bytes += size
-        return index
+        size = len(data) + 8
+        self._accepted_bytes += size
+        return self._new_strings[data]
 
     def _fits(self, size: int, has_flushed: bool = False) -> bool:
         """Once this says no, no more records are accepted, so none refers to what was refused."""
@@ -410,34 +370,44 @@ class StepWriter:
         # A step counts as complete only once its file is closed.
         status = self._status if self._status is Status.OVER_BUDGET else self._progress
         accepted = self._accepted_bytes
-        # Measured from the last table to the first, so that no row in the batch points beyond it.
-        sizes = {name: len(self._buffers[name]) for name in reversed(self._buffers)}
+        has_content = self._values.pending or self._events or self._buffers["notes"] or status is Status.OVER_BUDGET
+        if self._file is None and not has_content:
+            return
+        tables = self._take_rows()
         value_count = len(self._values.pending)
-        if accepted == self._flushed_bytes and not any(sizes.values()) and status is self._committed_status:
+        if accepted == self._flushed_bytes and not tables and status is self._committed_status:
             return
         if self._file is None:
-            if not (value_count or sizes["records"] or sizes["notes"] or status is Status.OVER_BUDGET):
-                return
             with self._placing() as self.path:
                 self._file = StepFile(self.path, self._header, self._layout, overwrite=self._overwrite)
         self._values.write(self._file, value_count)
-        for name, buffer in self._buffers.items():
-            if size := sizes[name]:
-                self._file.append(name, np.frombuffer(buffer[:size], TABLES[name]))
-                del buffer[:size]
+        for name in TABLES:
+            if name in tables:
+                self._file.append(name, tables[name])
         self._file.commit_as(status)
         self._flushed_bytes, self._committed_status = accepted, status
         self._max_backlog = _backlog_for(self._free_bytes - self._file.size)
         self._wake_backlog = min(self._wake_backlog, self._max_backlog)
+        self._wake_at = accepted + self._wake_backlog if self._wake_backlog else 0
+
+    def _take_rows(self) -> dict[str, Array]:
+        """Rows are taken before those that they refer to, so that none points beyond the batch."""
+        tables = {}
+        for name, buffer in self._buffers.items():
+            if size := len(buffer):
+                tables[name] = np.frombuffer(buffer[:size], TABLES[name])
+                del buffer[:size]
+        if count := len(self._events):
+            tables |= self._events.take(count)
+        tables["summaries"] = np.frombuffer(b"".join(self._new_summaries.take()), SUMMARY)
+        strings, text_size = self._new_strings.take(), 0 if self._file is None else self._file.length("text")
+        tables["text"] = np.frombuffer(b"".join(strings), np.uint8)
+        tables["strings"] = text_size + np.cumsum(list(map(len, strings)), dtype=TABLES["strings"])
+        return {name: rows for name, rows in tables.items() if len(rows)}
 
     def _write_values(self) -> None:
         if self._file is not None:
             self._values.write(self._file, len(self._values.pending))
-
-
-@functools.lru_cache(maxsize=64)
-def _packer_of_tensors(count: int) -> Callable[..., bytes]:
-    return struct.Struct("<" + "iii?" * count).pack
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -59,3 +59,32 @@ def train(model):
     y = model(x)
     y.square().sum().backward()
     return y, x.grad
+
+
+_OPS = [
+    lambda a, b: a * b,
+    lambda a, b: a * a + b,
+    lambda a, b: a @ b.t(),
+    lambda a, b: a.t(),
+    lambda a, b: a[:1].expand(4, 4),
+    lambda a, b: a.float(),
+    lambda a, b: (a + 1).add_(b),
+    lambda a, b: (a + 1)[:].add_(b),
+    lambda a, b: torch.where(a > 0, a, b),
+    lambda a, b: torch.cat([a, b, a]).chunk(3)[1],
+    lambda a, b: (a.double() - b.bfloat16() + a.argmax(0)).float(),
+]
+
+
+class Arbitrary(nn.Module):
+    def __init__(self, choose, depth):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+        self.inner = Arbitrary(choose, depth - 1) if depth else None
+        self.plan = [(choose.choice([*_OPS, *[self.inner] * depth * 2]), choose.random()) for _ in range(5)]
+
+    def forward(self, a, b):
+        values = [a, b, self.weight]
+        for op, share in self.plan:
+            values.append(op(values[-1], values[int(share * len(values))]))
+        return values[-1] + values[-3]

@@ -43,7 +43,7 @@ def test_memory_is_flat_over_steps(tmp_path):
 
 
 def test_memory_is_flat_within_a_step(tmp_path, monkeypatch):
-    monkeypatch.setattr("probe.store.writer._REMEMBERED", 256)
+    monkeypatch.setattr("probe.store.event_log._REMEMBERED", 256)
     monkeypatch.setattr("probe.capture.backward._HANDLES_BETWEEN_PRUNINGS", 64)
     warm, later = one_long_step(tmp_path, live_blocks, [50, 400])
     assert later - warm < 400 * 23 // 5

@@ -15,7 +15,18 @@ import torch
 from torch import nn
 
 from probe import PrecisionDebugger
-from probe.capture import catalog, modules, ops, optimizers, reading, recorder, selection, tables
+from probe.capture import (
+    catalog,
+    modules,
+    ops,
+    optimizers,
+    read_cache,
+    reading,
+    record_log,
+    recorder,
+    routes,
+    selection,
+)
 from probe.hooks import compiled, gradients
 from probe.store import writer
 from probe.summary import host
@@ -241,7 +252,9 @@ PARTS = [
     (compiled, "module_behind"),
     (gradients.InputEdges, "find_ports"),
     (gradients.Window, "cut"),
-    (tables.Provenance, "produced"),
+    (record_log.RecordLog, "add"),
+    (routes, "find"),
+    (read_cache.GradientCache, "at_node"),
     (selection.Selection, "choose"),
     (recorder, "locate"),
     (writer.StepWriter, "record"),

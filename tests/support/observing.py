@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Mapping
 
+import h5py
 import numpy as np
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch import nn
 from probe import PrecisionDebugger, open_dump
 from probe.hooks.install import listen
 from probe.hooks.listeners import Listener
+from probe.records import TensorInfo
 
 
 class Recording:
@@ -56,6 +58,26 @@ def observe(folder, program, make_model=lambda: None, **settings):
     assert _outcome(recording.result, model) == plain
     recording.model = model
     return recording
+
+
+def origins(recording):
+    with h5py.File(next(recording.folder.rglob("*.h5"))) as file:
+        return file["tensors"].fields(["origin", "exact_origin"])[:].tolist()
+
+
+def everything(recording):
+    """All that a recording holds, in a form that can be compared."""
+    found = [origins(recording)]
+    for record in recording.records:
+        sides = [{slot: _content(value) for slot, value in side.items()} for side in (record.inputs, record.outputs)]
+        found.append((record.name, record._flags, record.source, *(list(side.items()) for side in sides)))
+    return found
+
+
+def _content(value):
+    if isinstance(value, TensorInfo):
+        return value._layout, value._summary.tobytes(), value.numpy().tobytes()
+    return value
 
 
 def listen_to_collectives(function):

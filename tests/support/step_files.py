@@ -4,6 +4,7 @@ import numpy as np
 
 from probe.forms import encode_layout, encode_plain
 from probe.records import SUMMARY, Layout
+from probe.store.event_log import pack_shape, pack_tensor
 from probe.store.folders import step_path
 from probe.store.schema import NONE
 from probe.store.writer import StepWriter
@@ -17,22 +18,23 @@ def new_writer(folder, step=0, rank=0, run="run", halts=None, **options):
 def write_op(writer, count, inputs, outputs, op="Torch.test"):
     """Arrays become tensors whose summary holds their size as `norm`."""
     (input_form, input_rows), (output_form, output_rows) = _side(writer, inputs), _side(writer, outputs)
-    name = writer.string(op)
-    columns = (count, NONE, 0, 0, 0, count, 0, name, name, writer.string(""), NONE, NONE, input_form, output_form)
-    writer.record(columns, input_rows, output_rows)
+    name = writer.strings[op]
+    shape = pack_shape(0, 0, 0, name, NONE, NONE, input_form, output_form)
+    event = (count, NONE, count, 0, name, writer.strings[""], shape, input_rows, output_rows)
+    writer.record(event, len(input_rows + output_rows))
 
 
 def _side(writer, slots):
-    form, rows = [], []
+    form, rows = [], b""
     for slot, value in slots.items():
         if isinstance(value, np.ndarray):
             summary = np.zeros(1, SUMMARY)
             summary["norm"] = value.size
             form.append((slot, encode_layout(Layout(value.dtype.name, value.shape))))
-            rows += writer.summary(summary.tobytes()), writer.blob(value), NONE, False
+            rows += pack_tensor(writer.summaries[summary.tobytes()], writer.blob(value), NONE, False)
         else:
             form.append((slot, encode_plain(value)))
-    return writer.form(tuple(form)), rows
+    return writer.forms[tuple(form)], rows
 
 
 def read_whole(dump):

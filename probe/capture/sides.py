@@ -1,0 +1,120 @@
+"""The loops over a call's arguments, its results, and its gradients at a node.
+
+Nearly all of a record's work lies here, so `_reading.c` has the same loops, which are used where it is built.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from probe import torch_internals
+from probe.capture import provenance, reading
+from probe.capture.provenance import Memories
+from probe.capture.read_cache import CachedRead, KnownGradients, ReadCache, Readings, TensorRead
+from probe.forms import Form
+from probe.hooks.arguments import Slots, flatten
+from probe.hooks.gradients import GradientPort, Gradients
+from probe.store.event_log import output_key, pack_tensor
+from probe.store.schema import NONE
+from probe.summary.tensors import PLAIN_TYPES
+
+if reading.IS_BUILT:
+    from probe.capture import _reading
+
+# A record's inputs or outputs, ready to be logged: its form and its rows, then each tensor's reading and the tensor.
+# Several are made for each call, so it is a plain tuple.
+RecordSide = tuple[Form, bytes, list[TensorRead], list[Any]]
+NO_SIDE: RecordSide = ((), b"", [], [])
+# Each value is a tensor, a reading of one, the text of a plain value, or None for a slot that is to be left out.
+ReadableSlots = Iterable[tuple[str, "torch.Tensor | TensorRead | str | None"]]
+
+ReadSide = Callable[[ReadableSlots, bool, ReadCache, int, Collection[int]], RecordSide]
+ReadGradients = Callable[..., None]
+
+
+def _slots_of(names: tuple[str, ...], values: tuple[Any, ...]) -> Slots:
+    """There may be more names than values."""
+    return flatten(zip(names, values, strict=False))
+
+
+slots_of: Callable[[tuple[str, ...], tuple[Any, ...]], Slots] = _slots_of
+if reading.IS_BUILT:
+    slots_of = functools.partial(_reading.slots_of, PLAIN_TYPES, flatten)
+
+
+def side_reader(reader: reading.TensorReader, memories: Memories) -> ReadSide:
+    """`_read_side`, without its first two arguments."""
+    if reading.IS_BUILT:
+        return functools.partial(_reading.read_side, reader.shortcut(is_for_gradients=False), memories)
+    return functools.partial(_read_side, reader.read, memories)
+
+
+def gradient_reader(reader: reading.TensorReader) -> ReadGradients:
+    """`_read_gradients`, without its first argument."""
+    if reading.IS_BUILT:
+        return functools.partial(_reading.read_gradients, reader.shortcut(is_for_gradients=True))
+    return functools.partial(_read_gradients, reader.read_gradient)
+
+
+def _read_side(
+    read: CachedRead,
+    memories: Memories,
+    slots: ReadableSlots,
+    with_values: bool,
+    cache: ReadCache,
+    producer: int,
+    written: Collection[int],
+) -> RecordSide:
+    """For outputs, `producer` is their call's number, and `written` has the positions of those changed in place."""
+    form, rows, readings, tensors = [], [], [], []
+    for slot, value in slots:
+        if isinstance(value, str):
+            form.append((slot, value))
+        elif value is not None:
+            found = value if isinstance(value, tuple) else read(value, with_values, cache)
+            layout, summary, blob, storage, place = found
+            form.append((slot, layout))
+            rows.append(pack_tensor(summary, blob, *provenance.origin_of(memories, storage, place)))
+            readings.append(found)
+            tensors.append(value)
+    if producer != NONE:
+        for position, (_, _, _, storage, place) in enumerate(readings):
+            if storage is not None:
+                provenance.note_output(memories, storage, place, output_key(producer, position), position in written)
+    return tuple(form), b"".join(rows), readings, tensors
+
+
+def _read_gradients(
+    read: CachedRead,
+    with_values: bool,
+    known: KnownGradients,
+    has_run: bool,
+    arriving: Sequence[GradientPort],
+    received: Gradients,
+    inputs: Readings,
+    leaving: Sequence[GradientPort],
+    computed: Gradients,
+    outputs: Readings,
+) -> None:
+    """Fills `inputs` and `outputs` at one node, from ports without a cut.
+
+    If the node `has_run`, then what it received is spent: whoever else gets that gradient must read it again.
+    """
+    cache: ReadCache = {}
+    for ports, gradients, into, is_spent in (arriving, received, inputs, has_run), (leaving, computed, outputs, False):
+        for position, slot, _, to_leaf in ports:
+            if (gradient := gradients[position]) is None:
+                continue
+            version = torch_internals.version(gradient)
+            entry = known.pop(id(gradient), None) if is_spent else known.get(id(gradient))
+            if entry and entry[0]() is gradient and entry[1:3] == (version, with_values):
+                _, summary, blob, _, place = into[slot] = entry[4]
+                if place is not None:  # views of it need no reading of their own
+                    cache[place] = summary, blob
+            else:
+                found = into[slot] = read(gradient, with_values, cache)
+                if not is_spent:
+                    known[id(gradient)] = weakref.ref(gradient), version, with_values, to_leaf, found
