@@ -192,12 +192,14 @@ class _Walk:
         self._latest_blamed = shown_by
         self._blamed_for[candidate.record] = self._blamed_for[shown_by] = number
 
-    def _is_same_fault(self, outer: Candidate, inner: Candidate) -> bool:
-        """Whether two candidates are one: the second lies inside the first, or repeats it for another parameter."""
-        target, (a, b) = self._target, (outer.record, inner.record)
+    def _is_same_fault(self, earlier: Candidate, later: Candidate) -> bool:
+        """Whether the later candidate lies inside the earlier, only passes it on, or repeats it for a parameter."""
+        target, (a, b) = self._target, (earlier.record, later.record)
         if a == b or (target.in_optimizer(b) and (target.parent[a], target.op(a)) == (target.parent[b], target.op(b))):
             return True
-        return outer.cause is Cause.COMPUTATION and target.is_inside(b, a)
+        if later.may_follow_calls and target.is_inside(a, b):
+            return True
+        return earlier.cause is Cause.COMPUTATION and target.is_inside(b, a)
 
     def _inherit(self, start: int, stop: int) -> None:
         """Gives each of these records the blame of the producer of its worst input."""

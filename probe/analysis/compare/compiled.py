@@ -42,18 +42,8 @@ def _region_with_weights_of(flow: Dataflow, gradient: int) -> int:
     return NONE
 
 
-def _has_taps(flow: Dataflow) -> bool:
+def has_taps(flow: Dataflow) -> bool:
     return bool(flow.trace.header.config.get("inside_compiled"))
-
-
-def error_of_calls_before(expect: Expectations, container: int, record: int) -> float:
-    """The largest error that the calls in a tapped module have handed to the ops between them, up to a record."""
-    target = expect.target
-    if not _has_taps(target):
-        return 0.0
-    is_inner = (target.parent == target.forward[container]) & ~target.of_kind(PARAMETER_GRAD)
-    errors = expect.output_error[:record][(is_inner & (target.is_backward <= target.is_backward[record]))[:record]]
-    return float(errors[np.isfinite(errors)].max(initial=0.0))
 
 
 # ---- the gradients of weights ----
@@ -103,7 +93,7 @@ def wrong_gradient(expect: Expectations, rows: Array, baseline: Array | None) ->
     reason = f"{wording.tensor_name(target, row)} {difference(d, row)}"
     if math.isfinite(d.relative[row]):
         reason += f", {wording.times(d.relative[row] / expected)} what the forward pass and {dtype} rounding explain"
-    if (others := len(wrong) - 1) and not _has_taps(target):
+    if (others := len(wrong) - 1) and not has_taps(target):
         reason += f", and is the nearest to the loss of {others + 1:,} that are off"
     return Candidate(int(target.owner[row]), Cause.COMPUTATION, reason, row)
 
@@ -129,15 +119,15 @@ def explained(candidate: Candidate, expect: Expectations) -> tuple[Candidate, st
         remedy = "use --rm-dropout, or set torch._inductor.config.fallback_random"
         return saying(f"it draws random numbers, and a compiler draws its own: {remedy}", Cause.RANDOM_NUMBERS), None
     if ours == NONE:
-        command = _look_inside(golden.trace, target.trace) if not _has_taps(golden) else None
+        command = _look_inside(golden.trace, target.trace) if not has_taps(golden) else None
         return saying("it runs compiled in the golden only"), command
-    if theirs != NONE and not _has_taps(target):
+    if theirs != NONE and not has_taps(target):
         return candidate, _look_inside(target.trace, golden.trace, remark="first record the golden in the same way")
     verdict = "so the compiler is to blame" if _differs_only_in_compiling(expect) else "so suspect the compiler"
     blame = (
         f"it runs compiled in the target and eagerly in the golden, {verdict}" if theirs == NONE else "it is compiled"
     )
-    if not _has_taps(target):
+    if not has_taps(target):
         return saying(blame), _look_inside(target.trace, golden.trace)
     if _went_away(expect, candidate, ours):
         gone = (
@@ -158,7 +148,7 @@ def _draws_random_numbers(expect: Expectations, record: int, region: int) -> boo
     target, golden = expect.target, expect.golden
     call = int(target.forward[record])
     if target.kind(record) == PARAMETER_GRAD:
-        call = int(target.parent[record]) if region == NONE or _has_taps(target) else region
+        call = int(target.parent[record]) if region == NONE or has_taps(target) else region
     partner = int(expect.golden_of[call])
     if call == NONE or partner == NONE:
         return False
@@ -167,7 +157,7 @@ def _draws_random_numbers(expect: Expectations, record: int, region: int) -> boo
     elif target.is_compiled[call] and target.kind(call) != MODULE:
         flow, inside = golden, stood_for(expect.distances, np.arange(len(target.forward)) == call)
     else:
-        flow, inside = golden, golden.parent == partner if _has_taps(target) else golden.calls_within(partner)
+        flow, inside = golden, golden.parent == partner if has_taps(target) else golden.calls_within(partner)
     return any(map(flow.is_random, np.flatnonzero(inside & flow.of_kind(OP) & ~flow.is_backward).tolist()))
 
 

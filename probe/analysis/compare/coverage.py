@@ -20,7 +20,7 @@ from probe.analysis.compare.outcomes import Outcome, added_errors, first_other_t
 from probe.analysis.compare.settings import Differences, differences
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
-from probe.analysis.dataflow import Dataflow
+from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
 from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
 from probe.dtypes import is_narrow
@@ -39,6 +39,10 @@ class Uncompared(enum.Enum):
 
     INSIDE = "lies inside a call whose result was compared", "lie inside calls whose results were compared"
     AROUND = "is a call whose inner ops were compared", "are calls whose inner ops were compared"
+    MODULE = (
+        "is of a module, whose ops the other run recorded instead",
+        "are of modules, whose ops the other run recorded instead",
+    )
     REPEAT = "repeats a call that was compared", "repeat calls that were compared"
     VIEW = "only views or casts a tensor", "only view or cast a tensor"
     UPDATE = (
@@ -171,7 +175,10 @@ class CoverageCounts:
         sides = (target, paired, compared, compared), (golden, golden_paired, golden_compared, stood_for(d, compared))
         for side, of_run in enumerate(sides):
             left_out = np.zeros(len(of_run[1]), bool) if d.set_aside.updates is None else d.set_aside.updates[side]
-            self._add_side(side, *of_run, d.kinds[side], left_out, ours.records_every_op != theirs.records_every_op)
+            flow, other = (golden, target) if side else (target, golden)
+            of_modules = (flow.of_kind(MODULE) | flow.of_kind(PARAMETER_GRAD)) & (other.trace.header.level == "L1")
+            excuses_views = ours.records_every_op != theirs.records_every_op
+            self._add_side(side, *of_run, d.kinds[side], left_out, of_modules, excuses_views)
 
     def _add_side(
         self,
@@ -182,9 +189,13 @@ class CoverageCounts:
         vouched_for: Array,
         kinds: Array,
         left_out: Array,
+        of_modules: Array,
         excuses_views: bool,
     ) -> None:
-        """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was."""
+        """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was.
+
+        Those that are `left_out`, or `of_modules` that the other run's level does not record, count neither way.
+        """
         covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False) | vouched_for
         # Only one of the two tools may record these.
         is_excused = np.append(flow.ops_with("view", "index", "cast") & excuses_views, False)
@@ -192,12 +203,13 @@ class CoverageCounts:
         covered |= _inside(flow, covered)
         # A view or a cast that only one run makes changes no value, so it counts neither way.
         is_idle = ~covered[:-1] & flow.ops_with("view", "cast") & ~paired[:-1]
-        self._covered[side] += int((covered & ~left_out).sum())
-        self._totals[side] += len(flow.records) - int((is_idle | left_out[:-1]).sum())
+        self._covered[side] += int((covered & ~left_out & ~of_modules).sum())
+        self._totals[side] += len(flow.records) - int((is_idle | (left_out | of_modules)[:-1]).sum())
         is_unexplained = ~compared
         is_unexplained[NONE] = False
         for reason, applies in (  # the first that applies
             (Uncompared.UPDATE, left_out),
+            (Uncompared.MODULE, of_modules),
             (Uncompared.INSIDE, vouched_for | _inside(flow, compared)),
             (Uncompared.VIEW, is_excused | np.append(is_idle, False)),
             (Uncompared.REPEAT, covered),

@@ -31,7 +31,7 @@ class DataAndWeights:
         self._expect, self._history, self._distances, self._flips = expect, history, expect.distances, flips
         self._target = target = expect.target
         self._first_backward = int(target.is_backward.argmax()) if target.is_backward.any() else len(target.records)
-        self._records_ops = bool((target.records["kind"] == OP).any())
+        self._records_ops = all((flow.records["kind"] == OP).any() for flow in (target, expect.golden))
         self._is_partial, self._misses_ops = target.trace.header.is_partial, target.trace.header.leaves_out_ops
         self._judged = set(history.differing.tolist())  # digests; those of the last step were judged there
         self.drift = 0.0  # of the weights, if they had been trained before they were first recorded
@@ -100,7 +100,8 @@ class DataAndWeights:
         target, d, record = self._target, self._distances, int(self._target.owner[row])
         if container != NONE:
             noise = max(noise, self._expect.error_entering(container, row))
-            noise = max(noise, compiled.error_of_calls_before(self._expect, container, record))
+            if compiled.has_taps(target):
+                noise = max(noise, self._expect.error_of_calls_before(container, record))
         if noise and not (d.roundoff[row] and d.same_shape[row]):
             return Flip(is_reported=False)  # indices or counts, which an unseen near tie may have changed
         expected = UNSEEN_GAIN * (noise + self._floor(row))
@@ -114,8 +115,11 @@ class DataAndWeights:
             writer = int(target.owner[target.origin[row]])
             return Candidate(writer, Cause.COMPUTATION, f"it last wrote to the memory from which {what}", row, [writer])
         blamed = record if container == NONE or target.kind(record) == PARAMETER_GRAD else container
-        reason = f"{what}, far more than what came before ({noise:.0e}); the ops that made it were not recorded"
-        return Candidate(blamed, Cause.COMPUTATION, reason, row)
+        before = f"far more than what came before ({noise:.0e})" if noise else "and nothing before it differs"
+        reason = f"{what}, {before}; the ops that made it were not recorded"
+        handed_on = self._expect.error_of_calls_before(container, record) if blamed == container else 0.0
+        may_follow_calls = bool(d.relative[row] <= MARGIN * UNSEEN_GAIN * handed_on)
+        return Candidate(blamed, Cause.COMPUTATION, reason, row, may_follow_calls=may_follow_calls)
 
     def _examine_weight(self, row: int) -> Candidate | None:
         """Weights must start equal, up to their dtypes. Training then lets them drift apart by rounding."""

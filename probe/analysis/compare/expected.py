@@ -104,6 +104,13 @@ class Expectations:
         others = (r for r in rows if d.roundoff[r] and target.digests[r] != target.digests[row])
         return float(max((d.relative[r] for r in others if d.relative[r] < math.inf), default=0.0))
 
+    def error_of_calls_before(self, container: int, record: int) -> float:
+        """The largest error that the calls in a container have handed to the ops between them, up to a record."""
+        target = self.target
+        is_inner = (target.parent == target.forward[container]) & ~target.of_kind(PARAMETER_GRAD)
+        errors = self.output_error[:record][(is_inner & (target.is_backward <= target.is_backward[record]))[:record]]
+        return float(errors[np.isfinite(errors)].max(initial=0.0))
+
     def is_rewrite(self, module: int, row: int) -> bool:
         """Whether a tensor inside a module is unlike its partner, while the module's own results agree."""
         target, d = self.target, self.distances

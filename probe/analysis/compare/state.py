@@ -24,6 +24,7 @@ class Candidate:
     evidence: Mapping[str, Any] = field(default_factory=dict)
     spoils: int = 0
     shown_by: int = 0  # the record at which the error came to light; later, if the op to blame has no partner
+    may_follow_calls: bool = False  # its unrecorded ops may only have passed on the error of a call inside it
 
 
 class Flip(NamedTuple):

@@ -183,3 +183,31 @@ def test_long_sequences_align_with_a_linear_number_of_looks(period):
         assert sum(target[i] == golden[j] for i, j in pairs) >= 0.99 * sum(item >= 0 for item in target)
         looks.append(count[0])
     assert looks[1] <= 6 * looks[0]
+
+
+@pytest.mark.parametrize("levels", [("L0", "L0"), ("mix", "L0"), ("L0", "mix"), ("mix", "L1"), ("L1", "mix")], ids=str)
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_one_fault_has_one_suspect_whatever_the_levels(record, levels, phase):
+    level, golden = levels[0], record(level=levels[1])
+    for healthy in (record(level=level), record(level=level, dtype=torch.bfloat16)):
+        result = compare_dumps(healthy, golden)
+        assert result.verdict in ("agrees", "identical") and not any("programs differ" in n for n in result.notes)
+    fault = Kernel((aten.gelu, aten.gelu_backward), scaled(1.05), "1.act", phase)
+    (suspect,) = compare_dumps(record(level=level, kernel=fault), golden).suspects
+    assert (suspect.module, suspect.phase) == ("1.act", phase)
+
+
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_ops_that_the_golden_did_not_record_are_not_said_to_be_absent(record, level):
+    result = compare_dumps(record(level=level, kernel=Kernel((aten.add,), scaled(1.05), "1")), record(level="L0"))
+    (suspect,) = result.suspects
+    assert suspect.module == "1" and "were not recorded" in suspect.reason
+
+
+def test_a_second_fault_around_a_faulty_module_is_still_found(record):
+    def edit(model):
+        model[1].register_forward_hook(lambda _, args, result: result * 2)
+
+    slight = Kernel((aten.gelu,), scaled(1.0001), "1.act")
+    result = compare_dumps(record(level="L0", kernel=slight, edit=edit), record(level="L0"))
+    assert [suspect.module for suspect in result.suspects] == ["1.act", "1"]

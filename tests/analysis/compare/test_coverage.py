@@ -46,8 +46,8 @@ def test_modules_around_compared_ops(record):
             model(x)
 
     mix, ops = record(run), record(run, level="L1")
-    assert reason(mix, ops).startswith("the other 16 have no counterpart")  # these are paired by content
-    assert reason(mix, ops, bitwise=True) == "the other 16 are calls whose inner ops were compared."
+    modules = "other 16 are of modules, whose ops the other run recorded instead."
+    assert (reason(mix, ops), reason(ops, mix, bitwise=True)) == (f"the {modules}", f"the golden's {modules}")
 
 
 def test_extra_calls_are_told_apart(record):

@@ -60,7 +60,7 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     summaries: dict[Verdict, str] = {
         "diverged": compared,
         "inconclusive": f"No fault was found, but {next(iter(doubts), '')}; {compared}",
-        "agrees": f"No token differs by more than rounding explains; {compared}",
+        "agrees": f"No token differs by more than rounding explains; {compared}{_why_enough(leftovers)}",
     }
     counts = {"compared": tokens, "target_only": lone[0], "golden_only": lone[1]}
     details: dict[str, Any] = {"outcomes": outcomes, "tokens": counts | error_table(aligned, blame.fault)}
@@ -68,6 +68,17 @@ def conclude(aligned: TokenAlignment, flows: Flows, names: NameMapping, missing:
     details |= settings.details(suspects)
     notes += [*(doubts if suspects else doubts[1:]), *settings.notes(suspects)]
     return Findings(suspects, doubts, _coverage(aligned, flows), summaries, notes, details)
+
+
+def _why_enough(leftovers: Leftovers) -> str:
+    """For "agrees". Any other kind of token without a partner is a doubt."""
+    kinds = {stretch.kind for stretch in leftovers.stretches["target"]}
+    reasons = {
+        "last token": "the last of a sequence, which a server samples and never reads",
+        "sequence": "in a sequence that the golden does not have",
+    }
+    found = [reason for kind, reason in reasons.items() if kind in kinds]
+    return f" That is enough: each of the others is {', or '.join(found)}." if found else ""
 
 
 def _outcome(error: float, flow: Dataflow, measured_from: str) -> dict[str, Any]:

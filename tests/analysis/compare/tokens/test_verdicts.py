@@ -34,6 +34,9 @@ def test_a_last_token_and_a_further_sequence_may_go_without(record, golden):
     assert_agrees(compare_dumps(record(p.left_padded, rows=[row[:-1] for row in ROWS]), golden), 23)
     result = compare_dumps(record(p.left_padded, rows=ROWS + OTHERS[:1]), golden)
     assert result.verdict == "agrees" and "1 sequence of" in result.notes[0] and "only the target" in result.notes[0]
+    assert result.summary.endswith("That is enough: each of the others is in a sequence that the golden does not have.")
+    longer = compare_dumps(golden, record(p.left_padded, rows=[row[:-1] for row in ROWS]))
+    assert "each of the others is the last of a sequence" in longer.summary
 
 
 @pytest.mark.slow
