@@ -15,6 +15,7 @@ alltoall_base_: {op: all_to_all_single, slots: [output, input, output_split_size
 barrier: {op: barrier, slots: []}
 broadcast_: {op: broadcast, slots: [tensors.0, root], callers: [broadcast_object_list, scatter_object_list]}
 gather_: {op: gather, slots: [input_tensors.0, output_tensors.0, root], callers: [gather_object]}
+gather_into_tensor_: {op: gather_into_tensor, slots: [output_tensor, input_tensor, root]}
 monitored_barrier_: {op: monitored_barrier, slots: []}
 recv_: {op: irecv, slots: [tensors.0, peer], callers: [recv, recv_object_list]}
 recv_any_source_: {op: irecv, slots: [tensors.0, peer], callers: [recv, recv_object_list]}

@@ -11,6 +11,7 @@ all_to_all: {sends: "1", receives: "0"}
 all_to_all_single: {pattern: all_to_all, sends: "1", receives: "0"}
 broadcast: {sends: "0", receives: "0"}
 gather: {sends: "0", receives: "1"}
+gather_into_tensor: {pattern: gather, sends: "1", receives: "0"}
 irecv: {pattern: recv, receives: "0"}
 isend: {pattern: send, sends: "0"}
 recv: {receives: "0"}

@@ -32,9 +32,9 @@ uninitialised: [empty, empty_like, empty_permuted, empty_strided, new, new_empty
 
 # Never reads the elements of its first argument: it is a destination, or gives only a shape.
 ignores_first: [all_gather, all_gather_coalesced, all_gather_into_tensor, all_to_all,
-  all_to_all_single, cauchy, copy, empty_like, exponential, fill, full_like, geometric, irecv, log_normal, new, new_empty,
-  new_empty_strided, new_full, new_ones, new_tensor, new_zeros, ones_like, rand_like, randint_like, randn_like, random,
-  recv, reduce_scatter, reduce_scatter_tensor, uniform, zero, zeros_like]
+  all_to_all_single, cauchy, copy, empty_like, exponential, fill, full_like, gather_into_tensor, geometric, irecv,
+  log_normal, new, new_empty, new_empty_strided, new_full, new_ones, new_tensor, new_zeros, ones_like, rand_like,
+  randint_like, randn_like, random, recv, reduce_scatter, reduce_scatter_tensor, uniform, zero, zeros_like]
 
 # Writes to a part of a buffer that it is given, and returns the whole of it too.
 fills_a_part: [Aten.fsdp.all_gather_copy_in]

@@ -99,7 +99,7 @@ def _collective(trace: Trace, index: int, later: dict[str, Any]) -> CollectiveRe
         root,
         detail.get("reduce"),
         range(sends[0], sends[-1] + 1) if sends and (pattern != "broadcast" or is_root) else range(0),
-        outputs if pattern != "reduce" or is_root else range(0),
+        outputs if pattern not in ("reduce", "gather") or is_root else range(0),
         bool(detail.get("bucket")),
         "raised" not in later and _has_ended(trace, index, outputs),
         bool(later.get("raised")),

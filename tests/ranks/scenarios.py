@@ -114,6 +114,8 @@ COLLECTIVES = {
 }
 if not older_torch.HAS_LIST_REDUCE_SCATTER:
     del COLLECTIVES["reduce_scatter"]
+if hasattr(dist, "gather_single"):  # in the newest releases
+    COLLECTIVES["gather_into_tensor"] = lambda x: (y := _zeros(SIZE), lambda: dist.gather_single(x, y, 1))
 
 
 @with_twin

@@ -180,7 +180,7 @@ def _move(senders: list[Part], receivers: list[Part]) -> Outcomes:
 
 def _moved_totals(senders: list[Part], receivers: list[Part]) -> Outcomes:
     """A sketch depends on where its elements lie, so only what the order does not change is left."""
-    gathers = senders[0].collective.pattern == "all_gather"
+    gathers = senders[0].collective.pattern in ("all_gather", "gather")
     if not gathers and len(receivers) < len(senders):
         return {part.rank: _LACKS_RESULT for part in receivers}
     sent, outcomes = _totals([part.sent for part in senders]), Outcomes()

@@ -97,8 +97,8 @@ def is_flat(collective: CollectiveRecord) -> bool:
 
 def _sizes(collective: CollectiveRecord, side: Payload, splits: Any, *, is_sent: bool) -> list[int]:
     """The number of elements in each piece that is sent or received, by tensor and then by rank."""
-    count = len(collective.group)
-    if not is_flat(collective) or collective.pattern in REDUCTIONS or (is_sent and collective.pattern == "all_gather"):
+    count, is_one_piece = len(collective.group), is_sent and collective.pattern in ("all_gather", "gather")
+    if not is_flat(collective) or collective.pattern in REDUCTIONS or is_one_piece:
         return [layout.size for layout in side.layouts]
     if collective.pattern == "all_to_all" and splits and side.layouts:
         if not isinstance(splits, list | tuple):  # too many to have been written down
@@ -115,13 +115,13 @@ def _digests(
         return None
     if not is_flat(collective):
         return sent.summaries["digest"].copy(), received.summaries["digest"].copy()
-    if sent.blobs is None or received.blobs is None or not all(sizes):
+    if sent.blobs is None or received.blobs is None or not sizes[0] or (received.layouts and not sizes[1]):
         return None
     return _hashed_pieces(reader, sent, sizes[0]), _hashed_pieces(reader, received, sizes[1])
 
 
 def _hashed_pieces(reader: StepReader, side: Payload, sizes: list[int]) -> Array:
-    digests, per_tensor = [], len(sizes) // len(side.layouts)
+    digests, per_tensor = [], len(sizes) // max(len(side.layouts), 1)
     for index in range(len(side.layouts)):
         cuts = np.cumsum(sizes[index * per_tensor : (index + 1) * per_tensor - 1], dtype=np.int64)
         pieces = np.split(side.values(reader, index), cuts)

@@ -96,7 +96,8 @@ class Collective:
     @property
     def received(self) -> list[torch.Tensor]:
         """Where the result goes. Until the collective has ended, these must not be read."""
-        return [] if self.op == "reduce" and self.rank != self.root else self._tensors("receives")
+        is_only_for_root = self.op in ("reduce", "gather_into_tensor")
+        return [] if is_only_for_root and self.rank != self.root else self._tensors("receives")
 
     @property
     def _facts(self) -> dict[str, str]:
