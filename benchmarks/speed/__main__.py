@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps, open_dump
 
-REPEATS = {"llama": 21, "resnet": 5, "gpt2": 5}
-PEER_REPEATS = {"llama": 3, "resnet": 2, "gpt2": 2}
+REPEATS = {"llama": 21, "resnet": 5, "gpt2": 5, "generate": 5}
+PEER_REPEATS = {"llama": 3, "resnet": 2, "gpt2": 2, "generate": 2}
 
 
 class Bench:
