@@ -36,7 +36,7 @@ def _patch_launchers() -> Undo:
     patches = Patches()
 
     def patch(class_name: str, module: ModuleType) -> None:
-        if hasattr(module, class_name):
+        if hasattr(getattr(module, class_name, None), "run"):  # the interpreter of Triton 3.2 has no such method
             patches.wrap(getattr(module, class_name), "run", _noticed)
 
     for module_name, class_name in _LAUNCHERS.items():

@@ -6,7 +6,9 @@ import gc
 import io
 import logging
 import pickle
+import sys
 import threading
+import types
 import weakref
 from unittest import mock
 
@@ -25,7 +27,6 @@ from probe.capture import (
     record_log,
     recorder,
     routes,
-    selection,
 )
 from probe.hooks import compiled, gradients
 from probe.store import writer
@@ -255,7 +256,7 @@ PARTS = [
     (record_log.RecordLog, "add"),
     (routes, "find"),
     (read_cache.GradientCache, "at_node"),
-    (selection.Selection, "choose"),
+    (recorder.Recorder, "new_call"),
     (recorder, "locate"),
     (writer.StepWriter, "record"),
 ]
@@ -277,3 +278,10 @@ def test_an_error_inside_the_probe_never_reaches_the_program(tmp_path, monkeypat
         assert run() == expected
     [error] = Recording(tmp_path).errors
     assert "ZeroDivisionError" in error and caplog.text.count("ZeroDivisionError") == 1
+
+
+def test_an_older_triton_whose_interpreter_has_no_run_method(record, monkeypatch):
+    interpreter = types.ModuleType("triton.runtime.interpreter")
+    interpreter.InterpretedFunction = type("InterpretedFunction", (), {})  # up to 3.2, each instance makes its own
+    monkeypatch.setitem(sys.modules, interpreter.__name__, interpreter)
+    assert record(lambda: torch.ones(1)).has("Torch.ones.0.forward")

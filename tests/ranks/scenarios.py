@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe import PrecisionDebugger
+from probe.torch_internals import override_kernels, schemas_named
 from tests.ranks import models
 from tests.ranks.programs import PROGRAMS, SIZE
 from tests.support import older_torch
@@ -92,6 +93,21 @@ def _zeros(count=1):
     return torch.zeros(count * 600)
 
 
+def _gather_single(*arguments):
+    """Gloo lacks it, so a kernel beneath the probe's does it with gloo's `gather`."""
+
+    def kernel(whole, part, boxed_group, root, *_, **__):
+        group, options = dist.ProcessGroup.unbox(boxed_group), dist.GatherOptions()
+        options.rootRank, pieces = root, [list(whole.chunk(SIZE))] if group.rank() == root else []
+        return whole, group._get_backend(part.device).gather(pieces, [part], options).boxed()
+
+    undo = override_kernels(*schemas_named("c10d::gather_into_tensor_"), ["CPU"], kernel)
+    try:
+        dist.gather_single(*arguments)
+    finally:
+        undo()
+
+
 # Each gives the tensor that is written to, and then the call.
 COLLECTIVES = {
     "all_reduce": lambda x: (x, lambda: dist.all_reduce(x)),
@@ -115,7 +131,7 @@ COLLECTIVES = {
 if not older_torch.HAS_LIST_REDUCE_SCATTER:
     del COLLECTIVES["reduce_scatter"]
 if hasattr(dist, "gather_single"):  # in the newest releases
-    COLLECTIVES["gather_into_tensor"] = lambda x: (y := _zeros(SIZE), lambda: dist.gather_single(x, y, 1))
+    COLLECTIVES["gather_into_tensor"] = lambda x: (y := _zeros(SIZE), lambda: _gather_single(x, y, 1))
 
 
 @with_twin
