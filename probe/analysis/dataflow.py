@@ -44,13 +44,13 @@ class Dataflow:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.records = trace, trace.records
         self.summaries = trace.summaries
-        self.owner = np.append(trace.owners, NONE)  # for each row, its record
-        self.summary_index = np.append(trace.tensors["summary"], NONE)
+        self.owner = np.append(trace.owners, [NONE])  # for each row, its record
+        self.summary_index = np.append(trace.tensors["summary"], [NONE])
         self.is_output = np.append(np.arange(len(trace.owners)) >= self.records["first_output"][trace.owners], False)
         self.is_backward = np.append(self.records["phase"] == 1, False)
         self.in_backward = self.is_backward | np.append(self.flagged(Flag.DURING_BACKWARD), False)
-        self.forward = np.append(trace.forward_of_call[self.records["call"]], NONE)  # of a backward record
-        self.parent = np.append(trace.forward_of_call[self.records["parent"]], NONE)
+        self.forward = np.append(trace.forward_of_call[self.records["call"]], [NONE])  # of a backward record
+        self.parent = np.append(trace.forward_of_call[self.records["parent"]], [NONE])
         self.scale = np.ones(len(self.owner))  # the loss scale that has been divided out of each row
         self._layouts: dict[int, list[tuple[str, Layout]]] = {}
 
@@ -120,7 +120,7 @@ class Dataflow:
 
     def calls_within(self, record: int) -> Array:
         """The forward records of all the calls that one has made. They began after it, and ended before it."""
-        is_within = ~self.is_backward & (np.append(self.records["call"], NONE) > self.records["call"][record])
+        is_within = ~self.is_backward & (np.append(self.records["call"], [NONE]) > self.records["call"][record])
         is_within[record:] = False
         return np.asarray(is_within)
 
@@ -297,7 +297,7 @@ class Dataflow:
     @functools.cached_property
     def origin(self) -> Array:
         """For each row, the output that last wrote or showed its memory, as the run saw it."""
-        return np.append(self.trace.tensors["origin"], NONE)
+        return np.append(self.trace.tensors["origin"], [NONE])
 
     @functools.cached_property
     def has_exact_origin(self) -> Array:
@@ -314,7 +314,7 @@ class Dataflow:
         for direction, wanted in ((-1, closes_early), (1, digests != 0)):
             order = np.lexsort((direction * rows, size, digests))
             positions = np.maximum.accumulate(np.where(makes[order], rows, NONE))
-            nearest = np.append(order, NONE)[np.append(NONE, positions[:-1])]
+            nearest = np.append(order, [NONE])[np.append([NONE], positions[:-1])]
             same = (digests[nearest] == digests[order]) & (size[nearest] == size[order]) & (nearest != NONE)
             by_content[order[same & wanted[order]]] = nearest[same & wanted[order]]
         return np.where(self.origin != NONE, self.origin, by_content)

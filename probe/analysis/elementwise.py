@@ -124,7 +124,7 @@ def histograms(first: Array, second: Array | None) -> Histograms:
 
 def _concentration(dimension: int, weights: Array) -> Concentration | None:
     """The shortest range that holds most of the weight, if it is no more than a quarter of the dimension (or one)."""
-    totals = np.append(0.0, np.cumsum(weights))
+    totals = np.append([0.0], np.cumsum(weights))
     if not totals[-1]:
         return None
     ends = totals.searchsorted(totals + _MOST * totals[-1])

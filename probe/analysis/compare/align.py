@@ -169,7 +169,7 @@ class _Tree:
         """Some signs of the sketch of each record's first output, which rounding seldom turns."""
         signs = np.packbits(self.flow.summaries["sketch"][:, :32] > 0, axis=1).view(np.uint32)
         made = self.flow.summary_index[self.records["first_output"]]
-        return list((np.append(signs, 0)[made].astype(np.int64) << 1 | self.has_backward).tolist())
+        return list((np.append(signs, [0])[made].astype(np.int64) << 1 | self.has_backward).tolist())
 
     def code(self, record: int) -> str:
         return self.flow.trace.stack(int(self.records["stack"][record])).code

@@ -93,7 +93,7 @@ class _StatisticsWalk:
         padded = np.concatenate([np.zeros(_RECENT), self._shift[rows]])
         windows = np.lib.stride_tricks.sliding_window_view(padded, _RECENT)
         recent = np.partition(windows[rows.searchsorted(target.records["first_input"])], -4)[:, -4]
-        levels = np.append(_HIDDEN * np.maximum(recent, self._history.noise), 0.0)[target.owner]
+        levels = np.append(_HIDDEN * np.maximum(recent, self._history.noise), [0.0])[target.owner]
         # Casts go unrecorded, so once a narrow dtype is about, any tensor may have been rounded to it.
         roundoffs = self._expect.distances.roundoff
         rounded = np.where(roundoffs > 0, np.maximum.accumulate(roundoffs), 0.0)

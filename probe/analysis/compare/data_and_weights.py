@@ -81,7 +81,8 @@ class DataAndWeights:
         target, running = self._target, {}
         for shape, rows in self._gradients_by_shape.items():
             passes = 1 + np.maximum.accumulate(target.records["count"][target.owner[rows]])
-            running[shape] = np.append(0.0, passes * np.maximum.accumulate(np.nan_to_num(self._distances.error[rows])))
+            largest = np.maximum.accumulate(np.nan_to_num(self._distances.error[rows]))
+            running[shape] = np.append([0.0], passes * largest)
         return running
 
     def _examine_data(self, row: int, noise: float) -> Candidate | None:
@@ -226,7 +227,7 @@ class DataAndWeights:
         target = self._target
         gathers, views = (np.append(target.ops_with(trait), False) for trait in ("gathers_parameters", "view"))
         is_direct = gathers[target.owner[target.origin]] & ~target.is_output
-        viewed = np.append(target.records["first_input"], NONE)[target.owner[target.origin]]
+        viewed = np.append(target.records["first_input"], [NONE])[target.owner[target.origin]]
         return np.asarray((is_direct | (views[target.owner[target.origin]] & is_direct[viewed])) & ~target.is_output)
 
     @functools.cached_property

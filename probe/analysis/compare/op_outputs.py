@@ -38,7 +38,7 @@ class OpOutputs:
         self.allowed = np.full(len(self._target.owner), np.nan)  # for the rows put to a rule, the relative limit
         is_scalar = (self._target.size == 1) & np.isfinite(self._distances.relative)
         # What may have reached an argument through `.item()`, up to each row.
-        self._scalar_error = np.append(0.0, np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
+        self._scalar_error = np.append([0.0], np.maximum.accumulate(np.where(is_scalar, self._distances.relative, 0.0)))
 
     def rows_to_examine(self) -> Array:
         """The output rows that are worth a closer look."""

@@ -211,7 +211,8 @@ def _contents(record: Record, forward: Record, settings: States) -> tuple[Invoca
     recorded = {slot: load(record.outputs[slot]) for slot in work.call.wanted}
 
     def distance(exact: dict[str, torch.Tensor]) -> float:
-        pairs = [(recorded[slot], exact[slot]) for slot in exact if recorded[slot].shape == exact[slot].shape]
+        alike = [slot for slot in exact if recorded[slot].shape == exact[slot].shape]
+        pairs = [(recorded[slot].detach(), exact[slot].detach()) for slot in alike]
         return sum(float((found.to(torch.complex128) - value).abs().nan_to_num(0, 0).sum()) for found, value in pairs)
 
     candidates = ((work.exact(one)[0], one.call.aliases) for one in work.interpretations())

@@ -134,7 +134,7 @@ def _blame(
 
 def _allowed(ours: Matches) -> Array:
     """For each row, the error up to which its value matches."""
-    return np.asarray(np.append(np.where(ours.limit > 0, ours.limit, np.nan), np.nan)[ours.values.of_row])
+    return np.asarray(np.append(np.where(ours.limit > 0, ours.limit, np.nan), [np.nan])[ours.values.of_row])
 
 
 # ---- when names are not enough ----

@@ -63,10 +63,10 @@ def _candidates(ours: Values, theirs: Values) -> _Candidates:
         sketches.append(summaries["sketch"])
         profiles.append(search.profiles(summaries, values.size, is_weight=values.is_weight))
     partner, distance = search.nearest(kinds[0], sketches[0], kinds[1], sketches[1])
-    larger = np.maximum(ours.norm, np.append(theirs.norm, 0.0)[partner])
+    larger = np.maximum(ours.norm, np.append(theirs.norm, [0.0])[partner])
     relative = distance / math.sqrt(SKETCH_SIZE) / np.where(larger > 0, larger, 1.0)
     infinite = ours.summaries["inf_count"] + ours.summaries["extreme_count"]
-    their_infinite = np.append(theirs.summaries["inf_count"] + theirs.summaries["extreme_count"], 0)[partner]
+    their_infinite = np.append(theirs.summaries["inf_count"] + theirs.summaries["extreme_count"], [0])[partner]
     relative[infinite != their_infinite] = np.inf
     by_statistics = search.nearest(plain_kinds[0], profiles[0], plain_kinds[1], profiles[1])
     return _Candidates(Nearest(partner, relative), by_statistics)
@@ -74,7 +74,7 @@ def _candidates(ours: Values, theirs: Values) -> _Candidates:
 
 def _mutual(ours: Nearest, theirs: Nearest) -> Nearest:
     """A product before its bias is added is near the other run's sum, but that has a better match."""
-    is_best = ours.distance <= _RIVAL * np.append(theirs.distance, 0.0)[ours.partner] + _LEAST_NOISE
+    is_best = ours.distance <= _RIVAL * np.append(theirs.distance, [0.0])[ours.partner] + _LEAST_NOISE
     return Nearest(np.where(is_best, ours.partner, NONE), np.where(is_best, ours.distance, np.inf))
 
 

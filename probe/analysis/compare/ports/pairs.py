@@ -23,7 +23,7 @@ def distances_of(
     target, golden = by_names.target, by_names.golden
     golden_of, is_taken = np.full(len(target.records) + 1, NONE), np.zeros(len(golden.records) + 1, bool)
     partner = np.full(len(target.owner), NONE)
-    wanted = np.append(matches.partner, NONE)[matches.values.of_row].tolist()
+    wanted = np.append(matches.partner, [NONE])[matches.values.of_row].tolist()
     their_value = matches.other.of_row.tolist()
     for record, other in itertools.chain(_makers(matches), _calls(target, golden, modules)):
         if golden_of[record] != NONE or is_taken[other]:
@@ -45,7 +45,7 @@ def distances_of(
     )
     is_reordered = np.append(matches.is_reordered, False)[matches.values.of_row] & (partner != NONE)
     d = measure_distances(pairs, may_load=~is_reordered)
-    relative = np.where(is_reordered, np.append(matches.error, np.nan)[matches.values.of_row], d.relative)
+    relative = np.where(is_reordered, np.append(matches.error, [np.nan])[matches.values.of_row], d.relative)
     error = np.where(is_reordered, relative * d.norm, d.error)
     return replace(d, error=error, relative=relative, shift=relative, is_coarse=d.is_coarse | is_reordered)
 

@@ -62,7 +62,7 @@ def without_rewritten(d: Distances, matches: Matches, blame: Blame) -> Distances
     """The pairs by name, less those that are unlike although nothing has gone wrong yet."""
     target = d.target
     end = min([*(fault.record for fault in blame.candidates), *blame.flips], default=len(target.records))
-    is_unlike = d.relative > np.append(matches.limit, 0.0)[matches.values.of_row]
+    is_unlike = d.relative > np.append(matches.limit, [0.0])[matches.values.of_row]
     return d if blame.context.history.has_diverged else d.ignoring(is_unlike & (target.owner < end))
 
 

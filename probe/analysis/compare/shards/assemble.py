@@ -45,7 +45,7 @@ def list_pieces(pairs: TensorPairs, shard_mapping: ShardMapping) -> Pieces:
     target, golden, partner = distances.target, distances.golden, distances.partner
     is_known = (target.summary_index != NONE) & (golden.summary_index[partner] != NONE) & ~distances.is_ignored
     rows = np.flatnonzero(is_known)
-    operands = [np.append(f.records["first_output"] - f.records["first_input"], 0) for f in (target, golden)]
+    operands = [np.append(f.records["first_output"] - f.records["first_input"], [0]) for f in (target, golden)]
     is_op = target.of_kind(OP)
     has_other_operands = is_op & (operands[0] != operands[1][distances.golden_of])
     return Pieces(

@@ -57,7 +57,7 @@ class _Reference:
     def __init__(self, run: Tokens) -> None:
         chains = run.chains()
         self.tokens = np.concatenate([np.zeros(0, int), *chains])
-        self.ids = np.append(run.ids[self.tokens], NONE)
+        self.ids = np.append(run.ids[self.tokens], [NONE])
         lengths = np.array([len(chain) for chain in chains], int)
         self.chain_end = np.repeat(np.cumsum(lengths), lengths)
         self.begins = np.append(run.previous[self.tokens] == NONE, True)

@@ -192,5 +192,5 @@ def _divide(flow: Dataflow, sources: list[Slot]) -> list[Array]:
         previous = calls[record]
     forward = np.flatnonzero(~flow.in_backward[:-1] & (flow.records["kind"] <= MODULE))
     numbers = np.searchsorted(starts, calls[forward], side="right") - 1
-    is_inside = forward < np.append(owners, len(calls))[numbers + 1]
+    is_inside = forward < np.append(owners, [len(calls)])[numbers + 1]
     return [forward[(numbers == number) & is_inside] for number in range(len(sources))]
