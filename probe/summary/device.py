@@ -5,8 +5,8 @@ has got a known tensor right: the Triton kernel, then torch ops, then the host. 
 """
 
 import functools
-import importlib.util
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,6 +29,7 @@ CAPTURING = "a graph was being captured"
 _RESIDENT_BYTES = 160 << 20
 # On a card that is nearly full, they hold less, since the program must not run out of memory because of them.
 _SHARE_OF_SPARE, _LEAST_BUDGET_BYTES = 1 / 8, 4 << 20
+_OLDEST_TRITON = (3, 3)
 _TRITON, _TORCH_OPS = "the Triton kernel", "torch ops"
 # Why the kernel cannot be used, by card and dtype. It lasts for the process, since each attempt to compile is slow.
 _triton_failures: dict[tuple[torch.device, torch.dtype], str] = {}
@@ -225,7 +226,7 @@ class DeviceSummariser:
         return True
 
     def _methods_for(self, lane: _Lane, tensor: torch.Tensor) -> Iterator[str]:
-        if lane.device.triton_programs(lane.card) and _has_triton():
+        if lane.device.triton_programs(lane.card) and has_triton():
             yield _TRITON
         if tensor.dtype in torch_reducer.DTYPES and tensor.numel() > TILE:  # a smaller one is about its result's size
             yield _TORCH_OPS
@@ -286,5 +287,10 @@ class DeviceSummariser:
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def has_triton() -> bool:
+    """One that can compile the kernel. The compiler of Triton 3.2 aborts the whole process on it."""
+    try:
+        import triton
+    except Exception:  # it is absent, or broken
+        return False
+    return tuple(map(int, re.findall(r"\d+", getattr(triton, "__version__", "0"))[:2])) >= _OLDEST_TRITON

@@ -20,7 +20,7 @@ from tests.support.observing import record
 def reducer(request):
     if request.param == "Triton":
         pytest.importorskip("triton", reason="Triton is not installed")
-    with mock.patch.object(device, "_has_triton", lambda: request.param == "Triton"):
+    with mock.patch.object(device, "has_triton", lambda: request.param == "Triton"):
         yield
 
 

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
+from probe.summary.device import has_triton
 from probe.summary.keys import TILE
 from tests.summary import triton_runs
 from tests.summary.test_summaries import (
@@ -144,6 +145,8 @@ def test_a_kernel_that_fails_gives_way_to_the_other_reducers_with_a_note(kernel,
 
 def compiled(dtype, shape, stride, capability, for_monitor=False):
     """The kernel that the reducer's own launch would run on such a GPU."""
+    if not has_triton():
+        pytest.skip("the kernel is not used with this Triton, whose compiler aborts on it")
     from triton.backends.compiler import GPUTarget
 
     from probe.summary import triton_kernel, triton_reducer
@@ -204,3 +207,11 @@ def test_the_common_cases_compile_to_wide_loads_and_stay_in_registers(
 )
 def test_the_rare_cases_compile(capability, dtype, shape, stride):
     assert f".target sm_{capability}" in compiled(dtype, shape, stride, capability).asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("release", "is_used"), [("3.2.0", False), ("2.10.0", False), ("3.3.1", True), ("3.10+git", True)]
+)
+def test_a_triton_whose_compiler_would_abort_is_not_used(monkeypatch, release, is_used):
+    monkeypatch.setattr(triton, "__version__", release)
+    assert has_triton.__wrapped__() == is_used

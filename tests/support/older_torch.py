@@ -40,8 +40,8 @@ def allow_fsdp_on_cpu():
 
 
 def allow_pipelines_on_gloo():
-    """Torch 2.7 keeps only the last work of a batch. NCCL gives just one, but gloo then drops the others and hangs."""
-    if not torch.__version__.startswith("2.7."):
+    """Up to 2.7, torch keeps only the last work of a batch. NCCL gives just one, but gloo then drops the others and hangs."""
+    if torch.__version__ >= "2.8":
         return
     from torch.distributed.pipelining import schedules
 

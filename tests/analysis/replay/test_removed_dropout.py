@@ -82,7 +82,10 @@ def test_the_recorder_tells_the_check_of_it(tmp_path, task, is_late):
 
 def test_compare_does_not_blame_it_under_noise(tmp_path):
     def in_dtype(dtype):
-        return record(tmp_path / str(dtype), lambda: backward(F.dropout(randn(64, 64, dtype=dtype, grad=True), 0.1)))
+        def run():  # the gradient is drawn in float32 too, since older releases draw other numbers in bfloat16
+            F.dropout(randn(64, 64, dtype=dtype, grad=True), 0.1).backward(randn(64, 64, dtype=dtype))
+
+        return record(tmp_path / str(dtype), run)
 
     assert compare_dumps(in_dtype(torch.bfloat16), in_dtype(torch.float32)).verdict == "agrees"
 
