@@ -40,7 +40,7 @@ def allow_fsdp_on_cpu():
 
 
 def allow_pipelines_on_gloo():
-    """Up to 2.7, torch keeps only the last work of a batch. NCCL gives just one, but gloo then drops the others and hangs."""
+    """Up to 2.7, torch keeps only the last work of a batch. NCCL gives just one, but gloo drops the rest and hangs."""
     if torch.__version__ >= "2.8":
         return
     from torch.distributed.pipelining import schedules

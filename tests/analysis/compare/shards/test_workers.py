@@ -1,5 +1,6 @@
 """Many ranks, spread over local processes or torchrun's workers, give the verdict that one process gives."""
 
+import gc
 import json
 import os
 import tracemalloc
@@ -73,13 +74,14 @@ def test_torchruns_workers_share_one_dump(dump, command, capsys):
 
 def test_a_rank_leaves_far_less_in_memory_than_its_file_holds(templates, tmp_path):
     peaks = []
-    for size in (2, 2, 6):  # the first warms the caches
+    for size in (2, 4, 16):  # the first warms the caches
         write_jobs(templates, folder := tmp_path / str(len(peaks)), size)
+        gc.collect()  # so that it runs at the same points each time
         tracemalloc.start()
         compare_dumps(folder / "target", folder / "golden")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert (peaks[2] - peaks[1]) / 4 < (folder / "target/step0/rank0.h5").stat().st_size / 4
+    assert (peaks[2] - peaks[1]) / 12 < (folder / "target/step0/rank0.h5").stat().st_size / 4
 
 
 @pytest.mark.parametrize("jobs", [-1, 1.5, "2"])
