@@ -192,9 +192,21 @@ class Dataflow:
         return [slot for at in {record, int(self.forward[record])} - {NONE} for slot in self.inputs(at)]
 
     def slot(self, row: int) -> Slot:
-        record = int(self.owner[row])
-        form, start = ("outputs", "first_output") if self.is_output[row] else ("inputs", "first_input")
-        return Slot(*self.layouts(int(self.records[form][record]))[row - int(self.records[start][record])], int(row))
+        slots, of_row = self._distinct_slots
+        return Slot(*slots[of_row.item(row)], int(row))
+
+    @functools.cached_property
+    def _distinct_slots(self) -> tuple[list[tuple[str, Layout]], Array]:
+        """The tensors of all forms, and which of them each row is."""
+        slots: list[tuple[str, Layout]] = []
+        of_row = np.full(len(self.owner), NONE, np.int32)
+        for forms, starts in (("inputs", "first_input"), ("outputs", "first_output")):
+            for members in groups(self.records[forms]):
+                layouts = self.layouts(int(self.records[forms][members[0]]))
+                offsets = np.arange(len(layouts))
+                of_row[self.records[starts][members, None] + offsets] = len(slots) + offsets
+                slots += layouts
+        return slots, of_row
 
     def summary(self, row: int) -> np.void | None:
         index = self.summary_index[row]
@@ -270,12 +282,8 @@ class Dataflow:
 
     def per_row(self, describe: Callable[[str, Layout], float]) -> Array:
         """A number for each row, from its slot's name and its layout."""
-        values = np.zeros(len(self.owner))
-        for forms, starts in (("inputs", "first_input"), ("outputs", "first_output")):
-            for members in groups(self.records[forms]):
-                described = [describe(*slot) for slot in self.layouts(int(self.records[forms][members[0]]))]
-                values[self.records[starts][members, None] + np.arange(len(described))] = described
-        return values
+        slots, of_row = self._distinct_slots
+        return np.array([*(describe(*slot) for slot in slots), 0.0], np.float64)[of_row]
 
     def any_row(self, rows: Array) -> Array:
         """For each record, without a spare, whether any of its rows is among those marked."""
@@ -289,8 +297,15 @@ class Dataflow:
         return result
 
     def _slots(self, record: int, form: str, start: str) -> list[Slot]:
-        layouts, first = self.layouts(int(self.records[form][record])), int(self.records[start][record])
-        return [Slot(name, layout, first + offset) for offset, (name, layout) in enumerate(layouts)]
+        layouts, first = self.layouts(self.records[form].item(record)), self.records[start].item(record)
+        return [Slot(name, layout, row) for row, (name, layout) in enumerate(layouts, first)]
+
+    def _row_named(self, name: str, record: int, *, is_output: bool) -> int:
+        form, start = ("outputs", "first_output") if is_output else ("inputs", "first_input")
+        for offset, (slot, _) in enumerate(self.layouts(self.records[form].item(record))):
+            if slot == name:
+                return int(self.records[start].item(record) + offset)
+        return NONE
 
     # ---- edges ----
 
@@ -333,22 +348,21 @@ class Dataflow:
 
     def gradient_terms(self, row: int) -> list[int]:
         """The rows that autograd summed into this incoming gradient: one from each use of the forward output."""
-        record = int(self.owner[row])
-        forward, name = int(self.forward[record]), self.slot(row).name
+        record, (slots, slot_of_row) = self.owner.item(row), self._distinct_slots
+        forward, is_output = self.forward.item(record), self.is_output[row]
         if forward == NONE or not self.is_backward[record]:
             return []
-        mirror = self.inputs(forward) if self.is_output[row] else self.outputs(forward)
-        value = next((slot.row for slot in mirror if slot.name == name), NONE)
-        made = int(self.origin[value]) if self.has_exact_origin[value] else value
+        value = self._row_named(slots[slot_of_row.item(row)][0], forward, is_output=not is_output)
         if value == NONE:
             return []
-        limit, terms = record + _MAX_TRAILING if self.is_output[row] else record, []
-        for use in self.uses(made):
-            user = int(self.owner[use])
-            backward = self._latest_backward(user, limit)
-            if backward != NONE and not self.has_contents[user] and not self.hands_back[backward]:
-                terms += [slot.row for slot in self.outputs(backward) if slot.name == self.slot(use).name]
-        return terms
+        limit, terms = record + _MAX_TRAILING if is_output else record, []
+        for use in self.uses(self.origin.item(value) if self.has_exact_origin[value] else value):
+            user = self.owner.item(use)
+            if self.has_contents[user] or (backward := self._latest_backward(user, limit)) == NONE:
+                continue
+            if not self.hands_back[backward]:
+                terms.append(self._row_named(slots[slot_of_row.item(use)][0], backward, is_output=True))
+        return [term for term in terms if term != NONE]
 
     def sources(self, row: int) -> list[int]:
         """The rows that a row's elements came from directly."""
@@ -384,7 +398,7 @@ class Dataflow:
 
     def _latest_backward(self, forward: int, before: int) -> int:
         position = int(self._backward_by_forward.searchsorted(forward << 32 | before)) - 1
-        key = int(self._backward_by_forward[position]) if position >= 0 else NONE
+        key: int = self._backward_by_forward.item(position) if position >= 0 else NONE
         return key & 0xFFFFFFFF if key >> 32 == forward else NONE
 
     def backward_of(self, forward: int) -> int:

@@ -293,13 +293,14 @@ def _pair_followers(ours: _Tree, theirs: _Tree, golden_of: Array) -> None:
     for call, partner in _pair_siblings(ours, theirs, our_own, their_own):
         golden_of[call] = partner
 
-    waiting: dict[Hashable, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for record, key in _backward_keys(theirs, lambda call: their_originals.get(call, call)):
-        waiting[key].append(record)
+    waiting: dict[Hashable, int] = {}  # for each key, the golden's first record that has no partner yet
+    following = [NONE] * len(theirs.records)  # for each of its records, the next with the same key
+    for record, key in reversed(list(_backward_keys(theirs, lambda call: their_originals.get(call, call)))):
+        following[record], waiting[key] = waiting.get(key, NONE), record
     partners = golden_of.tolist()
     for record, key in _backward_keys(ours, lambda call: partners[our_originals.get(call, call)]):
-        if partners[record] == NONE and waiting.get(key):
-            golden_of[record] = waiting[key].popleft()
+        if partners[record] == NONE and (partner := waiting.get(key, NONE)) != NONE:
+            golden_of[record], waiting[key] = partner, following[partner]
 
 
 def _repeating_nothing(tree: _Tree, originals: Mapping[int, int]) -> list[int]:

@@ -237,9 +237,10 @@ def _attention_gain(*stretches: _Stretch) -> float | None:
 
 
 def _is_sum(flow: Dataflow, row: int, terms: list[int], tolerance: float) -> bool:
-    rows = [row, *terms]
-    if (flow.summary_index[rows] == NONE).any() or (flow.size[rows] != flow.size[row]).any():
+    rows = np.array([row, *terms])
+    indices = flow.summary_index[rows]
+    if NONE in indices.tolist() or len(set(flow.size[rows].tolist())) > 1:
         return False
-    summaries = flow.summaries[flow.summary_index[rows]]
-    rest = summaries["sketch"][1:].sum(axis=0, dtype=np.float64) - summaries["sketch"][0]
-    return bool(estimates.sketch_norm(rest) <= tolerance * summaries["sketched_norm"][1:].sum())
+    sketches, norms = flow.summaries["sketch"][indices], flow.summaries["sketched_norm"][indices].tolist()
+    rest = sketches[1:].sum(axis=0, dtype=np.float64) - sketches[0]
+    return bool(estimates.sketch_norm(rest) <= tolerance * sum(norms[1:]))
