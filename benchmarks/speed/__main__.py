@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.speed.generated import repeat_step
 from probe import compare_dumps, open_dump
 
-REPEATS = {"llama": 21, "resnet": 5, "gpt2": 5, "generate": 5}
-PEER_REPEATS = {"llama": 3, "resnet": 2, "gpt2": 2, "generate": 2}
+REPEATS = {"llama": 21, "resnet": 21, "gpt2": 21, "generate": 5}
+PEER_REPEATS = {"llama": 3, "resnet": 2, "gpt2": 7, "generate": 2}
 
 
 class Bench:
@@ -57,7 +57,8 @@ class Bench:
         goldens = {}
 
         def dump(tool):
-            result = goldens[tool] = self.record(tool, task, workload)
+            repeats = 5 if (tool, task, workload) == ("probe", "tensor", "resnet") else None  # each writes 800 MB
+            result = goldens[tool] = self.record(tool, task, workload, repeats=repeats)
             files = f", {result['files']:,} files" * (result["files"] > 3)
             time_taken = f"{result['ratio']:.2f}x of {result['plain'] * 1e3:,.0f} ms"
             memory = f"{result['added_memory'] / 1e6:+,.0f} MB of memory"
