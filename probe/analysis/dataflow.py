@@ -193,7 +193,8 @@ class Dataflow:
 
     def slot(self, row: int) -> Slot:
         slots, of_row = self._distinct_slots
-        return Slot(*slots[of_row.item(row)], int(row))
+        name, layout = slots[of_row.item(row)]
+        return Slot(name, layout, int(row))
 
     @functools.cached_property
     def _distinct_slots(self) -> tuple[list[tuple[str, Layout]], Array]:
