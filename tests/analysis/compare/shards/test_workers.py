@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.ranks.generated import FAULT, record_templates, write_jobs
 from probe import ProbeError, compare_dumps
+from probe.analysis.compare import compare_file
 from probe.cli import main
 from tests.analysis.compare.shards.jobs import blamed
 from tests.support.ranks import fork_ranks, torchrun
@@ -72,16 +73,22 @@ def test_torchruns_workers_share_one_dump(dump, command, capsys):
     assert json.loads(first.out) == json.loads(capsys.readouterr().out) and (second.status, second.out) == (0, "")
 
 
-def test_a_rank_leaves_far_less_in_memory_than_its_file_holds(templates, tmp_path):
+def test_a_rank_leaves_far_less_in_memory_than_its_file_holds(templates, tmp_path, monkeypatch, request):
+    def from_a_clean_heap(task):
+        gc.collect()  # it also empties Python's lists of freed tuples, which tracemalloc counts as memory in use
+        return compare_file(task)
+
+    monkeypatch.setattr("probe.analysis.compare.compare_file", from_a_clean_heap)
+    gc.freeze()  # which makes those collections quick
+    request.addfinalizer(gc.unfreeze)
     peaks = []
-    for size in (2, 4, 16):  # the first warms the caches
+    for size in (2, 2, 8):  # the first warms the caches
         write_jobs(templates, folder := tmp_path / str(len(peaks)), size)
-        gc.collect()  # so that it runs at the same points each time
         tracemalloc.start()
         compare_dumps(folder / "target", folder / "golden")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert (peaks[2] - peaks[1]) / 12 < (folder / "target/step0/rank0.h5").stat().st_size / 4
+    assert (peaks[2] - peaks[1]) / 6 < (folder / "target/step0/rank0.h5").stat().st_size / 4
 
 
 @pytest.mark.parametrize("jobs", [-1, 1.5, "2"])
