@@ -90,15 +90,31 @@ def fork_ranks(size, function, cwd):
     """Runs it in each of `size` processes that have torchrun's variables, and returns their endings."""
     from tests.support.forked import Child
 
-    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    agent = Child(_host_store)
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(agent.wait_until_told()), "WORLD_SIZE": str(size)}
+    job |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
 
     def live(rank):
         os.environ.update(environment() | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         signal.alarm(PATIENCE_SECONDS)
         return function()
 
-    children = [Child(lambda _, rank=rank: live(rank), cwd) for rank in range(size)]
-    return [child.wait() for child in children]
+    try:
+        children = [Child(lambda _, rank=rank: live(rank), cwd) for rank in range(size)]
+        return [child.wait() for child in children]
+    finally:
+        agent.kill()
+
+
+def _host_store(tell):
+    """As torchrun's agent does. Rank 0 would take the store along when it ends, while others may still need it."""
+    from torch.distributed import TCPStore
+
+    signal.alarm(PATIENCE_SECONDS)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    tell(store.port)
+    while True:
+        signal.pause()
 
 
 def launch(tmp_path_factory, size, scenarios, *, forked=False):
