@@ -224,6 +224,8 @@ map_leaves: Callable[[Callable[[Any], Any], Any], Any] = torch.utils._pytree.tre
 
 # ---- tensors ----
 
+NATIVE_TENSOR: Any = _C.TensorBase  # its methods stay, whatever a program puts on `torch.Tensor`
+CDATA = NATIVE_TENSOR._cdata
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_legacy_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor

@@ -5,11 +5,12 @@
 #include <frameobject.h>
 
 #include "../summary/exchange.h"
-#include "../summary/owned.h"
+#include "slots.h"
 
 #define ITEM PyTuple_GET_ITEM
 #define IS_TUPLE(object, size) (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == (size))
-enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, SHORTCUT_SIZE }; /* Shortcut */
+/* The items of `reading.Shortcut`. */
+enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, MEMORIES, FORGET, SHORTCUT_SIZE };
 enum { TEXT, NAME, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
 enum { LAYOUT, SUMMARY, BLOB, STORAGE, PLACE, READING_SIZE };    /* TensorRead */
 enum { TENSOR, VERSION, WITH_VALUES, TO_LEAF, READING, KNOWN_SIZE }; /* an entry of KnownGradients */
@@ -21,18 +22,18 @@ typedef struct __attribute__((packed)) { /* LOGGED_TENSOR */
     uint8_t exact_origin;
 } Row;
 
-static PyObject *requires_grad, *untyped_storage, *pop, *version_name, *null_text, *true_text, *false_text;
+static PyObject *version_name;
 
 /* ---- one tensor. A function that returns NULL, with an error or without, leaves it to Python. ---- */
 
 static PyObject *kind_of(PyObject *shortcut, const Elements *e, PyObject *tensor) {
-    OWNED flag = PyObject_GetAttr(tensor, requires_grad);
+    OWNED flag = get_property(e->exchange, REQUIRES_GRAD, tensor);
     int64_t words[1 + 2 * MAX_DIMS];
     words[0] = e->dtype * 2 + (flag == Py_True);
     for (int dim = 0; dim < e->dims; dim++) words[1 + 2 * dim] = e->shape[dim], words[2 + 2 * dim] = e->stride[dim];
     OWNED key = flag ? PyBytes_FromStringAndSize((const char *)words, (1 + 2 * e->dims) * sizeof *words) : NULL;
     if (!key) return NULL;
-    PyObject *kinds = ITEM(shortcut, KINDS), *known = PyDict_GetItem(kinds, key);
+    PyObject *kinds = ITEM(shortcut, KINDS), *known = PyDict_GetItemWithError(kinds, key);
     if (known) return Py_NewRef(known);
     OWNED kind = PyObject_CallOneArg(ITEM(shortcut, DESCRIBE), tensor);
     if (!kind || !PyTuple_Check(kind) || PyTuple_GET_SIZE(kind) != KIND_SIZE) return NULL;
@@ -58,12 +59,13 @@ static PyObject *keep_values(PyObject *shortcut, const Elements *e) {
 
 /* The numbers of the summary and the blob. `key` holds the address, the order, and whether with values. */
 static PyObject *read_once(PyObject *shortcut, const Elements *e, PyObject *kind, PyObject *key, PyObject *cache) {
-    PyObject *known = PyDict_GetItem(cache, key);
+    PyObject *known = PyDict_GetItemWithError(cache, key);
     if (known) return Py_NewRef(known);
     PyObject *const where[] = {ITEM(key, 0), ITEM(kind, CODE), ITEM(kind, SHAPE), ITEM(kind, STRIDE)};
     OWNED row = PyObject_Vectorcall(ITEM(shortcut, SUMMARISE), where, 4, NULL);
-    OWNED summary = row && row != Py_None ? PyObject_GetItem(ITEM(shortcut, NUMBER), row) : NULL;
-    if (!summary) return NULL;
+    if (!row || row == Py_None) return NULL;
+    OWNED summary = Py_XNewRef(PyDict_GetItemWithError(ITEM(shortcut, NUMBER), row));
+    if (!summary && !(summary = PyObject_GetItem(ITEM(shortcut, NUMBER), row))) return NULL; /* which stores it */
     OWNED blob = ITEM(key, 2) == Py_True ? keep_values(shortcut, e) : PyLong_FromLong(NONE);
     OWNED numbers = blob ? PyTuple_Pack(2, summary, blob) : NULL;
     return !numbers || PyDict_SetItem(cache, key, numbers) ? NULL : Py_NewRef(numbers);
@@ -74,7 +76,7 @@ static PyObject *read_ordinary(PyObject *shortcut, PyObject *tensor, PyObject *w
     Elements e;
     OWNED kind = find_elements(&e, tensor, ITEM(shortcut, EXCHANGES)) ? kind_of(shortcut, &e, tensor) : NULL;
     if (!kind) return NULL;
-    OWNED storage = is_gradient ? Py_NewRef(Py_None) : PyObject_CallMethodNoArgs(tensor, untyped_storage);
+    OWNED storage = is_gradient ? Py_NewRef(Py_None) : call_method(e.exchange, UNTYPED_STORAGE, tensor);
     OWNED address = storage ? PyLong_FromVoidPtr((void *)e.address) : NULL;
     OWNED key = address ? PyTuple_Pack(3, address, ITEM(kind, ORDER), with_values) : NULL;
     OWNED numbers = key ? read_once(shortcut, &e, kind, key, cache) : NULL;
@@ -92,61 +94,30 @@ static PyObject *read_any(PyObject *shortcut, PyObject *tensor, PyObject *with_v
     return Py_XNewRef(reading);
 }
 
-/* ---- arguments to slots. From here on, NULL or false means an error. ---- */
-
-/* A tensor as it is, or the text of a number or a constant. Py_NotImplemented for any other value. */
-static PyObject *slot_value(PyObject *value, PyObject *plain_types) {
-    if (value == Py_None) return Py_NewRef(null_text);
-    if (PyBool_Check(value)) return Py_NewRef(value == Py_True ? true_text : false_text);
-    if (PyLong_CheckExact(value) || (PyFloat_CheckExact(value) && isfinite(PyFloat_AS_DOUBLE(value))))
-        return PyObject_Repr(value);
-    const int is_tensor = PySet_Contains(plain_types, (PyObject *)Py_TYPE(value));
-    return is_tensor < 0 ? NULL : Py_NewRef(is_tensor ? value : Py_NotImplemented);
-}
-
-static PyObject *slots_of(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    if (count != 4 || !PyTuple_Check(args[2]) || !PyTuple_Check(args[3]))
-        return PyErr_Format(PyExc_TypeError, "expected the tensor types, `flatten`, the names and the values");
-    PyObject *plain_types = args[0], *flatten = args[1], *names = args[2], *values = args[3];
-    OWNED slots = PyList_New(0);
-    for (Py_ssize_t i = 0; slots && i < PyTuple_GET_SIZE(names) && i < PyTuple_GET_SIZE(values); i++) {
-        OWNED value = slot_value(ITEM(values, i), plain_types);
-        const int is_done = value != Py_NotImplemented;
-        OWNED slot = value ? PyTuple_Pack(2, ITEM(names, i), is_done ? value : ITEM(values, i)) : NULL;
-        if (!slot || (is_done && PyList_Append(slots, slot))) return NULL;
-        if (is_done) continue;
-        OWNED named = PyTuple_Pack(1, slot);
-        OWNED extended = named ? PyObject_CallFunctionObjArgs(flatten, named, slots, NULL) : NULL;
-        if (!extended) return NULL;
-    }
-    return Py_XNewRef(slots);
-}
-
-/* ---- one side of a record ---- */
+/* ---- one side of a record. From here on, NULL or false means an error. ---- */
 
 /* With `provenance.origin_of`. */
-static int fill_row(Row *row, PyObject *reading, PyObject *memories) {
+static int fill_row(Row *row, PyObject *reading, PyObject *shortcut) {
     *row = (Row){PyLong_AsLong(ITEM(reading, SUMMARY)), PyLong_AsLong(ITEM(reading, BLOB)), NONE, 0};
     if (PyErr_Occurred() || ITEM(reading, STORAGE) == Py_None) return !PyErr_Occurred();
     OWNED key = PyWeakref_NewRef(ITEM(reading, STORAGE), NULL);
-    OWNED memory = key ? Py_XNewRef(PyDict_GetItemWithError(memories, key)) : NULL;
+    OWNED memory = key ? Py_XNewRef(PyDict_GetItemWithError(ITEM(shortcut, MEMORIES), key)) : NULL;
     if (memory) {
-        PyObject *exact = PyDict_GetItem(ITEM(memory, 1), ITEM(reading, PLACE));
+        PyObject *exact = PyDict_GetItemWithError(ITEM(memory, 1), ITEM(reading, PLACE));
         row->origin = PyLong_AsLongLong(exact ? exact : ITEM(memory, 0)), row->exact_origin = exact != NULL;
     }
     return !PyErr_Occurred();
 }
 
 /* `provenance.note_output`. */
-static int note_output(PyObject *memories, PyObject *reading, int64_t call, Py_ssize_t position, PyObject *written) {
+static int note_output(PyObject *shortcut, PyObject *reading, int64_t call, Py_ssize_t position, PyObject *written) {
+    PyObject *memories = ITEM(shortcut, MEMORIES);
     OWNED index = PyLong_FromSsize_t(position);
     const int is_written = index ? PySequence_Contains(written, index) : -1;
     OWNED output = is_written >= 0 ? PyLong_FromLongLong(call << 32 | position) : NULL;
-    OWNED forget = output ? PyObject_GetAttr(memories, pop) : NULL;
-    OWNED key = forget ? PyWeakref_NewRef(ITEM(reading, STORAGE), forget) : NULL;
+    OWNED key = output ? PyWeakref_NewRef(ITEM(reading, STORAGE), ITEM(shortcut, FORGET)) : NULL;
     if (!key) return 0;
-    OWNED memory = is_written ? NULL : Py_XNewRef(PyDict_GetItem(memories, key));
+    OWNED memory = is_written ? NULL : Py_XNewRef(PyDict_GetItemWithError(memories, key));
     if (!memory) {
         OWNED no_views = PyDict_New();
         memory = no_views ? PyTuple_Pack(2, output, no_views) : NULL;
@@ -156,20 +127,18 @@ static int note_output(PyObject *memories, PyObject *reading, int64_t call, Py_s
     return PyDict_SetDefault(ITEM(memory, 1), ITEM(reading, PLACE), output) != NULL;
 }
 
-static PyObject *read_side(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    if (count != 7 || !IS_TUPLE(args[0], SHORTCUT_SIZE) || !PyDict_Check(args[1]) || !PyDict_Check(args[4]))
-        return PyErr_Format(PyExc_TypeError, "expected the arguments of `_read_side`, with a shortcut for `read`");
-    PyObject *shortcut = args[0], *memories = args[1], *with_values = args[3], *cache = args[4], *written = args[6];
-    const int64_t producer = PyLong_AsLongLong(args[5]);
-    OWNED slots = PyErr_Occurred() ? NULL : PySequence_Tuple(args[2]);
+static PyObject *read_side(PyObject *shortcut, PyObject *const *args, Py_ssize_t count) {
+    if (count != 5 || !PyDict_Check(args[2])) return PyErr_Format(PyExc_TypeError, "expected what `_read_side` does");
+    PyObject *with_values = args[1], *cache = args[2], *written = args[4];
+    const int64_t producer = PyLong_AsLongLong(args[3]);
+    OWNED slots = PyErr_Occurred() ? NULL : PySequence_Tuple(args[0]);
     const Py_ssize_t size = slots ? PyTuple_GET_SIZE(slots) : 0;
-    OWNED form = slots ? PyTuple_New(size) : NULL;
+    OWNED form = slots ? PyTuple_New(2 * size) : NULL;
+    if (form && size) PyObject_GC_UnTrack(form); /* it holds only text, and must not be seen half filled */
     OWNED readings = form ? PyList_New(0) : NULL;
     OWNED tensors = readings ? PyList_New(0) : NULL;
     OWNED rows = tensors ? PyBytes_FromStringAndSize(NULL, size * (Py_ssize_t)sizeof(Row)) : NULL;
     if (!rows) return NULL;
-    if (size) PyObject_GC_UnTrack(form); /* it holds only text, and must not be seen half filled */
     Py_ssize_t filled = 0;
     for (Py_ssize_t i = 0; i < size; i++) {
         PyObject *slot = ITEM(slots, i);
@@ -179,18 +148,17 @@ static PyObject *read_side(PyObject *module, PyObject *const *args, Py_ssize_t c
         if (!PyUnicode_Check(value)) {
             const int is_read = IS_TUPLE(value, READING_SIZE);
             OWNED reading = is_read ? Py_NewRef(value) : read_any(shortcut, value, with_values, cache);
-            if (!reading || !fill_row((Row *)PyBytes_AS_STRING(rows) + PyList_GET_SIZE(readings), reading, memories))
+            if (!reading || !fill_row((Row *)PyBytes_AS_STRING(rows) + PyList_GET_SIZE(readings), reading, shortcut))
                 return NULL;
             if (PyList_Append(readings, reading) || PyList_Append(tensors, value)) return NULL;
             text = ITEM(reading, LAYOUT);
         }
-        PyObject *entry = text == value ? Py_NewRef(slot) : PyTuple_Pack(2, ITEM(slot, 0), text);
-        if (!entry) return NULL;
-        PyTuple_SET_ITEM(form, filled++, entry);
+        PyTuple_SET_ITEM(form, filled++, Py_NewRef(ITEM(slot, 0)));
+        PyTuple_SET_ITEM(form, filled++, Py_NewRef(text));
     }
     for (Py_ssize_t i = 0; producer != NONE && i < PyList_GET_SIZE(readings); i++) {
         PyObject *reading = PyList_GET_ITEM(readings, i);
-        if (ITEM(reading, STORAGE) != Py_None && !note_output(memories, reading, producer, i, written)) return NULL;
+        if (ITEM(reading, STORAGE) != Py_None && !note_output(shortcut, reading, producer, i, written)) return NULL;
     }
     if (_PyBytes_Resize(&rows, PyList_GET_SIZE(readings) * (Py_ssize_t)sizeof(Row))) return NULL;
     OWNED whole_form = PyTuple_GetSlice(form, 0, filled);
@@ -218,7 +186,7 @@ typedef struct {
 static PyObject *read_gradient(const AtNode *at, PyObject *gradient, PyObject *to_leaf, int is_spent) {
     OWNED version = version_of(gradient);
     OWNED key = version ? PyLong_FromVoidPtr(gradient) : NULL;
-    OWNED entry = key ? Py_XNewRef(PyDict_GetItem(at->known, key)) : NULL;
+    OWNED entry = key ? Py_XNewRef(PyDict_GetItemWithError(at->known, key)) : NULL;
     if (!key || (entry && is_spent && PyDict_DelItem(at->known, key))) return NULL;
     if (still_holds(entry, gradient, version, at->with_values)) {
         PyObject *reading = ITEM(entry, READING), *place = ITEM(reading, PLACE);
@@ -232,28 +200,27 @@ static PyObject *read_gradient(const AtNode *at, PyObject *gradient, PyObject *t
     return !new_entry || PyDict_SetItem(at->known, key, new_entry) ? NULL : Py_NewRef(reading);
 }
 
-/* `given` holds the ports, the gradients, and where their readings go. */
-static int read_ports(const AtNode *at, PyObject *const *given, int is_spent) {
-    OWNED ports = PySequence_Tuple(given[0]);
-    for (Py_ssize_t i = 0; ports && i < PyTuple_GET_SIZE(ports); i++) {
+static PyObject *read_ports(const AtNode *at, PyObject *ports, PyObject *gradients, int is_spent) {
+    if (!PyTuple_Check(ports)) return PyErr_Format(PyExc_TypeError, "expected a tuple of ports");
+    OWNED found = PyList_New(0);
+    for (Py_ssize_t i = 0; found && i < PyTuple_GET_SIZE(ports); i++) {
         PyObject *port = ITEM(ports, i); /* a GradientPort */
-        if (!IS_TUPLE(port, 4)) return PyErr_Format(PyExc_TypeError, "expected a port"), 0;
-        OWNED gradient = PyObject_GetItem(given[1], ITEM(port, 0));
+        if (!IS_TUPLE(port, 4)) return PyErr_Format(PyExc_TypeError, "expected a port");
+        OWNED gradient = PyObject_GetItem(gradients, ITEM(port, 0));
         if (gradient == Py_None) continue;
         OWNED reading = gradient ? read_gradient(at, gradient, ITEM(port, 3), is_spent) : NULL;
-        if (!reading || PyObject_SetItem(given[2], ITEM(port, 1), reading)) return 0;
+        if (!reading || !add_slot(found, ITEM(port, 1), reading)) return NULL;
     }
-    return ports != NULL;
+    return Py_XNewRef(found);
 }
 
-static PyObject *read_gradients(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    if (count != 10 || !IS_TUPLE(args[0], SHORTCUT_SIZE) || !PyDict_Check(args[2]))
-        return PyErr_Format(PyExc_TypeError, "expected the arguments of `_read_gradients`, with a shortcut for `read`");
+static PyObject *read_gradients(PyObject *shortcut, PyObject *const *args, Py_ssize_t count) {
+    if (count != 7 || !PyDict_Check(args[1])) return PyErr_Format(PyExc_TypeError, "expected what `_read_gradients` does");
     OWNED cache = PyDict_New();
-    const AtNode at = {args[0], args[1], cache, args[2]};
-    if (!cache || !read_ports(&at, args + 4, args[3] == Py_True) || !read_ports(&at, args + 7, 0)) return NULL;
-    Py_RETURN_NONE;
+    const AtNode at = {shortcut, args[0], cache, args[1]};
+    OWNED arrived = cache ? read_ports(&at, args[3], args[4], args[2] == Py_True) : NULL;
+    OWNED left = arrived ? read_ports(&at, args[5], args[6], 0) : NULL;
+    return left ? PyTuple_Pack(2, arrived, left) : NULL;
 }
 
 /* ---- the frames of a call ---- */
@@ -280,15 +247,30 @@ static PyObject *path_of(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return PyTuple_Pack(2, path, frame ? Py_True : Py_False);
 }
 
+/* ---- the module. Most functions are first bound to what all their calls share, as by `functools.partial`. ---- */
+
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
-static PyMethodDef methods[] = {FAST(slots_of), FAST(read_side), FAST(read_gradients), FAST(path_of), {0}};
+
+static PyObject *bind_slots_of(PyObject *module, PyObject *spelling) {
+    (void)module;
+    static PyMethodDef function = FAST(slots_of);
+    const int fits = IS_TUPLE(spelling, SPELLING_SIZE) && PyTuple_Check(ITEM(spelling, PLAIN_TYPES));
+    if (!fits || !PyDict_Check(ITEM(spelling, TEXTS))) return PyErr_Format(PyExc_TypeError, "expected a spelling");
+    return PyCFunction_New(&function, spelling);
+}
+
+static PyObject *bind_reader(PyObject *module, PyObject *shortcut) {
+    (void)module;
+    static PyMethodDef functions[] = {FAST(read_side), FAST(read_gradients)};
+    const int fits = IS_TUPLE(shortcut, SHORTCUT_SIZE) && PyDict_Check(ITEM(shortcut, MEMORIES));
+    if (!fits) return PyErr_Format(PyExc_TypeError, "expected a shortcut");
+    return PyCFunction_New(&functions[ITEM(shortcut, IS_FOR_GRADIENTS) == Py_True], shortcut);
+}
+
+static PyMethodDef methods[] = {
+    {"bind_slots_of", bind_slots_of, METH_O, NULL}, {"bind_reader", bind_reader, METH_O, NULL}, FAST(path_of), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_reading", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__reading(void) {
-    PyObject **const strings[] = {&requires_grad, &untyped_storage, &pop, &version_name,
-                                  &null_text,     &true_text,       &false_text};
-    const char *const texts[] = {"requires_grad", "untyped_storage", "pop", "_version", "null", "true", "false"};
-    for (size_t i = 0; i < sizeof texts / sizeof *texts; i++)
-        if (!(*strings[i] = PyUnicode_InternFromString(texts[i]))) return NULL;
-    return prepare_exchange() ? PyModule_Create(&definition) : NULL;
+    return (version_name = PyUnicode_InternFromString("_version")) ? PyModule_Create(&definition) : NULL;
 }

@@ -57,6 +57,7 @@ class BackwardHooks:
         """The functions are those of `Recorder`."""
         self._selection, self._log, self._resume, self._note_error = selection, log, resume, note_error
         self._read_gradients, self._make_side = sides.gradient_reader(reader), sides.side_reader(reader, {})
+        self._takes_everything = selection.wants_inputs and selection.wants_outputs and not selection.has_range
         self._cache = GradientCache(calls)
         self._handles: list[Any] = []
         self._prune_at = _HANDLES_BETWEEN_PRUNINGS
@@ -65,10 +66,12 @@ class BackwardHooks:
     # ---- hooks on nodes ----
 
     def attach(self, call: Call, stops: Stops) -> None:
+        """A node that has a hook already, from a call inside this one, does this call's work in that hook too."""
         handles = self._handles
         for node, stop in stops:
-            hook = NodeHook(BackwardHooks._collect, self, call, stop, sequence_number(node))
-            handles.append(node.register_prehook(hook) if stop.is_early else node.register_hook(hook))
+            hook = NodeHook(BackwardHooks._at_node, self, sequence_number(node), [(call, stop)])
+            if (handle := node.register_prehook(hook) if stop.is_early else node.register_hook(hook)) is not None:
+                handles.append(handle)
         if stop.route.shares_input:
             call.flags |= Flag.SHARED_INPUT.value
         if len(handles) >= self._prune_at:
@@ -85,42 +88,62 @@ class BackwardHooks:
         self._prune_at = max(_HANDLES_BETWEEN_PRUNINGS, 2 * len(self._handles))
 
     @torch_internals.hidden_from_dynamo
-    def _collect(self, call: Call, stop: Stop, node: int, first: Gradients, second: Gradients = ()) -> None:
+    def _at_node(self, node: int, work: list[tuple[Call, Stop]], first: Gradients, second: Gradients = ()) -> None:
         """An early hook is given what its node will receive. Any other, what that has computed, and has received."""
         if is_dynamo_compiling():  # as it is under compiled autograd
             return
         try:
             with no_torch_function():
-                backward_pass = backward_pass_id()
+                backward_pass, stop, received = backward_pass_id(), work[0][1], second or first
                 known = self._cache.at_node(backward_pass, node, stop.is_early, stop.is_builtin)
-                record = self._unfinished.get(backward_pass, _NO_RECORDS).get(call)
-                if record is None:
-                    route = stop.route
-                    record = self.begin(call, route.arriving_slots.copy(), route.leaving_slots.copy(), route.hook_count)
-                    if route.hook_count > 1:
-                        self.finish_later(backward_pass, call, record)
-                if stop.resumes:
-                    self._resume(call)
-                if record.is_wanted or self._has_come_into_range(call):
-                    arriving, received = stop.arriving if record.is_wanted else (), second or first
-                    self._read_gradients(
-                        call.choice.backward_values,
-                        known,
-                        not stop.is_early,
-                        arriving,
-                        received,
-                        record.inputs,
-                        stop.leaving,
-                        first,
-                        record.outputs,
-                    )
-                    if stop.has_more:
-                        self._read_the_rest(record, stop, first, received)
-                record.hooks_left -= 1
-                if not record.hooks_left:
-                    self.finish(record, backward_pass, call)
+                for call, stop in work:
+                    if stop.is_whole and self._takes_everything:
+                        self._record_at_once(call, stop, known, first, received)
+                    else:
+                        self._collect(call, stop, backward_pass, known, first, received)
         except Exception as error:
             self._note_error(error)
+
+    def _record_at_once(
+        self, call: Call, stop: Stop, known: KnownGradients, computed: Gradients, received: Gradients
+    ) -> None:
+        """Most ops make one node, and so have nothing to wait for."""
+        repeat = call.backward_passes
+        call.backward_passes = repeat + 1
+        if self._log.writer.is_open:
+            arrived, left = self._read_gradients(
+                call.choice.backward_values, known, not stop.is_early, stop.arriving, received, stop.leaving, computed
+            )
+            if arrived or left:
+                make_side = self._make_side
+                inputs, outputs = make_side(arrived, False, {}, NONE, ()), make_side(left, False, {}, NONE, ())
+                self._log.add(call, 1, repeat, inputs, outputs)
+
+    def _collect(
+        self, call: Call, stop: Stop, backward_pass: int, known: KnownGradients, computed: Gradients, received: Gradients
+    ) -> None:
+        record = self._unfinished.get(backward_pass, _NO_RECORDS).get(call)
+        if record is None:
+            route = stop.route
+            record = self.begin(call, route.arriving_slots.copy(), route.leaving_slots.copy(), route.hook_count)
+            if route.hook_count > 1:
+                self.finish_later(backward_pass, call, record)
+        if stop.resumes:
+            self._resume(call)
+        if record.is_wanted or self._has_come_into_range(call):
+            arriving = stop.arriving if record.is_wanted else ()
+            arrived, left = self._read_gradients(
+                call.choice.backward_values, known, not stop.is_early, arriving, received, stop.leaving, computed
+            )
+            if arrived:
+                record.inputs.update(arrived)
+            if left:
+                record.outputs.update(left)
+            if stop.has_more:
+                self._read_the_rest(record, stop, computed, received)
+        record.hooks_left -= 1
+        if not record.hooks_left:
+            self.finish(record, backward_pass, call)
 
     def _read_the_rest(self, record: BackwardRecord, stop: Stop, computed: Gradients, received: Gradients) -> None:
         """The gradients that have to be cut, added up, or handed back."""
@@ -153,9 +176,8 @@ class BackwardHooks:
         return self._read_one(call, gradient, self._cache.at_leaf(backward_pass, gradient))
 
     def _read_one(self, call: Call, gradient: torch.Tensor, known: KnownGradients) -> TensorRead | None:
-        found: Readings = {}
-        self._read_gradients(call.choice.backward_values, known, True, _ONE_PORT, (gradient,), found, (), (), found)
-        return found[""]
+        [(_, found)], _ = self._read_gradients(call.choice.backward_values, known, True, _ONE_PORT, (gradient,), (), ())
+        return found
 
     # ---- the beginning and the end of a record ----
 

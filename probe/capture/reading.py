@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from probe import devices, extensions, torch_internals
 from probe.capture import slicing
+from probe.capture.provenance import Memories
 from probe.capture.read_cache import CachedRead, ReadCache, TensorRead
 from probe.capture.slicing import Slicer
 from probe.devices.errors import device_call
@@ -62,11 +63,12 @@ class TensorReader(Listener):
         if summarise and devices.any_is_started():
             self._started_summariser()
 
-    def shortcut(self, *, is_for_gradients: bool) -> "Shortcut":
+    def shortcut(self, memories: Memories, *, is_for_gradients: bool) -> "Shortcut":
         """For `_reading.c`, in place of `read` or `read_gradient`."""
         writer, otherwise = self._writer, self.read_gradient if is_for_gradients else self.read
         host_parts = self._exchanges, _described, _describe, _native.summarise
-        return Shortcut(*host_parts, writer.summaries, writer.raw_blob, otherwise, is_for_gradients)
+        stores = writer.summaries, writer.raw_blob
+        return Shortcut(*host_parts, *stores, otherwise, is_for_gradients, memories, memories.pop)
 
     def read(self, tensor: torch.Tensor, with_values: bool, cache: ReadCache) -> TensorRead:
         if self._takes_shortcuts and (found := find_on_host(tensor)):
@@ -242,10 +244,12 @@ class Shortcut(NamedTuple):
     described: dict[bytes, Any]  # what `describe` said, by dtype, shape and stride
     describe: Callable[[torch.Tensor], tuple[Any, ...] | None]
     summarise: Callable[..., bytes | None]
-    number: Mapping[bytes, int]
+    number: dict[bytes, int]
     keep: Callable[[Data, int], int]
     otherwise: CachedRead
     is_for_gradients: bool
+    memories: Memories
+    forget: Callable[[Any], object]
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:

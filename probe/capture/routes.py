@@ -12,14 +12,14 @@ import torch
 
 from probe.capture.calls import Call, Callee
 from probe.capture.read_cache import Readings
-from probe.capture.sides import RecordSide
+from probe.capture.sides import RecordSide, form_of
 from probe.hooks.arguments import Slots
 from probe.hooks.gradients import GradientPort, InputEdges, count_terms, history_of
 from probe.records import Flag
 from probe.summary.tensors import PLAIN_TYPES, memory_layout_of
 from probe.torch_internals import BUILTIN_NODES, Node, next_sequence_number, sequence_number, view_base
 
-Ports = Sequence[GradientPort]
+Ports = tuple[GradientPort, ...]
 
 _CONTAINER = Flag.CONTAINER.value
 _REMEMBERED = 4096
@@ -48,6 +48,7 @@ class Stop:
     resumes: bool  # calls that are made from here on, in the backward pass, lie inside this one
     arriving: Ports
     leaving: Ports
+    is_whole: bool  # those ports are all that the record has, and are in its order
     has_more: bool  # it has some of the parts below, or hands a gradient back
     # The ports whose gradient has to be cut, or added to others, before it is that of a slot.
     arriving_parts: Ports
@@ -137,7 +138,9 @@ def _stops_for(
         (arriving, arriving_parts), (leaving, leaving_parts) = _split(arriving, {}), _split(leaving, term_counts)
         has_more = bool(arriving_parts or leaving_parts or (is_early and handed_back))
         resumes = is_early and is_container  # an op that hands its input back runs no code of its own
-        return Stop(route, is_early, is_builtin, resumes, arriving, leaving, has_more, arriving_parts, leaving_parts)
+        is_whole = hook_count == 1 and not (has_more or resumes)
+        ports = arriving, tuple(sorted(leaving, key=lambda port: slots[1].index(port[1])) if is_whole else leaving)
+        return Stop(route, is_early, is_builtin, resumes, *ports, is_whole, has_more, arriving_parts, leaving_parts)
 
     return [
         *(stop(arriving, (), is_early=True, is_builtin=True) for arriving in early),
@@ -164,7 +167,8 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
 
 def _is_settled_by_form(op: Callee, given: RecordSide, made: RecordSide) -> bool:
     """Whether the op is torch's own, and the forms say all that it could see of its arguments but their elements."""
-    if not op.is_torchs_own or len(given[0]) > _MOST_ARGUMENTS or any('{"object"' in text for _, text in given[0]):
+    form = form_of(given[0])
+    if not op.is_torchs_own or len(form) > _MOST_ARGUMENTS or any('{"object"' in text for _, text in form):
         return False
     tensors, readings = given[3] + made[3], given[2] + made[2]
     return all(

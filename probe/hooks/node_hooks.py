@@ -16,7 +16,10 @@ class Hooks(dict[int, Any]):
 
 
 class NodeHook(functools.partial[None]):
-    """A hook of the probe's. Any other is registered by torch, as ever."""
+    """A hook of the probe's, whose last argument is a list of its work. Any other is registered by torch, as ever.
+
+    One that comes right after another with the same arguments only adds to that one's list, and gets no handle.
+    """
 
     __slots__ = ()
 
@@ -51,6 +54,10 @@ def _cheap_for_own_hooks(register_any: Callable[[Hooks | None, Any], tuple[Hooks
             return register_any(hooks, hook)
         if hooks is None:
             hooks = Hooks()
+        elif kind is NodeHook and type(last := next(reversed(hooks.values()), None)) is NodeHook:
+            if last.args[:-1] == hook.args[:-1]:
+                last.args[-1].extend(hook.args[-1])
+                return hooks, None
         hooks[key := id(hook)] = hook
         if kind is LastingHook:
             return hooks, None

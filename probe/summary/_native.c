@@ -158,7 +158,6 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    if (!prepare_exchange()) return NULL;
     best_kernel = prepare_kernels();
     *(void **)&run_in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     *(void **)&thread_number = dlsym(RTLD_DEFAULT, "omp_get_thread_num");

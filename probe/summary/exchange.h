@@ -16,26 +16,32 @@ typedef struct { /* the start of DLPackExchangeAPI */
     uint32_t major_version, minor_version;
     void *previous, *allocate, *to_managed, *from_managed;
     int (*describe)(void *tensor, Described *);
-} Exchange;
+} Api;
 
 typedef struct {
     const char *address;
     Dtype dtype;
     int dims;
     int64_t offset, shape[MAX_DIMS], stride[MAX_DIMS];
+    PyObject *exchange; /* of the tensor's class; borrowed */
 } Elements;
 
-static PyObject *data_ptr, *is_neg, *storage_offset, *cdata;
+/* The items of `tensors.Exchange`. */
+enum { API, STORAGE_SIZE, DATA_PTR, STORAGE_OFFSET, IS_NEG, UNTYPED_STORAGE, CDATA, REQUIRES_GRAD, EXCHANGE_SIZE };
 
-static int prepare_exchange(void) {
-    return (data_ptr = PyUnicode_InternFromString("data_ptr")) && (is_neg = PyUnicode_InternFromString("is_neg")) &&
-           (storage_offset = PyUnicode_InternFromString("storage_offset")) &&
-           (cdata = PyUnicode_InternFromString("_cdata"));
+static inline PyObject *call_method(PyObject *exchange, int method, PyObject *tensor) {
+    return PyObject_Vectorcall(PyTuple_GET_ITEM(exchange, method), &tensor, 1, NULL);
+}
+
+static inline PyObject *get_property(PyObject *exchange, int property, PyObject *tensor) {
+    PyObject *descriptor = PyTuple_GET_ITEM(exchange, property);
+    const descrgetfunc get = Py_TYPE(descriptor)->tp_descr_get;
+    return get ? get(descriptor, tensor, NULL) : NULL;
 }
 
 /* -1 stands for an error. */
-static int64_t ask(PyObject *object, PyObject *method) {
-    PyObject *answer = PyObject_CallMethodNoArgs(object, method);
+static int64_t ask(PyObject *exchange, int method, PyObject *tensor) {
+    PyObject *answer = call_method(exchange, method, tensor);
     const int64_t number = answer ? PyLong_AsLongLong(answer) : -1;
     Py_XDECREF(answer);
     return number;
@@ -56,11 +62,12 @@ static Dtype dtype_of(const Described *d) {
     }
 }
 
-/* A storage can be shrunk beneath its tensors. `function` is the address of torch's aoti_torch_get_storage_size. */
-static int lies_in_storage(const Elements *e, PyObject *tensor, PyObject *function) {
+/* A storage can be shrunk beneath its tensors. */
+static int lies_in_storage(const Elements *e, PyObject *tensor) {
+    PyObject *function = PyTuple_GET_ITEM(e->exchange, STORAGE_SIZE);
     int32_t (*storage_size)(void **, int64_t *) = NULL;
-    if (function && PyLong_Check(function)) *(void **)&storage_size = PyLong_AsVoidPtr(function);
-    PyObject *number = storage_size ? PyObject_GetAttr(tensor, cdata) : NULL;
+    if (PyLong_Check(function)) *(void **)&storage_size = PyLong_AsVoidPtr(function);
+    PyObject *number = storage_size ? get_property(e->exchange, CDATA, tensor) : NULL;
     void *handle = number ? PyLong_AsVoidPtr(number) : NULL;
     Py_XDECREF(number);
     int64_t bytes, last = e->offset, reach;
@@ -74,23 +81,24 @@ static int lies_in_storage(const Elements *e, PyObject *tensor, PyObject *functi
 }
 
 /* Returns false, perhaps with an error set, for all but an ordinary tensor that lies whole in the host's memory.
- * `exchanges` maps each plain tensor class to its API, and None to the function for `lies_in_storage`. */
+ * `exchanges` maps each plain tensor class to its `Exchange`. */
 static int find_elements(Elements *out, PyObject *tensor, PyObject *exchanges) {
     enum { CPU = 1, WIDEST_ITEM = 16 };
-    PyObject *capsule = PyDict_GetItemWithError(exchanges, (PyObject *)Py_TYPE(tensor));
-    const Exchange *exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
-    if (!exchange || exchange->major_version != 1 || !exchange->describe) return 0;
+    PyObject *exchange = out->exchange = PyDict_GetItemWithError(exchanges, (PyObject *)Py_TYPE(tensor));
+    if (!exchange || !PyTuple_Check(exchange) || PyTuple_GET_SIZE(exchange) != EXCHANGE_SIZE) return 0;
+    const Api *api = PyCapsule_GetPointer(PyTuple_GET_ITEM(exchange, API), "dlpack_exchange_api");
+    if (!api || api->major_version != 1 || !api->describe) return 0;
     /* Asked first, since an error from DLPack takes milliseconds. A tensor with no memory, on the meta device or freed
      * by FSDP, has only its offset in its address. */
-    const int64_t address = ask(tensor, data_ptr);
-    out->offset = address > 0 ? ask(tensor, storage_offset) : -1;
+    const int64_t address = ask(exchange, DATA_PTR, tensor);
+    out->offset = address > 0 ? ask(exchange, STORAGE_OFFSET, tensor) : -1;
     if (out->offset < 0 || address <= out->offset * WIDEST_ITEM) return 0;
     Described d;
-    if (exchange->describe(tensor, &d) || d.device_type != CPU || d.dims >= MAX_DIMS) return 0;
+    if (api->describe(tensor, &d) || d.device_type != CPU || d.dims >= MAX_DIMS) return 0;
     out->address = (const char *)(intptr_t)address, out->dtype = dtype_of(&d), out->dims = d.dims;
     for (int dim = 0; dim < d.dims; dim++) out->shape[dim] = d.shape[dim], out->stride[dim] = d.stride[dim];
-    if (out->dtype == DTYPE_COUNT || ask(tensor, is_neg)) return 0;
-    return lies_in_storage(out, tensor, PyDict_GetItem(exchanges, Py_None));
+    if (out->dtype == DTYPE_COUNT || ask(exchange, IS_NEG, tensor)) return 0;
+    return lies_in_storage(out, tensor);
 }
 
 static void start_at(Cursor *cursor, const Elements *e) {

@@ -13,14 +13,28 @@ from probe.summary.device import CAPTURING
 from probe.summary.host import Geometry
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-# How C finds a tensor's elements. Older releases of torch lack it, and leave that to Python.
-EXCHANGES: dict[Any, Any] = {t: api for t in PLAIN_TYPES if (api := getattr(t, "__dlpack_c_exchange_api__", None))}
-if EXCHANGES:
-    EXCHANGES[None] = torch_internals.STORAGE_SIZE_ADDRESS  # how C checks that they are all there
 FREED = "its memory had been freed"
 _HOST = torch.device("cpu")
 _MAX_DENSE_ELEMENTS = 1 << 24
 MAX_BROADCAST_ELEMENTS = 1 << 31  # a larger view costs the program nothing, but would stall or exhaust the probe
+
+
+class Exchange(NamedTuple):
+    """How C finds the elements of one class of tensor. `exchange.h` knows the items by position."""
+
+    api: Any  # DLPack's
+    storage_size: int | None = torch_internals.STORAGE_SIZE_ADDRESS
+    # Torch's own methods and properties, which then need no look-up.
+    data_ptr: Any = torch_internals.NATIVE_TENSOR.data_ptr
+    storage_offset: Any = torch_internals.NATIVE_TENSOR.storage_offset
+    is_neg: Any = torch_internals.NATIVE_TENSOR.is_neg
+    untyped_storage: Any = torch_internals.NATIVE_TENSOR.untyped_storage
+    cdata: Any = torch_internals.CDATA
+    requires_grad: Any = torch_internals.NATIVE_TENSOR.requires_grad
+
+
+# Older releases of torch lack that API, and leave the finding to Python.
+EXCHANGES = {kind: Exchange(api) for kind in PLAIN_TYPES if (api := getattr(kind, "__dlpack_c_exchange_api__", None))}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
