@@ -13,7 +13,7 @@ from typing import Any
 from probe import redaction
 from probe.records import Layout
 
-Form = tuple[tuple[str, str], ...]  # slots, and their values as JSON
+Form = tuple[str, ...]  # a slot, its value as JSON, the next slot, and so on: flat, which is quick to make and to hash
 
 _WITHOUT_TEXT = ('{"tensor"', '{"torch"', '{"device"', '{"slice"')
 _ONLY_NUMBERS = re.compile(r'(?:\{"(?:tuple|slice|ellipsis)":|null|[-\d.,\[\]}])*')  # as in a shape or an index
@@ -36,11 +36,10 @@ class Symbol(str):
         return str(self)
 
 
-def encode_form(slots: Form) -> str:
+def encode_form(form: Form) -> str:
     """Secrets are redacted here, which costs nothing for a call whose form is known."""
-    names = _redacted_names([slot for slot, _ in slots])
-    members = []
-    for name, (slot, value) in zip(names, slots, strict=True):
+    slots, members = list(form[::2]), []
+    for name, slot, value in zip(_redacted_names(slots), slots, form[1::2], strict=True):
         if '"' in value and not value.startswith(_WITHOUT_TEXT) and not _ONLY_NUMBERS.fullmatch(value):
             value = encode_plain(_redacted(slot, decode_value(value)))
         members.append(f"{encode_basestring_ascii(name)}:{value}")

@@ -497,13 +497,8 @@ def ends_recomputation(error: BaseException) -> bool:
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
-def live_handles(handles: list[Any]) -> list[Any]:
-    """Those whose node or tensor still has hooks."""
-    return list(filter(operator.methodcaller("hooks_dict_ref"), handles))
-
-
-def hook_is_alive(handle: Any) -> bool:
-    return handle.hooks_dict_ref() is not None
+# Given a hook's handle: the table that holds it, or None if that has gone with its node or tensor.
+hooks_beside: Callable[[Any], dict[int, Any] | None] = operator.methodcaller("hooks_dict_ref")
 
 
 def in_nested_optimizer_step() -> bool:

@@ -57,7 +57,6 @@ class BackwardHooks:
         """The functions are those of `Recorder`."""
         self._selection, self._log, self._resume, self._note_error = selection, log, resume, note_error
         self._read_gradients, self._make_side = sides.gradient_reader(reader), sides.side_reader(reader, {})
-        self._takes_everything = selection.wants_inputs and selection.wants_outputs and not selection.has_range
         self._cache = GradientCache(calls)
         self._handles: list[Any] = []
         self._prune_at = _HANDLES_BETWEEN_PRUNINGS
@@ -84,7 +83,7 @@ class BackwardHooks:
             self._prune()
 
     def _prune(self) -> None:
-        self._handles = torch_internals.live_handles(self._handles)
+        self._handles = list(filter(torch_internals.hooks_beside, self._handles))
         self._prune_at = max(_HANDLES_BETWEEN_PRUNINGS, 2 * len(self._handles))
 
     @torch_internals.hidden_from_dynamo
@@ -97,7 +96,7 @@ class BackwardHooks:
                 backward_pass, stop, received = backward_pass_id(), work[0][1], second or first
                 known = self._cache.at_node(backward_pass, node, stop.is_early, stop.is_builtin)
                 for call, stop in work:
-                    if stop.is_whole and self._takes_everything:
+                    if stop.is_whole and self._selection.takes_whole_records:
                         self._record_at_once(call, stop, known, first, received)
                     else:
                         self._collect(call, stop, backward_pass, known, first, received)
@@ -120,7 +119,13 @@ class BackwardHooks:
                 self._log.add(call, 1, repeat, inputs, outputs)
 
     def _collect(
-        self, call: Call, stop: Stop, backward_pass: int, known: KnownGradients, computed: Gradients, received: Gradients
+        self,
+        call: Call,
+        stop: Stop,
+        backward_pass: int,
+        known: KnownGradients,
+        computed: Gradients,
+        received: Gradients,
     ) -> None:
         record = self._unfinished.get(backward_pass, _NO_RECORDS).get(call)
         if record is None:

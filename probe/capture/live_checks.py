@@ -13,7 +13,7 @@ import torch
 from probe import torch_internals
 from probe.capture.calls import Call
 from probe.capture.reading import TensorReader
-from probe.capture.sides import RecordSide, form_of
+from probe.capture.sides import RecordSide
 from probe.devices.errors import device_call
 from probe.forms import decode_form, encode_form
 from probe.records import PHASES, SUMMARY, Layout, Record, TensorInfo
@@ -141,7 +141,7 @@ def _tickets(side: RecordSide) -> Iterator[_Held]:
 
 
 def _slots(side: RecordSide) -> dict[str, object]:
-    slots, blobs = decode_form(encode_form(form_of(side[0]))), iter(_blobs(side))
+    slots, blobs = decode_form(encode_form(side[0])), iter(_blobs(side))
     for slot, value in slots.items():
         if isinstance(value, Layout):
             blob = next(blobs)

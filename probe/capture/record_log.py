@@ -2,8 +2,9 @@
 
 from probe.capture.calls import Call
 from probe.capture.live_checks import HeldTensors
-from probe.capture.sides import NO_SIDE, FlatForm, RecordSide, form_of
+from probe.capture.sides import NO_SIDE, RecordSide
 from probe.capture.stacks import Site, stored_sites
+from probe.forms import Form
 from probe.records import KINDS, Flag
 from probe.store.event_log import InternTable, pack_shape
 from probe.store.schema import NONE
@@ -11,7 +12,7 @@ from probe.store.writer import StepWriter
 
 # What many records have in common, such as those of one line in each layer: kind, op, phase, flags, site, detail and
 # the forms of both sides. It is looked up as a whole, and turned into columns only the first time.
-_Shape = tuple[str, str, int, int, Site | None, str | None, FlatForm, FlatForm]
+_Shape = tuple[str, str, int, int, Site | None, str | None, Form, Form]
 
 
 class RecordLog:
@@ -45,4 +46,4 @@ class RecordLog:
         kind, op, phase, flags, site, detail, inputs, outputs = shape
         strings, forms = self._strings, self.writer.forms
         named = strings[op], self._stacks[site], NONE if detail is None else strings[detail]
-        return pack_shape(KINDS.index(kind), phase, flags, *named, forms[form_of(inputs)], forms[form_of(outputs)])
+        return pack_shape(KINDS.index(kind), phase, flags, *named, forms[inputs], forms[outputs])

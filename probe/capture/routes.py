@@ -12,7 +12,7 @@ import torch
 
 from probe.capture.calls import Call, Callee
 from probe.capture.read_cache import Readings
-from probe.capture.sides import RecordSide, form_of
+from probe.capture.sides import RecordSide
 from probe.hooks.arguments import Slots
 from probe.hooks.gradients import GradientPort, InputEdges, count_terms, history_of
 from probe.records import Flag
@@ -167,8 +167,8 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
 
 def _is_settled_by_form(op: Callee, given: RecordSide, made: RecordSide) -> bool:
     """Whether the op is torch's own, and the forms say all that it could see of its arguments but their elements."""
-    form = form_of(given[0])
-    if not op.is_torchs_own or len(form) > _MOST_ARGUMENTS or any('{"object"' in text for _, text in form):
+    values = given[0][1::2]
+    if not op.is_torchs_own or len(values) > _MOST_ARGUMENTS or any('{"object"' in text for text in values):
         return False
     tensors, readings = given[3] + made[3], given[2] + made[2]
     return all(

@@ -113,6 +113,7 @@ class Selection:
         self._kept = [op_facts.respell_operators(part) for part in config.tensor_list]
         self.phases = _phases(config.includes("forward", "backward"), config.includes("backward", "forward"))
         self.wants_inputs, self.wants_outputs = config.includes("input", "output"), config.includes("output", "input")
+        self.takes_whole_records = self.wants_inputs and self.wants_outputs and not self.has_range
         self.outermost = Choice(
             0, 0 if self._listed else BOTH, BOTH if config.task == "tensor" and not config.bench_path else 0
         )

@@ -24,10 +24,9 @@ from probe.summary.tensors import PLAIN_TYPES
 if reading.IS_BUILT:
     from probe.capture import _reading
 
-FlatForm = tuple[str, ...]  # a slot, its value as JSON, the next slot, and so on. It is quicker to make and to hash.
 # A record's inputs or outputs, ready to be logged: its form and its rows, then each tensor's reading and the tensor.
 # Several are made for each call, so it is a plain tuple.
-RecordSide = tuple[FlatForm, bytes, list[TensorRead], list[Any]]
+RecordSide = tuple[Form, bytes, list[TensorRead], list[Any]]
 NO_SIDE: RecordSide = ((), b"", [], [])
 # Each value is a tensor, a reading of one, the text of a plain value, or None for a slot that is to be left out.
 ReadableSlots = Iterable[tuple[str, "torch.Tensor | TensorRead | str | None"]]
@@ -35,10 +34,6 @@ ReadableSlots = Iterable[tuple[str, "torch.Tensor | TensorRead | str | None"]]
 ReadSide = Callable[[ReadableSlots, bool, ReadCache, int, Collection[int]], RecordSide]
 ReadPorts = list[tuple[str, TensorRead]]  # slots, and the readings of their gradients
 ReadGradients = Callable[..., tuple[ReadPorts, ReadPorts]]
-
-
-def form_of(flat: FlatForm) -> Form:
-    return tuple(zip(flat[::2], flat[1::2], strict=True))
 
 
 class _Spelling(NamedTuple):

@@ -30,7 +30,7 @@ class TensorGradients:
     def watch(self, slot: str, tensor: torch.Tensor) -> None:
         """Safe to repeat."""
         identity, handle = self._watched.get(slot, _UNWATCHED)
-        if identity == torch_internals.identity(tensor) and torch_internals.hook_is_alive(handle):
+        if identity == torch_internals.identity(tensor) and torch_internals.hooks_beside(handle) is not None:
             return
         if same_object := identity[0] == id(tensor):
             handle.remove()

@@ -106,8 +106,7 @@ class InputEdges:
         for slot, tensor in inputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
-            base = view_base(tensor)
-            node = tensor.grad_fn if base is None or writes else torch_internals.settled_history(tensor)
+            base, node = view_base(tensor), tensor.grad_fn if writes else history_of(tensor)
             if node is None:
                 self._has_leaves = True
                 if base is not None and base.requires_grad:
@@ -127,8 +126,7 @@ class InputEdges:
         for slot, tensor in outputs:
             if isinstance(tensor, str) or not tensor.requires_grad:
                 continue
-            base = view_base(tensor)
-            node = tensor.grad_fn if base is None else torch_internals.settled_history(tensor)
+            base, node = view_base(tensor), history_of(tensor)
             port: GradientPort = (position := tensor.output_nr, slot, None, False)
             if input_slots := self._slots.get((node, position)):
                 call_ports.handed_back[slot] = input_slots[0]

@@ -54,8 +54,9 @@ def _cheap_for_own_hooks(register_any: Callable[[Hooks | None, Any], tuple[Hooks
             return register_any(hooks, hook)
         if hooks is None:
             hooks = Hooks()
-        elif kind is NodeHook and type(last := next(reversed(hooks.values()), None)) is NodeHook:
-            if last.args[:-1] == hook.args[:-1]:
+        elif kind is NodeHook:
+            last = next(reversed(hooks.values()), None)
+            if type(last) is NodeHook and last.args[:-1] == hook.args[:-1]:
                 last.args[-1].extend(hook.args[-1])
                 return hooks, None
         hooks[key := id(hook)] = hook

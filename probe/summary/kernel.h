@@ -96,17 +96,23 @@ INLINE int accept_tile(Totals *totals, const Tile *t, int light, double limit) {
     s->max = t->max > s->max ? t->max : s->max, s->min = t->min < s->min ? t->min : s->min;
     s->sum += t->sum, s->squares += t->squares, s->digest += t->digest, s->small_count += t->small_count;
     if (!light)
-        for (int column = 0; column < WIDTH; column++) totals->recent_columns[column] += t->columns[column];
+        for (int column = 0, used = columns_of(t->count); column < used; column++)
+            totals->recent_columns[column] += t->columns[column];
     return 1;
 }
 
-INLINE void flush_columns(Totals *t) {
-    for (int column = 0; column < WIDTH; column++) t->columns[column] += t->recent_columns[column];
-    memset(t->recent_columns, 0, sizeof t->recent_columns);
+INLINE void clear_columns(Totals *t, int used) {
+    memset(t->columns, 0, used * sizeof *t->columns);
+    memset(t->recent_columns, 0, used * sizeof *t->recent_columns);
+}
+
+INLINE void flush_columns(Totals *t, int used) {
+    for (int column = 0; column < used; column++)
+        t->columns[column] += t->recent_columns[column], t->recent_columns[column] = 0;
 }
 
 INLINE void mix_columns(float *out, const Totals *t, int64_t count) {
-    const int used = count < WIDTH ? (int)count : WIDTH;
+    const int used = columns_of(count);
     double sketch[SKETCH] = {0};
     for (int start = 0; start < used; start += 16) { /* short runs in float32, joined in float64 */
         Floats run[SKETCH / 8] = {{0}};
@@ -140,10 +146,11 @@ typedef struct {
 #define DEFINE_KERNEL(name, attributes, scan)                                                                    \
     attributes static void name##_add_tiles(Totals *t, Cursor *cursor, int64_t first, int64_t end, Task task) {  \
         const double limit = task.dtype == FLOAT16 ? 61440.0 : 0x1p56;                                           \
+        const int used = columns_of(cursor->count);                                                              \
         uint64_t buffer[TILE];                                                                                   \
         Tile tile;                                                                                               \
         tile.eps = (float)task.eps < task.eps ? nextafterf((float)task.eps, INFINITY) : (float)task.eps;         \
-        if (!task.light) memset(t, 0, sizeof *t);                                                                \
+        if (!task.light) clear_columns(t, used);                                                                 \
         t->sums = (Sums){.max = -INFINITY, .min = INFINITY};                                                     \
         for (int64_t n = first; n < end; n++) {                                                                  \
             tile.count = cursor->count - n * TILE < TILE ? (int)(cursor->count - n * TILE) : TILE;               \
@@ -156,7 +163,7 @@ typedef struct {
             else if (task.dtype == FLOAT16) SPECIALISED(scan, FLOAT16);                                          \
             if (task.dtype > FLOAT16 || !accept_tile(t, &tile, task.light, limit))                               \
                 add_tile_exactly(t, &tile, task, limit);                                                         \
-            if (!task.light && (n % FLUSH_TILES == FLUSH_TILES - 1 || n == end - 1)) flush_columns(t);           \
+            if (!task.light && (n % FLUSH_TILES == FLUSH_TILES - 1 || n == end - 1)) flush_columns(t, used);     \
         }                                                                                                        \
     }                                                                                                            \
     attributes static void name##_mix_columns(float *sketch, const Totals *t, int64_t count) {                   \

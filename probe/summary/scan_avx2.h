@@ -123,6 +123,6 @@ AVX2 INLINE void scan_avx2(Tile *t, Dtype dtype, int light) {
     }
     if (rows == ROWS) scan_whole_rows(t, ROWS, dtype);
     else if (rows) scan_whole_rows(t, rows, dtype);
-    else memset(t->columns, 0, sizeof t->columns);
+    else memset(t->columns, 0, t->count * sizeof *t->columns);
     scan_last_row(t, rows, dtype);
 }

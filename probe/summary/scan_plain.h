@@ -144,6 +144,6 @@ INLINE void scan_plainly(Tile *t, Dtype dtype, int light) {
     }
     if (rows == ROWS) scan_rows_by_quads(t, ROWS, dtype);
     else if (rows) scan_rows_by_quads(t, rows, dtype);
-    else memset(t->columns, 0, sizeof t->columns);
+    else memset(t->columns, 0, t->count * sizeof *t->columns);
     scan_last_row(t, rows, dtype);
 }

@@ -34,7 +34,9 @@ class Exchange(NamedTuple):
 
 
 # Older releases of torch lack that API, and leave the finding to Python.
-EXCHANGES = {kind: Exchange(api) for kind in PLAIN_TYPES if (api := getattr(kind, "__dlpack_c_exchange_api__", None))}
+EXCHANGES: dict[type, Exchange] = {
+    kind: Exchange(api) for kind in PLAIN_TYPES if (api := getattr(kind, "__dlpack_c_exchange_api__", None))
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

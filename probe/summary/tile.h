@@ -27,6 +27,7 @@ static uint32_t block_keys[BLOCKS][ROWS][8] __attribute__((aligned(64))); /* pos
 
 #define INLINE static inline __attribute__((always_inline))
 
+INLINE int columns_of(int64_t count) { return count < WIDTH ? (int)count : WIDTH; } /* that so many elements reach */
 INLINE int first_column(int block) { return block == BLOCKS - 1 ? WIDTH - 8 : 8 * block; }
 INLINE float from_bits(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 INLINE uint32_t to_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }

@@ -1,15 +1,16 @@
 """C runs the loops over a call's tensors and frames. Python alone must record the very same."""
 
+import math
 import random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from probe import PrecisionDebugger
 from probe.capture import modules, ops, reading, sides, stacks
-from probe.hooks import node_hooks
-from probe.hooks.patches import Patches
 from probe.records import PHASES
 from probe.store.writer import StepWriter
 from probe.summary import host, tensors
@@ -58,8 +59,23 @@ def test_slots_are_named_and_spelt_alike():
     tensors = [torch.ones(1), nn.Parameter(torch.ones(1)), torch.ones(1).as_subclass(Subclass)]
     plain = [None, True, False, 0, 1, -(2**70), 1.0, -0.0, 1e-320, float("nan"), float("inf"), "1", ..., torch.half]
     values = (*tensors, *plain, (1, 2), [tensors[0], None], {"key": tensors[1]}, slice(1, None), object())
+    values += (tuple(tensors[:2]), [tensors[0]], tuple(tensors), (), [], (tensors[0], 1), ((1, 2), 3), (2**70, 1))
     names = tuple(f"slot {number}" for number in range(len(values) + 1))
     assert sides.slots_of is not sides._slots_of and sides.slots_of(names, values) == sides._slots_of(names, values)
+
+
+atoms = st.sampled_from(
+    [None, ..., True, False, 0, 1, -1, 2**63, 0.0, -0.0, 1.0, math.nan, torch.half, torch.float, "1"]
+)
+items = atoms | st.builds(slice, atoms, atoms, atoms)
+sizes = st.lists(st.integers(0, 1), max_size=9).map(torch.Size)
+
+
+@needs_c
+@given(st.lists(items | sizes | st.lists(items, max_size=9) | st.lists(items, max_size=9).map(tuple)).map(tuple))
+def test_simple_values_that_c_has_seen_are_not_taken_for_others(values):
+    names = ("slot",) * len(values)
+    assert sides.slots_of(names, values) == sides.slots_of(names, values) == sides._slots_of(names, values)
 
 
 def test_a_view_is_known_again_after_its_layout_was_forgotten(record):
@@ -79,20 +95,3 @@ def test_a_tensor_that_cannot_be_read_costs_no_record(tmp_path, monkeypatch):
         leaf(3).sum().backward()
     dump = Recording(tmp_path)
     assert dump.errors and all("failed" in dump[f"Tensor.sum.0.{phase}"].inputs["0"].missing for phase in PHASES)
-
-
-def test_the_programs_own_node_hooks_keep_their_order_and_their_handles():
-    patches, heard, result = Patches(), [], leaf(2).sum()
-    node_hooks.register_cheaply(patches)
-    try:
-        handles = [
-            result.grad_fn.register_hook(kind(lambda *_, number=number: heard.append(number)))
-            for number, kind in enumerate([node_hooks.NodeHook, lambda hook: hook] * 3)
-        ]
-    finally:
-        patches.clear()
-    assert all(type(handle) is torch.utils.hooks.RemovableHandle for handle in handles[1::2])
-    handles[2].remove()
-    handles[3].remove()
-    result.backward()
-    assert heard == [0, 1, 4, 5]

@@ -27,6 +27,7 @@ from probe.capture import (
     record_log,
     recorder,
     routes,
+    selection,
 )
 from probe.hooks import compiled, gradients
 from probe.store import writer
@@ -258,6 +259,7 @@ PARTS = [
     (read_cache.GradientCache, "at_node"),
     (recorder.Recorder, "new_call"),
     (recorder, "locate"),
+    (selection.Selection, "choose"),
     (writer.StepWriter, "record"),
 ]
 
@@ -274,7 +276,8 @@ def test_an_error_inside_the_probe_never_reaches_the_program(tmp_path, monkeypat
 
     expected = run()
     monkeypatch.setattr(owner, name, eval(compile("lambda *_, **__: 1 / 0", f"{owner.__name__}.{name}", "eval")))
-    with caplog.at_level(logging.WARNING, "probe"), PrecisionDebugger(dump_path=tmp_path).record():
+    filters = {"tensor_list": ["Linear"]} if name == "choose" else {}  # without one, there is no choice to make
+    with caplog.at_level(logging.WARNING, "probe"), PrecisionDebugger(dump_path=tmp_path, **filters).record():
         assert run() == expected
     [error] = Recording(tmp_path).errors
     assert "ZeroDivisionError" in error and caplog.text.count("ZeroDivisionError") == 1

@@ -30,10 +30,10 @@ def _side(writer, slots):
         if isinstance(value, np.ndarray):
             summary = np.zeros(1, SUMMARY)
             summary["norm"] = value.size
-            form.append((slot, encode_layout(Layout(value.dtype.name, value.shape))))
+            form += slot, encode_layout(Layout(value.dtype.name, value.shape))
             rows += pack_tensor(writer.summaries[summary.tobytes()], writer.blob(value), NONE, False)
         else:
-            form.append((slot, encode_plain(value)))
+            form += slot, encode_plain(value)
     return writer.forms[tuple(form)], rows
 
 

@@ -81,10 +81,10 @@ class Tables:
 
     def _side(self, entry: JsonRecord, slots: Slots, *, is_output: bool) -> int:
         """Adds its rows, and returns its form."""
-        encoded = []
+        encoded: list[str] = []
         for slot, value in slots.items():
             if not isinstance(value, Tensor):
-                encoded.append((slot, encode_plain(value)))
+                encoded += slot, encode_plain(value)
                 continue
             summary, blob = self._read(value)
             layout, origin = value.layout, (NONE, False)
@@ -95,7 +95,7 @@ class Tables:
                 origin = self._origin(entry, np.frombuffer(summary, SUMMARY)[0], layout.size, is_result=is_result)
             index = NONE if summary is None else self._summaries.setdefault(summary, len(self._summaries))
             self._rows.append((index, blob, *origin))
-            encoded.append((slot, encode_layout(layout)))
+            encoded += slot, encode_layout(layout)
         return self._string(encode_form(tuple(encoded)))
 
     def _read(self, tensor: Tensor) -> tuple[bytes | None, int]:
