@@ -15,21 +15,21 @@ TILE = 8 * WIDTH
 HIGH_WORD_FACTOR = 0x9E3779B97F4A7C15  # folds the upper half of a 64-bit element into its word
 
 
-def _splitmix64(start: int, count: int) -> Array:
-    state = (np.arange(start, start + count, dtype=np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+def _splitmix64(start: int, numbers: Array) -> Array:
+    state = (numbers.astype(np.uint64) + np.uint64(start + 1)) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed: Array = state ^ (state >> np.uint64(31))
     return mixed
 
 
-def _odd_keys(start: int, count: int) -> Array:
-    keys: Array = ((_splitmix64(start, count) >> np.uint64(32)) | np.uint64(1)).astype(np.uint32).view(np.int32)
+def _odd_keys(start: int, numbers: Array) -> Array:
+    keys: Array = ((_splitmix64(start, numbers) >> np.uint64(32)) | np.uint64(1)).astype(np.uint32).view(np.int32)
     return keys
 
 
-def tile_keys(first_tile: int, count: int) -> Array:
-    return _odd_keys((1 << 32) + first_tile, count)
+def tile_keys(tile_numbers: Array) -> Array:
+    return _odd_keys(1 << 32, tile_numbers)
 
 
 def needs_second_sketch(size: int) -> bool:
@@ -48,6 +48,7 @@ def extreme_limit(dtype: str) -> float:
     return 61440.0 if dtype == "float16" else 2.0**56
 
 
-POSITION_KEYS = _odd_keys(0, TILE)
-MIXER_BITS = _splitmix64(1 << 31, WIDTH)  # bit k of a column's number says whether sum k subtracts that column
+POSITION_KEYS = _odd_keys(0, np.arange(TILE))
+# Bit k of a column's number says whether sum k subtracts that column.
+MIXER_BITS = _splitmix64(1 << 31, np.arange(WIDTH))
 MIXER = 1.0 - 2.0 * ((MIXER_BITS[:, None] >> np.arange(SKETCH_SIZE, dtype=np.uint64)) & np.uint64(1))

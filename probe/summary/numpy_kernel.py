@@ -81,7 +81,7 @@ def _chunks(values: Array, dtype: str) -> Iterator[Array]:
 
 @functools.lru_cache(maxsize=16)
 def _keys(first_tile: int) -> tuple[Array, Array]:
-    keys = (tile_keys(first_tile, _CHUNK // TILE)[:, None] * POSITION_KEYS).reshape(-1)
+    keys = (tile_keys(first_tile + np.arange(_CHUNK // TILE))[:, None] * POSITION_KEYS).reshape(-1)
     return keys.astype(np.int64), np.sign(keys).astype(np.float64)
 
 

@@ -1,5 +1,6 @@
 """What is asked of a device about one tensor, and what comes back."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -55,6 +56,7 @@ def flat_geometry(dtype: torch.dtype, count: int) -> host.Geometry:
     return host.Geometry.of(str(dtype).removeprefix("torch."), dtype.itemsize, (count,), (1,))
 
 
+@functools.lru_cache(maxsize=64)
 def float32_threshold(eps: float) -> np.float32:
     """The float32 values under this number are exactly those under `eps`."""
     with np.errstate(over="ignore"):

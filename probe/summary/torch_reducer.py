@@ -7,8 +7,8 @@ TF32 setting.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from probe.summary.numpy_kernel import EXTREME_SCALE, Totals
 from probe.summary.results import Deliver, DeviceResult, flat_geometry, float32_threshold
 from probe.summary.transfers import Outbox, allocate, copy_range
 
+_Figure = TypeVar("_Figure")
+
 # Those whose every value is exact in float32.
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.uint8, torch.int8, torch.int16})
 # 12.5 million elements. Reducing them takes 15 bytes for each, and a backend may need up to 8 more for a cast.
@@ -31,24 +33,25 @@ _FEWEST_TILES_AT_ONCE = 16  # with less memory than that takes, the launches wou
 _GROUP = 32  # tiles whose columns are summed on the device; more would cost float32 precision
 
 
-class _Figures(NamedTuple):
-    """Each holds one float32 for each tile. The counts include the zeros that pad a tile."""
+@dataclass(slots=True)
+class _Figures(Generic[_Figure]):
+    """On the device, each holds one float32 for each tile. The counts include the zeros that pad a tile."""
 
-    nan_count: torch.Tensor
-    finite_count: torch.Tensor
-    sketched_count: torch.Tensor
-    negative_inf_count: torch.Tensor
-    small_count: torch.Tensor
-    high: torch.Tensor
-    low: torch.Tensor
-    sum: torch.Tensor
-    scale: torch.Tensor
-    squares: torch.Tensor  # of the elements over `scale`, so that tiny ones do not underflow
-    extreme_sum: torch.Tensor  # of the elements times EXTREME_SCALE
-    extreme_squares: torch.Tensor
+    nan_count: _Figure
+    finite_count: _Figure
+    sketched_count: _Figure
+    negative_inf_count: _Figure
+    small_count: _Figure
+    high: _Figure
+    low: _Figure
+    sum: _Figure
+    scale: _Figure
+    squares: _Figure  # of the elements over `scale`, so that tiny ones do not underflow
+    extreme_sum: _Figure  # of the elements times EXTREME_SCALE
+    extreme_squares: _Figure
 
 
-_FIGURE_COUNT = len(_Figures._fields)
+_FIGURE_COUNT = len(fields(_Figures))
 _TILE_BYTES = 8 + 4 * _FIGURE_COUNT  # of results: its digest and its figures
 _GROUP_BYTES = 4 * WIDTH
 
@@ -157,15 +160,14 @@ class TorchReducer:
 
 def _plan(parts: Sequence[_Part]) -> Array:
     """All that the device needs to know about a buffer, for one transfer."""
-    filled, keys, groups, thresholds = [], [], [], []
-    for part in parts:
-        numbers = np.arange(part.tiles.stop - part.tiles.start)
-        filled.append(np.minimum(part.size - TILE * numbers, TILE))
-        keys.append(tile_keys(part.start // TILE, len(numbers)))
-        groups.append(part.groups.start + numbers // _GROUP)
-        thresholds.append(np.full(len(numbers), float32_threshold(part.job.eps or 0.0)).view(np.int32))
+    tile_counts = [part.tiles.stop - part.tiles.start for part in parts]
+    facts = [(part.tiles.start, part.groups.start, part.start, part.size) for part in parts]
+    first_tile, first_group, start, size = np.repeat(facts, tile_counts, axis=0).T  # of each tile's part
+    numbers = np.arange(len(size)) - first_tile
+    filled, keys = np.minimum(size - TILE * numbers, TILE), tile_keys(start // TILE + numbers)
+    thresholds = np.repeat([float32_threshold(part.job.eps or 0.0) for part in parts], tile_counts).view(np.int32)
     constants = np.array([-np.inf, np.inf, 0], np.float32).view(np.int32)
-    per_tile = [*filled, *keys, *groups, *thresholds]
+    per_tile = [filled, keys, first_group + numbers // _GROUP, thresholds]
     return np.concatenate([*per_tile, POSITION_KEYS, np.arange(TILE), constants]).astype(np.int32)
 
 
@@ -202,7 +204,7 @@ class _Piece:
         torch.mul(tile_keys[:, None], position_keys, out=self._keys)
         torch.sum(self._wide.copy_(self._words).mul_(self._keys), 1, out=out)
 
-    def measure(self, out: _Figures, constants: torch.Tensor, eps: torch.Tensor | None) -> torch.Tensor:
+    def measure(self, out: _Figures[torch.Tensor], constants: torch.Tensor, eps: torch.Tensor | None) -> torch.Tensor:
         """Returns the elements that belong in the sketch, and zeros for the others."""
         (minus_inf, plus_inf, zero), finite, mask = constants, self._finite, self._mask
         spare, work = self._wide.view(torch.float32).view(2, -1, TILE)
@@ -241,30 +243,40 @@ class _Piece:
 
 
 def _receive(parts: Sequence[_Part], data: Array) -> None:
-    tile_count = parts[-1].tiles.stop
-    digests = data[: 8 * tile_count].view(np.int64)
+    """The tiles of all parts are added up at once, since NumPy's calls for each part would cost more than its sums."""
+    tile_count, starts = parts[-1].tiles.stop, [part.tiles.start for part in parts]
+    digests = np.add.reduceat(data[: 8 * tile_count].view(np.int64), starts).tolist()
     figures = data[8 * tile_count : _TILE_BYTES * tile_count].view(np.float32).reshape(_FIGURE_COUNT, -1)
     columns = data[_TILE_BYTES * tile_count :].view(np.float32).reshape(-1, WIDTH)
-    for part in parts:
-        job, totals, own = part.job, part.job.totals, _Figures(*figures[:, part.tiles].astype(np.float64))
-        padded = TILE * len(own.sum)
-        nans, finite = int(own.nan_count.sum()), int(own.finite_count.sum())
+    for part, digest, own in zip(parts, digests, _by_part(figures, starts), strict=True):
+        job, totals = part.job, part.job.totals
+        padded = TILE * (part.tiles.stop - part.tiles.start)
+        nans, finite = int(own.nan_count), int(own.finite_count)
         totals.count += part.size
         totals.nan_count += nans
         totals.inf_count += padded - finite - nans
-        totals.extreme_count += finite - int(own.sketched_count.sum())
-        totals.max, totals.min = max(totals.max, float(own.high.max())), min(totals.min, float(own.low.min()))
-        totals.sum += float(own.sum.sum())
-        totals.extreme_sum += float(own.extreme_sum.sum())
-        totals.sketched_norm = math.hypot(totals.sketched_norm, math.sqrt((own.squares * own.scale**2).sum()))
-        totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(own.extreme_squares.sum()) / EXTREME_SCALE)
+        totals.extreme_count += finite - int(own.sketched_count)
+        totals.max, totals.min = max(totals.max, own.high), min(totals.min, own.low)
+        totals.sum += own.sum
+        totals.extreme_sum += own.extreme_sum
+        totals.sketched_norm = math.hypot(totals.sketched_norm, math.sqrt(own.squares))
+        totals.extreme_norm = math.hypot(totals.extreme_norm, math.sqrt(own.extreme_squares) / EXTREME_SCALE)
         if job.eps is None:
-            totals.digest += int(digests[part.tiles].sum())
+            totals.digest += digest
             totals.columns += columns[part.groups].sum(axis=0, dtype=np.float64)
         else:
-            job.negative_inf_count += int(own.negative_inf_count.sum())
-            job.small_count += max(int(own.small_count.sum()) - (padded - part.size), 0)  # with eps 0, none is small
+            job.negative_inf_count += int(own.negative_inf_count)
+            job.small_count += max(int(own.small_count) - (padded - part.size), 0)  # with eps 0, none is small
         job.deliver_if_whole()
+
+
+def _by_part(figures: Array, starts: list[int]) -> list[_Figures[float]]:
+    """From those of each tile. Their `squares` are scaled no longer, and their `scale` means nothing."""
+    tiles: _Figures[Array] = _Figures(*(wide := figures.astype(np.float64)))
+    tiles.squares *= tiles.scale**2
+    parts: _Figures[Array] = _Figures(*(sums := np.add.reduceat(wide, starts, axis=1)))
+    parts.high[:], parts.low[:] = np.maximum.reduceat(tiles.high, starts), np.minimum.reduceat(tiles.low, starts)
+    return [_Figures(*row) for row in sums.T.tolist()]
 
 
 def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
