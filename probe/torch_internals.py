@@ -5,6 +5,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import itertools
 import operator
 import os
 import re
@@ -160,17 +161,24 @@ def is_torchs_own(function: Any) -> bool:
 _NATIVE_HOMES = [(torch.Tensor, vars(_C.TensorBase))] + [
     (module, dict(vars(module))) for module in (_C._nn, _C._linalg, _C._fft, _C._special)
 ]
+_NativePlace = tuple[Any, str, Callable[..., Any]]
+_replaced_natives: dict[tuple[int, str], _NativePlace] = {}  # searched first, since there are hundreds of others
 
 
 def native_function_behind(function: Any) -> Callable[..., Any] | None:
     """The method or builtin that a program has hidden by putting this function in its place."""
-    if is_torchs_own(function):
+    if function is torch.device or is_torchs_own(function):  # a mode is handed that class too
         return None
-    for home, natives in _NATIVE_HOMES:
-        for name in vars(home).keys() & natives.keys():
-            if getattr(home, name, None) is function:
-                return natives[name]  # type: ignore[no-any-return]
+    for home, name, native in itertools.chain(list(_replaced_natives.values()), _native_places()):
+        if getattr(home, name, None) is function:
+            _replaced_natives[id(home), name] = home, name, native
+            return native
     return None
+
+
+def _native_places() -> Iterator[_NativePlace]:
+    for home, natives in _NATIVE_HOMES:
+        yield from ((home, name, natives[name]) for name in vars(home).keys() & natives.keys())
 
 
 PARSE_TO: Callable[..., Any] = _C._nn._parse_to  # reads the arguments of `Module.to`
