@@ -291,6 +291,6 @@ def has_triton() -> bool:
     """One that can compile the kernel. The compiler of Triton 3.2 aborts the whole process on it."""
     try:
         import triton
-    except Exception:  # it is absent, or broken
-        return False
+    except Exception as error:  # a broken one counts, so that the attempt to use it tells the user what is wrong
+        return not (isinstance(error, ModuleNotFoundError) and error.name == "triton")
     return tuple(map(int, re.findall(r"\d+", getattr(triton, "__version__", "0"))[:2])) >= _OLDEST_TRITON

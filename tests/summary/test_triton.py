@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -12,7 +13,9 @@ from unittest import mock
 import pytest
 import torch
 
-from probe.summary.device import has_triton
+import probe.summary
+from probe import devices
+from probe.summary.device import DeviceSummariser, has_triton
 from probe.summary.keys import TILE
 from tests.summary import triton_runs
 from tests.summary.test_summaries import (
@@ -23,6 +26,7 @@ from tests.summary.test_summaries import (
     decoded,
     samples,
 )
+from tests.support.forked import run_forked
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 needs_interpreter = pytest.mark.skipif(
@@ -215,3 +219,26 @@ def test_the_rare_cases_compile(capability, dtype, shape, stride):
 def test_a_triton_whose_compiler_would_abort_is_not_used(monkeypatch, release, is_used):
     monkeypatch.setattr(triton, "__version__", release)
     assert has_triton.__wrapped__() == is_used
+
+
+@pytest.mark.parametrize("is_installed", [True, False], ids=["broken", "absent"])
+def test_a_triton_that_cannot_be_imported_gets_a_note_if_it_is_installed(tmp_path, is_installed):
+    def program():
+        (tmp_path / "triton.py").write_text("import its_missing_library")
+        sys.path.insert(0, str(tmp_path))
+        for name in [name for name in sys.modules if "triton" in name and name.startswith(("triton", "probe"))]:
+            del sys.modules[name]
+            vars(probe.summary).pop(name.rpartition(".")[2], None)
+        if not is_installed:
+            sys.modules["triton"] = None
+        has_triton.cache_clear()
+        devices.named("cpu").triton_programs = lambda card: 3
+        notes, results, tensor = [], [], torch.randn(10_000)
+        summariser = DeviceSummariser(notes.append, notes.append)
+        summariser.submit(tensor, results.append)
+        summariser.drain()
+        assert_is_summary_of(results[0], tensor)
+        assert ["its_missing_library" in note for note in notes] == [True] * is_installed
+
+    ending = run_forked(program)
+    assert ending.status == 0, ending.err
