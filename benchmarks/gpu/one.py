@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -28,7 +29,7 @@ def observer(tool, model, optimizer, folder):
     if tool == "torch-ops":
         from probe.summary import device
 
-        device._has_triton = lambda: False
+        mock.patch.object(device, "has_triton", lambda: False).start()
     task = tool if tool in ("tensor", "structure") else "statistics"
     return recorder(tool if tool in ("peer", "debug-mode") else "probe", task, folder / "dump", model)
 
