@@ -1,4 +1,4 @@
-/* The loops of sides.py over a call's tensors, and that of stacks.py over its frames. Those files say what they do.
+/* The loops of sides.py over a call's arguments, and that of stacks.py over its frames. Those files say what they do.
  * An ordinary tensor in the host's memory is read here too; any other is handed to `TensorReader`. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -10,7 +10,8 @@
 #define ITEM PyTuple_GET_ITEM
 #define IS_TUPLE(object, size) (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == (size))
 /* The items of `reading.Shortcut`. */
-enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, MEMORIES, FORGET, SHORTCUT_SIZE };
+enum { EXCHANGES, KINDS, DESCRIBE, SUMMARISE, NUMBER, KEEP, OTHERWISE, IS_FOR_GRADIENTS, MEMORIES, FORGET };
+enum { SHORTCUT_SIZE = FORGET + 1 };
 enum { TEXT, NAME, ORDER, SPAN, CODE, SHAPE, STRIDE, KIND_SIZE }; /* what its `describe` returns */
 enum { LAYOUT, SUMMARY, BLOB, STORAGE, PLACE, READING_SIZE };    /* TensorRead */
 enum { TENSOR, VERSION, WITH_VALUES, TO_LEAF, READING, KNOWN_SIZE }; /* an entry of KnownGradients */
@@ -215,7 +216,8 @@ static PyObject *read_ports(const AtNode *at, PyObject *ports, PyObject *gradien
 }
 
 static PyObject *read_gradients(PyObject *shortcut, PyObject *const *args, Py_ssize_t count) {
-    if (count != 7 || !PyDict_Check(args[1])) return PyErr_Format(PyExc_TypeError, "expected what `_read_gradients` does");
+    if (count != 7 || !PyDict_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected what `_read_gradients` does");
     OWNED cache = PyDict_New();
     const AtNode at = {shortcut, args[0], cache, args[1]};
     OWNED arrived = cache ? read_ports(&at, args[3], args[4], args[2] == Py_True) : NULL;

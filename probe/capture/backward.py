@@ -37,7 +37,7 @@ class BackwardRecord:
     is_wanted: bool
     inputs: Readings
     outputs: Readings
-    hooks_left: int
+    stops_left: int
     sums: GradientSums | None = None
 
 
@@ -93,9 +93,9 @@ class BackwardHooks:
             return
         try:
             with no_torch_function():
-                backward_pass, stop, received = backward_pass_id(), work[0][1], second or first
-                known = self._cache.at_node(backward_pass, node, stop.is_early, stop.is_builtin)
+                backward_pass, received = backward_pass_id(), second or first
                 for call, stop in work:
+                    known = self._cache.at_node(backward_pass, node, stop.is_early, stop.is_builtin)
                     if stop.is_whole and self._selection.takes_whole_records:
                         self._record_at_once(call, stop, known, first, received)
                     else:
@@ -130,8 +130,8 @@ class BackwardHooks:
         record = self._unfinished.get(backward_pass, _NO_RECORDS).get(call)
         if record is None:
             route = stop.route
-            record = self.begin(call, route.arriving_slots.copy(), route.leaving_slots.copy(), route.hook_count)
-            if route.hook_count > 1:
+            record = self.begin(call, route.arriving_slots.copy(), route.leaving_slots.copy(), route.stop_count)
+            if route.stop_count > 1:
                 self.finish_later(backward_pass, call, record)
         if stop.resumes:
             self._resume(call)
@@ -146,8 +146,8 @@ class BackwardHooks:
                 record.outputs.update(left)
             if stop.has_more:
                 self._read_the_rest(record, stop, computed, received)
-        record.hooks_left -= 1
-        if not record.hooks_left:
+        record.stops_left -= 1
+        if not record.stops_left:
             self.finish(record, backward_pass, call)
 
     def _read_the_rest(self, record: BackwardRecord, stop: Stop, computed: Gradients, received: Gradients) -> None:
@@ -186,14 +186,14 @@ class BackwardHooks:
 
     # ---- the beginning and the end of a record ----
 
-    def begin(self, call: Call, inputs: Readings, outputs: Readings, hook_count: int = 0) -> BackwardRecord:
+    def begin(self, call: Call, inputs: Readings, outputs: Readings, stop_count: int = 0) -> BackwardRecord:
         """The call's next backward record. `inputs` and `outputs` have its slots, in order, and are to be filled."""
         repeat, is_wanted = call.backward_passes, call.choice.backward and self._log.writer.is_open
         call.backward_passes = repeat + 1
         if self._selection.has_range:
             self._selection.scope.began |= call.choice.starts_range
             is_wanted &= self._selection.scope.begin(call.name("backward", repeat))
-        return BackwardRecord(call, repeat, is_wanted, inputs, outputs, hook_count)
+        return BackwardRecord(call, repeat, is_wanted, inputs, outputs, stop_count)
 
     def finish_later(self, backward_pass: int, owner: object, record: BackwardRecord) -> None:
         """A pass may skip some of a call's nodes. What its owner has not finished by the end is finished then."""

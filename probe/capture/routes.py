@@ -1,4 +1,4 @@
-"""Which autograd nodes get a call's hooks, and which gradient of each belongs to which slot.
+"""At which autograd nodes a call's gradients are read, and which gradient of each belongs to which slot.
 
 Finding that out takes a walk through the call's nodes. Two calls of one of torch's ops make the same nodes if their
 arguments have the same form, so the walk is made once for each form, and later calls follow the paths that it found.
@@ -28,9 +28,9 @@ _MOST_ARGUMENTS = 16  # of a call whose route is remembered
 
 @dataclass(slots=True)
 class Route:
-    """What the hooks of a call have in common. It refers to no node, so calls can share it."""
+    """What the stops of a call have in common. It refers to no node, so calls can share it."""
 
-    hook_count: int
+    stop_count: int
     arriving_slots: Readings  # in the order of the record, and all None
     leaving_slots: Readings
     handed_back: Sequence[tuple[str, str]]  # an output's slot, and that of the untouched input which it is
@@ -40,7 +40,7 @@ class Route:
 
 @dataclass(slots=True)
 class Stop:
-    """One hook of a call."""
+    """What a call has to do at one node."""
 
     route: Route
     is_early: bool  # it runs before its node, and not after
@@ -131,14 +131,14 @@ def _stops_for(
     term_counts = count_terms(leaving for _, _, leaving in late)
     # With no input gradient to wait for, only the end of the pass shows that the calls inside it are done.
     waits_for_the_end = is_container and not late and not handed_back
-    hook_count = len(early) + len(late) + waits_for_the_end
-    route = Route(hook_count, dict.fromkeys(slots[0]), dict.fromkeys(slots[1]), handed_back, term_counts, shares_input)
+    stop_count = len(early) + len(late) + waits_for_the_end
+    route = Route(stop_count, dict.fromkeys(slots[0]), dict.fromkeys(slots[1]), handed_back, term_counts, shares_input)
 
     def stop(arriving: Ports, leaving: Ports, *, is_early: bool, is_builtin: bool) -> Stop:
         (arriving, arriving_parts), (leaving, leaving_parts) = _split(arriving, {}), _split(leaving, term_counts)
         has_more = bool(arriving_parts or leaving_parts or (is_early and handed_back))
         resumes = is_early and is_container  # an op that hands its input back runs no code of its own
-        is_whole = hook_count == 1 and not (has_more or resumes)
+        is_whole = stop_count == 1 and not (has_more or resumes)
         ports = arriving, tuple(sorted(leaving, key=lambda port: slots[1].index(port[1])) if is_whole else leaving)
         return Stop(route, is_early, is_builtin, resumes, *ports, is_whole, has_more, arriving_parts, leaving_parts)
 

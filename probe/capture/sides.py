@@ -1,6 +1,6 @@
 """The loops over a call's arguments, its results, and its gradients at a node.
 
-Nearly all of a record's work lies here, so `_reading.c` has the same loops, which are used where it is built.
+Nearly all of a record's work lies here, so `_reading.c` and `slots.h` have the same loops, for where C is built.
 """
 
 import functools
