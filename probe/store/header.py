@@ -70,6 +70,15 @@ class Header:
         return self.config.get("level")
 
     @property
+    def records_ops(self) -> bool:
+        return self.level != "L0"
+
+    @property
+    def records_modules(self) -> bool:
+        """And with them, their parameters' gradients."""
+        return self.level != "L1"
+
+    @property
     def is_multi_rank(self) -> bool:
         return self.world_size > 1
 

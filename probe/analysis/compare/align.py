@@ -61,6 +61,16 @@ class Alignment:
         return np.isin(np.arange(len(self.golden.records) + 1), self.golden_of)
 
     @property
+    def pairs_modules(self) -> bool:
+        """Whether the levels of both runs record them."""
+        return self.target.trace.header.records_modules and self.golden.trace.header.records_modules
+
+    @property
+    def only_one_has_ops(self) -> bool:
+        """Then ops lack partners because of the levels, and not because the runs call other ones."""
+        return self.target.trace.header.records_ops != self.golden.trace.header.records_ops
+
+    @property
     def tools(self) -> tuple[Tool, Tool]:
         """The programs that wrote the target and the golden."""
         return self.target.trace.header.tool, self.golden.trace.header.tool

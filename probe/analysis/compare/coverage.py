@@ -20,7 +20,7 @@ from probe.analysis.compare.outcomes import Outcome, added_errors, first_other_t
 from probe.analysis.compare.settings import Differences, differences
 from probe.analysis.compare.shards.fits import Join
 from probe.analysis.compare.state import Blame
-from probe.analysis.dataflow import MODULE, PARAMETER_GRAD, Dataflow
+from probe.analysis.dataflow import MODULE, OP, PARAMETER_GRAD, Dataflow
 from probe.analysis.nonfinite import nan_result
 from probe.analysis.result import Coverage
 from probe.dtypes import is_narrow
@@ -175,8 +175,8 @@ class CoverageCounts:
         sides = (target, paired, compared, compared), (golden, golden_paired, golden_compared, stood_for(d, compared))
         for side, of_run in enumerate(sides):
             left_out = np.zeros(len(of_run[1]), bool) if d.set_aside.updates is None else d.set_aside.updates[side]
-            flow, other = (golden, target) if side else (target, golden)
-            of_modules = (flow.of_kind(MODULE) | flow.of_kind(PARAMETER_GRAD)) & (other.trace.header.level == "L1")
+            flow = of_run[0]
+            of_modules = (flow.of_kind(MODULE) | flow.of_kind(PARAMETER_GRAD)) & (not d.pairs_modules)
             excuses_views = ours.records_every_op != theirs.records_every_op
             self._add_side(side, *of_run, d.kinds[side], left_out, of_modules, excuses_views)
 
@@ -192,15 +192,18 @@ class CoverageCounts:
         of_modules: Array,
         excuses_views: bool,
     ) -> None:
-        """A record is covered if another like it was compared, as in a warm-up pass, or a call around it was.
+        """A record is covered if it or a call around it was compared, or if that holds of another like it.
 
         Those that are `left_out`, or `of_modules` that the other run's level does not record, count neither way.
         """
-        covered = np.append(np.isin(kinds, kinds[compared[:-1]]) | flow.flagged(Flag.RECOMPUTED), False) | vouched_for
+        is_checked = compared | vouched_for
+        is_checked |= _inside(flow, is_checked)
+        # Modules are of one kind if they have one path, which all outermost ones do, whatever their class.
+        likeness = kinds << 32 | np.where(flow.records["kind"] == OP, 0, flow.records["op"])
+        is_repeat = np.isin(likeness, likeness[is_checked[:-1]]) | flow.flagged(Flag.RECOMPUTED)
         # Only one of the two tools may record these.
         is_excused = np.append(flow.ops_with("view", "index", "cast") & excuses_views, False)
-        covered |= is_excused
-        covered |= _inside(flow, covered)
+        covered = np.append(is_repeat, False) | is_excused
         # A view or a cast that only one run makes changes no value, so it counts neither way.
         is_idle = ~covered[:-1] & flow.ops_with("view", "cast") & ~paired[:-1]
         self._covered[side] += int((covered & ~left_out & ~of_modules).sum())
@@ -210,7 +213,7 @@ class CoverageCounts:
         for reason, applies in (  # the first that applies
             (Uncompared.UPDATE, left_out),
             (Uncompared.MODULE, of_modules),
-            (Uncompared.INSIDE, vouched_for | _inside(flow, compared)),
+            (Uncompared.INSIDE, is_checked),
             (Uncompared.VIEW, is_excused | np.append(is_idle, False)),
             (Uncompared.REPEAT, covered),
             (Uncompared.AROUND, _around(flow, compared)),

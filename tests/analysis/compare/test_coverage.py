@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from probe import compare_dumps, open_dump
+from probe import PrecisionDebugger, compare_dumps, open_dump
 from tests.analysis.compare.test_alignment import warm_up_first
 from tests.analysis.conftest import train
 
@@ -48,6 +48,43 @@ def test_modules_around_compared_ops(record):
     mix, ops = record(run), record(run, level="L1")
     modules = "other 16 are of modules, whose ops the other run recorded instead."
     assert (reason(mix, ops), reason(ops, mix, bitwise=True)) == (f"the {modules}", f"the golden's {modules}")
+
+
+def test_a_call_that_only_one_run_has_around_compared_ops(record):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin()
+
+    wrapped, bare = (
+        record(lambda model, x, sine=sine: model(sine(x))) for sine in (lambda x: Sine.apply(x), torch.sin)
+    )
+    assert reason(wrapped, bare) == "the other 1 is a call whose inner ops were compared."
+
+
+class Actor(nn.Module):
+    def forward(self, x):
+        return x.sin().cos()
+
+
+class Critic(nn.Module):
+    def forward(self, x):
+        return x.exp().log1p().tanh()
+
+
+@pytest.mark.parametrize("level", ["mix", "L0"])
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "each in a Sequential"])
+@pytest.mark.parametrize(("second", "verdict"), [(Critic, "inconclusive"), (Actor, "agrees")])
+def test_a_second_model_is_no_repeat_of_the_first(tmp_path, level, is_wrapped, second, verdict):
+    def run(kind):
+        (nn.Sequential(kind(), kind()) if is_wrapped else kind())(torch.arange(8.0))
+
+    for name, extra_calls in (("target", 5), ("golden", 0)):
+        with PrecisionDebugger(dump_path=tmp_path / name, level=level).record():
+            for kind in [Actor] + [second] * extra_calls:
+                run(kind)
+    result = compare_dumps(tmp_path / "target", tmp_path / "golden")
+    assert result.verdict == verdict, result
 
 
 def test_extra_calls_are_told_apart(record):
