@@ -66,7 +66,7 @@ class PathFinder:
         self._returns = np.append(flow.any_row(carries & flow.is_output), False)
         readers, makers = (flow.owner[side[carries[edges.rows] & carries[edges.sources]]] for side in edges)
         header = flow.trace.header
-        if header.level == "L0" or header.leaves_out_ops:  # unseen ops take an error to their module's output
+        if not header.records_ops or header.leaves_out_ops:  # unseen ops take an error to their module's output
             inner = np.flatnonzero(self._returns & self._returns[flow.parent] & ~flow.in_backward)
             readers, makers = np.append(readers, flow.parent[inner]), np.append(makers, inner)
         order = np.argsort(makers, kind="stable")

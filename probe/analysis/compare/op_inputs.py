@@ -33,8 +33,6 @@ class OpInputs:
         self._changed = _was_changed(self._target), _was_changed(self._golden)[partner]
         self._both_traced = self._target.has_exact_origin & self._golden.has_exact_origin[partner]
         self._reported_changes: set[int] = set()
-        # Then the target's ops have no partners because of the level, and not because the golden runs others.
-        self._golden_lacks_ops = self._golden.trace.header.level == "L0" and self._target.trace.header.level != "L0"
 
     def rows_to_examine(self) -> Array:
         """The rows that are worth a closer look."""
@@ -62,7 +60,7 @@ class OpInputs:
         sources = target.sources(row)
         is_partly_written = target.origin[row] != NONE and not target.has_exact_origin[row]
         is_traced = sources and not is_partly_written and not target.may_be_uninitialised[sources].any()
-        if self._golden_lacks_ops:
+        if self._distances.only_one_has_ops and target.trace.header.records_ops:
             is_traced = is_traced and self._distances.partner[sources].min() != NONE
         if is_traced and (target.producer[row] != NONE or self._unmatched.adds_up(row, sources)):
             return self._unmatched.examine(row, sources, upstream)

@@ -158,11 +158,11 @@ def _names_give_out(d: Distances) -> bool:
     """
     if _has_other_parameters(d):
         return True
-    shares, has_no_modules = [], "L1" in (d.target.trace.header.level, d.golden.trace.header.level)
+    shares = []
     for flow, paired in ((d.target, np.flatnonzero(d.golden_of != NONE)), (d.golden, d.golden_of[d.golden_of != NONE])):
         is_forward = ~flow.in_backward & ~flow.from_first_backward
         calls = flow.of_kind(MODULE) & is_forward & (flow.parent != NONE)
-        if has_no_modules or not flow.is_model_call.any():
+        if not (d.pairs_modules and flow.is_model_call.any()):
             calls = np.append(flow.is_leaf_op & ~flow.ops_with("view", "cast"), False) & is_forward
         kinds = d.kinds[flow is d.golden]
         shares.append(np.isin(kinds[calls[:-1]], kinds[paired]).mean() if calls.any() else 1.0)

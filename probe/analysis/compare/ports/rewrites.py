@@ -21,8 +21,8 @@ def may_be_rewrite(suspect: Candidate, d: Distances) -> bool:
         return False
     if suspect.cause is Cause.WEIGHTS or not d.same_shape[suspect.row]:
         return True
-    if (d.target.trace.header.level == "L0") != (d.golden.trace.header.level == "L0"):
-        return False  # ops lack partners because one run has recorded none
+    if d.only_one_has_ops:
+        return False
     is_other_route = not np.array_equal(*d.kinds) or not d.target.is_output[suspect.row]
     return suspect.cause in (Cause.ARGUMENT, Cause.COMPUTATION) and is_other_route
 

@@ -136,7 +136,7 @@ def _doubts_on_recording(flows: Flows) -> Iterator[str]:
             yield f"the probe failed to record part of the {run}"
         if any(flow.flagged(Flag.RAISED)[flow.is_model_call[:-1]].any() for flow in of_run):
             yield f"a call of the model raised an exception in the {run}"
-        if traces[0].header.level == "L1":
+        if not traces[0].header.records_modules:
             yield f"the {run} has no records of modules; record it at level mix or L0"
         if (nan := next(filter(None, map(nan_result, traces)), None)) is not None:
             yield f"in the {run}, {nan}"
