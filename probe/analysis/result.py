@@ -20,6 +20,8 @@ from probe.store.trace import Trace
 
 Verdict = Literal["identical", "agrees", "diverged", "inconclusive"]
 
+_RESOLVED = 2  # times the resolution; from there on, the sketches' own rounding adds little to an estimate
+
 
 class Cause(str, enum.Enum):
     """Why a suspect differs. docs/verdicts.md explains each."""
@@ -307,9 +309,24 @@ def _outcome_text(kind: str, outcome: Mapping[str, Any]) -> str:
     if not outcome["error"]:
         return f"{kind} equal"
     if "target" in outcome:
-        digits = min(max(4, 2 - math.floor(math.log10(outcome["error"]))), 9)
-        return f"{kind} {outcome['target']:.{digits}g} against {outcome['golden']:.{digits}g}"
+        return f"{kind} {outcome_values(outcome)}"
+    if bound := unresolved_bound(outcome):
+        return f"{kind} off by under {bound:.1e}"
     return f"{kind} off by {outcome['error']:.0e}"
+
+
+def outcome_values(outcome: Mapping[str, Any]) -> str:
+    """For one that is a single number: both runs', with enough digits to tell them apart."""
+    error = outcome["error"]
+    digits = min(max(4, 2 - math.floor(math.log10(error))), 9) if 0 < error < math.inf else 6
+    ours, theirs = (f"{outcome[run]:.{digits}g}" for run in ("target", "golden"))
+    return f"{ours} against {theirs}" if error else ours
+
+
+def unresolved_bound(outcome: Mapping[str, Any]) -> float | None:
+    """All that can be said of an error which is mostly the rounding of the sketches themselves."""
+    bound: float = _RESOLVED * outcome.get("resolution", 0.0)
+    return bound if 0 < outcome["error"] < bound else None
 
 
 def _token_text(token: Mapping[str, Any]) -> str:

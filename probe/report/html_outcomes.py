@@ -1,12 +1,11 @@
 """The outcomes with which a page opens: how far apart each is, and how sure that figure is."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from probe.analysis.result import Result
+from probe.analysis.result import Result, outcome_values, unresolved_bound
 
-_RESOLVED = 2  # times the resolution; from there on, the sketches' own rounding adds little to an estimate
 _TITLES = {"output": "Output", "loss": "Loss", "gradients": "Gradients", "update": "Update"}
 # By what an error was measured from: the sign before it, and what it is worth.
 _SURENESS = {
@@ -42,25 +41,16 @@ def outcome_tiles(result: Result) -> list[Tile]:
 
 def _tile(title: str, outcome: Mapping[str, Any]) -> Tile:
     error, (sign, worth) = outcome["error"], _SURENESS[outcome["measured_from"]]
-    lines = list(_values(outcome))
+    lines = [outcome_values(outcome)] if "target" in outcome else []
     if math.isinf(error):
         return Tile(title, "NaN or Inf", [*lines, "in one run only", f"first in {_place(outcome)}"])
-    if error and error < _RESOLVED * outcome.get("resolution", 0.0):
-        bound = f"< {_RESOLVED * outcome['resolution']:.1e}"
-        return Tile(title, bound, [*lines, "too small for the statistics to measure"])
+    if bound := unresolved_bound(outcome):
+        return Tile(title, f"< {bound:.1e}", [*lines, "too small for the statistics to measure"])
     if error:
         return Tile(title, f"{sign}{error:.1e}", [*lines, worth, f"worst in {_place(outcome)}"])
     if sign:
         return Tile(title, "no difference seen", [*lines, "in the statistics, which may hide one"])
     return Tile(title, "equal", [*lines, worth])
-
-
-def _values(outcome: Mapping[str, Any]) -> Iterator[str]:
-    if "target" in outcome:
-        error = outcome["error"]
-        digits = min(max(4, 2 - math.floor(math.log10(error))), 9) if 0 < error < math.inf else 6
-        ours, theirs = (f"{outcome[run]:.{digits}g}" for run in ("target", "golden"))
-        yield f"{ours} against {theirs}" if error else ours
 
 
 def _token_tile(token: Mapping[str, Any]) -> Tile:

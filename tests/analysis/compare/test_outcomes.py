@@ -1,7 +1,9 @@
 """The figures of the outcomes, against the same figures worked out from the tensors, and what a flip leaves of them."""
 
 import contextlib
+import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -43,6 +45,25 @@ def test_the_figures_are_those_of_the_tensors(tmp_path):
         assert outcomes[kind]["error"] == pytest.approx(error, rel=0.3)
     assert [outcomes["loss"][run] for run in ("target", "golden")] == [loss.item() for _, _, loss, _ in kept.values()]
     assert result.verdict == "agrees" and "\nOutcomes: output off by " in str(result)
+
+
+@pytest.mark.parametrize(("excess", "is_resolved"), [(1e-5, False), (0.01, True)])
+def test_an_update_too_small_for_the_sketches_gets_a_bound_and_no_figure(tmp_path, excess, is_resolved):
+    updates = {}
+
+    def run(variant):
+        model, x = nn.Linear(64, 64), torch.randn(8, 64)
+        optimizer, before = torch.optim.SGD(model.parameters(), 1e-3), model.weight.detach().double()
+        yield
+        (model(x).square().mean() * (1 + excess * (variant == "twin"))).backward()
+        optimizer.step()
+        updates[variant] = model.weight.detach().numpy() - before.numpy()
+
+    under, figure = re.search(r"update off by (under )?(\S+)", str(compared(run, tmp_path))).groups()
+    ours, theirs = updates.values()
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    assert (under is None) == is_resolved
+    assert float(figure) == pytest.approx(error, rel=0.4) if is_resolved else 0 < error < float(figure)
 
 
 def test_modules_are_ranked_by_the_error_that_they_add(tmp_path):
