@@ -136,7 +136,7 @@ def main():
         )
         for workload in ("llama", "resnet"):
             bench.dump_and_compare("tensor", workload, then_compare=workload == "resnet")
-        for monitors in ("weight_grad", "all"):
+        for monitors in ("weight_grad", "module", "all"):
             bench.row(f"monitor, {monitors}, llama with AdamW", functools.partial(bench.monitor, monitors=monitors))
         bench.row("`msprobe --help`", bench.start_up)
         bench.scaling()

@@ -13,7 +13,11 @@ import torch
 
 from benchmarks import workloads
 
-MONITORS = {"weight_grad": ["weight_grad"], "all": ["module", "weight_grad", "optimizer", "param", "cc"]}
+MONITORS = {
+    "weight_grad": ["weight_grad"],
+    "module": ["module"],
+    "all": ["module", "weight_grad", "optimizer", "param", "cc"],
+}
 RULES = [{"rule_name": "AnomalyNan"}, {"rule_name": "AnomalyTurbulence", "args": {"threshold": 5}}]
 WARM_UP_STEPS = 3
 

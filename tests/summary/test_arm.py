@@ -28,11 +28,16 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def on_arm(tmp_path_factory):
-    program, source = tmp_path_factory.mktemp("arm") / "kernel", Path(__file__).with_name("kernel_main.c")
+def build_kernel(folder):
+    program, source = folder / "kernel", Path(__file__).with_name("kernel_main.c")
     options = ["-O3", "-fopenmp-simd", "-static", f"-I{Path(host.__file__).parent}"]
     subprocess.run([COMPILER, *options, source, "-o", program, "-lm"], check=True)
+    return program
+
+
+@pytest.fixture(scope="module")
+def on_arm(tmp_path_factory):
+    program = build_kernel(tmp_path_factory.mktemp("arm"))
 
     def run(values, dtype, eps=-1):
         command = [EMULATOR, program, str(host._NATIVE_CODES[dtype]), str(eps)]
