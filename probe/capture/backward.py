@@ -140,10 +140,8 @@ class BackwardHooks:
             arrived, left = self._read_gradients(
                 call.choice.backward_values, known, not stop.is_early, arriving, received, stop.leaving, computed
             )
-            if arrived:
-                record.inputs.update(arrived)
-            if left:
-                record.outputs.update(left)
+            record.inputs.update(arrived)
+            record.outputs.update(left)
             if stop.has_more:
                 self._read_the_rest(record, stop, computed, received)
         record.stops_left -= 1

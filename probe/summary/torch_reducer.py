@@ -272,9 +272,11 @@ def _receive(parts: Sequence[_Part], data: Array) -> None:
 
 def _by_part(figures: Array, starts: list[int]) -> list[_Figures[float]]:
     """From those of each tile. Their `squares` are scaled no longer, and their `scale` means nothing."""
-    tiles: _Figures[Array] = _Figures(*(wide := figures.astype(np.float64)))
+    wide = figures.astype(np.float64)
+    tiles: _Figures[Array] = _Figures(*wide)  # views of its rows, so that writing to one changes it
     tiles.squares *= tiles.scale**2
-    parts: _Figures[Array] = _Figures(*(sums := np.add.reduceat(wide, starts, axis=1)))
+    sums = np.add.reduceat(wide, starts, axis=1)
+    parts: _Figures[Array] = _Figures(*sums)
     parts.high[:], parts.low[:] = np.maximum.reduceat(tiles.high, starts), np.minimum.reduceat(tiles.low, starts)
     return [_Figures(*row) for row in sums.T.tolist()]
 
